@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS ?= protos
+
+.PHONY: demo test lint stubs bench
+
+demo: .venv/installed
+	$(BIN)/hushfleet demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+bench: .venv/installed
+	for name in $(filter-out bench/harness.py,$(wildcard bench/*.py)); do \
+	  $(BIN)/python $$name $(if $(DATA),--data $(DATA)) || exit; done
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	fresh=$$(mktemp -d) && $(MAKE) --silent stubs STUBS=$$fresh && \
+	  diff -r -x '*.proto' -x '__*' -x py.typed $$fresh/hushfleet_protos protos/hushfleet_protos
+
+stubs: .venv/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I protos \
+	  --python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+	  --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) protos/hushfleet_protos/*.proto
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --only-binary :all: --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,10 @@
+"""Names for the kinds of NumPy array that recur."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.int64]
+Words = NDArray[np.uint64]

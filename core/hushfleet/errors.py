@@ -1,0 +1,41 @@
+"""Every error that Hushfleet raises on purpose."""
+
+
+class Error(Exception):
+    """A fault, and where there is one, a hint at the remedy."""
+
+    def __init__(self, fault: str, hint: str = "") -> None:
+        super().__init__(fault, hint)
+        self.fault = fault
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.fault}. {self.hint}" if self.hint else self.fault
+
+
+class InputError(Error):
+    """A file, setting, policy or array cannot be used as given."""
+
+
+class IntegrityError(Error):
+    """Bytes are damaged, forged, or belong with another key."""
+
+
+class AccessDenied(Error):
+    """A key's attributes do not satisfy the policy."""
+
+
+class CompileError(Error):
+    """A model cannot run on ciphertext as asked."""
+
+
+class CloudError(Error):
+    """The cloud refused or failed a call."""
+
+
+class Unreachable(CloudError):
+    """The cloud did not answer. The same call may work later."""
+
+
+class UnknownKey(CloudError):
+    """The cloud does not have the key that a record was made under."""
