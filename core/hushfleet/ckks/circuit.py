@@ -1,0 +1,116 @@
+"""A model as CKKS sees it: affine maps and elementwise products, on flat vectors."""
+
+import zlib
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import msgspec
+import numpy as np
+from scipy.sparse import csr_array
+
+from hushfleet.arrays import Floats
+from hushfleet.ckks.layout import Layout
+from hushfleet.errors import IntegrityError
+
+MAX_BYTES = 2**30
+
+Matrix: TypeAlias = "csr_array[np.float64, tuple[int, int]]"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The sum of a matrix times each source, plus a bias. Sources are indices of earlier nodes."""
+
+    name: str
+    layout: Layout
+    terms: dict[int, Matrix]
+    bias: Floats
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    layout: Layout
+    left: int
+    right: int
+
+
+Node: TypeAlias = Input | Affine | Product
+# The first node is the input, and the last is affine and is the output.
+Circuit: TypeAlias = tuple[Node, ...]
+
+
+def sources(node: Node) -> tuple[int, ...]:
+    match node:
+        case Affine():
+            return tuple(node.terms)
+        case Product():
+            return node.left, node.right
+    return ()
+
+
+def evaluate(circuit: Circuit, x: Floats) -> list[Floats]:
+    """Every node's plaintext values as [value, sample], for x as [sample, ...]."""
+    values = [x.reshape(len(x), -1).T]
+    for node in circuit[1:]:
+        values.append(apply(node, values))
+    return values
+
+
+def apply(node: Node, values: list[Floats]) -> Floats:
+    if isinstance(node, Product):
+        return values[node.left] * values[node.right]
+    assert isinstance(node, Affine)
+    return np.asarray(sum(m @ values[s] for s, m in node.terms.items()) + node.bias[:, None])
+
+
+class _Saved(msgspec.Struct):
+    name: str
+    layout: Layout
+    factors: tuple[int, ...] = ()
+    terms: dict[int, tuple[bytes, bytes, bytes]] = {}
+    bias: bytes = b""
+
+
+def to_bytes(circuit: Circuit) -> bytes:
+    """Columns are stored relative to their row, so a convolution's rows repeat and compress."""
+
+    def matrix(m: Matrix) -> tuple[bytes, bytes, bytes]:
+        entries = m.tocoo()
+        offsets, counts = entries.col - entries.row, np.diff(m.indptr)
+        return counts.astype("<i4").tobytes(), offsets.astype("<i4").tobytes(), m.data.tobytes()
+
+    saved = [
+        _Saved(n.name, n.layout, (), {s: matrix(m) for s, m in n.terms.items()}, n.bias.tobytes())
+        if isinstance(n, Affine)
+        else _Saved(n.name, n.layout, sources(n))
+        for n in circuit
+    ]
+    return zlib.compress(msgspec.msgpack.encode(saved))
+
+
+def from_bytes(data: bytes) -> Circuit:
+    def matrix(source: int, counts: bytes, offsets: bytes, weights: bytes) -> Matrix:
+        lengths = np.frombuffer(counts, "<i4")
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        entries = np.frombuffer(weights), (rows, rows + np.frombuffer(offsets, "<i4"))
+        return csr_array(entries, shape=(len(lengths), saved[source].layout.size))
+
+    def node(n: _Saved) -> Node:
+        if n.terms:
+            terms = {source: matrix(source, *parts) for source, parts in n.terms.items()}
+            return Affine(n.name, n.layout, terms, np.frombuffer(n.bias))
+        return Product(n.name, n.layout, *n.factors) if n.factors else Input(n.name, n.layout)
+
+    try:
+        packed = zlib.decompressobj().decompress(data, MAX_BYTES)
+        saved = msgspec.msgpack.decode(packed, type=list[_Saved])
+        return tuple(map(node, saved))
+    except (zlib.error, msgspec.DecodeError, ValueError) as error:
+        raise IntegrityError(f"the plan's circuit is damaged: {error}") from None

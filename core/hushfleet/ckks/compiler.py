@@ -1,0 +1,157 @@
+"""`compile`: from a torch module to a plan that has been checked under real encryption."""
+
+import math
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import fx, nn
+
+from hushfleet.arrays import Floats
+from hushfleet.ckks import circuit, planner, precision, trace
+from hushfleet.ckks.parameters import MAX_MODULUS_BITS
+from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.runner import Runner
+from hushfleet.ckks.secret import SecretKey
+from hushfleet.errors import CompileError, InputError
+
+MAX_BATCH = 2**20
+# Shares of max_error. Noise takes the rest.
+_ROUNDING_SHARE, _APPROXIMATION_SHARE = 1 / 8, 1 / 2
+# Noise differs from key to key, so the trial must stay within this much of its share.
+_TRIAL_SHARE = 0.6
+_TRIAL_REQUESTS = 3
+
+
+def compile(
+    module: nn.Module,
+    samples: ArrayLike,
+    *,
+    batch: int = 1,
+    max_error: float = 1e-3,
+    input_range: tuple[float, float] | None = None,
+    security: int = 128,
+    headroom_bits: float = 0,
+) -> Plan:
+    """Compile a module, in evaluation mode, to run on ciphertext.
+
+    samples: typical inputs, one a row. `max_error` holds on inputs like these.
+    batch: the most rows in one request.
+    input_range: (low, high). Inputs outside it are refused, and none inside it can overflow.
+        By default the samples' range, with a quarter of its width added at each end.
+    security: 128, 192 or 256 bits.
+    headroom_bits: spare range and precision, so that retrained weights fit the same keys.
+    """
+    if not isinstance(batch, int | np.integer) or not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"batch must be a whole number from 1 to {MAX_BATCH:,}, not {batch!r}")
+    if not 1e-9 <= max_error < math.inf:
+        raise InputError(f"max_error must be at least 1e-9, not {max_error!r}")
+    if security not in MAX_MODULUS_BITS:
+        raise InputError(f"security must be 128, 192 or 256, not {security!r}")
+    if not 0 <= headroom_bits <= 32:
+        raise InputError(f"headroom_bits must be from 0 to 32, not {headroom_bits!r}")
+    x = _as_samples(samples)
+    limits = _limits(x, input_range)
+    traced, allowance = _circuit(trace.graph_of(module), x, limits, max_error)
+    step = 2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * max_error))
+    saved = circuit.to_bytes(traced.circuit)
+
+    # Larger outputs come from larger gains, so headroom in range needs some in precision too.
+    target = allowance / 2 ** (headroom_bits / 2)
+    for _ in range(4):
+        needs = precision.analyse(traced.circuit, traced.bounds, x, target)
+        problem = planner.Problem(
+            traced.circuit,
+            needs,
+            x.shape[1:],
+            traced.output_shape,
+            limits,
+            int(batch),
+            step,
+            security,
+            headroom_bits,
+        )
+        design = planner.best_design(problem)
+        plan = Plan(design.contract, design.stages, saved, float(max_error), needs.output_bound)
+        excess = _trial(plan, traced.circuit, x) / (_TRIAL_SHARE * allowance)
+        if excess <= 1:
+            return plan
+        target /= 2 * excess
+    raise CompileError(f"no parameters held max_error={max_error:g} in trials", "Raise it.")
+
+
+def _as_samples(samples: ArrayLike) -> Floats:
+    try:
+        x = np.asarray(samples.detach() if isinstance(samples, torch.Tensor) else samples, float)
+    except (TypeError, ValueError):
+        raise InputError("samples must be an array of numbers") from None
+    if x.ndim < 2 or not x.size or not np.isfinite(x).all():
+        raise InputError(f"samples must be finite, one input to a row; their shape is {x.shape}")
+    return x
+
+
+def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]:
+    least, most = float(x.min()), float(x.max())
+    if given is None:
+        return least - (most - least) / 4, most + (most - least) / 4
+    low, high = map(float, given)
+    if not -math.inf < low <= least <= most <= high < math.inf:
+        raise InputError(
+            f"input_range {given} must be finite and hold the samples, which span "
+            f"[{least:g}, {most:g}]"
+        )
+    return low, high
+
+
+def _circuit(
+    graph: fx.GraphModule, x: Floats, limits: tuple[float, float], max_error: float
+) -> tuple[trace.Traced, float]:
+    """The circuit with the loosest polynomials that serve, and the error left for noise."""
+    tolerance = 2 * max_error
+    while True:
+        traced = trace.trace(graph, x.shape[1:], limits, tolerance)
+        if not all(np.isfinite(bound).all() for bound in traced.bounds):
+            layer = next(
+                n
+                for n, b in zip(traced.circuit, traced.bounds, strict=True)
+                if not b.max() < np.inf
+            )
+            raise CompileError(f"layer {layer.name!r} has weights or values that are not finite")
+        error = max(_gap(graph, traced.circuit, chunk) for chunk in _chunks(x, 256))
+        if not traced.approximates and not error <= max_error / 64:
+            raise CompileError(
+                f"the traced circuit differs from the module by {error:.2g}",
+                "Each output must depend on its own sample alone, with no batch statistics.",
+            )
+        # Unseen inputs may fall on a worse part of the polynomial than any sample did.
+        if 1.5 * error <= _APPROXIMATION_SHARE * max_error:
+            return traced, max_error * (1 - _ROUNDING_SHARE) - 1.5 * error
+        tolerance /= 2
+
+
+@torch.no_grad()
+def _gap(graph: fx.GraphModule, nodes: circuit.Circuit, x: Floats) -> float:
+    expected = graph(torch.tensor(x)).reshape(len(x), -1).numpy()
+    return float(np.abs(circuit.evaluate(nodes, x)[-1].T - expected).max())
+
+
+def _trial(plan: Plan, nodes: circuit.Circuit, x: Floats) -> float:
+    """The largest error that real encryption adds on the hardest samples, before rounding."""
+    rows = min(plan.contract.batch, plan.contract.lanes)
+    hard = precision.hardest(nodes, x, rows * _TRIAL_REQUESTS)
+    replace = msgspec.structs.replace
+    unrounded = replace(plan.contract.reply, step=plan.contract.reply.step / 1024)
+    plan = replace(plan, contract=replace(plan.contract, reply=unrounded))
+    key = SecretKey.generate(plan)
+    runner = Runner(plan, key.evaluation_keys())
+
+    def error(chunk: Floats) -> float:
+        y = key.decrypt(runner.run(key.encrypt(chunk))).reshape(len(chunk), -1)
+        return float(np.abs(y - circuit.evaluate(nodes, chunk)[-1].T).max())
+
+    return max(map(error, _chunks(hard, rows)))
+
+
+def _chunks(x: Floats, size: int) -> list[Floats]:
+    return [x[start : start + size] for start in range(0, len(x), size)]

@@ -1,0 +1,200 @@
+"""Affine nodes on ciphertext, with their weights prepared once."""
+
+import itertools
+import math
+from collections import defaultdict
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from tenseal import sealapi as seal
+
+from hushfleet.arrays import Floats, Ints
+from hushfleet.ckks import packing
+from hushfleet.ckks.circuit import Affine, Circuit
+from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.ring import Ciphertext, Plaintext, Ring, slot_roots
+
+# A float64 holds integers exactly below 2^53, and reducing one needs a bit to spare.
+EXACT_BITS = 52
+
+
+class Rotate(Protocol):
+    def __call__(self, ciphertext: Ciphertext, positions: int) -> Ciphertext: ...
+
+
+class Layer:
+    """What the two ways of multiplying share: scales, the bias and rescaling."""
+
+    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int) -> None:
+        node, stage = circuit[index], plan.stages[index]
+        assert isinstance(node, Affine)
+        assert stage.route is not None
+        self.ring, self.node, self.stage, self.route = ring, node, stage, stage.route
+        self.lanes, self.positions = plan.contract.lanes, plan.contract.positions
+        self._roots = slot_roots(ring.degree)
+
+        sheets = self.route.sheets
+        scale = stage.scale * math.prod(ring.primes[stage.level - stage.drops : stage.level])
+        # Partial sums that are not folded come back as their mean, so they need a larger scale.
+        unfolded = self.route.span // sheets.block >> len(self.route.folds)
+        self.weight_scales = {s: scale * unfolded / plan.stages[s].scale for s in node.terms}
+
+        target, place = np.divmod(sheets.layout.places, sheets.block * sheets.stack)
+        self.biases = [
+            ring.encode(
+                self.slots(node.bias[k], *np.divmod(place[k], sheets.block), sheets.block),
+                scale,
+                stage.level,
+            )
+            for k in split_by(target, sheets.ciphertexts)
+        ]
+
+    def __call__(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+        outputs = self.multiply(values, rotate)
+        for output, bias in zip(outputs, self.biases, strict=True):
+            self.ring.evaluator.add_plain_inplace(output, bias)
+            for _ in range(self.stage.drops):
+                self.ring.evaluator.rescale_to_next_inplace(output)
+                output.scale = 1.0
+        return outputs
+
+    def multiply(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+        raise NotImplementedError
+
+    def slots(self, values: Floats, sheet: Ints, at: Ints, period: int) -> NDArray[Any]:
+        """Put values at their positions, in every lane and period, times X^sheet."""
+        degree = self.ring.degree
+        slots: NDArray[Any] = np.zeros(degree // 2)
+        for k in np.unique(sheet).tolist():
+            vector = np.zeros(period)
+            vector[at[sheet == k]] = values[sheet == k]
+            tiled = np.tile(vector.repeat(self.lanes), self.positions // period)
+            slots = slots + tiled * (np.exp(1j * np.pi * k / degree * self._roots) if k else 1)
+        return slots
+
+
+class DiagonalLayer(Layer):
+    """For ciphertexts that hold many values of a sample. See `packing`."""
+
+    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int) -> None:
+        super().__init__(ring, plan, circuit, index)
+        route, sheets = self.route, self.route.sheets
+        # (source, its ciphertext) -> baby step -> [((output ciphertext, giant step), plaintext)]
+        self.products: dict[tuple[int, int], dict[int, list[tuple[tuple[int, int], Plaintext]]]]
+        self.products = defaultdict(lambda: defaultdict(list))
+        untouched = set(range(sheets.ciphertexts))
+        for source, matrix in self.node.terms.items():
+            spread = packing.spread_of(circuit, source, plan.contract.request.spread, sheets.block)
+            e = packing.entries(matrix, spread, sheets, self.positions)
+            code = (e.source * sheets.ciphertexts + e.target) * sheets.block + e.diagonal
+            codes, which = np.unique(code, return_inverse=True)
+            for k in split_by(which, len(codes)):
+                part, target, diagonal = (int(a[k[0]]) for a in (e.source, e.target, e.diagonal))
+                baby = diagonal % route.stride
+                giant, scale = diagonal - baby, self.weight_scales[source]
+                # The giant rotation comes after the product, so the weights go the other way first.
+                slots = self.slots(e.weight[k], e.sheet[k], e.position[k], route.span)
+                plaintext = ring.encode(np.roll(slots, giant * self.lanes), scale, self.stage.level)
+                if not plaintext.is_zero():
+                    self.products[source, part][baby].append(((target, giant), plaintext))
+                    untouched.discard(target)
+        # SEAL refuses to multiply by zero. The least weight that it can hold is within the noise.
+        least = ring.encode(np.ones(ring.degree // 2), 1.0, self.stage.level)
+        for target in untouched:
+            source = max(self.weight_scales, key=self.weight_scales.__getitem__)
+            self.products[source, 0][0].append(((target, 0), least))
+
+    def multiply(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+        evaluator, route = self.ring.evaluator, self.route
+        sums: dict[tuple[int, int], Ciphertext] = {}
+
+        def add(key: tuple[int, int], term: Ciphertext) -> None:
+            if sums.setdefault(key, term) is not term:
+                evaluator.add_inplace(sums[key], term)
+
+        for (source, part), by_baby in self.products.items():
+            rotated, reached = self.ring.lowered(values[source][part], self.stage.level), 0
+            for baby in route.babies[source]:
+                if baby > max(by_baby):
+                    break
+                if baby:
+                    rotated, reached = rotate(rotated, baby - reached), baby
+                for key, plaintext in by_baby.get(baby, ()):
+                    term = seal.Ciphertext()
+                    evaluator.multiply_plain(rotated, plaintext, term)
+                    add(key, term)
+
+        for target in range(route.sheets.ciphertexts):
+            for higher, lower in itertools.pairwise(reversed(route.giants)):  # Horner's rule
+                if (target, higher) in sums:
+                    add((target, lower), rotate(sums.pop((target, higher)), higher - lower))
+            for step in route.folds:
+                add((target, 0), rotate(sums[target, 0], step))
+        return [sums[target, 0] for target in range(route.sheets.ciphertexts)]
+
+
+class MatrixLayer(Layer):
+    """For one ciphertext to a value. Weights are integers, and BLAS multiplies the residues."""
+
+    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int) -> None:
+        super().__init__(ring, plan, circuit, index)
+        places, self.inputs, blocks = self.node.layout.places, [], []
+        for source, matrix in self.node.terms.items():
+            self.inputs += [(source, place) for place in circuit[source].layout.places.tolist()]
+            blocks.append(matrix.toarray() * self.weight_scales[source])
+        weights = np.zeros((self.node.layout.extent, len(self.inputs)))
+        weights[places] = np.rint(np.hstack(blocks))
+        # SEAL refuses a ciphertext of zeros. The least weight is within the noise.
+        finest = np.argmax([self.weight_scales[source] for source, _ in self.inputs])
+        weights[~weights.any(1), finest] = 1
+        self.digits = [_digits(weights, q) for q in ring.primes[: self.stage.level]]
+
+    def multiply(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+        ring, parts = self.ring, self.stage.parts
+        inputs = [ring.view(values[source][place]).view(np.int64) for source, place in self.inputs]
+        outputs = [ring.blank(parts, self.stage.level) for _ in range(self.node.layout.extent)]
+        views = [ring.view(output).view(np.int64) for output in outputs]
+        x = np.empty((len(inputs), ring.degree))
+        total, scratch = np.empty((2, len(outputs), ring.degree))
+        for part, (row, (base, (first, *rest))) in itertools.product(
+            range(parts), enumerate(self.digits)
+        ):
+            for residues, source in zip(x, inputs, strict=True):
+                residues[:] = source[part, row] if part < len(source) else 0
+            _reduce(np.matmul(first, x, out=total), ring.primes[row], scratch)
+            for digit in rest:
+                total *= base
+                total += np.matmul(digit, x, out=scratch)
+                _reduce(total, ring.primes[row], scratch)
+            for view, residues in zip(views, total, strict=True):
+                view[part, row] = residues
+        return outputs
+
+
+def digit_bits(prime_bits: int, inputs: int) -> int:
+    """The size of weight digit with which any sum of products is exact."""
+    return EXACT_BITS - prime_bits - inputs.bit_length()
+
+
+def _digits(weights: Floats, q: int) -> tuple[float, list[Floats]]:
+    """Write the weights in a base small enough for exact products, highest digit first."""
+    base, digits = 2.0 ** digit_bits(q.bit_length(), weights.shape[1]), list[Floats]()
+    weights = np.fmod(weights, q)
+    while (np.abs(weights).sum(1).max() + (base if digits else 0)) * q > 2**EXACT_BITS:
+        higher = np.rint(weights / base)
+        digits.append(weights - higher * base)
+        weights = higher
+    return base, [weights, *reversed(digits)]
+
+
+def _reduce(x: Floats, q: int, scratch: Floats) -> None:
+    """x mod q in place. Below 2^52, a rounded quotient never crosses a whole number."""
+    np.floor(np.divide(x, q, out=scratch), out=scratch)
+    x -= np.multiply(scratch, q, out=scratch)
+
+
+def split_by(group: Ints, count: int) -> list[Ints]:
+    """For each group from 0 to count, the indices that belong to it."""
+    ends = np.bincount(group, minlength=count).cumsum()
+    return np.split(np.argsort(group, kind="stable"), ends)[:-1]

@@ -1,0 +1,103 @@
+"""Where a tensor's values sit in ciphertexts.
+
+A ciphertext's slots are `positions` x `lanes`. Each sample has a lane, and slot p * lanes + l is
+position p of lane l, so a rotation moves every sample's positions alike. A tensor that is narrower
+than a ciphertext repeats to fill it, and a wider one takes several.
+"""
+
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from hushfleet.arrays import Ints
+
+
+def ceil_power(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << (n - 1).bit_length()
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """Step t of channel c is at place c * pitch + t * gap, so a convolution is a few rotations."""
+
+    channels: int
+    steps: int
+    pitch: int
+    gap: int
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...]) -> Self:
+        steps = shape[-1] if len(shape) > 1 else 1
+        return cls(int(np.prod(shape)) // steps, steps, ceil_power(steps), 1)
+
+    @property
+    def size(self) -> int:
+        return self.channels * self.steps
+
+    @property
+    def extent(self) -> int:
+        return (self.channels - 1) * self.pitch + (self.steps - 1) * self.gap + 1
+
+    @property
+    def width(self) -> int:
+        return ceil_power(self.channels) * self.pitch
+
+    @property
+    def places(self) -> Ints:
+        channel, step = np.divmod(np.arange(self.size), self.steps)
+        return np.asarray(channel * self.pitch + step * self.gap)
+
+
+class Spread(msgspec.Struct, frozen=True):
+    """A layout cut into runs of `run` places, each repeated to fill a block of `block` positions.
+
+    A layer with outputs in blocks of that size needs only `run` diagonals. Repetition is free for
+    whoever encrypts, so a request can trade bytes for rotations. With run = block nothing repeats.
+    """
+
+    layout: Layout
+    run: int
+    block: int
+
+    @property
+    def width(self) -> int:
+        return self.layout.width // self.run * self.block
+
+    def ciphertexts(self, positions: int) -> int:
+        runs = -(-self.layout.extent // self.run)
+        return -(-runs * self.block // positions)
+
+    def contents(self, positions: int) -> Ints:
+        """[ciphertext, position] -> the index of the value there, or -1."""
+        values = np.full(self.layout.width, -1)
+        values[self.layout.places] = np.arange(self.layout.size)
+        position = np.arange(self.ciphertexts(positions) * positions) % self.width
+        place = position // self.block * self.run + position % self.run
+        return np.reshape(values[place], (-1, positions))
+
+
+class Sheets(msgspec.Struct, frozen=True):
+    """A layer's outputs, cut into sheets of `block` places, `stack` of them to a ciphertext.
+
+    A vector that repeats every n slots is a polynomial in X^(slots / n). The last layer uses that
+    twice. It stacks sheet k, times X^k, in the powers that the others leave free. And it skips
+    adding up its partial sums, since their mean can be read off every (positions / block)th power.
+    """
+
+    layout: Layout
+    block: int
+    stack: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.layout.extent // self.block)
+
+    @property
+    def ciphertexts(self) -> int:
+        return -(-self.count // self.stack)
+
+    def powers(self, degree: int, lanes: int) -> Ints:
+        """[sheet of a ciphertext, coefficient] -> the power of X that holds it."""
+        stride = degree // (2 * self.block * lanes)
+        return np.add.outer(np.arange(min(self.stack, self.count)), np.arange(0, degree, stride))

@@ -1,0 +1,29 @@
+"""The standard deviation that each CKKS operation adds to a slot, before dividing by the scale."""
+
+import math
+
+SIGMA = 3.24  # of SEAL's centred binomial errors
+# The secret's value at a slot is about normal, and the largest over all slots is this many times
+# the typical one. Noise that is multiplied by it is worst at that slot.
+PEAK = 3.0
+
+
+def fresh(degree: int) -> float:
+    return math.sqrt((SIGMA**2 + 1 / 12) * degree / 2)
+
+
+def encoding(period_slots: int) -> float:
+    """A vector that repeats has only two coefficients to round for each slot of its period."""
+    return math.sqrt(period_slots / 12)
+
+
+def rounding(degree: int, parts: int, slots: int) -> float:
+    """From rounding every coefficient of every part, read through this many slots."""
+    secret = PEAK**2 * 2 / 3 * degree
+    return math.sqrt(sum(secret**power for power in range(parts)) * slots / 12)
+
+
+def key_switch(degree: int, prime_bits: int, special_bits: int) -> float:
+    """SEAL's digits are not centred. Their mean, q / 2, piles up as q N / pi in the first slot."""
+    digits = 2.0 ** (prime_bits - special_bits) * degree / math.pi * fresh(degree)
+    return math.hypot(digits, rounding(degree, 2, degree // 2))

@@ -1,0 +1,140 @@
+"""SEAL's ring arithmetic, with its polynomials visible to NumPy.
+
+SEAL's own notion of scale is not used: every object carries 1, and the plan holds the true scales.
+"""
+
+import ctypes
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from tenseal import sealapi as seal
+
+from hushfleet.arrays import Words
+from hushfleet.ckks.parameters import MAX_PRIME_BITS, next_prime
+from hushfleet.errors import Error
+
+Ciphertext: TypeAlias = Any
+Plaintext: TypeAlias = Any
+
+
+class Ring:
+    """Polynomials modulo X^degree + 1 and the first `level` of the primes."""
+
+    def __init__(self, degree: int, primes: Sequence[int], special: int | None = None) -> None:
+        self.degree, self.primes = degree, tuple(primes)
+        # SEAL sets its last prime aside for key switching, so it needs one even where no key is.
+        last = special or next_prime(degree, MAX_PRIME_BITS, primes)
+        settings = seal.EncryptionParameters(seal.SCHEME_TYPE.CKKS)
+        settings.set_poly_modulus_degree(degree)
+        settings.set_coeff_modulus([seal.Modulus(q) for q in (*primes, last)])
+        # `Parameters` enforces a stricter limit than SEAL's, which would also count that spare.
+        self.context = seal.SEALContext(settings, True, seal.SEC_LEVEL_TYPE.NONE)
+        self.evaluator = seal.Evaluator(self.context)
+        self._encoder = seal.CKKSEncoder(self.context)
+
+        self.level_ids = {}
+        data = self.context.first_context_data()
+        for level in range(len(primes), 0, -1):
+            self.level_ids[level], data = data.parms_id(), data.next_context_data()
+
+        self._transformed = self.blank(2, 1, transformed=False)
+        self.view(self._transformed)[:] = 1
+        self.evaluator.transform_to_ntt_inplace(self._transformed)
+
+    def blank(self, parts: int, level: int, *, transformed: bool = True) -> Ciphertext:
+        """A ciphertext to be filled through its view, in NTT form or as coefficients."""
+        ciphertext = seal.Ciphertext()
+        if transformed:  # the binding cannot set that flag, so copy it
+            self.evaluator.negate(self._transformed, ciphertext)
+        ciphertext.resize(self.context, self.level_ids[level], parts)
+        return ciphertext
+
+    def view(self, polynomials: Ciphertext | Plaintext) -> Words:
+        """The object's own memory as [part, prime, degree], valid until SEAL next changes it."""
+        parts = polynomials.size() if isinstance(polynomials, seal.Ciphertext) else 1
+        return _words(polynomials).reshape(parts, -1, self.degree)
+
+    def encode(self, slots: NDArray[Any], scale: float, level: int) -> Plaintext:
+        plaintext = seal.Plaintext()
+        self._encoder.encode((slots * scale).tolist(), self.level_ids[level], 1.0, plaintext)
+        return plaintext
+
+    def lowered(self, ciphertext: Ciphertext, level: int) -> Ciphertext:
+        """The same value under fewer primes."""
+        if ciphertext.coeff_modulus_size() == level:
+            return ciphertext
+        result = seal.Ciphertext()
+        self.evaluator.mod_switch_to(ciphertext, self.level_ids[level], result)
+        return result
+
+    def to_coefficients(self, residues: Words) -> Words:
+        """Undo the NTT of one polynomial, given as [prime, degree]."""
+        carrier = self.blank(2, len(residues))
+        self.view(carrier)[0], self.view(carrier)[1] = residues, 1
+        self.evaluator.transform_from_ntt_inplace(carrier)
+        return np.asarray(self.view(carrier)[0])
+
+    def galois_element(self, step: int) -> int:
+        """The automorphism X -> X^element that rotates the slots left by `step`."""
+        return pow(3, step, 2 * self.degree)
+
+    def switching_keys(self, kind: Any, keys: Mapping[int, Words]) -> Any:
+        """Build RelinKeys or GaloisKeys from [digit, part, prime, degree] for each key's index.
+
+        The binding can only load these, so this writes SEAL's format around checked residues.
+        """
+        key_id = struct.pack("<4Q", *self.context.key_parms_id())
+
+        def counted(items: Sequence[bytes]) -> bytes:
+            return struct.pack("<Q", len(items)) + b"".join(items)
+
+        def digit(pair: Words) -> bytes:
+            shape = struct.pack("<?QQQdQ", True, 2, self.degree, pair.shape[1], 1.0, 1)
+            return _framed(key_id + shape + _framed(struct.pack("<Q", pair.size) + pair.tobytes()))
+
+        table = [counted([digit(pair) for pair in keys.get(i, ())]) for i in range(max(keys) + 1)]
+        loaded = kind()
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(_framed(key_id + counted(table)))
+            file.flush()
+            loaded.load(self.context, file.name)
+        return loaded
+
+
+def slot_roots(degree: int) -> NDArray[np.int64]:
+    """For each slot, the k such that it holds the polynomial's value at exp(i pi k / degree)."""
+    powers = np.ones(1, np.int64)
+    while len(powers) < degree // 2:
+        powers = np.concatenate([powers, powers * pow(3, len(powers), 2 * degree) % (2 * degree)])
+    return powers
+
+
+def _framed(body: bytes) -> bytes:
+    """SEAL 4's header for an uncompressed object."""
+    return struct.pack("<HBBBBHQ", 0xA15E, 16, 4, 3, 0, 0, 16 + len(body)) + body
+
+
+class _DynArray(ctypes.Structure):
+    _fields_ = (
+        ("pool", ctypes.c_void_p * 2),
+        ("capacity", ctypes.c_size_t),
+        ("size", ctypes.c_size_t),
+        ("data", ctypes.c_void_p),
+    )
+
+
+def _words(owner: Ciphertext | Plaintext) -> Words:
+    """Share SEAL's array with NumPy. The binding's only other route is a compressed file."""
+    array = owner.dyn_array()
+    # A pybind11 object keeps the address of its C++ value right after the Python header.
+    address = ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    layout = _DynArray.from_address(address)
+    if (layout.capacity, layout.size) != (array.capacity(), array.size()):
+        raise Error("this build of TenSEAL is not supported", "Install the tenseal 0.3.18 wheel.")
+    memory = (ctypes.c_uint64 * layout.size).from_address(layout.data)
+    memory.owner = owner
+    return np.frombuffer(memory, np.uint64)

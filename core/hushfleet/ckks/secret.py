@@ -1,0 +1,179 @@
+"""The side that holds the key: it encrypts requests and decrypts replies."""
+
+import math
+import secrets
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tenseal import sealapi as seal
+
+from hushfleet.arrays import Floats, Words
+from hushfleet.ckks import torus, wire
+from hushfleet.ckks.plan import Contract, Plan
+from hushfleet.ckks.ring import Ciphertext, Ring, slot_roots
+from hushfleet.errors import InputError, IntegrityError
+from hushfleet.formats import Document
+
+
+class _Saved(Document, frozen=True):
+    KIND = "secret key"
+
+    contract: Contract
+    id: bytes
+    coefficients: bytes  # each -1, 0 or 1
+
+
+class SecretKey:
+    """A CKKS secret key for one plan. Make one with `generate`."""
+
+    def __init__(self, saved: _Saved) -> None:
+        self._saved, self.id, self.contract = saved, saved.id, saved.contract
+        parameters = saved.contract.parameters
+        # Here the special prime is an ordinary one, so evaluation keys are ordinary ciphertexts.
+        self._ring = ring = Ring(parameters.degree, parameters.key_primes)
+        carrier = ring.blank(2, len(ring.primes), transformed=False)
+        ring.view(carrier)[:] = np.frombuffer(saved.coefficients, np.int8) % np.c_[[*ring.primes]]
+        ring.evaluator.transform_to_ntt_inplace(carrier)
+        self._residues = ring.view(carrier)[0]
+        key = self._key_in(ring)
+        self._encryptor = seal.Encryptor(ring.context, key)
+        self._decryptor = seal.Decryptor(ring.context, key)
+        self._contents = self.contract.request.spread.contents(self.contract.positions)
+
+    @classmethod
+    def generate(cls, plan: Plan) -> Self:
+        parameters = plan.contract.parameters
+        ring = Ring(parameters.degree, parameters.primes[:1])
+        key = seal.KeyGenerator(ring.context).secret_key()
+        [residues] = ring.to_coefficients(ring.view(key.data())[0, :1])
+        ternary = np.where(residues > 1, -1, residues.astype(np.int8))
+        return cls(_Saved(plan.contract, secrets.token_bytes(wire.KEY_ID_BYTES), ternary.tobytes()))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        saved = _Saved.from_bytes(data)
+        if len(saved.coefficients) != saved.contract.parameters.degree:
+            raise IntegrityError("the secret key does not fit its own parameters")
+        return cls(saved)
+
+    def to_bytes(self) -> bytes:
+        """The secret itself, with all that `decrypt` needs. Seal it before it leaves the device."""
+        return self._saved.to_bytes()
+
+    def __repr__(self) -> str:
+        return f"<SecretKey {self.id.hex()}>"
+
+    def evaluation_keys(self) -> bytes:
+        """What a `Runner` needs: only the keys that the plan uses. They decrypt nothing."""
+        parameters = self.contract.parameters
+        ring = Ring(parameters.degree, parameters.primes, parameters.special)
+        generator = seal.KeyGenerator(ring.context, self._key_in(ring))
+        relinearization, rotation, digits = seal.RelinKeys(), seal.GaloisKeys(), []
+        if self.contract.relinearizes:
+            generator.create_relin_keys(relinearization)
+            digits += relinearization.key(2)
+        if elements := [ring.galois_element(step) for step in self.contract.rotations]:
+            generator.create_galois_keys(elements, rotation)
+            digits += [digit for element in elements for digit in rotation.key(element)]
+        return self._fresh(wire.Kind.KEYS, 0, (digit.data() for digit in digits))
+
+    def encrypt(self, x: ArrayLike) -> bytes:
+        """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""
+        contract, rows = self.contract, self._checked(x)
+        level = len(contract.parameters.primes)
+        # Spare lanes repeat rows, which keeps them in range. Index -1, a spare position, is zero.
+        lanes = np.resize(rows, (wire.groups(contract, len(rows)), contract.lanes, rows.shape[1]))
+        padded = np.pad(lanes, ((0, 0), (0, 0), (0, 1)))
+
+        def encrypted(slots: Floats) -> Ciphertext:
+            ciphertext = seal.Ciphertext()
+            plaintext = self._ring.encode(slots.ravel(), contract.request.scale, level)
+            self._encryptor.encrypt_symmetric(plaintext, ciphertext)
+            return ciphertext
+
+        ciphertexts = (encrypted(group.T[held]) for group in padded for held in self._contents)
+        return self._fresh(wire.Kind.REQUEST, len(rows), ciphertexts)
+
+    def decrypt(self, reply: bytes) -> Floats:
+        """Return the outputs, rounded to the plan's precision.
+
+        Whoever chose the reply can learn the key from the result. Never pass it back to the cloud.
+        """
+        contract, form = self.contract, self.contract.reply
+        message = wire.parse(wire.Kind.REPLY, contract, reply, self.id)
+        coefficients = np.array([self._open(f) for f in wire.unpack_reply(contract, message)])
+        degree = coefficients.shape[-1]  # of the small ring that a sheet lives in
+        spectrum = np.fft.rfft(coefficients, 2 * degree).real
+        roots = slot_roots(degree)
+        slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
+        by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
+        values = by_place[:, form.sheets.layout.places].swapaxes(1, 2).reshape(-1, *form.shape)
+        rounded = np.rint(values[: message.rows] * (2 * contract.capacity / form.step))
+        return np.asarray(rounded * form.step)
+
+    def _checked(self, x: ArrayLike) -> Floats:
+        request, batch = self.contract.request, self.contract.batch
+        try:
+            rows = np.asarray(x).astype(np.float64, casting="same_kind")
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError("the input is not an array of real numbers") from None
+        if rows.ndim == 0 or rows.shape[1:] != request.shape or not 1 <= len(rows) <= batch:
+            raise InputError(
+                f"the input has shape {rows.shape}, but the plan takes 1 to {batch} rows of "
+                f"shape {request.shape}"
+            )
+        if (outside := ~((rows >= request.low) & (rows <= request.high))).any():
+            # The position and not the value, since errors end up in logs.
+            raise InputError(
+                f"the input at {np.argwhere(outside)[0].tolist()} is not a finite number in the "
+                f"plan's range [{request.low:g}, {request.high:g}]",
+                "Clip it, or compile with a wider input_range.",
+            )
+        return rows.reshape(len(rows), math.prod(request.shape))
+
+    def _fresh(self, kind: wire.Kind, rows: int, ciphertexts: Any) -> bytes:
+        seed = secrets.token_bytes(wire.SEED_BYTES)
+        parts = (self._seeded(c, seed, index) for index, c in enumerate(ciphertexts))
+        return wire.frame(kind, self.contract, self.id, rows, seed, *parts)
+
+    def _seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> bytes:
+        """Swap SEAL's uniform part a for the seed's a', and pack the part that goes with it.
+
+        SEAL gives (m + e - a s, a). Decrypting (m + e - a s, a - a') leaves m + e - a' s.
+        """
+        ring = self._ring
+        primes = ring.primes[: ciphertext.coeff_modulus_size()]
+        uniform = ring.view(ciphertext)[1]
+        seeded = np.empty_like(uniform)
+        wire.expand(seed, index, primes, seeded)
+        uniform -= seeded
+        np.minimum(uniform, uniform + np.array(primes, np.uint64)[:, None], out=uniform)
+        return wire.pack_polynomial(self._decrypted(ciphertext), primes)
+
+    def _open(self, fractions: torus.Fractions) -> Floats:
+        """One ciphertext of a reply -> [sheet, coefficient], as fractions of the modulus."""
+        ring, form = self._ring, self.contract.reply
+        primes = ring.primes[: form.level]
+        powers = form.sheets.powers(ring.degree, self.contract.lanes)
+        residues = torus.to_residues(fractions, primes, form.bits)
+        ciphertext = ring.blank(form.parts, form.level, transformed=False)
+        view = ring.view(ciphertext)
+        view[0][:, powers.ravel()] = residues[:, : powers.size]
+        view[1:] = residues[:, powers.size :].reshape(form.level, -1, ring.degree).swapaxes(0, 1)
+        if not view[1:].any():
+            raise IntegrityError("the reply is not encrypted")
+        ring.evaluator.transform_to_ntt_inplace(ciphertext)
+        coefficients = ring.to_coefficients(self._decrypted(ciphertext))
+        return torus.to_signed(coefficients[:, powers], primes, form.bits)
+
+    def _decrypted(self, ciphertext: Ciphertext) -> Words:
+        plaintext = seal.Plaintext()
+        self._decryptor.decrypt(ciphertext, plaintext)
+        residues: Words = self._ring.view(plaintext)[0]
+        return residues
+
+    def _key_in(self, ring: Ring) -> Any:
+        key = seal.KeyGenerator(ring.context).secret_key()
+        ring.view(key.data())[0, : len(self._residues)] = self._residues
+        return key

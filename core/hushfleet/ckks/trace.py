@@ -1,0 +1,226 @@
+"""From a torch module to a circuit.
+
+A linear operation's matrix is read off by running torch's own code on unit vectors, so every
+stride, dilation and padding means exactly what it means in torch.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor, fx, nn
+
+from hushfleet.arrays import Floats
+from hushfleet.ckks import operations
+from hushfleet.ckks.activations import approximate
+from hushfleet.ckks.builder import Builder, Value
+from hushfleet.ckks.circuit import Circuit
+from hushfleet.ckks.operations import Kind
+from hushfleet.errors import CompileError, Error
+
+MAX_VALUES = 32_768  # in one sample's tensor
+# The batch size that the module is shown. Unlikely as another size, so mixing of samples shows.
+_ROWS = 127
+
+
+@dataclass(frozen=True)
+class Traced:
+    circuit: Circuit
+    bounds: list[Floats]  # on the magnitude of each node's values, for any input in range
+    output_shape: tuple[int, ...]
+    approximates: bool
+
+
+def graph_of(module: nn.Module) -> fx.GraphModule:
+    """The module in evaluation mode and double precision, with every layer known to compile."""
+    try:
+        # Wrapped, so that a lone layer is a call and is not opened up.
+        graph = fx.symbolic_trace(nn.Sequential(copy.deepcopy(module)).cpu().double().eval())
+    except Exception as error:
+        raise CompileError(
+            f"torch.fx cannot trace the module: {error}",
+            "It must take one tensor, and its control flow must not depend on values.",
+        ) from None
+    encrypted: set[fx.Node] = set()
+    problems = []
+    for node in graph.graph.nodes:
+        if node.op == "placeholder":
+            encrypted.add(node)
+        elif node.op != "output" and encrypted.intersection(node.all_input_nodes):
+            name = operations.name_of(node, graph)
+            if (kind := operations.kind_of(name)) is None:
+                advice = operations.replacement_for(name)
+                problems.append(f"\n  {_label(node)} ({name}): replace with {advice}")
+            if kind is not Kind.SHAPE:
+                encrypted.add(node)
+    if problems:
+        raise CompileError("these layers cannot run on ciphertext:" + "".join(problems))
+    return graph
+
+
+@torch.no_grad()
+def trace(
+    graph: fx.GraphModule, shape: tuple[int, ...], limits: tuple[float, float], tolerance: float
+) -> Traced:
+    """Build the circuit, with each activation fitted to within the tolerance."""
+    _check_size("input", shape)
+    builder = Builder(shape, *limits)
+    tracer = _Tracer(graph, builder, tolerance)
+    output = tracer.run(builder.input)
+    if not isinstance(output, Value):
+        raise CompileError("the module must return one tensor that depends on its input")
+    builder.affine(output)
+    circuit, bounds = builder.finished()
+    return Traced(circuit, bounds, output.shape, tracer.approximates)
+
+
+class _Tracer(fx.Interpreter):
+    """Runs the graph with a `Value` for each tensor that depends on the input."""
+
+    def __init__(self, graph: fx.GraphModule, builder: Builder, tolerance: float) -> None:
+        super().__init__(graph, garbage_collect_values=False)
+        self.extra_traceback = False
+        self.builder, self.tolerance, self.approximates = builder, tolerance, False
+
+    def run_node(self, n: fx.Node) -> Any:
+        values = [self.env[i] for i in n.all_input_nodes if isinstance(self.env[i], Value)]
+        if n.op == "output" or not values:
+            return super().run_node(n)
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        name, label = operations.name_of(n, self.module), _label(n)
+
+        def call(tensor_for: Callable[[Value], Tensor]) -> Any:
+            filled: Any = fx.node.map_aggregate(
+                (args, kwargs), lambda a: tensor_for(a) if isinstance(a, Value) else a
+            )
+            return getattr(self, n.op)(n.target, *filled)
+
+        try:
+            blank = call(_zeros)
+            kind = operations.kind_of(name)
+            if kind is Kind.SHAPE and not isinstance(blank, Tensor):
+                return blank
+            if kind is Kind.IDENTITY:
+                return values[0]
+            if blank.ndim == 0 or len(blank) != _ROWS:
+                raise CompileError(f"layer {label!r} mixes samples, or moves them off axis 0")
+            shape = tuple(blank.shape[1:])
+            _check_size(label, shape)
+            if kind is Kind.ACTIVATION:
+                self.approximates = True
+                result = approximate(
+                    self.builder,
+                    values[0],
+                    lambda x: call(lambda _: torch.from_numpy(x)).numpy(),
+                    self.tolerance,
+                    label,
+                )
+            elif kind is Kind.ARITHMETIC and not kwargs:
+                result = self._arithmetic(operations.plain(name), shape, label, *args)
+            else:
+                result = _linear(call, values, blank)
+        except Error:
+            raise
+        except Exception as error:
+            raise CompileError(f"layer {label!r} fails on samples of this shape: {error}") from None
+        if name.endswith("_") or kwargs.get("inplace") or self._works_in_place(n):
+            vars(values[0]).update(vars(result))
+        if result is not values[0]:
+            result.name = label
+        return result
+
+    def _works_in_place(self, n: fx.Node) -> bool:
+        return n.op == "call_module" and getattr(self.fetch_attr(str(n.target)), "inplace", False)
+
+    def _arithmetic(
+        self, name: str, shape: tuple[int, ...], label: str, left: Any, right: Any = None
+    ) -> Value:
+        a = _broadcast(left, shape)
+        b = a if right is None or right is left else _broadcast(right, shape)
+        match name, a, b:
+            case "neg", Value(), _:
+                return a.scaled(-1)
+            case "square", Value(), _:
+                return self.builder.power(a, 2, label)
+            case "pow", Value(), _ if not isinstance(right, Value) and right in range(1, 65):
+                return self.builder.power(a, int(right), label)
+            case "mul", Value(), Value():
+                return self.builder.multiply(a, b, label)
+            case ("mul", Value() as x, gain) | ("mul", gain, Value() as x):
+                return x.scaled(gain)
+            case "truediv" | "div", Value(), np.ndarray():
+                return a.scaled(1 / b)
+            case "add", Value(), Value():
+                return a + b
+            case ("add", Value() as x, shift) | ("add", shift, Value() as x):
+                return x.scaled(1, shift)
+            case "sub", Value(), Value():
+                return a + b.scaled(-1)
+            case "sub", Value(), np.ndarray():
+                return a.scaled(1, -b)
+            case "sub", np.ndarray(), Value():
+                return b.scaled(-1, a)
+        raise CompileError(
+            f"layer {label!r} ({name}) cannot run on ciphertext",
+            "Divide only by constants, and use whole powers from 1 to 64.",
+        )
+
+
+def _linear(
+    call: Callable[[Callable[[Value], Tensor]], Tensor], values: list[Value], blank: Tensor
+) -> Value:
+    bias, shape = blank[0].flatten().numpy(), tuple(blank.shape[1:])
+
+    def response(value: Value, first: int) -> Any:
+        count = min(_ROWS, len(value.bias) - first)
+        units = _zeros(value)
+        units.view(_ROWS, -1)[range(count), range(first, first + count)] = 1
+        change = (call(lambda v: units if v is value else _zeros(v)) - blank)[:count]
+        flat = change.reshape(count, -1).numpy()
+        at = np.flatnonzero(flat != 0)
+        return sparse.csr_array((flat.ravel()[at], np.divmod(at, len(bias))), shape=flat.shape)
+
+    def through(value: Value) -> Value:
+        chunks = [response(value, first) for first in range(0, len(value.bias), _ROWS)]
+        return value.mapped(sparse.vstack(chunks).T.tocsr(), np.zeros(len(bias)), shape)
+
+    first, *others = map(through, dict.fromkeys(values))
+    total = sum(others, first)
+    return replace(total, bias=total.bias + bias, low=total.low + bias, high=total.high + bias)
+
+
+def _broadcast(operand: Any, shape: tuple[int, ...]) -> Any:
+    """A value of this shape, or a constant as a flat array."""
+    if not isinstance(operand, Value):
+        constant = torch.as_tensor(operand, dtype=torch.float64)
+        return constant.broadcast_to((_ROWS, *shape))[0].flatten().numpy()
+    if operand.shape == shape:
+        return operand
+    size = len(operand.bias)
+    picks = np.broadcast_to(np.arange(size).reshape(operand.shape), shape).ravel()
+    return operand.mapped(sparse.eye_array(size).tocsr()[picks], np.zeros(len(picks)), shape)
+
+
+def _zeros(value: Value) -> Tensor:
+    return torch.zeros(_ROWS, *value.shape, dtype=torch.float64)
+
+
+def _check_size(label: str, shape: tuple[int, ...]) -> None:
+    if not 0 < math.prod(shape) <= MAX_VALUES:
+        raise CompileError(
+            f"{label!r} has {math.prod(shape):,} values for each sample, and the limit is "
+            f"{MAX_VALUES:,}",
+            "Cut a long sequence into overlapping pieces, and pass them as a batch.",
+        )
+
+
+def _label(node: fx.Node) -> str:
+    """The layer's path in the user's module, without the wrapper's."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    inner = paths[-1].partition(".")[2] if paths else ""
+    return inner if node.op == "call_module" and inner else f"{inner}.{node.name}".lstrip(".")

@@ -1,0 +1,152 @@
+"""Requests, replies and evaluation keys as bytes. All checking happens here, before SEAL.
+
+    header   "HFCK", version, kind, the contract's digest, the key's id, rows
+    request  seed, then each ciphertext's first part, bit-packed prime by prime
+    keys     the same, for each digit of each key
+    reply    the fractions of each ciphertext: the first part's answers, then the other parts
+
+The second part of a fresh ciphertext is uniform, so it travels as a seed for AES in counter mode.
+"""
+
+import enum
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from hushfleet.arrays import Words
+from hushfleet.ckks import bits, torus
+from hushfleet.ckks.plan import Contract
+from hushfleet.errors import InputError, IntegrityError
+
+MAGIC, VERSION = b"HFCK", 1
+SEED_BYTES, KEY_ID_BYTES = 32, 16
+_HEADER = struct.Struct(f"<4sBB16s{KEY_ID_BYTES}sI")
+
+
+class Kind(enum.IntEnum):
+    REQUEST = 1
+    REPLY = 2
+    KEYS = 3
+
+
+@dataclass(frozen=True)
+class Message:
+    key_id: bytes
+    rows: int
+    body: memoryview
+
+
+def frame(kind: Kind, contract: Contract, key_id: bytes, rows: int, *body: bytes) -> bytes:
+    return b"".join([_HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows), *body])
+
+
+def parse(kind: Kind, contract: Contract, data: bytes, key_id: bytes | None = None) -> Message:
+    what = {Kind.REQUEST: "request", Kind.REPLY: "reply", Kind.KEYS: "set of evaluation keys"}[kind]
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InputError(f"a {what} is bytes, not {type(data).__name__}")
+    if len(data) < _HEADER.size or data[:4] != MAGIC or data[5] != kind:
+        raise IntegrityError(f"these bytes are not a {what}")
+    _, version, _, digest, found_id, rows = _HEADER.unpack_from(data)
+    if version != VERSION:
+        raise InputError(f"the {what} has format {version}, not {VERSION}", "Upgrade Hushfleet.")
+    if digest != contract.digest:
+        raise IntegrityError(f"the {what} was made for another plan")
+    if key_id not in (None, found_id):
+        raise IntegrityError(f"the {what} is for key {found_id.hex()}, not {key_id.hex()}")
+    if not (rows == 0 if kind is Kind.KEYS else 1 <= rows <= contract.batch):
+        raise IntegrityError(f"the {what} claims {rows} rows, with a batch of {contract.batch}")
+    size = {
+        Kind.REQUEST: request_size(contract, rows),
+        Kind.REPLY: reply_size(contract, rows),
+        Kind.KEYS: keys_size(contract),
+    }[kind]
+    if len(data) != size:
+        raise IntegrityError(f"the {what} has {len(data):,} bytes, and should have {size:,}")
+    return Message(found_id, rows, memoryview(data)[_HEADER.size :])
+
+
+def groups(contract: Contract, rows: int) -> int:
+    """A batch with more rows than lanes is several groups of ciphertexts."""
+    return -(-rows // contract.lanes)
+
+
+def polynomial_size(degree: int, primes: Sequence[int]) -> int:
+    return sum(bits.packed_size(degree, q.bit_length()) for q in primes)
+
+
+def request_size(contract: Contract, rows: int) -> int:
+    count = groups(contract, rows) * contract.request.spread.ciphertexts(contract.positions)
+    each = polynomial_size(contract.parameters.degree, contract.parameters.primes)
+    return _HEADER.size + SEED_BYTES + count * each
+
+
+def keys_size(contract: Contract) -> int:
+    parameters = contract.parameters
+    count = (len(contract.rotations) + contract.relinearizes) * len(parameters.primes)
+    each = polynomial_size(parameters.degree, parameters.key_primes)
+    return _HEADER.size + SEED_BYTES + count * each
+
+
+def reply_size(contract: Contract, rows: int) -> int:
+    count = _reply_fractions(contract, rows)
+    widths = torus.limb_widths(contract.reply.bits)
+    return _HEADER.size + sum(bits.packed_size(count, width) for width in widths)
+
+
+def pack_polynomial(residues: Words, primes: Sequence[int]) -> bytes:
+    return b"".join(bits.pack(r, q.bit_length()) for r, q in zip(residues, primes, strict=True))
+
+
+def unpack_fresh(body: memoryview, index: int, primes: Sequence[int], out: Words) -> None:
+    """Fill [part, prime, degree] with a request's or a key set's ciphertext of this index."""
+    degree = out.shape[2]
+    start = SEED_BYTES + index * polynomial_size(degree, primes)
+    for row, q in zip(out[0], primes, strict=True):
+        end = start + bits.packed_size(degree, q.bit_length())
+        row[:], start = bits.unpack(body[start:end], degree, q.bit_length()), end
+        if row.max() >= q:
+            raise IntegrityError("a ciphertext is damaged: a residue exceeds its prime")
+    expand(bytes(body[:SEED_BYTES]), index, primes, out[1])
+
+
+def expand(seed: bytes, index: int, primes: Sequence[int], out: Words) -> None:
+    """Fill [prime, degree] with exactly uniform residues, by rejection."""
+    stream = Cipher(algorithms.AES(seed), modes.CTR(struct.pack(">QQ", index, 0))).encryptor()
+
+    def draw(count: int, q: int) -> Words:
+        words = np.frombuffer(stream.update(bytes(8 * count)), "<u8")
+        return np.asarray(words & np.uint64(2 ** q.bit_length() - 1))
+
+    for row, q in zip(out, primes, strict=True):
+        row[:] = draw(len(row), q)
+        rejected = np.flatnonzero(row >= q)
+        while len(rejected):
+            row[rejected] = draw(len(rejected), q)
+            rejected = rejected[row[rejected] >= q]
+
+
+def pack_reply(contract: Contract, fractions: torus.Fractions) -> list[bytes]:
+    total = contract.reply.bits
+    limbs = zip(torus.to_limbs(fractions, total), torus.limb_widths(total), strict=True)
+    return [bits.pack(limb, width) for limb, width in limbs]
+
+
+def unpack_reply(contract: Contract, message: Message) -> torus.Fractions:
+    """Return [ciphertext, fraction]."""
+    count, body, limbs = _reply_fractions(contract, message.rows), message.body, []
+    for width in torus.limb_widths(contract.reply.bits):
+        size = bits.packed_size(count, width)
+        limbs.append(bits.unpack(body[:size], count, width))
+        body = body[size:]
+    ciphertexts = groups(contract, message.rows) * contract.reply.sheets.ciphertexts
+    return torus.from_limbs(limbs).reshape(ciphertexts, -1)
+
+
+def _reply_fractions(contract: Contract, rows: int) -> int:
+    sheets, degree = contract.reply.sheets, contract.parameters.degree
+    answers = min(sheets.stack, sheets.count) * 2 * sheets.block * contract.lanes
+    each = answers + (contract.reply.parts - 1) * degree
+    return groups(contract, rows) * sheets.ciphertexts * each

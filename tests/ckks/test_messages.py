@@ -1,0 +1,136 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+import hushfleet as hf
+from circuits import head, in_torch, uniform
+from hushfleet.ckks import bits, torus, wire
+from hushfleet.ckks.parameters import Parameters, next_prime
+
+X = uniform(1, 32, seed=5)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return hf.compile(head(), uniform(64, 32))
+
+
+@pytest.fixture(scope="module")
+def key(plan):
+    return hf.SecretKey.generate(plan)
+
+
+@pytest.fixture(scope="module")
+def runner(plan, key):
+    return hf.Runner(plan, key.evaluation_keys())
+
+
+@pytest.fixture(scope="module")
+def messages(key, runner):
+    request = key.encrypt(X)
+    return {"request": request, "reply": runner.run(request), "keys": key.evaluation_keys()}
+
+
+def test_sizes_are_known_in_advance(plan, messages):
+    assert len(messages["request"]) == wire.request_size(plan.contract, 1)
+    assert len(messages["reply"]) == wire.reply_size(plan.contract, 1)
+    assert len(messages["keys"]) == wire.keys_size(plan.contract)
+
+
+def test_keys_and_encryptions_are_fresh(plan, key):
+    secrets = [hf.SecretKey.generate(plan).to_bytes()[-4096:] for _ in range(2)]
+    a, b = (np.frombuffer(secret, np.int8) for secret in secrets)
+    assert set(a) == {-1, 0, 1}
+    assert 0.28 < (a == b).mean() < 0.39
+    assert key.encrypt(X)[-1000:] != key.encrypt(X)[-1000:]
+
+
+def test_a_request_carries_the_noise_that_makes_it_secure(plan, key):
+    """Swapping in the seeded part must leave SEAL's error as it was."""
+    ring, level = key._ring, len(plan.contract.parameters.primes)
+    message = wire.parse(wire.Kind.REQUEST, plan.contract, key.encrypt(np.zeros((1, 32))))
+    ciphertext, q = ring.blank(2, level), ring.primes[0]
+    wire.unpack_fresh(message.body, 0, ring.primes[:level], ring.view(ciphertext))
+    error = ring.to_coefficients(key._decrypted(ciphertext))[0].astype(np.int64)
+    assert np.where(error > q // 2, error - q, error).std() == pytest.approx(3.2, abs=0.2)
+    assert np.mean(ring.view(ciphertext)[:, 0] / q, axis=1) == pytest.approx([0.5, 0.5], abs=0.03)
+
+
+def test_a_saved_key_decrypts(key, messages):
+    found = hf.SecretKey.from_bytes(key.to_bytes()).decrypt(messages["reply"])
+    np.testing.assert_allclose(found, in_torch(head(), X), atol=1e-3)
+    np.testing.assert_equal(found % key.contract.reply.step, 0)
+
+
+def test_another_key_is_named_beside_the_right_one(plan, key, runner, messages):
+    other = hf.SecretKey.generate(plan)
+    with pytest.raises(hf.IntegrityError, match=f"{key.id.hex()}, not {other.id.hex()}"):
+        other.decrypt(messages["reply"])
+    with pytest.raises(hf.IntegrityError, match=f"{other.id.hex()}, not {key.id.hex()}"):
+        runner.run(other.encrypt(X))
+
+
+def test_a_runner_takes_no_secret_key(plan, key):
+    for secret in (key, key.to_bytes()):
+        with pytest.raises(hf.Error, match="evaluation keys"):
+            hf.Runner(plan, secret)
+
+
+@pytest.mark.parametrize(
+    "x", [X * 9, X * np.nan, X * np.inf, X[0], np.vstack([X, X]), X[:0], X * 1j, "text"]
+)
+def test_an_input_outside_the_plan_is_refused(key, x):
+    with pytest.raises(hf.InputError):
+        key.encrypt(x)
+
+
+def test_weak_parameters_cannot_be_made_or_loaded(plan):
+    strong = plan.contract.parameters
+    with pytest.raises(hf.InputError, match="weaker than 128-bit"):
+        replace(strong, degree=4096)
+    with pytest.raises(hf.InputError, match="weaker than 128-bit"):
+        hf.Plan.from_bytes(plan.to_bytes().replace(b"degree\xcd\x20\x00", b"degree\xcd\x10\x00"))
+    with pytest.raises(hf.InputError, match="cannot be a CKKS prime"):
+        Parameters(4096, (8193 * 8193,), None, 128)
+
+
+@given(st.sampled_from(["request", "reply", "keys"]), st.data())
+def test_damaged_bytes_raise_nothing_but_our_errors(plan, key, runner, messages, kind, data):
+    sound = messages[kind]
+    at = data.draw(st.integers(0, 80) | st.integers(0, len(sound)))
+    patch, removed = data.draw(st.binary(max_size=9)), data.draw(st.integers(0, 9))
+    damaged = sound[:at] + patch + sound[at + removed :]
+    use = {"request": runner.run, "reply": key.decrypt, "keys": lambda k: hf.Runner(plan, k)}[kind]
+    try:
+        use(damaged)
+    except hf.Error:
+        assert damaged != sound
+    else:
+        assert len(damaged) == len(sound)
+
+
+def test_a_residue_past_its_prime_is_refused(runner, messages):
+    with pytest.raises(hf.IntegrityError, match="exceeds its prime"):
+        runner.run(messages["request"][:-16] + b"\xff" * 16)
+
+
+@given(st.integers(1, 60), st.integers(1, 40), st.randoms())
+def test_bit_packing(width, count, random):
+    values = np.array([random.getrandbits(width) for _ in range(count)], np.uint64)
+    packed = bits.pack(values, width)
+    assert len(packed) == bits.packed_size(count, width)
+    np.testing.assert_equal(bits.unpack(packed, count, width), values)
+
+
+@given(st.integers(8, 100), st.randoms())
+def test_fractions_agree_with_exact_arithmetic(width, random):
+    primes = [next_prime(4096, size, ()) for size in (60, 41, 23)]
+    modulus = math.prod(primes)
+    c = random.randrange(modulus)
+    fractions = torus.from_residues(np.array([[c % q] for q in primes], np.uint64), primes, width)
+    assert (int(fractions[0]) - (c << width) // modulus + 2) % 2**width <= 5
+    assert torus.from_limbs(torus.to_limbs(fractions, width)) == fractions
