@@ -1,0 +1,1 @@
+"""Who may do and read what: policies, attribute-based encryption, certificates, signatures."""
