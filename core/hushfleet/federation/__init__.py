@@ -1,0 +1,1 @@
+"""What both ends of federated training share."""

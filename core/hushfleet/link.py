@@ -1,0 +1,64 @@
+"""A party's connection to the cloud. gRPC's errors become Hushfleet's here, and nowhere else."""
+
+from types import TracebackType
+from typing import Self
+
+import grpc
+
+from hushfleet.access.bundles import Credentials
+from hushfleet.errors import CloudError, UnknownKey, Unreachable
+from hushfleet_protos.devices_pb2_grpc import DevicesStub
+from hushfleet_protos.reading_pb2_grpc import ReadingStub
+from hushfleet_protos.releases_pb2_grpc import ReleasesStub
+from hushfleet_protos.training_pb2_grpc import TrainingStub
+
+MAX_MESSAGE_BYTES = 64 * 2**20
+CALL_TIMEOUT_S = 120
+
+# For both ends. Pings keep a quiet stream alive through routers, and find one that has died.
+OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 120_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 60_000),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+class Link:
+    """Use as `with Link(credentials) as cloud`. Leaving the block ends every call made in it."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._address = credentials.cloud
+        tls = grpc.ssl_channel_credentials(
+            credentials.authority, credentials.key, credentials.certificate
+        )
+        self._channel = grpc.secure_channel(f"dns:///{self._address}", tls, OPTIONS)
+        self.devices = DevicesStub(self._channel)
+        self.reading = ReadingStub(self._channel)
+        self.releases = ReleasesStub(self._channel)
+        self.training = TrainingStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._channel.close()
+        if isinstance(error, grpc.RpcError):
+            raise self.translate(error) from None
+
+    def translate(self, error: grpc.RpcError) -> CloudError:
+        code, details = error.code(), error.details()
+        if code is grpc.StatusCode.FAILED_PRECONDITION:
+            return UnknownKey(f"the cloud answered: {details}")
+        if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED):
+            return CloudError(f"the cloud answered: {details}")
+        return Unreachable(
+            f"no answer from the cloud at {self._address} ({details})",
+            "Check that `hushfleet cloud serve` runs there, with this fleet's bundle.",
+        )

@@ -1,0 +1,1 @@
+"""ACC-DTCN, its autoencoder, and how they learn. Only `settings` loads without torch."""

@@ -1,0 +1,135 @@
+"""ACC-DTCN: a cascade of residual blocks of dilated causal convolutions, split at a latent.
+
+window -> Encoder -> latent in [-1, 1] -+-> head        the device's answer
+                                        +-> Decoder     the window again
+                                        +-> CloudStage  the cloud's answer, from many latents
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hushfleet.models.settings import Recipe
+
+# The encoder takes a window in at most this many patches, so a longer window costs little more.
+PATCHES = 32
+# The latent is read from this many stretches of the window, which keeps the signal's phase.
+STRETCHES = 4
+
+
+class CausalConv(nn.Conv1d):
+    """A convolution whose output at a step reads only that step and earlier ones."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        reach = self.dilation[0] * (self.kernel_size[0] - 1)
+        return super().forward(functional.pad(input, (reach, 0)))
+
+
+class DeviceBlock(nn.Module):
+    def __init__(self, filters: int, kernel: int, dilation: int) -> None:
+        super().__init__()
+        # Not BatchNorm: its running statistics do not average across devices.
+        self.branch = nn.Sequential(
+            nn.GroupNorm(1, filters),
+            CausalConv(filters, filters, kernel, dilation=dilation),
+            nn.ReLU(),
+            CausalConv(filters, filters, kernel, dilation=dilation),
+            nn.ReLU(),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch: Tensor = self.branch(x)
+        return x + branch
+
+
+class Encoder(nn.Sequential):
+    """[window, channel, step] -> [window, latent]"""
+
+    def __init__(self, recipe: Recipe) -> None:
+        data, shape = recipe.data, recipe.model
+        stretches = min(STRETCHES, data.window)
+        patch = math.ceil(data.window / PATCHES)
+        stretch = math.ceil(data.window / patch / stretches)
+        kernel = min(2, data.window)
+        super().__init__(
+            nn.ConstantPad1d((stretches * stretch * patch - data.window, 0), 0),
+            nn.Conv1d(len(data.channels), shape.filters, patch, stride=patch),
+            *(DeviceBlock(shape.filters, kernel, 2**index) for index in range(shape.blocks)),
+            nn.AvgPool1d(stretch),
+            nn.Flatten(),
+            nn.LayerNorm(shape.filters * stretches),
+            nn.Linear(shape.filters * stretches, shape.latent),
+            nn.Tanh(),
+        )
+
+
+class Decoder(nn.Sequential):
+    """[window, latent] -> [window, channel, step]: a coarse outline, drawn through smoothly."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        channels, window = len(recipe.data.channels), recipe.data.window
+        hidden, points = 2 * recipe.model.filters, min(window, PATCHES // 2)
+        super().__init__(
+            nn.Linear(recipe.model.latent, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, channels * points),
+            nn.Unflatten(1, (channels, points)),
+            nn.Upsample(window, mode="linear"),
+        )
+
+
+class CloudBlock(nn.Module):
+    """A residual block of sums and one square, which is all that CKKS can compute."""
+
+    def __init__(self, width: int, kernel: int, dilation: int) -> None:
+        super().__init__()
+        self.reach = dilation * (kernel - 1)
+        self.linear = nn.Conv1d(width, width, kernel, dilation=dilation, groups=width)
+        self.inner = nn.Conv1d(width, width, kernel, dilation=dilation)
+        self.outer = nn.Conv1d(width, width, 1)
+        # Start as a moving average, which is already better than one window alone.
+        fading = 0.9 ** (dilation * torch.arange(kernel).flip(0))
+        with torch.no_grad():
+            self.linear.weight.copy_(fading / fading.sum())
+            self.outer.weight.mul_(0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.linear(x) + self.outer(self.inner(x) ** 2)
+        return y
+
+
+class CloudStage(nn.Sequential):
+    """[sequence, latent, context + step] -> [sequence, class, step]
+
+    Nothing is padded: the context comes with the input, so an answer is the same wherever a
+    stream is cut into requests.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        width, kernel = recipe.model.latent, recipe.cloud_kernel
+        super().__init__(
+            *(CloudBlock(width, kernel, kernel**i) for i in range(recipe.model.cloud_blocks)),
+            nn.Conv1d(width, len(recipe.data.classes), 1),
+        )
+
+
+class Network(nn.Module):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.encoder = Encoder(recipe)
+        self.head = nn.Linear(recipe.model.latent, len(recipe.data.classes))
+        self.decoder = Decoder(recipe)
+        self.cloud = CloudStage(recipe)
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """The device stage: each window's latent and local scores."""
+        latents = self.encoder(windows)
+        return latents, self.head(latents)
+
+    def cloud_scores(self, latents: Tensor) -> Tensor:
+        """[window, latent] -> [window, class], for a stream that starts from a blank context."""
+        scores: Tensor = self.cloud(functional.pad(latents.T, (self.recipe.context, 0))[None])
+        return scores[0].T

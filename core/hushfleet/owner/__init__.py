@@ -1,0 +1,1 @@
+"""The owner: its folder of keys, its record of actions, and the actions themselves."""

@@ -1,0 +1,1 @@
+"""The gRPC protocol, package hushfleet.v1. Run `make stubs` after changing a .proto file."""
