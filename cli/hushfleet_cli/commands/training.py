@@ -1,0 +1,71 @@
+"""Training a model, and releasing it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from hushfleet_cli import options, output
+
+if TYPE_CHECKING:
+    from hushfleet.federation.job import RoundReport
+
+
+@click.command()
+@click.argument("job", type=options.PATH)
+@options.owner
+@options.as_json
+def train(job: Path, folder: Path, as_json: bool) -> None:
+    """Train a model across the devices, as the TOML file JOB describes.
+
+    \b
+    Example:
+      hushfleet train job.toml
+    """
+    from hushfleet import files
+    from hushfleet.models.settings import Recipe
+    from hushfleet.owner.folder import Owner
+
+    owner, recipe = Owner.open(folder), files.read_settings(job, Recipe)
+    from hushfleet.owner import models
+
+    output.progress("Waiting for the devices to join")
+    model = models.train(owner, recipe, lambda report: show_round(report, recipe.training.rounds))
+    if as_json:
+        output.json_lines([{"model": str(owner.model_path), "rounds": model.rounds}])
+    else:
+        output.say("Trained. `hushfleet release` signs the model and sends it to the fleet.")
+
+
+@click.command()
+@options.owner
+@options.as_json
+def release(folder: Path, as_json: bool) -> None:
+    """Compile the trained model for CKKS, sign it, and publish it to the fleet.
+
+    \b
+    Example:
+      hushfleet release
+    """
+    from hushfleet.owner import models
+    from hushfleet.owner.folder import Owner
+
+    owner = Owner.open(folder)
+    output.progress("Compiling the cloud stage, and trying it under real encryption")
+    made = models.release(owner)
+    if as_json:
+        output.json_lines(
+            [{"version": made.version, "file": str(owner.release_path(made.version))}]
+        )
+    else:
+        output.say(f"{made.plan}\nPublished release {made.version}.")
+
+
+def show_round(report: "RoundReport", rounds: int) -> None:
+    line = f"Round {report.number}/{rounds}: {report.devices} devices"
+    if report.edge_accuracy is not None:
+        line += f", validation {report.edge_accuracy:.1%} local, {report.cloud_accuracy:.1%} cloud"
+    output.progress(line)
+
+
+COMMANDS = (train, release)

@@ -1,0 +1,1 @@
+"""`hushfleet demo`: a whole fleet on one machine, made of the product's own commands."""

@@ -1,0 +1,64 @@
+"""The cloud and the devices, each running its `hushfleet` command in a process of its own."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Self
+
+from hushfleet import processes
+from hushfleet.access.bundles import Address
+from hushfleet.errors import Error
+
+
+class Machines:
+    """Leaving the `with` block stops them all."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._running: dict[str, BaseProcess] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(*self._running)
+
+    def start(self, name: str, *arguments: object) -> None:
+        """Standard output goes to NAME.out in the folder, and the log to NAME.log."""
+        words = list(map(str, arguments))
+        self._running[name] = processes.spawn(_command, self._folder / name, words)
+
+    def stop(self, *names: str) -> None:
+        processes.stop(*(self._running.pop(name) for name in names))
+
+    def finished(self, name: str) -> bool:
+        return self._running[name].exitcode == 0
+
+    def wait(self, done: Callable[[], object], what: str, timeout_s: float = 3600) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not done():
+            for name, process in self._running.items():
+                if process.exitcode:
+                    log = self._folder / f"{name}.log"
+                    last = "\n".join(log.read_text().splitlines()[-2:])
+                    raise Error(f"{name} stopped, and its log {log} ends:\n{last}")
+            if time.monotonic() > deadline:
+                raise Error(f"gave up waiting for {what}", f"See the logs in {self._folder}.")
+            time.sleep(0.1)
+
+
+def free_address() -> Address:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return Address(*probe.getsockname())
+
+
+def _command(stem: Path, arguments: list[str]) -> None:
+    from hushfleet_cli.main import main
+
+    for descriptor, suffix in ((1, ".out"), (2, ".log")):
+        with Path(f"{stem}{suffix}").open("ab") as file:
+            os.dup2(file.fileno(), descriptor)
+    main(arguments)

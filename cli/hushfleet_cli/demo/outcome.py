@@ -1,0 +1,69 @@
+"""What the demo measured: the fleet's answers, beside the truth and the same model in plaintext."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from hushfleet.arrays import Floats, Ints
+from hushfleet.data.recordings import UNLABELLED, Recording
+from hushfleet.errors import Error
+from hushfleet.federation.job import Model
+from hushfleet.models import export, training
+from hushfleet.reader import Answer
+from hushfleet.release import Release
+from hushfleet_cli.demo.study import Site, Study
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One test device's windows."""
+
+    device: str
+    recordings: list[Recording]  # scaled
+    truth: Ints
+    local: Ints  # as the device printed them
+    decrypted: Floats  # the cloud's scores, as the reader got them
+    plaintext: Floats  # the same, from PyTorch
+
+
+@dataclass(frozen=True)
+class Outcome:
+    study: Study
+    folder: Path
+    model: Model
+    release: Release
+    streams: list[Stream]
+    denial: str
+    seconds: dict[str, float]
+
+    def joined(self, field: str) -> Floats:
+        return np.concatenate([getattr(stream, field) for stream in self.streams])
+
+    def summary(self) -> dict[str, object]:
+        truth, decrypted, plaintext = map(self.joined, ("truth", "decrypted", "plaintext"))
+        known = truth != UNLABELLED
+        return {
+            "windows": len(truth),
+            "edge_accuracy": float((self.joined("local") == truth)[known].mean()),
+            "cloud_accuracy": float((decrypted.argmax(1) == truth)[known].mean()),
+            "agreement": float((decrypted.argmax(1) == plaintext.argmax(1)).mean()),
+            "max_error": float(np.abs(decrypted - plaintext).max()),
+            "seconds": round(sum(self.seconds.values()), 1),
+            "denied": self.denial,
+        }
+
+
+def compare(
+    release: Release, site: Site, device: str, folder: Path, answers: list[Answer]
+) -> Stream:
+    schema = release.recipe.data
+    recordings = [Recording.read(path, schema).scaled(release.scaling) for path in site.recordings]
+    plain = training.answer(export.network_from(release.recipe, release.weights), recordings)
+    printed = msgspec.json.Decoder().decode_lines((folder / f"{device}.out").read_bytes())
+    local = np.array([schema.class_names.index(line["label"]) for line in printed])
+    decrypted = np.array([answer.scores for answer in answers if answer.device == device])
+    if not len(local) == len(decrypted) == len(plain.labels):
+        raise Error(f"{device} has {len(plain.labels)} windows, but {len(decrypted)} were read")
+    return Stream(device, recordings, plain.labels, local, decrypted, plain.cloud_scores)

@@ -1,0 +1,130 @@
+"""From a folder of labelled files to sites and a job."""
+
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import polars as pl
+
+from hushfleet.data.schema import DEFAULT_WINDOW, Schema
+from hushfleet.data.tables import Table, find_tables, is_table, read_table
+from hushfleet.errors import InputError
+from hushfleet.models.settings import Recipe, Training
+
+SHOULDER = Path(__file__).with_name("shoulder")
+MAX_SITES = 64  # each is two processes on this machine
+_CLOCK = re.compile(r"(time(stamp)?|date(time)?|epoch|index|id|row)([ _(].*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    path: Path
+    recordings: list[Path]
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    recipe: Recipe
+    training: list[Site]
+    test: list[Site]
+    ignored: list[str]  # columns that are neither channels nor the label
+
+
+def plan(
+    data: Path | None, label: str | None, test: list[str], window: int | None, rounds: int | None
+) -> Study:
+    sites = _sites(data or SHOULDER)
+    if unknown := [name for name in test if name not in sites]:
+        raise InputError(f"there is no site {unknown[0]!r}", f"The sites are: {', '.join(sites)}.")
+    test = test or list(sites)[-max(1, len(sites) // 5) :]
+    training = [site for name, site in sites.items() if name not in test]
+    if not training:
+        raise InputError("no site is left to train on", "Give at least two, and test on fewer.")
+
+    tables = {name: [read_table(path) for path in site.recordings] for name, site in sites.items()}
+    everything = [table for site in tables.values() for table in site]
+    seen = [table for name, site in tables.items() if name not in test for table in site]
+    columns = everything[0].frame.columns
+    label = label or columns[-1]
+    classes = _classes(everything, label)
+    others = [name for name in columns if name.casefold() != label.casefold()]
+    if not (channels := [name for name in others if _is_channel(seen, name)]):
+        raise InputError(f"{everything[0].path} has no column of readings beside {label!r}")
+    for table in everything:  # a bad file should fail here, by name, and not in a device's log
+        table.numbers(channels)
+    schema = Schema(tuple(channels), label, classes, window or _window(seen, channels, label))
+    if short := [name for name in sites if max(map(len, tables[name])) < schema.window]:
+        raise InputError(
+            f"site {short[0]!r} has no recording of {schema.window} rows",
+            "Pass a smaller --window.",
+        )
+
+    settings = Training(min_devices=len(training))
+    settings = msgspec.structs.replace(settings, rounds=rounds or settings.rounds)
+    return Study(
+        data.resolve().name if data else "Shoulder physiotherapy at home",
+        Recipe(schema, training=settings),
+        training,
+        [site for name, site in sites.items() if name in test],
+        [name for name in others if name not in channels],
+    )
+
+
+def _sites(folder: Path) -> dict[str, Site]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder", "It holds a folder or a file for each site.")
+    sites = {}
+    for top in sorted({path.relative_to(folder).parts[0] for path in find_tables(folder)}):
+        path = (folder / top).resolve()
+        name = Path(top.removesuffix(".gz")).stem if is_table(Path(top)) else top
+        if name in sites:
+            raise InputError(f"two sites in {folder} are named {name!r}")
+        # In order of name, recordings with one label would follow each other and flatter the cloud.
+        recordings = find_tables(path)
+        random.Random(0).shuffle(recordings)
+        sites[name] = Site(name, path, recordings)
+    if len(sites) > MAX_SITES:
+        raise InputError(f"{folder} has {len(sites)} sites, and the demo runs at most {MAX_SITES}")
+    return sites
+
+
+def _classes(tables: list[Table], label: str) -> tuple[str, ...]:
+    found = pl.concat(table.labels(label).unique() for table in tables).drop_nulls().sort()
+    classes = tuple({name.casefold(): name for name in found}.values())
+    if not 2 <= len(classes) <= 256:
+        raise InputError(
+            f"column {label!r} has {len(classes)} different values, and a label needs 2 to 256",
+            "Name the column of classes with --label.",
+        )
+    return classes
+
+
+def _is_channel(tables: list[Table], name: str) -> bool:
+    """Mostly numbers, and not a clock or a row counter."""
+    columns = [table.column(name).drop_nulls() for table in tables]
+    numbers = [column.cast(pl.Float64, strict=False).drop_nulls() for column in columns]
+    counts = all(len(column) > 16 and (column.diff() > 0).all() for column in numbers)
+    mostly = 2 * sum(map(len, numbers)) > sum(map(len, columns))
+    return mostly and not counts and not _CLOCK.fullmatch(name)
+
+
+def _window(tables: list[Table], channels: list[str], label: str) -> int:
+    """A signal keeps its label for a while, and each row resembles the last. A table does not."""
+    lengths, likeness = [], []
+    for table in tables:
+        runs = table.labels(label).rle().struct.field("len").to_numpy()
+        lengths += runs.tolist()
+        rows = np.nan_to_num(table.numbers(channels))
+        stretch = np.split(rows, runs.cumsum())[runs.argmax()] if len(runs) else rows
+        if len(stretch) > 1 and (moving := stretch.std(0) > 0).any():
+            steps = np.diff(stretch[:, moving], axis=0)
+            likeness.append(1 - (steps**2).mean(0) / (2 * stretch[:, moving].var(0)))
+    typical = int(np.median(lengths or [0]))
+    if typical < 16 or not likeness or np.mean(np.concatenate(likeness)) < 0.2:
+        return 1
+    return min(DEFAULT_WINDOW, 1 << (typical // 4).bit_length() - 1)

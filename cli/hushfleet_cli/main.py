@@ -1,0 +1,36 @@
+"""The entry point, where errors become messages."""
+
+import signal
+import sys
+from collections.abc import Sequence
+
+import click
+
+from hushfleet.errors import Error
+from hushfleet_cli import output
+from hushfleet_cli.commands import cloud, edge, newcomer, owner, reader, training
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="hushfleet")
+def hushfleet() -> None:
+    """Machine learning across a fleet of devices, with a cloud that never sees the data.
+
+    \b
+    Example:
+      hushfleet demo
+    """
+
+
+for module in (newcomer, owner, training, cloud, edge, reader):
+    for command in module.COMMANDS:
+        hushfleet.add_command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so clean-ups run
+    try:
+        hushfleet(arguments, prog_name="hushfleet")
+    except Error as error:
+        output.progress(f"Error: {error.fault}\n{error.hint}".rstrip())
+        sys.exit(1)

@@ -1,0 +1,45 @@
+"""Results go to standard output, and progress to standard error."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import click
+
+
+def progress(text: str) -> None:
+    click.echo(_printable(text), err=True)
+
+
+def say(text: str) -> None:
+    click.echo(_printable(text))
+
+
+def json_lines(values: Iterable[object]) -> None:
+    import msgspec
+
+    click.echo(msgspec.json.Encoder().encode_lines(values), nl=False)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [list(header), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def _cell(value: object) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.6g}"
+        case datetime():
+            return f"{value:%Y-%m-%d %H:%M:%S} UTC"
+    return str(value).replace("\n", " ")
+
+
+def _printable(text: str) -> str:
+    """Names from files and peers must not drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

@@ -1,0 +1,147 @@
+"""One small fleet is trained, released and replayed, and then examined."""
+
+import numpy as np
+import pytest
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+import hushfleet as hf
+from hushfleet import records
+from hushfleet.access import abe, certificates, envelope
+from hushfleet.access.bundles import CloudBundle
+from hushfleet.data.recordings import Recording
+from hushfleet.data.tables import find_tables
+from hushfleet.models import export, training
+from hushfleet.owner import models
+from hushfleet_cloud import tables
+from hushfleet_cloud.store import Store
+from hushfleet_edge.inference import DeviceStage
+from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.sealing import Period
+from support import RECIPE, SCHEMA, Fleet, write_site
+
+TRAINERS = ("a", "b", "c")
+# Readings that occur nowhere else. The file that holds the last one cannot be trained on.
+PLANTED, PLANTED_LABEL = (1.2345671, -0.7654329, 2.7182817), "patient-said-hello"
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    with Fleet(folder) as fleet:
+        for seed, name in enumerate([*TRAINERS, "broken", "new"]):
+            with (write_site(folder / name, seed) / "walk.csv").open("a") as file:
+                label = PLANTED_LABEL if name == "broken" else "walk"
+                file.write(f"{','.join(map(str, PLANTED))},{label}\n" * 40)
+        for name in (*TRAINERS, "broken"):
+            fleet.enroll(name, training={"data": name})
+            fleet.start(name, "edge", "run", folder / f"{name}.toml")
+        fleet.wait(lambda: sum(d.connected for d in fleet.devices()) == 4, "devices", 120)
+        fleet.model = models.train(fleet.owner, RECIPE, lambda report: None)
+        fleet.release = models.release(fleet.owner)
+        fleet.device = fleet.enroll("new", source={"files": ["new"]})
+        fleet.local = fleet.replay("new")
+        fleet.physio = fleet.grant("physio", "role:physio", "site:test")
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def plain(fleet):
+    recordings = [Recording.read(path, SCHEMA) for path in find_tables(fleet.folder / "new")]
+    network = export.network_from(RECIPE, fleet.release.weights)
+    return training.answer(network, [r.scaled(fleet.release.scaling) for r in recordings])
+
+
+def test_training_learns_without_the_device_that_cannot_take_part(fleet):
+    assert [report.devices for report in fleet.model.rounds] == [3] * RECIPE.training.rounds
+    assert fleet.model.rounds[-1].edge_accuracy > 0.9
+    assert PLANTED_LABEL in (fleet.folder / "broken.log").read_text()
+
+
+def test_local_answers_match_pytorch(fleet, plain):
+    assert [answer["window"] for answer in fleet.local] == list(range(len(plain.labels)))
+    found = np.array([SCHEMA.class_names.index(answer["label"]) for answer in fleet.local])
+    assert (found == plain.edge_scores.argmax(1)).mean() > 0.995
+    assert (found == plain.labels).mean() > 0.9
+
+
+def test_decrypted_answers_match_plaintext_across_requests(fleet, plain):
+    answers, unread = fleet.read(fleet.physio)
+    assert not unread
+    assert len(answers) > fleet.release.windows_per_request
+    scores = [answer.scores for answer in answers]
+    np.testing.assert_allclose(scores, plain.cloud_scores, atol=export.MAX_SCORE_ERROR)
+
+
+def test_a_reader_outside_the_policy_is_denied(fleet):
+    billing = fleet.grant("billing", "role:billing", "site:test")
+    answers, [unread] = fleet.read(billing)
+    assert not answers
+    assert isinstance(unread.cause, hf.AccessDenied)
+
+    lying = replace(billing, key=replace(billing.key, attributes=fleet.physio.key.attributes))
+    answers, [unread] = fleet.read(lying)
+    assert not answers
+    assert isinstance(unread.cause, hf.IntegrityError)
+
+
+def test_each_key_opens_only_its_own_layer(fleet):
+    with Store(fleet.folder / "cloud-data").engine.connect() as database:
+        [row] = database.execute(sa.select(tables.keys))
+    signer = certificates.identify(row.certificate, fleet.physio.credentials.authority)
+    note = records.checked_note(row.note, signer)
+    with pytest.raises(hf.AccessDenied):
+        envelope.unseal(note.sealed_secret, CloudBundle.load(fleet.folder / "cloud.bundle").key)
+    with pytest.raises(hf.AccessDenied):
+        abe.decapsulate(note.capsule, fleet.physio.key)
+
+
+def test_a_second_replay_sends_nothing_twice(fleet):
+    before = fleet.devices()[-1].records
+    assert fleet.replay("new") == []
+    assert fleet.devices()[-1].records == before == 2
+
+
+def encodings(values):
+    """A run of numbers as it might be stored, in binary, and its first as it might be logged."""
+    run = np.ravel(values)[:3]
+    binary = [run.astype(kind).tobytes() for kind in ("<f4", "<f8", ">f4", ">f8")]
+    return [*binary, np.float64(run[0]).tobytes(), f"{run[0]:.9f}"[:9].encode()]
+
+
+def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
+    stored = [*(fleet.folder / "cloud-data").iterdir(), *fleet.folder.glob("cloud.[lo]*")]
+    everything = b"".join(path.read_bytes() for path in stored)
+    period = Outbox(fleet.folder / "new.state").load(Period)
+    compute = CloudBundle.load(fleet.folder / "cloud.bundle")
+    scaled = fleet.release.scaling.apply(np.array([PLANTED] * SCHEMA.window))
+    latent, local_scores = DeviceStage(fleet.release)(scaled.T[None])
+    answers, _ = fleet.read(fleet.physio)
+
+    secrets = [
+        *encodings(PLANTED),
+        *encodings(scaled),
+        *encodings(latent),
+        *encodings(local_scores),
+        *encodings(plain.cloud_scores[-1]),
+        *encodings(answers[-1].scores)[:4],
+        PLANTED_LABEL.encode(),
+        period.secret_key[-64:],
+        period.envelope_key,
+        fleet.device.credentials.key[40:80],
+        compute.credentials.key[80:120],
+        *compute.key.points.g1,
+    ]
+    assert [secret for secret in secrets if secret in everything] == []
+
+    # The search does find things where they are.
+    assert hf.SecretKey.from_bytes(period.secret_key).id in everything
+    on_device = b"".join(p.read_bytes() for p in (fleet.folder / "new.state").iterdir())
+    assert period.envelope_key in on_device
+    assert encodings(latent)[0] in on_device
+
+
+def test_a_job_that_too_few_devices_can_run_says_why(fleet):
+    wrong = replace(RECIPE, data=replace(SCHEMA, label="pose"))
+    with pytest.raises(hf.CloudError, match=r"0 devices took part.*4 could not use their data"):
+        models.train(fleet.owner, wrong, lambda report: None)

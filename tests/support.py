@@ -1,0 +1,106 @@
+"""Small data, and a real fleet on loopback."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+
+from hushfleet import files, reader
+from hushfleet.access.bundles import DeviceBundle, ReaderBundle
+from hushfleet.data.schema import Scaling, Schema
+from hushfleet.federation.job import Model
+from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.owner import members
+from hushfleet.owner.folder import Owner
+from hushfleet_cli.demo.machines import Machines, free_address
+from hushfleet_cli.demo.run import devices
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ("rest", "walk", "run")
+SCHEMA = Schema(("x", "y", "z"), "activity", CLASSES, window=16)
+RECIPE = Recipe(SCHEMA, Shape(filters=16, blocks=2), Training(rounds=4, steps=30))
+POLICY = "role:physio and site:test"
+
+
+def hushfleet(*arguments, cwd=None, check=True):
+    command = [sys.executable, "-m", "hushfleet_cli", *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert (done.returncode == 0) == check, done.stderr
+    return done
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def write_site(folder, seed, rows=800):
+    """A recording for each class: waves whose speed and size tell the class."""
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(seed)
+    for index, name in enumerate(CLASSES):
+        phase = np.arange(rows)[:, None] * 0.25 * (index + 1) + rng.uniform(0, 6, 3)
+        signal = (0.2 + index) * np.sin(phase) + rng.normal(0, 0.1, (rows, 3))
+        lines = [f"{x:.7f},{y:.7f},{z:.7f},{name}" for x, y, z in signal]
+        (folder / f"{name}.csv").write_text("\n".join(["x,y,z,activity", *lines, ""]))
+    return folder
+
+
+@functools.cache
+def untrained_model():
+    from hushfleet.models import export
+
+    return Model(RECIPE, Scaling((0, 0, 0), (1, 1, 1)), export.initial_weights(RECIPE), ())
+
+
+class Fleet(Machines):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.folder = folder
+        self.owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
+
+    def __enter__(self):
+        self.start_cloud()
+        return self
+
+    def start_cloud(self):
+        bundle, data = self.folder / "cloud.bundle", self.folder / "cloud-data"
+        self.start("cloud", "cloud", "serve", "--bundle", bundle, "--data", data, "--workers", 1)
+        self.wait(lambda: self.devices() is not None, "the cloud", 60)
+
+    def enroll(self, name, read=POLICY, signal="role:owner", **settings):
+        members.enroll(self.owner, name, read, signal, self.folder / f"{name}.bundle")
+        text = tomli_w.dumps({"bundle": f"{name}.bundle", **settings})
+        (self.folder / f"{name}.toml").write_text(text)
+        return DeviceBundle.load(self.folder / f"{name}.bundle")
+
+    def grant(self, name, *attributes):
+        members.grant(self.owner, name, attributes, self.folder / f"{name}.bundle")
+        return ReaderBundle.load(self.folder / f"{name}.bundle")
+
+    def release_untrained(self):
+        from hushfleet.owner import models
+
+        files.write(self.owner.model_path, untrained_model().to_bytes(), replace=True)
+        return models.release(self.owner)
+
+    def replay(self, name):
+        """Run a device until the cloud has answered it, and return its local answers."""
+        printed = hushfleet("edge", "run", self.folder / f"{name}.toml", "--once").stdout
+        self.settle()
+        return json_lines(printed)
+
+    def devices(self):
+        return devices(self.owner)
+
+    def settle(self):
+        self.wait(lambda: not any(d.waiting for d in self.devices()), "answers", 120)
+
+    def read(self, bundle):
+        items = list(reader.read(bundle))
+        answers = [item for item in items if isinstance(item, reader.Answer)]
+        return answers, [item for item in items if isinstance(item, reader.Unread)]

@@ -1,0 +1,67 @@
+"""The docs' examples, run as they are written."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hushfleet_cli.demo.machines import free_address
+from support import ROOT, write_site
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A person at a keyboard is slower than the machines that they start.
+PAUSES = {
+    "cloud serve": "until hushfleet status; do sleep 0.2; done",
+    "--once": "while hushfleet status --json | grep -q '\"waiting\":[1-9]'; do sleep 0.2; done",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_the_tutorial(tmp_path):
+    for seed in range(1, 5):
+        write_site(tmp_path / "recordings" / f"home-{seed}", seed)
+    script = "".join(
+        block + "".join(f"{pause}\n" for cue, pause in PAUSES.items() if cue in block)
+        for block in blocks(ROOT / "docs/tutorial.md", "sh")
+    ).replace("127.0.0.1:7450", str(free_address()))
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    with (tmp_path / "transcript").open("w") as transcript:
+        shell = subprocess.Popen(
+            ["bash", "-e", "-c", script],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path},
+            stdout=transcript,
+            stderr=transcript,
+            start_new_session=True,
+        )
+    try:
+        code = shell.wait(300)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    printed = (tmp_path / "transcript").read_text()
+    assert code == 0, printed
+    assert "Traceback" not in printed
+    assert re.search(r"home-4 +40 .* UTC +(rest|walk|run) ", printed)
+    assert "home-4: AccessDenied" in printed
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples(page, tmp_path):
+    code = "\n".join(blocks(page, "python"))
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
