@@ -1,5 +1,6 @@
 """Encrypted inference beside TenSEAL's tensor API and OpenFHE: one thread, processor time."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -77,7 +78,7 @@ def ours(module: nn.Module, samples: np.ndarray, x: np.ndarray) -> Timing:
 
 
 def dense(*widths: int) -> nn.Sequential:
-    layers = [(nn.Linear(a, b), Square()) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [(nn.Linear(a, b), Square()) for a, b in itertools.pairwise(widths)]
     return nn.Sequential(*(layer for pair in layers for layer in pair))[:-1]
 
 
@@ -120,7 +121,7 @@ def measure(_: Path | None) -> Iterator[Row]:
     yield at_most("head, batch 4096: request bytes a sample", head[4096].request_bytes / 4096, 1100)
 
     each = {batch: timing.server_ms / batch for batch, timing in head.items()}
-    for smaller, batch in zip(each, list(each)[1:], strict=False):
+    for smaller, batch in itertools.pairwise(each):
         yield at_most(f"head, batch {batch}: server ms a sample", each[batch], each[smaller])
 
     stack = nn.Sequential(

@@ -83,10 +83,10 @@ class Fleet(Machines):
         return ReaderBundle.load(self.folder / f"{name}.bundle")
 
     def release_untrained(self):
-        from hushfleet.owner import models
+        from hushfleet.owner import releases
 
         files.write(self.owner.model_path, untrained_model().to_bytes(), replace=True)
-        return models.release(self.owner)
+        return releases.release(self.owner)
 
     def replay(self, name):
         """Run a device until the cloud has answered it, and return its local answers."""

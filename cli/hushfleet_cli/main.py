@@ -8,7 +8,18 @@ import click
 
 from hushfleet.errors import Error
 from hushfleet_cli import output
-from hushfleet_cli.commands import cloud, edge, newcomer, owner, reader, training
+from hushfleet_cli.commands import (
+    cloud,
+    compression,
+    edge,
+    lab,
+    newcomer,
+    owner,
+    reader,
+    releases,
+    training,
+    tuning,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -22,7 +33,7 @@ def hushfleet() -> None:
     """
 
 
-for module in (newcomer, owner, training, cloud, edge, reader):
+for module in (newcomer, owner, training, tuning, releases, cloud, edge, reader, compression, lab):
     for command in module.COMMANDS:
         hushfleet.add_command(command)
 

@@ -29,11 +29,12 @@ async def serve(bundle: CloudBundle, folder: Path, listen: Address | None, worke
     credentials, store = bundle.credentials, Store(folder)
     store.migrate()
     presence, pool = Presence(store.newest_release()), Pool(bundle, store)
+    training = Training(credentials, store, presence)
     services = {
         devices_pb2: Devices(store, presence, pool),
         reading_pb2: Reading(store, presence),
         releases_pb2: Releases(credentials, store, presence),
-        training_pb2: Training(credentials, presence),
+        training_pb2: training,
     }
     server = grpc.aio.server(
         handlers=[
@@ -62,6 +63,7 @@ async def serve(bundle: CloudBundle, folder: Path, listen: Address | None, worke
     log.info("listening on %s", address)
     async with asyncio.TaskGroup() as group:
         working = [group.create_task(pool.work()) for _ in range(workers)]
+        working.append(group.create_task(training.coordinate()))
         await stop.wait()
         await server.stop(GRACE_S)
         for task in working:

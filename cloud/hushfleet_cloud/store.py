@@ -11,7 +11,7 @@ from sqlalchemy.dialects.sqlite import insert
 from hushfleet.access.certificates import Identity
 from hushfleet.errors import InputError, IntegrityError, UnknownKey
 from hushfleet.records import KeyNote, Label
-from hushfleet_cloud.tables import devices, keys, records, releases, results
+from hushfleet_cloud.tables import devices, jobs, keys, records, releases, results
 
 PAGE_ROWS = 64
 
@@ -58,6 +58,13 @@ class Store:
         for row in self._run(sa.select(releases.c.signed).where(releases.c.version == version)):
             return bytes(row.signed)
         raise InputError(f"there is no release {version}")
+
+    def save_checkpoint(self, version: int, checkpoint: bytes) -> None:
+        """Only the newest job's is kept."""
+        self._run(jobs.delete(), jobs.insert().values(version=version, checkpoint=checkpoint))
+
+    def checkpoint(self) -> bytes | None:
+        return next((row.checkpoint for row in self._run(sa.select(jobs.c.checkpoint))), None)
 
     def note_contact(self, device: str) -> None:
         self._run(_contact(device))

@@ -30,6 +30,13 @@ releases = Table(
     Column("signed", LargeBinary, nullable=False),
 )
 
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("version", BigInteger, primary_key=True, autoincrement=False),
+    Column("checkpoint", LargeBinary, nullable=False),
+)
+
 keys = Table(
     "keys",
     metadata,

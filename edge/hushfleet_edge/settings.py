@@ -4,6 +4,8 @@ from pathlib import Path
 
 import msgspec
 
+from hushfleet.access.bundles import DeviceBundle
+
 
 class Source(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     files: tuple[Path, ...]  # recordings or folders of them, replayed in this order
@@ -22,3 +24,6 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def state_folder(self) -> Path:
         return self.state or self.bundle.with_suffix(".state")
+
+    def current_bundle(self) -> DeviceBundle:
+        return DeviceBundle.load(self.bundle)

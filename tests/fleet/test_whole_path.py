@@ -11,8 +11,9 @@ from hushfleet.access import abe, certificates, envelope
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.data.recordings import Recording
 from hushfleet.data.tables import find_tables
-from hushfleet.models import export, training
-from hushfleet.owner import models
+from hushfleet.models import cloud_plan, export, training
+from hushfleet.owner import releases
+from hushfleet.owner.training import train
 from hushfleet_cloud import tables
 from hushfleet_cloud.store import Store
 from hushfleet_edge.inference import DeviceStage
@@ -37,8 +38,8 @@ def fleet(tmp_path_factory):
             fleet.enroll(name, training={"data": name})
             fleet.start(name, "edge", "run", folder / f"{name}.toml")
         fleet.wait(lambda: sum(d.connected for d in fleet.devices()) == 4, "devices", 120)
-        fleet.model = models.train(fleet.owner, RECIPE, lambda report: None)
-        fleet.release = models.release(fleet.owner)
+        fleet.model = train(fleet.owner, RECIPE, lambda report: None)
+        fleet.release = releases.release(fleet.owner)
         fleet.device = fleet.enroll("new", source={"files": ["new"]})
         fleet.local = fleet.replay("new")
         fleet.physio = fleet.grant("physio", "role:physio", "site:test")
@@ -70,7 +71,7 @@ def test_decrypted_answers_match_plaintext_across_requests(fleet, plain):
     assert not unread
     assert len(answers) > fleet.release.windows_per_request
     scores = [answer.scores for answer in answers]
-    np.testing.assert_allclose(scores, plain.cloud_scores, atol=export.MAX_SCORE_ERROR)
+    np.testing.assert_allclose(scores, plain.cloud_scores, atol=cloud_plan.MAX_SCORE_ERROR)
 
 
 def test_a_reader_outside_the_policy_is_denied(fleet):
@@ -144,4 +145,4 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
 def test_a_job_that_too_few_devices_can_run_says_why(fleet):
     wrong = replace(RECIPE, data=replace(SCHEMA, label="pose"))
     with pytest.raises(hf.CloudError, match=r"0 devices took part.*4 could not use their data"):
-        models.train(fleet.owner, wrong, lambda report: None)
+        train(fleet.owner, wrong, lambda report: None)

@@ -1,4 +1,4 @@
-"""Training a model, and releasing it."""
+"""Training a model."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,38 +27,14 @@ def train(job: Path, folder: Path, as_json: bool) -> None:
     from hushfleet.owner.folder import Owner
 
     owner, recipe = Owner.open(folder), files.read_settings(job, Recipe)
-    from hushfleet.owner import models
+    from hushfleet.owner import training
 
     output.progress("Waiting for the devices to join")
-    model = models.train(owner, recipe, lambda report: show_round(report, recipe.training.rounds))
+    model = training.train(owner, recipe, lambda report: show_round(report, recipe.training.rounds))
     if as_json:
         output.json_lines([{"model": str(owner.model_path), "rounds": model.rounds}])
     else:
         output.say("Trained. `hushfleet release` signs the model and sends it to the fleet.")
-
-
-@click.command()
-@options.owner
-@options.as_json
-def release(folder: Path, as_json: bool) -> None:
-    """Compile the trained model for CKKS, sign it, and publish it to the fleet.
-
-    \b
-    Example:
-      hushfleet release
-    """
-    from hushfleet.owner import models
-    from hushfleet.owner.folder import Owner
-
-    owner = Owner.open(folder)
-    output.progress("Compiling the cloud stage, and trying it under real encryption")
-    made = models.release(owner)
-    if as_json:
-        output.json_lines(
-            [{"version": made.version, "file": str(owner.release_path(made.version))}]
-        )
-    else:
-        output.say(f"{made.plan}\nPublished release {made.version}.")
 
 
 def show_round(report: "RoundReport", rounds: int) -> None:
@@ -68,4 +44,4 @@ def show_round(report: "RoundReport", rounds: int) -> None:
     output.progress(line)
 
 
-COMMANDS = (train, release)
+COMMANDS = (train,)

@@ -12,7 +12,7 @@ import tomli_w
 from hushfleet import files, reader
 from hushfleet.access.bundles import ReaderBundle
 from hushfleet.errors import AccessDenied, Error, InputError, Unreachable
-from hushfleet.owner import members, models
+from hushfleet.owner import members, releases, training
 from hushfleet.owner.folder import Owner
 from hushfleet.owner.status import DeviceStatus, status
 from hushfleet_cli import output
@@ -59,11 +59,11 @@ def run(study: Study, out: Path) -> Outcome:
             )
 
         with step("train", f"Training on {len(trainers)} devices, through Flower"):
-            model = models.train(owner, study.recipe, lambda report: show_round(report, rounds))
+            model = training.train(owner, study.recipe, lambda report: show_round(report, rounds))
             machines.stop(*trainers)
 
         with step("release", "Compiling the cloud stage for CKKS, and signing the release"):
-            release = models.release(owner)
+            release = releases.release(owner)
 
         with step("answer", f"Replaying {len(testers)} unseen sites, and answering on ciphertext"):
             for name in testers:

@@ -16,6 +16,7 @@ from hushfleet_cloud.grid import StreamGrid
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.server_app import server_app
+from hushfleet_cloud.store import Store
 from hushfleet_protos.training_pb2 import FlowerMessage, Progress, TrainRequest
 
 # How long a job waits for enough devices to attach, and then for them all to load torch.
@@ -27,8 +28,13 @@ log = logging.getLogger(__name__)
 @dataclass
 class Training:
     credentials: Credentials
+    store: Store
     presence: Presence
     grid: StreamGrid | None = None
+
+    async def coordinate(self) -> None:
+        """Runs for as long as this process is the one that coordinates training."""
+        await asyncio.Event().wait()
 
     @allow(Role.OWNER)
     async def train(self, request: TrainRequest, call: Call) -> None:

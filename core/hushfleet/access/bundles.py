@@ -61,6 +61,7 @@ class Charter(Document, frozen=True):
     public: abe.PublicKey
     read: str
     signal: str
+    revoked: tuple[bytes, ...] = ()  # the public keys of members who were revoked
 
     def __post_init__(self) -> None:
         for text in (self.read, self.signal):

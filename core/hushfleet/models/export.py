@@ -1,25 +1,15 @@
-"""A network as weights, as ONNX and as a CKKS plan."""
+"""A network as weights and as ONNX."""
 
 import io
 import warnings
 
-import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 
-from hushfleet.ckks.compiler import compile
-from hushfleet.ckks.layout import ceil_power
-from hushfleet.ckks.plan import Plan
 from hushfleet.errors import IntegrityError
 from hushfleet.models.network import Network
 from hushfleet.models.settings import Recipe
-
-# Scores are logits, so this moves a probability by at most a quarter of a percentage point.
-MAX_SCORE_ERROR = 0.005
-HEADROOM_BITS = 2
-# Latent values in one request: a full ciphertext at degree 8192.
-_REQUEST_VALUES = 4096
 
 
 def initial_weights(recipe: Recipe) -> bytes:
@@ -52,22 +42,3 @@ def device_stage(network: Network) -> bytes:
             dynamo=False,
         )
     return file.getvalue()
-
-
-def cloud_plan(network: Network) -> Plan:
-    """The owner has no latents, so the samples cover their range: steady, switching and random."""
-    recipe, rng = network.recipe, np.random.default_rng(0)
-    width = recipe.model.latent
-    steps = max(_REQUEST_VALUES // ceil_power(width), ceil_power(2 * recipe.context + 2))
-    samples = [
-        np.tanh(rng.normal(0, spread, (width, steps))).repeat(held, axis=1)[:, :steps]
-        for held in (1, 4, 16, 32)
-        for spread in (0.5, 1, 2, 8)
-    ]
-    return compile(
-        network.cloud,
-        np.array(samples),
-        max_error=MAX_SCORE_ERROR,
-        input_range=(-1, 1),
-        headroom_bits=HEADROOM_BITS,
-    )

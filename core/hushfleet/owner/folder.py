@@ -11,6 +11,8 @@ from hushfleet.access.bundles import Address, CloudBundle, Credentials
 from hushfleet.access.certificates import Role
 from hushfleet.errors import InputError
 from hushfleet.formats import Document
+from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet_protos.reading_pb2 import StatusQuery
 
 
 class Keys(Document, frozen=True):
@@ -82,6 +84,15 @@ class Owner:
         signed = (path.read_bytes() for path in sorted(self.path.glob("actions/[0-9]*")))
         actions = [self.admin.from_owner(Action, data) for data in signed]
         return [action for action in actions if not verbs or action.verb in verbs]
+
+    def next_version(self, cloud: Link, verb: str) -> int:
+        """A version is recorded before it is signed, so that none is ever signed twice."""
+        cloud.reading.GetStatus(
+            StatusQuery(), timeout=CALL_TIMEOUT_S
+        )  # a stopped cloud wastes none
+        version = len(self.actions(verb)) + 1
+        self.record(verb, str(version))
+        return version
 
     def record(self, verb: str, subject: str, detail: str = "") -> None:
         number = sum(1 for _ in self.path.glob("actions/[0-9]*")) + 1

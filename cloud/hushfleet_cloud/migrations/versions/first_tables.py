@@ -19,6 +19,11 @@ def upgrade() -> None:
         sa.Column("signed", sa.LargeBinary, nullable=False),
     )
     op.create_table(
+        "jobs",
+        sa.Column("version", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("checkpoint", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
         "keys",
         sa.Column("id", sa.LargeBinary, primary_key=True),
         sa.Column("device", sa.Text, nullable=False),

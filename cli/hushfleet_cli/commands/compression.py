@@ -1,0 +1,5 @@
+"""Compressing files."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

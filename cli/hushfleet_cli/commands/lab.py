@@ -1,0 +1,5 @@
+"""Running the papers' experiments."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

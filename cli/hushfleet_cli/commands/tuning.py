@@ -1,0 +1,5 @@
+"""Choosing encryption parameters."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()
