@@ -17,5 +17,7 @@ class DeviceStage:
 
     def __call__(self, windows: Floats) -> tuple[Floats, Floats]:
         """Scaled [window, channel, step] -> latents, and local scores."""
-        latents, scores = self._session.run(None, {"windows": np.ascontiguousarray(windows)})
+        latents, scores = self._session.run(
+            ["latents", "scores"], {"windows": np.ascontiguousarray(windows)}
+        )
         return latents.clip(-1, 1), scores  # its fast tanh can overshoot by a rounding error

@@ -87,9 +87,7 @@ class Owner:
 
     def next_version(self, cloud: Link, verb: str) -> int:
         """A version is recorded before it is signed, so that none is ever signed twice."""
-        cloud.reading.GetStatus(
-            StatusQuery(), timeout=CALL_TIMEOUT_S
-        )  # a stopped cloud wastes none
+        cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S)  # a dead cloud wastes none
         version = len(self.actions(verb)) + 1
         self.record(verb, str(version))
         return version
