@@ -18,7 +18,7 @@ os.environ.update(
 if TYPE_CHECKING:
     from hushfleet.access.abe import Authority
     from hushfleet.access.envelope import seal, unseal
-    from hushfleet.ckks.compiler import compile
+    from hushfleet.ckks.compiler import compile, recompile
     from hushfleet.ckks.plan import Plan
     from hushfleet.ckks.runner import Runner
     from hushfleet.ckks.secret import SecretKey
@@ -43,6 +43,7 @@ __all__ = [
     "Runner",
     "SecretKey",
     "compile",
+    "recompile",
     "seal",
     "unseal",
 ]
@@ -53,6 +54,7 @@ _HOMES = dict.fromkeys(__all__, "errors") | {
     "Runner": "ckks.runner",
     "SecretKey": "ckks.secret",
     "compile": "ckks.compiler",
+    "recompile": "ckks.compiler",
     "seal": "access.envelope",
     "unseal": "access.envelope",
 }

@@ -1,6 +1,7 @@
-"""Hushfleet's stored documents: a line that names the kind and version, then typed MessagePack."""
+"""Stored documents: a line that names the kind and version, typed MessagePack, and a CRC-32."""
 
 import re
+import zlib
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -18,11 +19,12 @@ class Document(msgspec.Struct, frozen=True):
     VERSION: ClassVar[int] = 1
 
     def to_bytes(self) -> bytes:
-        return f"hushfleet {self.KIND} v{self.VERSION}\n".encode() + msgspec.msgpack.encode(self)
+        body = msgspec.msgpack.encode(self)
+        return b"".join([f"hushfleet {self.KIND} v{self.VERSION}\n".encode(), body, _check(body)])
 
     @classmethod
     def from_bytes(cls, data: bytes, source: str = "the data") -> Self:
-        header = _HEADER.match(data)
+        header = isinstance(data, bytes | bytearray | memoryview) and _HEADER.match(data)
         if not header:
             raise IntegrityError(f"{source} is not a Hushfleet {cls.KIND}")
         kind, version = header[1].decode(), int(header[2])
@@ -33,8 +35,11 @@ class Document(msgspec.Struct, frozen=True):
                 f"{source} has format {version}, and this Hushfleet reads {cls.VERSION}",
                 "Upgrade Hushfleet.",
             )
+        body = memoryview(data)[header.end() : -4]
+        if _check(body) != data[-4:]:
+            raise IntegrityError(f"{source} is a damaged {cls.KIND}: its checksum is wrong")
         try:
-            return msgspec.msgpack.decode(memoryview(data)[header.end() :], type=cls)
+            return msgspec.msgpack.decode(body, type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise IntegrityError(f"{source} is a damaged {cls.KIND}: {error}") from None
 
@@ -49,3 +54,7 @@ class Document(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         """Documents hold keys and megabytes, and neither belongs in a log."""
         return f"<hushfleet {self.KIND}>"
+
+
+def _check(body: bytes | memoryview) -> bytes:
+    return zlib.crc32(body).to_bytes(4)

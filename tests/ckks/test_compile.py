@@ -149,7 +149,7 @@ def test_the_worst_input_in_range_does_not_overflow():
 def test_outputs_with_more_bits_than_a_machine_word():
     layers = [layer for _ in range(3) for layer in (nn.Linear(16, 16), square())]
     plan = assert_matches_torch(nn.Sequential(*layers), (16,), input_range=(-40, 40))
-    assert plan.contract.reply.bits > 64
+    assert max(plan.contract.reply.bits) > 64
 
 
 def test_unsupported_layers_are_all_listed_with_replacements():

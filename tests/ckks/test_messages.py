@@ -1,5 +1,6 @@
 import math
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -42,7 +43,7 @@ def test_sizes_are_known_in_advance(plan, messages):
 
 
 def test_keys_and_encryptions_are_fresh(plan, key):
-    secrets = [hf.SecretKey.generate(plan).to_bytes()[-4096:] for _ in range(2)]
+    secrets = [hf.SecretKey.generate(plan).to_bytes()[-4100:-4] for _ in range(2)]
     a, b = (np.frombuffer(secret, np.int8) for secret in secrets)
     assert set(a) == {-1, 0, 1}
     assert 0.28 < (a == b).mean() < 0.39
@@ -93,7 +94,9 @@ def test_weak_parameters_cannot_be_made_or_loaded(plan):
     with pytest.raises(hf.InputError, match="weaker than 128-bit"):
         replace(strong, degree=4096)
     with pytest.raises(hf.InputError, match="weaker than 128-bit"):
-        hf.Plan.from_bytes(plan.to_bytes().replace(b"degree\xcd\x20\x00", b"degree\xcd\x10\x00"))
+        msgspec.msgpack.decode(
+            msgspec.msgpack.encode(msgspec.to_builtins(strong) | {"degree": 4096}), type=Parameters
+        )
     with pytest.raises(hf.InputError, match="cannot be a CKKS prime"):
         Parameters(4096, (8193 * 8193,), None, 128)
 

@@ -40,6 +40,7 @@ def approximate(
         )
     series[0] /= 2
     unit = x.scaled(1 / radius, -middle / radius)
+    unit.name = name
     result = _evaluate(builder, unit, series[:terms, which], name)
     result.low = np.maximum(result.low, exact.min(0)[which] - 2 * tolerance)
     result.high = np.minimum(result.high, exact.max(0)[which] + 2 * tolerance)

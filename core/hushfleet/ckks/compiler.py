@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from torch import fx, nn
 
 from hushfleet.arrays import Floats
-from hushfleet.ckks import circuit, planner, precision, trace
+from hushfleet.ckks import circuit, packing, planner, precision, trace
+from hushfleet.ckks.design import Problem, required_capacity
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.runner import Runner
@@ -61,7 +62,7 @@ def compile(
     target = allowance / 2 ** (headroom_bits / 2)
     for _ in range(4):
         needs = precision.analyse(traced.circuit, traced.bounds, x, target)
-        problem = planner.Problem(
+        problem = Problem(
             traced.circuit,
             needs,
             x.shape[1:],
@@ -79,6 +80,39 @@ def compile(
             return plan
         target /= 2 * excess
     raise CompileError(f"no parameters held max_error={max_error:g} in trials", "Raise it.")
+
+
+def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
+    """Put retrained weights in a plan. The result runs on the same keys and stored requests."""
+    contract, x = plan.contract, _as_samples(samples)
+    hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
+    if x.shape[1:] != contract.request.shape:
+        raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
+    limits = _limits(x, (contract.request.low, contract.request.high))
+    traced, allowance = _circuit(trace.graph_of(module), x, limits, plan.max_error)
+    nodes, earlier = traced.circuit, circuit.from_bytes(plan.circuit)
+
+    def outline(some: circuit.Circuit) -> list[object]:
+        return [(type(node), node.layout, circuit.sources(node)) for node in some]
+
+    if (outline(nodes), traced.output_shape) != (outline(earlier), contract.reply.shape) or not all(
+        packing.fits(stage.route, nodes, index, contract.request.spread, contract.positions)
+        for index, stage in enumerate(plan.stages)
+        if stage.route
+    ):
+        raise CompileError("the module's layers do not have the shapes of the plan's", hint)
+    tolerance = [2**-stage.precision_bits for stage in plan.stages]
+    magnitude = [stage.magnitude for stage in plan.stages]
+    bound = precision.output_bound(nodes, traced.bounds, tolerance, magnitude)
+    if not (needed := required_capacity(nodes, bound)) < contract.capacity:
+        raise CompileError(
+            f"the new weights need room for {needed:.3g}, and the plan has {contract.capacity:.3g}",
+            hint,
+        )
+    retrained = msgspec.structs.replace(plan, circuit=circuit.to_bytes(nodes), output_bound=bound)
+    if _trial(retrained, nodes, x) > _TRIAL_SHARE * allowance:
+        raise CompileError(f"the new weights amplify noise past {plan.max_error:g}", hint)
+    return retrained
 
 
 def _as_samples(samples: ArrayLike) -> Floats:

@@ -3,7 +3,7 @@
 import math
 
 # What a byte is worth in computing time: a request or reply crosses a network, and keys do so once.
-MS_PER_BYTE = 1 / 20_000
+MS_PER_BYTE = 1 / 40_000
 MS_PER_KEY_BYTE = 1 / 4_000_000
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,10 @@ from hushfleet.ckks.ring import Ciphertext, Plaintext, Ring, slot_roots
 
 # A float64 holds integers exactly below 2^53, and reducing one needs a bit to spare.
 EXACT_BITS = 52
+_CACHED_ROWS = 4  # reduced at a time, so that their several passes stay in the cache
+
+
+Values: TypeAlias = dict[int, list[Ciphertext]]  # by node
 
 
 class Rotate(Protocol):
@@ -50,16 +54,21 @@ class Layer:
             for k in split_by(target, sheets.ciphertexts)
         ]
 
-    def __call__(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
-        outputs = self.multiply(values, rotate)
+    def __call__(self, values: Values, rotate: Rotate) -> list[Ciphertext]:
+        sums, stage = self.multiply(values, rotate), self.stage
+        outputs = [
+            sums[target] if target in sums else self.ring.zero(stage.level, stage.drops)
+            for target in range(len(self.biases))
+        ]
         for output, bias in zip(outputs, self.biases, strict=True):
             self.ring.evaluator.add_plain_inplace(output, bias)
-            for _ in range(self.stage.drops):
+            for _ in range(stage.drops):
                 self.ring.evaluator.rescale_to_next_inplace(output)
                 output.scale = 1.0
         return outputs
 
-    def multiply(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+    def multiply(self, values: Values, rotate: Rotate) -> dict[int, Ciphertext]:
+        """The output ciphertexts that have any weight, by their index."""
         raise NotImplementedError
 
     def slots(self, values: Floats, sheet: Ints, at: Ints, period: int) -> NDArray[Any]:
@@ -83,7 +92,6 @@ class DiagonalLayer(Layer):
         # (source, its ciphertext) -> baby step -> [((output ciphertext, giant step), plaintext)]
         self.products: dict[tuple[int, int], dict[int, list[tuple[tuple[int, int], Plaintext]]]]
         self.products = defaultdict(lambda: defaultdict(list))
-        untouched = set(range(sheets.ciphertexts))
         for source, matrix in self.node.terms.items():
             spread = packing.spread_of(circuit, source, plan.contract.request.spread, sheets.block)
             e = packing.entries(matrix, spread, sheets, self.positions)
@@ -98,14 +106,8 @@ class DiagonalLayer(Layer):
                 plaintext = ring.encode(np.roll(slots, giant * self.lanes), scale, self.stage.level)
                 if not plaintext.is_zero():
                     self.products[source, part][baby].append(((target, giant), plaintext))
-                    untouched.discard(target)
-        # SEAL refuses to multiply by zero. The least weight that it can hold is within the noise.
-        least = ring.encode(np.ones(ring.degree // 2), 1.0, self.stage.level)
-        for target in untouched:
-            source = max(self.weight_scales, key=self.weight_scales.__getitem__)
-            self.products[source, 0][0].append(((target, 0), least))
 
-    def multiply(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+    def multiply(self, values: Values, rotate: Rotate) -> dict[int, Ciphertext]:
         evaluator, route = self.ring.evaluator, self.route
         sums: dict[tuple[int, int], Ciphertext] = {}
 
@@ -125,13 +127,13 @@ class DiagonalLayer(Layer):
                     evaluator.multiply_plain(rotated, plaintext, term)
                     add(key, term)
 
-        for target in range(route.sheets.ciphertexts):
+        for target in {target for target, _ in sums}:
             for higher, lower in itertools.pairwise(reversed(route.giants)):  # Horner's rule
                 if (target, higher) in sums:
                     add((target, lower), rotate(sums.pop((target, higher)), higher - lower))
             for step in route.folds:
                 add((target, 0), rotate(sums[target, 0], step))
-        return [sums[target, 0] for target in range(route.sheets.ciphertexts)]
+        return {target: total for (target, _), total in sums.items()}
 
 
 class MatrixLayer(Layer):
@@ -143,33 +145,32 @@ class MatrixLayer(Layer):
         for source, matrix in self.node.terms.items():
             self.inputs += [(source, place) for place in circuit[source].layout.places.tolist()]
             blocks.append(matrix.toarray() * self.weight_scales[source])
-        weights = np.zeros((self.node.layout.extent, len(self.inputs)))
-        weights[places] = np.rint(np.hstack(blocks))
-        # SEAL refuses a ciphertext of zeros. The least weight is within the noise.
-        finest = np.argmax([self.weight_scales[source] for source, _ in self.inputs])
-        weights[~weights.any(1), finest] = 1
+        weights = np.rint(np.hstack(blocks))
+        self.targets, weights = places[weights.any(1)].tolist(), weights[weights.any(1)]
         self.digits = [_digits(weights, q) for q in ring.primes[: self.stage.level]]
 
-    def multiply(self, values: dict[int, list[Ciphertext]], rotate: Rotate) -> list[Ciphertext]:
+    def multiply(self, values: Values, rotate: Rotate) -> dict[int, Ciphertext]:
         ring, parts = self.ring, self.stage.parts
         inputs = [ring.view(values[source][place]).view(np.int64) for source, place in self.inputs]
-        outputs = [ring.blank(parts, self.stage.level) for _ in range(self.node.layout.extent)]
+        outputs = [ring.blank(parts, self.stage.level) for _ in self.targets]
         views = [ring.view(output).view(np.int64) for output in outputs]
         x = np.empty((len(inputs), ring.degree))
-        total, scratch = np.empty((2, len(outputs), ring.degree))
+        total = np.empty((len(outputs), ring.degree))
         for part, (row, (base, (first, *rest))) in itertools.product(
             range(parts), enumerate(self.digits)
         ):
             for residues, source in zip(x, inputs, strict=True):
                 residues[:] = source[part, row] if part < len(source) else 0
-            _reduce(np.matmul(first, x, out=total), ring.primes[row], scratch)
+            np.matmul(first, x, out=total)
             for digit in rest:
+                _reduce(total, ring.primes[row])
                 total *= base
-                total += np.matmul(digit, x, out=scratch)
-                _reduce(total, ring.primes[row], scratch)
-            for view, residues in zip(views, total, strict=True):
-                view[part, row] = residues
-        return outputs
+                total += digit @ x
+            for start in range(0, len(views), _CACHED_ROWS):
+                rows = _reduce(total[start : start + _CACHED_ROWS], ring.primes[row])
+                for view, residues in zip(views[start:], rows, strict=False):
+                    view[part, row] = residues
+        return dict(zip(self.targets, outputs, strict=True))
 
 
 def digit_bits(prime_bits: int, inputs: int) -> int:
@@ -181,17 +182,18 @@ def _digits(weights: Floats, q: int) -> tuple[float, list[Floats]]:
     """Write the weights in a base small enough for exact products, highest digit first."""
     base, digits = 2.0 ** digit_bits(q.bit_length(), weights.shape[1]), list[Floats]()
     weights = np.fmod(weights, q)
-    while (np.abs(weights).sum(1).max() + (base if digits else 0)) * q > 2**EXACT_BITS:
+    while (np.abs(weights).sum(1).max(initial=0) + (base if digits else 0)) * q > 2**EXACT_BITS:
         higher = np.rint(weights / base)
         digits.append(weights - higher * base)
         weights = higher
     return base, [weights, *reversed(digits)]
 
 
-def _reduce(x: Floats, q: int, scratch: Floats) -> None:
+def _reduce(x: Floats, q: int) -> Floats:
     """x mod q in place. Below 2^52, a rounded quotient never crosses a whole number."""
-    np.floor(np.divide(x, q, out=scratch), out=scratch)
-    x -= np.multiply(scratch, q, out=scratch)
+    quotient = x / q
+    x -= np.multiply(np.floor(quotient, out=quotient), q, out=quotient)
+    return x
 
 
 def split_by(group: Ints, count: int) -> list[Ints]:

@@ -97,6 +97,10 @@ class Sheets(msgspec.Struct, frozen=True):
     def ciphertexts(self) -> int:
         return -(-self.count // self.stack)
 
+    @property
+    def has_spare_places(self) -> bool:
+        return self.count * self.block > self.layout.size
+
     def powers(self, degree: int, lanes: int) -> Ints:
         """[sheet of a ciphertext, coefficient] -> the power of X that holds it."""
         stride = degree // (2 * self.block * lanes)

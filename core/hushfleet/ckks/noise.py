@@ -17,13 +17,16 @@ def encoding(period_slots: int) -> float:
     return math.sqrt(period_slots / 12)
 
 
-def rounding(degree: int, parts: int, slots: int) -> float:
-    """From rounding every coefficient of every part, read through this many slots."""
-    secret = PEAK**2 * 2 / 3 * degree
-    return math.sqrt(sum(secret**power for power in range(parts)) * slots / 12)
+def rounding(degree: int, part: int, slots: int) -> float:
+    """From rounding the coefficients of one part, which is multiplied by secret^part.
+
+    A reply with fewer slots than the ring holds means of many, which evens out the peaks.
+    """
+    peak = 1.25 + (PEAK - 1.25) * math.sqrt(2 * slots / degree)
+    return math.sqrt((peak**2 * 2 / 3 * degree) ** part * slots / 12)
 
 
 def key_switch(degree: int, prime_bits: int, special_bits: int) -> float:
     """SEAL's digits are not centred. Their mean, q / 2, piles up as q N / pi in the first slot."""
     digits = 2.0 ** (prime_bits - special_bits) * degree / math.pi * fresh(degree)
-    return math.hypot(digits, rounding(degree, 2, degree // 2))
+    return math.hypot(digits, rounding(degree, 1, degree // 2))

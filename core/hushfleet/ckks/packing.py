@@ -95,6 +95,25 @@ def route(
     return min(map(split, strides), key=lambda option: option[1].rotations)
 
 
+def fits(route: Route, circuit: Circuit, index: int, request: Spread, positions: int) -> bool:
+    """Whether a route that was made for other weights reaches every diagonal of these."""
+    node = circuit[index]
+    assert isinstance(node, Affine)
+    return node.layout == route.sheets.layout and all(
+        source in route.babies
+        and np.isin(
+            entries(
+                matrix,
+                spread_of(circuit, source, request, route.sheets.block),
+                route.sheets,
+                positions,
+            ).diagonal,
+            np.add.outer(route.giants, route.babies[source]),
+        ).all()
+        for source, matrix in node.terms.items()
+    )
+
+
 def key_steps(route: Route) -> set[int]:
     """Each baby or giant step is reached from the one before, so only differences need keys."""
     chains = (*route.babies.values(), route.giants)

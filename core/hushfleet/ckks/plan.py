@@ -11,6 +11,9 @@ from hushfleet.ckks.layout import Sheets, Spread
 from hushfleet.ckks.parameters import Parameters
 from hushfleet.formats import Document
 
+# A factor of two for the sign, and root two because a reply holds differences of coefficients.
+REPLY_ROOM = 2 * 2**0.5
+
 
 class Request(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
@@ -25,8 +28,7 @@ class Reply(msgspec.Struct, frozen=True):
     sheets: Sheets
     scale: float
     level: int
-    parts: int
-    bits: int  # kept of each coefficient
+    bits: tuple[int, ...]  # kept of each coefficient, for each part
     step: float  # decrypted values are rounded to a multiple of this
 
 
@@ -51,8 +53,9 @@ class Contract(msgspec.Struct, frozen=True):
 
     @property
     def capacity(self) -> float:
-        """The magnitude at which an output would wrap around the modulus."""
-        return math.prod(self.parameters.primes[: self.reply.level]) / 2 / self.reply.scale
+        """The magnitude past which an output could wrap around the modulus."""
+        modulus = math.prod(self.parameters.primes[: self.reply.level])
+        return modulus / self.reply.scale / REPLY_ROOM
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -75,7 +78,8 @@ class Stage(msgspec.Struct, frozen=True):
     scale: float  # after that
     parts: int
     route: Route | None  # for an affine node
-    precision_bits: float
+    precision_bits: float  # of each source of noise here
+    magnitude: float  # of the values that this was worked out for
     estimated_ms: float
 
 

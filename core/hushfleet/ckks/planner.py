@@ -1,102 +1,29 @@
-"""Choosing how a circuit runs. A few free choices are searched, and all else follows from them."""
+"""Searching the free choices for the cheapest design."""
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from hushfleet.ckks import costs, noise, packing, wire
-from hushfleet.ckks.circuit import Affine, Circuit, Product, sources
-from hushfleet.ckks.layers import digit_bits
+from hushfleet.ckks import packing
+from hushfleet.ckks.circuit import Affine, Circuit, sources
+from hushfleet.ckks.design import (
+    MAX_MEMORY_BYTES,
+    Design,
+    Infeasible,
+    Moduli,
+    Packing,
+    Problem,
+    design,
+    needs_relinearizing,
+    parts_of,
+)
 from hushfleet.ckks.layout import Sheets, Spread, ceil_power
-from hushfleet.ckks.packing import Work
 from hushfleet.ckks.parameters import (
     MAX_MODULUS_BITS,
     MAX_PRIME_BITS,
     MIN_PRIME_BITS,
-    Parameters,
-    next_prime,
 )
-from hushfleet.ckks.plan import Contract, Reply, Request, Route, Stage
-from hushfleet.ckks.precision import Needs
 from hushfleet.errors import CompileError
-
-MAX_MEMORY_BYTES = 4 * 2**30
-
-
-@dataclass(frozen=True)
-class Problem:
-    circuit: Circuit
-    needs: Needs
-    input_shape: tuple[int, ...]
-    output_shape: tuple[int, ...]
-    input_range: tuple[float, float]
-    batch: int
-    step: float
-    security: int
-    headroom_bits: float
-
-
-@dataclass(frozen=True)
-class Packing:
-    """The choices that fix every rotation."""
-
-    positions: int
-    request: Spread
-    routes: dict[int, tuple[Route, Work]]  # for each affine node
-
-    @functools.cached_property
-    def key_steps(self) -> list[int]:
-        return sorted(set().union(*(packing.key_steps(r) for r, _ in self.routes.values())))
-
-    def least_cost(self, problem: Problem, degree: int) -> float:
-        """A floor under the cost of any design: the fewest primes that its depth could leave."""
-        depths = _depths(problem.circuit)
-        levels = {index: max(1, depths[-1] - depths[index]) for index in self.routes}
-        ms = sum(
-            work.rotations * costs.key_switch(degree, levels[index])
-            + work.products * costs.plain_product(degree, levels[index], 2) * (self.positions > 1)
-            for index, (_, work) in self.routes.items()
-        )
-        request = self.request.ciphertexts(self.positions) * depths[-1]
-        reply = self.routes[len(depths) - 1][0].sheets.ciphertexts
-        traffic = (request + reply) * degree * MIN_PRIME_BITS / 8
-        groups = -(-problem.batch * self.positions // (degree // 2))
-        return groups * (ms + costs.MS_PER_BYTE * traffic)
-
-
-@dataclass(frozen=True)
-class Moduli:
-    """The choices that fix every prime and scale."""
-
-    degree: int
-    prime_bits: int  # the most for one prime
-    special_bits: int
-    first_rescale: int  # shallower layers leave their scale to grow, which can save a prime
-
-
-@dataclass(frozen=True)
-class Design:
-    contract: Contract
-    stages: tuple[Stage, ...]
-
-    @functools.cached_property
-    def cost(self) -> float:
-        contract, batch = self.contract, self.contract.batch
-        traffic = wire.request_size(contract, batch) + wire.reply_size(contract, batch)
-        return (
-            sum(stage.estimated_ms for stage in self.stages)
-            + costs.MS_PER_BYTE * traffic
-            + costs.MS_PER_KEY_BYTE * wire.keys_size(contract)
-        )
-
-
-class Infeasible(Exception):
-    """These choices run out of modulus at a node, or out of memory."""
-
-    def __init__(self, node: int | None) -> None:
-        self.node = node
 
 
 def best_design(problem: Problem) -> Design:
@@ -132,10 +59,6 @@ def best_design(problem: Problem) -> Design:
         f"layer {layer!r}",
         "Move layers to the device, use fewer activations, raise max_error or narrow input_range.",
     )
-
-
-def _powers(low: int, high: int) -> list[int]:
-    return [1 << k for k in range(low.bit_length() - 1, high.bit_length())]
 
 
 def packings(problem: Problem, degree: int) -> Iterator[Packing]:
@@ -185,210 +108,9 @@ def _sheets(circuit: Circuit, positions: int, last: Sheets) -> dict[int, Sheets]
 
 
 def _moduli(problem: Problem, packed: Packing, degree: int, limit: int) -> Iterator[Moduli]:
-    keyed = packed.key_steps or _relinearizes(problem.circuit, _parts(problem.circuit, packed))
+    keyed = packed.key_steps or needs_relinearizing(
+        problem.circuit, parts_of(problem.circuit, packed)
+    )
     specials = range(min(MAX_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)[: None if keyed else 1]
     for prime, special, first in itertools.product((60, 50, 42, 35, 28), specials, (1, 2, 3)):
         yield Moduli(degree, prime, special, first)
-
-
-def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
-    """Work out the primes, scales and costs that follow from the choices."""
-    circuit, degree = problem.circuit, moduli.degree
-    parts = _parts(circuit, packed)
-    relinearizes = _relinearizes(circuit, parts)
-    keyed = relinearizes or bool(packed.key_steps)
-    chain = _Chain(moduli, keyed, MAX_MODULUS_BITS[problem.security][degree])
-    depths = _depths(circuit)
-    scales = _scales(problem, packed, moduli, parts, depths, chain)
-
-    last = len(circuit) - 1
-    # Room for the sign and for retrained weights. SEAL encodes a bias only with two bits to spare.
-    bias = float(abs(circuit[last].bias).max())  # type: ignore[union-attr]
-    room = 2 * max(problem.needs.output_bound, 4 * bias) * 2**problem.headroom_bits
-    base = chain.take(depths[last], math.log2(scales[last] * room), last)
-    primes = tuple(q for depth in sorted(chain.drops, reverse=True) for q in chain.drops[depth])
-
-    lanes, sheets = degree // 2 // packed.positions, packed.routes[last][0].sheets
-    rounding = noise.rounding(degree, parts[last], sheets.block * lanes)
-    bits = math.ceil(math.log2(base / scales[last] * rounding / problem.needs.tolerance[last]))
-    level = len(chain.drops[depths[last]])
-    bits = min(bits, base.bit_length() - 1)
-    contract = Contract(
-        Parameters(degree, primes, chain.special, problem.security),
-        problem.batch,
-        lanes,
-        Request(problem.input_shape, *problem.input_range, packed.request, scales[0]),
-        Reply(problem.output_shape, sheets, scales[last], level, parts[last], bits, problem.step),
-        tuple(step * lanes for step in packed.key_steps),
-        relinearizes,
-    )
-
-    stages, memory = [], 0
-    for index, node in enumerate(circuit):
-        left = sum(len(qs) for depth, qs in chain.drops.items() if depth > depths[index])
-        drops = len(chain.drops.get(depths[index], ())) if isinstance(node, Affine) else 0
-        level, drops = (drops, 0) if index == last else (left + drops, drops)
-        ms, polynomials = _expense(circuit, index, packed, contract, level, drops, parts, scales)
-        memory += 8 * degree * level * polynomials
-        route = packed.routes[index][0] if isinstance(node, Affine) else None
-        precision = -math.log2(problem.needs.tolerance[index])
-        ms *= wire.groups(contract, problem.batch)
-        stages.append(
-            Stage(node.name, level, drops, scales[index], parts[index], route, precision, ms)
-        )
-    if memory > MAX_MEMORY_BYTES:
-        raise Infeasible(None)
-    return Design(contract, tuple(stages))
-
-
-class _Chain:
-    """The primes taken so far, by the depth that drops them. The deepest are never dropped."""
-
-    def __init__(self, moduli: Moduli, keyed: bool, limit_bits: int) -> None:
-        self.moduli, self.limit_bits = moduli, limit_bits
-        self.special = next_prime(moduli.degree, moduli.special_bits, ()) if keyed else None
-        self.taken = [self.special] if self.special else []
-        self.drops: dict[int, list[int]] = {}
-
-    def take(self, depth: int, bits: float, node: int) -> int:
-        """Take primes whose product is at least 2^bits, and return it."""
-        self.check(bits, node)
-        primes = self.drops[depth] = []
-        while bits > 0 or not primes:
-            count = max(1, math.ceil(bits / self.moduli.prime_bits))
-            size = max(MIN_PRIME_BITS, math.ceil(bits / count))
-            primes.append(next_prime(self.moduli.degree, size, self.taken))
-            if count == 1 and primes[-1] < 2**bits and size < self.moduli.prime_bits:
-                primes[-1] = next_prime(self.moduli.degree, size + 1, self.taken)
-            self.taken.append(primes[-1])
-            bits -= math.log2(primes[-1])
-        self.check(0, node)
-        return math.prod(primes)
-
-    def check(self, more_bits: float, node: int) -> None:
-        if not math.log2(math.prod(self.taken)) + more_bits < self.limit_bits:
-            raise Infeasible(node)
-
-
-def _depths(circuit: Circuit) -> list[int]:
-    """The most affine nodes on any path to each node. Nodes of one depth share their primes."""
-    depths: list[int] = []
-    for node in circuit:
-        depths.append(max((depths[s] for s in sources(node)), default=0) + isinstance(node, Affine))
-    return depths
-
-
-def _parts(circuit: Circuit, packed: Packing) -> list[int]:
-    """A product has three parts. It keeps them if it goes straight into an unrotated reply."""
-    route, _ = packed.routes[len(circuit) - 1]
-    read_earlier = {s for node in circuit[:-1] for s in sources(node)}
-    parts = [
-        3
-        if isinstance(node, Product) and i not in read_earlier and not packing.key_steps(route)
-        else 2
-        for i, node in enumerate(circuit)
-    ]
-    return [*parts[:-1], max(parts)]
-
-
-def _relinearizes(circuit: Circuit, parts: list[int]) -> bool:
-    return any(isinstance(node, Product) and parts[i] == 2 for i, node in enumerate(circuit))
-
-
-def _scales(
-    problem: Problem,
-    packed: Packing,
-    moduli: Moduli,
-    parts: list[int],
-    depths: list[int],
-    chain: _Chain,
-) -> list[float]:
-    """Give each node the least scale that keeps its noise within tolerance, depth by depth."""
-    circuit, needs, degree = problem.circuit, problem.needs, moduli.degree
-    lanes, last = degree // 2 // packed.positions, len(circuit) - 1
-    switch = noise.key_switch(degree, moduli.prime_bits, moduli.special_bits)
-
-    # The scale that each node needs for the key switches that are applied to it.
-    switches = [int(isinstance(n, Product) and parts[i] == 2) for i, n in enumerate(circuit)]
-    for route, _ in packed.routes.values():
-        for source, babies in route.babies.items():
-            switches[source] = max(switches[source], len(babies) - 1)
-    floor = [switch * n**0.5 / t for n, t in zip(switches, needs.tolerance, strict=True)]
-    for index, node in reversed(list(enumerate(circuit))):
-        if isinstance(node, Product):
-            for factor in sources(node):
-                floor[factor] = max(floor[factor], floor[index] ** 0.5)
-
-    def before_rescale(index: int) -> float:
-        route, work = packed.routes[index]
-        blocks = route.span // route.sheets.block
-        rounding = noise.encoding(route.span * lanes if packed.positions > 1 else 1)
-        weights = max(
-            scales[s] * max(1, rounding * needs.magnitude[s] * (max(count, 1) * blocks) ** 0.5)
-            for s, count in work.diagonals.items()
-        )
-        rotations = switch * (blocks * (len(route.giants) - 1 + bool(route.folds))) ** 0.5
-        needed = math.hypot(weights, rotations) / needs.tolerance[index]
-        return max(needed / (blocks if index == last else 1), 2.0**MIN_PRIME_BITS)
-
-    scales = [1.0] * len(circuit)
-    scales[0] = math.hypot(noise.fresh(degree) / needs.tolerance[0], floor[0])
-    rescaling = noise.rounding(degree, 2, degree // 2)
-    for depth in range(depths[last] + 1):
-        here = [index for index in range(1, len(circuit)) if depths[index] == depth]
-        before = {index: before_rescale(index) for index in here if index in packed.routes}
-        after = {index: max(floor[index], rescaling / needs.tolerance[index]) for index in before}
-        excess = max((before[index] / after[index] for index in before), default=1)
-        divisor = 1
-        if moduli.first_rescale <= depth < depths[last] and excess > 2 ** (MIN_PRIME_BITS - 4):
-            divisor = chain.take(depth, math.log2(excess) - 1, here[0])
-        for index in here:
-            node = circuit[index]
-            if isinstance(node, Product):
-                scales[index] = scales[node.left] * scales[node.right]
-            else:
-                least = after[index] if divisor > 1 else floor[index]
-                scales[index] = max(before[index] / divisor, least)
-            chain.check(math.log2(scales[index]), index)
-    return scales
-
-
-def _expense(
-    circuit: Circuit,
-    index: int,
-    packed: Packing,
-    contract: Contract,
-    level: int,
-    drops: int,
-    parts: list[int],
-    scales: list[float],
-) -> tuple[float, int]:
-    """A node's time for one group of lanes, and the polynomials that it keeps in memory."""
-    node, degree, primes = circuit[index], contract.parameters.degree, contract.parameters.primes
-    count = -(-node.layout.extent // packed.positions)
-    if isinstance(node, Product):
-        relinearize = costs.key_switch(degree, level) if parts[index] == 2 else 0
-        return count * (costs.product(degree, level) + relinearize), 3 * count
-    if not isinstance(node, Affine):
-        count = packed.request.ciphertexts(packed.positions)
-        return count * costs.unpack(degree, level), 2 * count
-
-    route, work = packed.routes[index]
-    count, plaintexts = route.sheets.ciphertexts, 0
-    if packed.positions > 1:
-        ms = work.products * costs.plain_product(degree, level, parts[index])
-        plaintexts = work.products
-    else:
-        inputs = sum(matrix.shape[1] for matrix in node.terms.values())
-        prime_bits = max(primes[:level]).bit_length()
-        if digit_bits(prime_bits, inputs) < 4:
-            raise Infeasible(0)
-        scale = scales[index] * math.prod(primes[level - drops : level])
-        weight_bits = math.log2(scale / min(scales[s] for s in node.terms)) - 4
-        digits = max(1, math.ceil(min(weight_bits, prime_bits) / digit_bits(prime_bits, inputs)))
-        ms = digits * costs.matrix_product(degree, level, parts[index], inputs, count)
-    ms += work.rotations * costs.key_switch(degree, level)
-    ms += count * drops * costs.rescale(degree, level)
-    if index == len(circuit) - 1:
-        ms += count * costs.reply(degree, level, parts[index])
-    return ms, plaintexts + count * (1 + parts[index] * len(route.giants))

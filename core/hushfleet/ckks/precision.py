@@ -45,7 +45,7 @@ def analyse(circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: 
         while (response := _response(circuit, values, index, level, rng)) > 16 * share:
             level *= max(share / response, 2**-10)
         tolerance.append(level * share / max(response, share))
-    return Needs(tolerance, magnitude, _output_bound(circuit, bounds, tolerance, magnitude))
+    return Needs(tolerance, magnitude, output_bound(circuit, bounds, tolerance, magnitude))
 
 
 def _response(
@@ -62,7 +62,7 @@ def _response(
 
 
 @np.errstate(over="ignore")  # an infinite bound fits no modulus, and the planner says where
-def _output_bound(
+def output_bound(
     circuit: Circuit, bounds: list[Floats], tolerance: list[float], magnitude: list[float]
 ) -> float:
     """Only the output can overflow: all before it is exact modulo the primes, however large."""

@@ -4,6 +4,7 @@ SEAL's own notion of scale is not used: every object carries 1, and the plan hol
 """
 
 import ctypes
+import math
 import struct
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -62,6 +63,13 @@ class Ring:
         plaintext = seal.Plaintext()
         self._encoder.encode((slots * scale).tolist(), self.level_ids[level], 1.0, plaintext)
         return plaintext
+
+    def zero(self, level: int, drops: int) -> Ciphertext:
+        """Zero, up to a rounding error, even after `drops` rescalings. SEAL refuses a true zero."""
+        ciphertext, divisor = self.blank(2, level), math.prod(self.primes[level - drops : level])
+        first, second = self.view(ciphertext)
+        first[:], second[:] = 0, [[divisor % q] for q in self.primes[:level]]
+        return ciphertext
 
     def lowered(self, ciphertext: Ciphertext, level: int) -> Ciphertext:
         """The same value under fewer primes."""

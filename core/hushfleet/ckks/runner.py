@@ -5,7 +5,6 @@ import functools
 import numpy as np
 from tenseal import sealapi as seal
 
-from hushfleet.arrays import Words
 from hushfleet.ckks import circuit, torus, wire
 from hushfleet.ckks.layers import DiagonalLayer, MatrixLayer
 from hushfleet.ckks.plan import Plan
@@ -26,6 +25,9 @@ class Program:
             for index, node in enumerate(self.circuit)
             if isinstance(node, circuit.Affine)
         }
+        self.answer_powers = plan.contract.reply.sheets.powers(
+            parameters.degree, plan.contract.lanes
+        )
         self.last_use = {s: i for i, node in enumerate(self.circuit) for s in circuit.sources(node)}
 
 
@@ -62,7 +64,7 @@ class Runner:
             ]
         except RuntimeError as error:  # SEAL's refusal of a result that hides nothing
             raise IntegrityError(f"the request or its keys are not sound: {error}") from None
-        body = wire.pack_reply(contract, np.concatenate(fractions))
+        body = wire.pack_reply(contract, map(np.stack, zip(*fractions, strict=True)))
         return wire.frame(wire.Kind.REPLY, contract, self.key_id, message.rows, *body)
 
     def _evaluate(self, message: wire.Message, group: int) -> list[Ciphertext]:
@@ -81,12 +83,15 @@ class Runner:
         return values[len(program.circuit) - 1]
 
     def _multiply(self, index: int, left: Ciphertext, right: Ciphertext) -> Ciphertext:
-        ring, stage, product = self._ring, self._program.plan.stages[index], seal.Ciphertext()
-        if left is right:
-            ring.evaluator.square(ring.lowered(left, stage.level), product)
-        else:
+        ring, program = self._ring, self._program
+        stage, product = program.plan.stages[index], seal.Ciphertext()
+        if left is not right:
             factors = (ring.lowered(factor, stage.level) for factor in (left, right))
             ring.evaluator.multiply(*factors, product)
+        elif program.last_use[circuit.sources(program.circuit[index])[0]] == index:
+            ring.evaluator.square_inplace(product := ring.lowered(left, stage.level))
+        else:
+            ring.evaluator.square(ring.lowered(left, stage.level), product)
         if stage.parts == 2:
             ring.evaluator.relinearize_inplace(product, self._relinearization)
         return product
@@ -97,12 +102,12 @@ class Runner:
         self._ring.evaluator.apply_galois(ciphertext, element, self._rotation, rotated)
         return rotated
 
-    def _answers(self, output: Ciphertext) -> torus.Fractions:
+    def _answers(self, output: Ciphertext) -> list[torus.Fractions]:
         """Keep only the answers of the first part. Without the rest, partial sums stay shut."""
         ring, form = self._ring, self._contract.reply
-        output.resize(form.parts)
+        primes, powers = ring.primes[: form.level], self._program.answer_powers
+        output.resize(len(form.bits))
         ring.evaluator.transform_from_ntt_inplace(output)
         first, *others = ring.view(output)
-        powers = form.sheets.powers(ring.degree, self._contract.lanes).ravel()
-        kept: Words = np.concatenate([first[:, powers], *others], axis=1)
-        return torus.from_residues(kept, ring.primes[: form.level], form.bits)
+        parts = zip([torus.real_half(first[:, powers], primes), *others], form.bits, strict=True)
+        return [torus.from_residues(part, primes, bits) for part, bits in parts]

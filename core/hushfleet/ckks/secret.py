@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from tenseal import sealapi as seal
 
 from hushfleet.arrays import Floats, Words
 from hushfleet.ckks import torus, wire
-from hushfleet.ckks.plan import Contract, Plan
+from hushfleet.ckks.plan import REPLY_ROOM, Contract, Plan
 from hushfleet.ckks.ring import Ciphertext, Ring, slot_roots
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.formats import Document
@@ -102,14 +103,14 @@ class SecretKey:
         """
         contract, form = self.contract, self.contract.reply
         message = wire.parse(wire.Kind.REPLY, contract, reply, self.id)
-        coefficients = np.array([self._open(f) for f in wire.unpack_reply(contract, message)])
-        degree = coefficients.shape[-1]  # of the small ring that a sheet lives in
+        coefficients = np.array([*map(self._open, *wire.unpack_reply(contract, message))])
+        degree = 2 * coefficients.shape[-1]  # of the small ring that a sheet lives in
         spectrum = np.fft.rfft(coefficients, 2 * degree).real
         roots = slot_roots(degree)
         slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
         by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
         values = by_place[:, form.sheets.layout.places].swapaxes(1, 2).reshape(-1, *form.shape)
-        rounded = np.rint(values[: message.rows] * (2 * contract.capacity / form.step))
+        rounded = np.rint(values[: message.rows] * (REPLY_ROOM * contract.capacity / form.step))
         return np.asarray(rounded * form.step)
 
     def _checked(self, x: ArrayLike) -> Floats:
@@ -132,7 +133,7 @@ class SecretKey:
             )
         return rows.reshape(len(rows), math.prod(request.shape))
 
-    def _fresh(self, kind: wire.Kind, rows: int, ciphertexts: Any) -> bytes:
+    def _fresh(self, kind: wire.Kind, rows: int, ciphertexts: Iterable[Ciphertext]) -> bytes:
         seed = secrets.token_bytes(wire.SEED_BYTES)
         parts = (self._seeded(c, seed, index) for index, c in enumerate(ciphertexts))
         return wire.frame(kind, self.contract, self.id, rows, seed, *parts)
@@ -151,21 +152,23 @@ class SecretKey:
         np.minimum(uniform, uniform + np.array(primes, np.uint64)[:, None], out=uniform)
         return wire.pack_polynomial(self._decrypted(ciphertext), primes)
 
-    def _open(self, fractions: torus.Fractions) -> Floats:
+    def _open(self, *parts: torus.Fractions) -> Floats:
         """One ciphertext of a reply -> [sheet, coefficient], as fractions of the modulus."""
         ring, form = self._ring, self.contract.reply
-        primes = ring.primes[: form.level]
+        primes, finest = ring.primes[: form.level], max(form.bits)
+        first, *others = (
+            torus.to_residues(part, primes, bits, finest)
+            for part, bits in zip(parts, form.bits, strict=True)
+        )
         powers = form.sheets.powers(ring.degree, self.contract.lanes)
-        residues = torus.to_residues(fractions, primes, form.bits)
-        ciphertext = ring.blank(form.parts, form.level, transformed=False)
+        ciphertext = ring.blank(len(parts), form.level, transformed=False)
         view = ring.view(ciphertext)
-        view[0][:, powers.ravel()] = residues[:, : powers.size]
-        view[1:] = residues[:, powers.size :].reshape(form.level, -1, ring.degree).swapaxes(0, 1)
-        if not view[1:].any():
-            raise IntegrityError("the reply is not encrypted")
-        ring.evaluator.transform_to_ntt_inplace(ciphertext)
-        coefficients = ring.to_coefficients(self._decrypted(ciphertext))
-        return torus.to_signed(coefficients[:, powers], primes, form.bits)
+        view[0][:, powers[:, : powers.shape[1] // 2].ravel()], view[1:] = first, others
+        coefficients = view[0]
+        if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
+            ring.evaluator.transform_to_ntt_inplace(ciphertext)
+            coefficients = ring.to_coefficients(self._decrypted(ciphertext))
+        return torus.to_signed(torus.real_half(coefficients[:, powers], primes), primes, finest)
 
     def _decrypted(self, ciphertext: Ciphertext) -> Words:
         plaintext = seal.Plaintext()

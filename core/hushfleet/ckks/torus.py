@@ -35,14 +35,17 @@ def from_residues(residues: Words, primes: Sequence[int], bits: int, factor: int
     return np.asarray((total + (1 << spare - 1)) >> spare & (1 << bits) - 1)
 
 
-def to_residues(fractions: Fractions, primes: Sequence[int], bits: int) -> Words:
-    """[...] -> [prime, ...] of 2^bits * floor(f Q / 2^bits), which is -(f Q mod 2^bits) modulo Q.
+def to_residues(fractions: Fractions, primes: Sequence[int], bits: int, finest: int) -> Words:
+    """[...] -> [prime, ...] of 2^finest * floor(f Q / 2^bits).
 
-    `to_signed` takes the factor 2^bits out again, after decryption.
+    With f widened to `finest` bits, that is -(f Q mod 2^finest) modulo Q. `to_signed` takes the
+    factor 2^finest out again, after decryption.
     """
-    mask = (1 << bits) - 1
-    remainder = fractions * (math.prod(primes) & mask) & mask
-    return np.array([(q - remainder % q) % q for q in primes], np.uint64)
+    mask = (1 << finest) - 1
+    wide = fractions if finest <= WORD_BITS else fractions.astype(object)
+    remainder = wide * (math.prod(primes) << finest - bits & mask) & mask
+    # NumPy divides by a scalar quickly, and takes remainders slowly.
+    return np.array([(remainder + (q - 1)) // q * q - remainder for q in primes], np.uint64)
 
 
 def to_signed(residues: Words, primes: Sequence[int], bits: int) -> Floats:
@@ -51,6 +54,18 @@ def to_signed(residues: Words, primes: Sequence[int], bits: int) -> Floats:
     shifted = from_residues(residues, primes, bits, factor) ^ half
     signed = shifted.view(np.int64) - half if bits <= WORD_BITS else shifted - half
     return np.asarray(signed / 2**bits, np.float64)
+
+
+def real_half(residues: Words, primes: Sequence[int]) -> Words:
+    """[prime, sheet, n] -> [prime, sheet, n / 2]: all that the slots' real parts depend on.
+
+    At a root of X^n + 1, the real part of X^(n - i) is minus that of X^i. The imaginary parts hold
+    no answer, only rounding errors that depend on the input, so they are not sent.
+    """
+    half, moduli = residues.shape[2] // 2, np.array(primes, np.uint64)[:, None, None]
+    difference = residues[:, :, :half].copy()
+    difference[:, :, 1:] -= residues[:, :, :half:-1]
+    return np.asarray(np.minimum(difference, difference + moduli))
 
 
 def limb_widths(bits: int) -> list[int]:

@@ -3,14 +3,15 @@
     header   "HFCK", version, kind, the contract's digest, the key's id, rows
     request  seed, then each ciphertext's first part, bit-packed prime by prime
     keys     the same, for each digit of each key
-    reply    the fractions of each ciphertext: the first part's answers, then the other parts
+    reply    for each part, every ciphertext's fractions; of the first part, only the answers
 
 The second part of a fresh ciphertext is uniform, so it travels as a seed for AES in counter mode.
 """
 
 import enum
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,9 +92,11 @@ def keys_size(contract: Contract) -> int:
 
 
 def reply_size(contract: Contract, rows: int) -> int:
-    count = _reply_fractions(contract, rows)
-    widths = torus.limb_widths(contract.reply.bits)
-    return _HEADER.size + sum(bits.packed_size(count, width) for width in widths)
+    return _HEADER.size + sum(
+        bits.packed_size(math.prod(shape), width)
+        for shape, kept in _reply_parts(contract, rows)
+        for width in torus.limb_widths(kept)
+    )
 
 
 def pack_polynomial(residues: Words, primes: Sequence[int]) -> bytes:
@@ -128,25 +131,31 @@ def expand(seed: bytes, index: int, primes: Sequence[int], out: Words) -> None:
             rejected = rejected[row[rejected] >= q]
 
 
-def pack_reply(contract: Contract, fractions: torus.Fractions) -> list[bytes]:
-    total = contract.reply.bits
-    limbs = zip(torus.to_limbs(fractions, total), torus.limb_widths(total), strict=True)
-    return [bits.pack(limb, width) for limb, width in limbs]
+def pack_reply(contract: Contract, parts: Iterable[torus.Fractions]) -> list[bytes]:
+    return [
+        bits.pack(limb.ravel(), width)
+        for fractions, kept in zip(parts, contract.reply.bits, strict=True)
+        for limb, width in zip(
+            torus.to_limbs(fractions, kept), torus.limb_widths(kept), strict=True
+        )
+    ]
 
 
-def unpack_reply(contract: Contract, message: Message) -> torus.Fractions:
-    """Return [ciphertext, fraction]."""
-    count, body, limbs = _reply_fractions(contract, message.rows), message.body, []
-    for width in torus.limb_widths(contract.reply.bits):
-        size = bits.packed_size(count, width)
-        limbs.append(bits.unpack(body[:size], count, width))
-        body = body[size:]
-    ciphertexts = groups(contract, message.rows) * contract.reply.sheets.ciphertexts
-    return torus.from_limbs(limbs).reshape(ciphertexts, -1)
+def unpack_reply(contract: Contract, message: Message) -> list[torus.Fractions]:
+    """Return [ciphertext, fraction] for each part."""
+    body, parts = message.body, []
+    for shape, kept in _reply_parts(contract, message.rows):
+        limbs = []
+        for width in torus.limb_widths(kept):
+            size = bits.packed_size(math.prod(shape), width)
+            limbs.append(bits.unpack(body[:size], math.prod(shape), width))
+            body = body[size:]
+        parts.append(torus.from_limbs(limbs).reshape(shape))
+    return parts
 
 
-def _reply_fractions(contract: Contract, rows: int) -> int:
+def _reply_parts(contract: Contract, rows: int) -> list[tuple[tuple[int, int], int]]:
     sheets, degree = contract.reply.sheets, contract.parameters.degree
-    answers = min(sheets.stack, sheets.count) * 2 * sheets.block * contract.lanes
-    each = answers + (contract.reply.parts - 1) * degree
-    return groups(contract, rows) * sheets.ciphertexts * each
+    answers = min(sheets.stack, sheets.count) * sheets.block * contract.lanes
+    count = groups(contract, rows) * sheets.ciphertexts
+    return [((count, degree if i else answers), kept) for i, kept in enumerate(contract.reply.bits)]

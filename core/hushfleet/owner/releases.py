@@ -16,7 +16,7 @@ def release(owner: Owner) -> Release:
         raise InputError("there is no model to release", "Run `hushfleet train` first.")
     model = Model.load(owner.model_path)
     network = export.network_from(model.recipe, model.weights)
-    stage, plan = export.device_stage(network), cloud_plan.compile_stage(network)
+    stage, plan = export.device_stage(network), cloud_plan.for_release(owner.path, network)
     with Link(owner.admin) as cloud:
         version = owner.next_version(cloud, "release")
         made = Release(version, model.recipe, model.scaling, stage, model.weights, plan)
