@@ -1,9 +1,15 @@
 import gzip
+import subprocess
+import sys
+import zipfile
 
 import numpy as np
+import polars as pl
 import pytest
 
-from hushfleet.data.tables import find_tables, read_table
+from hushfleet.data.options import ReadOptions
+from hushfleet.data.stream import LineParser, read_rows
+from hushfleet.data.tables import find_tables, read_pieces, read_table
 from hushfleet.errors import InputError
 from support import hushfleet, json_lines
 
@@ -18,6 +24,15 @@ SAVED = {
     "padded": "a, b, kind\n0.5, 1200, x\n-1.25, NA, y\n3, 7, x\n",
     "title": "Pump 7\n\n" + CLEAN,
     "spreadsheet": "Pump 7,,,,\n,,,,\na,b,kind,,\n0.5,1200,x,,\n,,,,\n-1.25,,y,,\n3,7,x,,\n,,,,\n",
+    "units": CLEAN.replace("kind\n", "kind\nbar,rpm,\n"),
+    "dashes for units": CLEAN.replace("kind\n", "kind\n-,-,\n"),
+    "groups": "Inlet,Inlet,Notes\n" + CLEAN,
+    "export details": "Device,7\nExported,2024-01-31\n\n" + CLEAN,
+    "totals": CLEAN + "Total,1207,\n",
+    "joined files": CLEAN.replace("3,7", "a,b,kind\n3,7"),
+    "comment": "# made by a logger\n# " + CLEAN.replace(",,", ",?,").replace(",", " "),
+    "json lines": '{"a": 0.5, "b": 1200, "kind": "x"}\n{"a": -1.25, "kind": "y"}\n\n'
+    '{"kind": "x", "a": 3, "b": "7"}',
     "order and case": "KIND,B,A\nx,1200,0.5\ny,,-1.25\nx,7,3\n",
 }
 
@@ -47,6 +62,12 @@ def test_columns_without_a_header_are_numbered(tmp_path):
         ("", "empty"),
         ("a;b\n1,234;2\n5,678;3\n", "decimals or thousands"),
         ("a;b\n0,5;2\n0.25;3\n", "mixes decimal commas"),
+        ("a;b\n1.234;2\n5.678;3\n", "--decimal"),
+        ("a\n21,5\n22,5\n", "one number or two"),
+        ("0,1\n0.5,2.5\n0.5,3.5\n", "--header"),
+        ("1,ERR,3\n1,2,3\n4,5,6\n", "--header"),
+        ("left,right\na,b\n1,2\n3,4\n", "--skip"),
+        ("a  b  c\n1  2  3\n4     6\n7  8  9\n", "lacks a value"),
         ("a,A\n1,2\n", "2 columns are named"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "data row 2 has more values"),
         ("a,b\n1,2\noops,4\n5,6\n", "'oops' in data row 2"),
@@ -74,3 +95,142 @@ def test_inspect(tmp_path):
         {"name": "kind", "kind": "text", "missing": 0, "min": None, "max": None},
     ]
     assert "No such file" in hushfleet("inspect", tmp_path / "b.csv", check=False).stderr
+
+
+def test_inspect_takes_the_settings_that_it_names(tmp_path):
+    (tmp_path / "a.csv").write_text("when;x\n01/02/2024 10:00;1,500\n01/02/2024 10:01;-200\n")
+    flags = []
+    for named, value in (("--decimal", ","), ("--day-first", "true")):
+        assert named in hushfleet("inspect", tmp_path / "a.csv", *flags, check=False).stderr
+        flags += [named, value]
+    done = hushfleet("inspect", tmp_path / "a.csv", *flags, "--missing", "-200", "--json")
+    [when, x] = json_lines(done.stdout)[0]["columns"]
+    assert (when["kind"], when["min"]) == ("time", "2024-02-01T10:00:00Z")
+    assert (x["max"], x["missing"]) == (1.5, 1)
+
+
+def workbook(path, *sheets):
+    """The least that a spreadsheet program would call a workbook."""
+    space = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
+    relation = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+        return "<c/>" if value is None else f"<c><v>{value!r}</v></c>"
+
+    with zipfile.ZipFile(path, "w") as book:
+        listed = links = ""
+        for n, rows in enumerate(sheets, 1):
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            body = f"<worksheet {space}><sheetData>{data}</sheetData></worksheet>"
+            book.writestr(f"xl/worksheets/sheet{n}.xml", body)
+            listed += f'<sheet name="S{n}" sheetId="{n}" r:id="r{n}"/>'
+            links += (
+                f'<Relationship Id="r{n}" Type="{relation}/worksheet" '
+                f'Target="worksheets/sheet{n}.xml"/>'
+            )
+        body = f'<workbook {space} xmlns:r="{relation}"><sheets>{listed}</sheets></workbook>'
+        book.writestr("xl/workbook.xml", body)
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        book.writestr(
+            "_rels/.rels",
+            f'<Relationships><Relationship Id="r" Type="{relation}/officeDocument" '
+            'Target="xl/workbook.xml"/></Relationships>',
+        )
+
+
+def test_every_format_gives_the_same_numbers(tmp_path):
+    values = [[1.25e-12, 1200], [-1.25, None], [3, 7]]
+    frame = pl.DataFrame(values, {"a": float, "b": float}, orient="row")
+    frame.write_parquet(tmp_path / "t.parquet")
+    (tmp_path / "t.jsonl.gz").write_bytes(gzip.compress(frame.write_ndjson().encode()))
+    np.save(tmp_path / "t.npy", frame.to_numpy().astype(">f8"))
+    workbook(tmp_path / "t.xlsx", [["Pump 7"], [], ["A", "B"], ["bar", "rpm"], *values], [])
+    assert len(find_tables(tmp_path)) == 4
+    for path in find_tables(tmp_path):
+        table = read_table(path, ReadOptions(columns=("a", "b")))
+        np.testing.assert_equal(table.numbers(["a", "b"]), frame.to_numpy(), str(path))
+        path.write_bytes(path.read_bytes()[:-20])
+        with pytest.raises(InputError, match="cannot read"):
+            read_table(path)
+
+
+def test_a_workbook_with_two_tables_needs_a_sheet(tmp_path):
+    workbook(tmp_path / "t.xlsx", [["a"], [1]], [["a"], [2]])
+    with pytest.raises(InputError, match=r"--sheet.*'S1' or 'S2'"):
+        read_table(tmp_path / "t.xlsx")
+    assert read_table(tmp_path / "t.xlsx", ReadOptions(sheet="S2")).numbers(["a"]) == 2
+
+
+MOMENT = 1_710_345_630_000_000  # 2024-03-13 16:00:30 UTC
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("t,x\n2024-03-13T16:00:30,1\n", {}),
+        ("t,x\n2024-03-13T17:00:30.000+01:00,1\n", {}),
+        ("t,x\n2024-03-13 12:00:30,1\n", {"time_zone": "America/New_York"}),
+        ("t,x\n3/13/2024 4:00:30 PM,1\n", {}),
+        ("t,x\n13 Mar 2024 16:00:30,1\n", {}),
+        ("Date;Time;x\n13/03/2024;16.00.30;1\n", {}),
+        ("2024-03-13 16:00:30.0 1\n", {"columns": ("day", "clock", "x")}),
+        ("timestamp,x\n1710345630,1\n", {}),
+        ("time_ns,x\n1710345630000000000,1\n", {}),
+        ("when,x\n45364.6670138889,1\n", {"time": "When", "time_unit": "excel"}),
+        ('{"ts": 1710345630000, "X": 1}\n', {}),
+    ],
+)
+def test_timestamps(tmp_path, text, options):
+    (tmp_path / "a.txt").write_text(text)
+    [whole] = read_rows(tmp_path / "a.txt", ["x"], ReadOptions(**options))
+    streamed = LineParser(["x"], ReadOptions(**options)).feed(text.encode())
+    for rows in (whole, streamed):
+        assert (rows.times.tolist(), rows.values.tolist()) == ([MOMENT], [[1]])
+
+
+def test_pieces_add_up_to_the_file_and_look_ahead(tmp_path):
+    days = [
+        f'{1 + i // 40:02}/03/2024;{"1,000" if i < 500 else "0,5"};"a\n{i}"' for i in range(600)
+    ]
+    path = tmp_path / "a.csv"
+    path.write_text("\n".join(["date;x;note", *days, "Total;550;"]))
+    pieces, whole = list(read_pieces(path, size=500)), read_table(path)
+    assert len(pieces) > 10
+    assert pl.concat(piece.frame for piece in pieces).equals(whole.frame)
+    np.testing.assert_equal(np.concatenate([piece.times() for piece in pieces]), whole.times())
+    assert (len(whole), whole.numbers(["x"]).sum()) == (600, 550)
+
+
+@pytest.mark.parametrize("name", sorted(SAVED.keys() - {"totals"}))
+@pytest.mark.parametrize("step", [1, 1000])
+def test_a_stream_follows_the_rules_for_files(name, step):
+    parser, data = LineParser(["a", "b"], label="kind"), SAVED[name].encode()
+    parts = [parser.feed(data[i : i + step]) for i in range(0, len(data), step)]
+    parts.append(parser.finish())
+    values = np.concatenate([part.values for part in parts])
+    np.testing.assert_equal(values, [[0.5, 1200], [-1.25, np.nan], [3, 7]])
+    assert [label for part in parts for label in part.labels or []] == ["x", "y", "x"]
+    assert not parser.counts
+
+
+def test_a_stream_counts_damage_and_goes_on():
+    parser = LineParser(["b"], ReadOptions(columns=("a", "b", "c"), missing=(-200,)))
+    lines = [b"7,3\n", b"1,2,3\n", b"4,5\n", b"\xff\x00\n", b"1,ERR,3\n", b"1,-200.0,3\n1,8,3\n1,9"]
+    values = np.concatenate([parser.feed(line).values for line in lines])
+    np.testing.assert_equal(values.ravel(), [2, np.nan, np.nan, 8])
+    assert parser.counts == {"damaged_lines": 3, "unreadable_values": 1}
+
+
+def test_a_stream_without_the_columns_names_the_setting():
+    with pytest.raises(InputError, match="--columns"):
+        LineParser(["a"]).feed(b"1,2\n" * 40)
+
+
+def test_a_stream_needs_no_table_library():
+    code = (
+        "import sys; from hushfleet.data.stream import LineParser\n"
+        "assert len(LineParser(['a']).feed(b'a,b\\n1,2\\n')) == 1 and 'polars' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,10 +1,15 @@
 """Commands that need no fleet."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from hushfleet_cli import options, output
+from hushfleet_cli.reading import read_options
+
+if TYPE_CHECKING:
+    from hushfleet.data.options import ReadOptions
 
 
 @click.command()
@@ -50,23 +55,30 @@ def demo(
 @click.command()
 @click.argument("file", type=options.PATH)
 @options.as_json
-def inspect(file: Path, as_json: bool) -> None:
+@read_options
+def inspect(file: Path, as_json: bool, reading: "ReadOptions") -> None:
     """Show how Hushfleet reads a data file.
+
+    It takes CSV, TSV, space-separated text and JSON Lines, gzipped or not, and Parquet, xlsx and
+    .npy. The other options say what a file leaves unclear.
 
     \b
     Example:
-      hushfleet inspect recordings/walk.csv
+      hushfleet inspect air_quality.csv --missing -200
     """
     from hushfleet.data.tables import read_table
+    from hushfleet.data.timing import Timing
 
-    table = read_table(file)
-    columns = table.describe()
+    table = read_table(file, reading)
+    columns, timing = table.describe(), Timing.of(table.times())
+    for row in table.passed_over:
+        output.progress(f"Passed over: {row[:100]}")
     if as_json:
-        output.json_lines([{"rows": len(table), "columns": columns}])
-    else:
-        output.say(f"{len(table):,} rows")
-        rows = ([c.name, c.kind, c.missing, c.min, c.max] for c in columns)
-        output.table(["column", "kind", "missing", "min", "max"], rows)
+        output.json_lines([{"rows": len(table), "columns": columns, "timing": timing}])
+        return
+    output.say(f"{len(table):,} rows" + (f", {timing}" if timing else ""))
+    rows = ([c.name, c.kind, c.missing, c.min, c.max] for c in columns)
+    output.table(["column", "kind", "missing", "min", "max"], rows)
 
 
 COMMANDS = (demo, inspect)

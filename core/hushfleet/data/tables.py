@@ -1,29 +1,37 @@
-"""The one reader of users' files."""
+"""The one reader of users' files. Polars loads when the first file is read."""
 
-import gzip
+from __future__ import annotations
+
+import contextlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Literal, cast
+from typing import TYPE_CHECKING, Literal, cast
 
-import polars as pl
+import numpy as np
 
-from hushfleet.arrays import Floats
-from hushfleet.data import delimited
+from hushfleet.arrays import Floats, Ints
+from hushfleet.data import clock, notation
+from hushfleet.data.options import DEFAULTS, Ambiguous, ReadOptions, setting
 from hushfleet.errors import InputError
 
-MAX_CHARACTERS = 2**30
-SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat")
+if TYPE_CHECKING:
+    import polars as pl
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", ".jsonl", ".ndjson")
+SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx", ".npy")
+PIECE = 2**20  # characters
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
-    kind: Literal["number", "text"]
+    kind: Literal["number", "time", "text"]
     missing: int
-    min: float | None
-    max: float | None
+    min: float | datetime | None
+    max: float | datetime | None
 
 
 @dataclass(frozen=True)
@@ -31,13 +39,23 @@ class Table:
     """A file's rows. Columns match by name in any case; without a header they are 1, 2, 3..."""
 
     path: Path
-    frame: pl.DataFrame
+    frame: pl.DataFrame  # times stay as the file has them
+    options: ReadOptions = DEFAULTS  # with what the file has shown filled in
+    first_row: int = 0  # of a piece, in its file
+    passed_over: tuple[str, ...] = ()  # titles, units and totals
 
     def __len__(self) -> int:
         return self.frame.height
 
     def describe(self) -> list[Column]:
+        timed, times = self.time_columns(), self.times()
+        known = np.empty(0, np.int64) if times is None else times[times != clock.NO_TIME]
+        ends = (known.min(), known.max()) if len(known) else ()
+        first, last = [clock.EPOCH + timedelta(microseconds=int(e)) for e in ends] or (None, None)
+
         def one(column: pl.Series) -> Column:
+            if column.name in timed:
+                return Column(column.name, "time", column.null_count(), first, last)
             if not column.dtype.is_numeric():
                 return Column(column.name, "text", column.null_count(), None, None)
             finite = column.filter(column.is_finite())
@@ -48,52 +66,120 @@ class Table:
 
     def numbers(self, names: Sequence[str]) -> Floats:
         """Return [row, name], with NaN for a value that is missing or infinite."""
-        columns = [self.column(name) for name in names]
-        for column in columns:
+        rows = np.empty((len(names), len(self)))
+        for index, column in enumerate(map(self.column, names)):
             if not column.dtype.is_numeric():
-                unread = column.str.replace(",", ".").cast(pl.Float64, strict=False).is_null()
-                row = (unread & column.is_not_null()).arg_max() or 0
-                raise InputError(
-                    f"{self.path}: column {column.name!r} has {column[row]!r} in data row "
-                    f"{row + 1}, which is not a number",
-                    "Correct it, or leave the cell empty.",
-                )
-        return pl.DataFrame(columns).select(pl.when(pl.all().is_finite()).then(pl.all())).to_numpy()
+                raise self.not_a_number(column.name)
+            rows[index] = column.to_numpy()
+        rows[np.isinf(rows)] = np.nan
+        return rows.T
+
+    def not_a_number(self, name: str) -> InputError:
+        """The error that points to the first word in a column."""
+        missing, mark = notation.Missing.of(self.options), self.options.decimal or "."
+        cells = enumerate(self.column(name).cast(str), self.first_row + 1)
+        words = ((row, cell) for row, cell in cells if cell and missing.reading(cell, mark) is None)
+        row, cell = next(words, (self.first_row + 1, ""))
+        return InputError(
+            f"{self.path}: column {name!r} has {cell[:80]!r} in data row {row}, which is not a "
+            "number",
+            f"Correct it. If it stands for no value: {setting('missing', 'it')}",
+        )
 
     def labels(self, name: str) -> pl.Series:
         """Return a column as text, so that 1 and 1.0 are the same label."""
         column = self.column(name)
         if column.dtype.is_numeric():
-            return column.cast(pl.String).str.strip_suffix(".0")
-        return column.str.normalize("NFC")
+            return column.cast(str).str.strip_suffix(".0")
+        return column.cast(str).str.normalize("NFC")
 
     def column(self, name: str) -> pl.Series:
-        for column in self.frame:
-            if column.name.casefold() == name.casefold():
-                return column
-        raise InputError(
-            f"{self.path} has no column {name!r}",
-            f"Its columns are: {', '.join(self.frame.columns[:50])}.",
-        )
+        with _blaming(f"{self.path}: "):
+            return self.frame[clock.find_column(name, self.frame.columns)]
+
+    def time_columns(self) -> tuple[str, ...]:
+        """None, one, or a date and a time of day."""
+        found = self._clock()
+        return found.columns if found else ()
+
+    def times(self) -> Ints | None:
+        """Each row's microseconds since 1970 UTC, or NO_TIME. None without a time column."""
+        from hushfleet.data import columns
+
+        if not (found := self._clock()):
+            return None
+        with _blaming(f"{self.path}: "):
+            options = columns.with_date_order(self.frame[list(found.columns)], self.options)
+            counts = columns.microseconds(self.frame, found, options)
+        return counts.fill_null(clock.NO_TIME).to_numpy()
+
+    def _clock(self) -> clock.Clock | None:
+        from hushfleet.data import columns
+
+        mark = self.options.decimal or "."
+        examples = {
+            c.name: columns.example(c).replace(".", mark if c.dtype.is_numeric() else ".")
+            for c in self.frame
+        }
+        with _blaming(f"{self.path}: "):
+            return clock.find_clock(examples, self.options)
 
 
-def read_table(path: Path) -> Table:
-    """Read delimited UTF-8 text, gzipped if its name ends in .gz."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+def read_table(path: Path, options: ReadOptions = DEFAULTS) -> Table:
+    """Read a whole file. Its name tells Parquet, xlsx, .npy and gzip; anything else is text."""
+    from hushfleet.data.delimited import MAX_CHARACTERS
+
+    [table] = read_pieces(path, options, size=MAX_CHARACTERS)
+    return table
+
+
+def read_pieces(
+    path: Path, options: ReadOptions = DEFAULTS, *, size: int = PIECE, verbatim: bool = False
+) -> Iterator[Table]:
+    """Read a file of any length in flat memory, about `size` characters at a time.
+
+    With `verbatim`, a column of text keeps cells such as NA, a code such as 007 stays text, and
+    a declared missing number stays a number.
+    """
+    from hushfleet.data import columns, containers
+
+    def look_ahead() -> ReadOptions:
+        """What one piece leaves unclear, a later one may show."""
+        shown = options
+        for cells in containers.pieces(path, given, size):
+            with contextlib.suppress(Ambiguous):
+                shown = columns.with_decimal(cells, shown)
+            with contextlib.suppress(Ambiguous):
+                shown = columns.with_date_order(cells.frame, shown)
+        return shown
+
+    given, looked, first_row = options, size >= 2**30 or not path.is_file(), 0
+    blank: set[str] | None = None
+    with _blaming(f"cannot read {path}: "):
+        for cells in containers.pieces(path, given, size):
+            try:
+                options = columns.with_decimal(cells, options)
+                options = columns.with_date_order(cells.frame, options)
+            except Ambiguous:  # unclear dates matter only to a caller of Table.times
+                options, looked = options if looked else look_ahead(), True
+                options = columns.with_decimal(cells, options)
+            frame = columns.typed(cells, options, verbatim)
+            empty = {name for name in cells.unnamed if not cells.frame[name].count()}
+            blank = empty if blank is None else blank & empty
+            yield Table(path, frame.drop(blank), options, first_row, cells.passed_over)
+            first_row += frame.height
+
+
+@contextlib.contextmanager
+def _blaming(prefix: str) -> Iterator[None]:
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARACTERS + 1)
-        if len(text) > MAX_CHARACTERS:
-            raise InputError("it holds more than 1 GiB of text", "Split it into recordings.")
-        if "\0" in text:
-            raise UnicodeError
-        return Table(path, delimited.parse(text))
+        yield
     except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text", "Save it as CSV UTF-8.") from None
+        raise InputError(f"{prefix}it is not UTF-8 text", "Save it as CSV UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+        raise InputError(f"{prefix}{getattr(error, 'strerror', 0) or error}") from None
     except InputError as error:
-        raise InputError(f"cannot read {path}: {error.fault}", error.hint) from None
+        raise InputError(prefix + error.fault, error.hint) from None
 
 
 def find_tables(path: Path) -> list[Path]:
@@ -106,12 +192,13 @@ def find_tables(path: Path) -> list[Path]:
     if not found:
         raise InputError(
             f"{path} holds no data files",
-            f"Their names end in {', '.join(SUFFIXES)}, or that + .gz.",
+            f"Their names end in {', '.join(SUFFIXES)}. Text may be gzipped.",
         )
     return found
 
 
 def is_table(path: Path) -> bool:
     hidden = any(part.startswith((".", "~$")) for part in path.parts)
-    name = path.name.lower().removesuffix(".gz")
-    return name.endswith(SUFFIXES) and not hidden and not name.startswith(("readme", "licen"))
+    name = path.name.lower()
+    known = name.endswith(SUFFIXES) or name.removesuffix(".gz").endswith(TEXT_SUFFIXES)
+    return known and not hidden and not name.startswith(("readme", "licen"))

@@ -1,0 +1,182 @@
+"""Timestamps: which columns hold them, and what they say, in microseconds since 1970 UTC."""
+
+import re
+import zoneinfo
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from functools import lru_cache
+
+from hushfleet.data import notation
+from hushfleet.data.options import Ambiguous, ReadOptions, TimeUnit, setting
+from hushfleet.errors import InputError
+
+NO_TIME = -(2**63)  # NumPy's NaT
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MICROSECONDS: dict[TimeUnit, float] = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3, "excel": 864e8}
+EXCEL_1970 = 25_569  # days
+NAME = re.compile(
+    r"(?i)(unix|epoch|utc)?[ _]?(t|ts|time|date|date[ _]?time|time[ _]?stamp|epoch|seconds)"
+    r"([ _]?[(\[]?(s|ms|us|ns|utc)[)\]]?)?"
+)
+YEAR_LAST = r"^(\d{1,2}[-/.]\d{1,2})[-/.]\d{2}"  # the kind of date whose order can be unclear
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
+_DATE = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
+    rf"|\d\d?[- ]{_MONTH}[- ](?:\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}}"
+)
+_TIME = (
+    r"(\d\d?)[:.](\d\d)(?:[:.](\d\d)(?:[.,](\d+))?)? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?"
+)
+_STAMP = re.compile(rf"({_DATE})(?:(?:t|,? +){_TIME})?", re.IGNORECASE)
+_TIME_OF_DAY = re.compile(rf"(?=.*:|\d+\.\d+\.){_TIME}", re.IGNORECASE)
+
+
+def is_date(cell: str) -> bool:
+    """With or without a time of day."""
+    return _STAMP.fullmatch(cell) is not None
+
+
+def is_time_of_day(cell: str) -> bool:
+    return _TIME_OF_DAY.fullmatch(cell) is not None
+
+
+def day_first(cells: Iterable[str]) -> bool | None:
+    """The order that these dates show. None if it makes no difference to them."""
+    unclear = None
+    for cell in cells:
+        if found := re.match(YEAR_LAST, cell):
+            first, second = map(int, re.split(r"\D", found[1]))
+            if max(first, second) > 12:
+                return first > 12
+            unclear = unclear or cell
+    if unclear:
+        raise Ambiguous(
+            f"the date {unclear} could have the day or the month first",
+            setting("day_first", "true", "false"),
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class Clock:
+    columns: tuple[str, ...]  # one, or a date and a time of day
+    unit: TimeUnit | None  # None for text
+
+    def read(self, cell: str, options: ReadOptions) -> int | None:
+        """Read the columns' cells, joined by a space. None if they are not a time."""
+        try:
+            if self.unit is None:
+                return _stamp(cell, bool(options.day_first), options.time_zone)
+            value = notation.number(cell, options.decimal or ".")
+            return None if value is None else _count(value, self.unit, options.time_zone)
+        except (ValueError, OverflowError):
+            return None
+
+
+def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | None:
+    """Choose the time columns, from a typical cell of each column."""
+    if options.time is not None:
+        return _declared(examples, options)
+    names = list(examples)
+    dates = [name for name in names if is_date(examples[name])]
+    for name in sorted(dates, key=lambda name: not NAME.fullmatch(name)):
+        whole = _STAMP.fullmatch(examples[name])
+        times = [other for other in names if is_time_of_day(examples[other])]
+        if times and whole and not any(int(part or 0) for part in whole.groups()[1:4]):
+            return Clock((name, times[0]), None)
+        if (whole and whole[2]) or NAME.fullmatch(name):  # a date of birth is no clock
+            return Clock((name,), None)
+    for name in filter(NAME.fullmatch, names):
+        if unit := _unit(name, examples[name], options):
+            return Clock((name,), unit)
+    return None
+
+
+def _declared(examples: Mapping[str, str], options: ReadOptions) -> Clock | None:
+    wanted = (options.time,) if isinstance(options.time, str) else options.time or ()
+    names = tuple(find_column(name, list(examples)) for name in wanted)
+    if len(names) != 1 or not notation.is_number(examples[names[0]]):
+        return Clock(names, None) if names else None
+    if unit := _unit(names[0], examples[names[0]], options):
+        return Clock(names, unit)
+    raise _unclear_unit(names[0], examples[names[0]])
+
+
+def find_column(name: str, names: Sequence[str]) -> str:
+    for candidate in names:
+        if notation.key(candidate) == notation.key(name):
+            return candidate
+    numbered = all(map(str.isdecimal, names))
+    raise InputError(
+        f"there is no column {name!r}",
+        f"Its columns are: {', '.join(names[:50])}."
+        + (f" It has no header. {setting('columns', 'their names')}" if numbered else ""),
+    )
+
+
+def _unit(name: str, cell: str, options: ReadOptions) -> TimeUnit | None:
+    """A count since 1970 shows its unit, if it falls between the years 2000 and 2100."""
+    value = notation.number(cell, options.decimal or ".")
+    if value is None:
+        return None
+    if options.time_unit:
+        return options.time_unit
+    for unit, size in MICROSECONDS.items():
+        if unit != "excel" and 946e12 < value * size < 4102e12:
+            return unit
+    if 36_526 < value < 73_050 and ("date" in name.lower() or ("stamp" in name and value % 1)):
+        raise _unclear_unit(name, cell)
+    return None
+
+
+def _unclear_unit(name: str, cell: str) -> InputError:
+    return InputError(
+        f"the time {cell} in column {name!r} has no clear unit",
+        setting("time_unit", "s, ms, us, ns", "excel, for a spreadsheet's days"),
+    )
+
+
+def _count(value: float, unit: TimeUnit, zone: str) -> int | None:
+    if unit == "excel":  # local days, good to about a millisecond
+        local = EPOCH + timedelta(milliseconds=round((value - EXCEL_1970) * 864e5))
+        return _microseconds(local.replace(tzinfo=_zone(zone)))
+    count = round(value * MICROSECONDS[unit])
+    return count if abs(count) < 2**55 else None
+
+
+def _stamp(cell: str, day_first: bool, zone: str) -> int | None:
+    if not (found := _STAMP.fullmatch(cell.lower())):
+        return None
+    day, hour, minute, second, fraction, half, offset = found.groups("")
+    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour or 0)
+    of_day = time(hours, int(minute or 0), int(second or 0), int(fraction[:6].ljust(6, "0")))
+    return _microseconds(datetime.combine(_date(day, day_first), of_day, _zone(offset or zone)))
+
+
+@lru_cache(maxsize=64)
+def _date(text: str, day_first: bool) -> date:
+    first, second, year = re.findall(r"\w+", text)
+    if first.isdecimal() and len(first) == 4:
+        return date(int(first), int(second), int(year))
+    swap = second.isalpha() or (day_first and first.isdecimal())
+    month, day = (second, first) if swap else (first, second)
+    century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
+    number = int(month) if month.isdecimal() else _MONTHS.index(month[:3]) + 1
+    return date(century + int(year), number, int(day))
+
+
+@lru_cache(maxsize=64)
+def _zone(name: str) -> timezone | zoneinfo.ZoneInfo:
+    if name.lower() in ("z", "utc", "gmt"):
+        return UTC
+    if name[0] not in "+-":
+        return zoneinfo.ZoneInfo(name)
+    offset = timedelta(hours=int(name[1:3]), minutes=int(name[3:].lstrip(":") or 0))
+    return timezone(-offset if name[0] == "-" else offset)
+
+
+def _microseconds(moment: datetime) -> int:
+    return (moment - EPOCH) // timedelta(microseconds=1)

@@ -1,0 +1,122 @@
+"""Opening each kind of file, as pieces of cells."""
+
+import gzip
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from hushfleet.data import delimited, layout
+from hushfleet.data.delimited import MAX_CHARACTERS, Cells
+from hushfleet.data.options import ReadOptions, setting
+from hushfleet.errors import InputError
+
+_CHARACTERS_IN_A_CELL = 8
+
+
+def pieces(path: Path, options: ReadOptions, size: int) -> Iterator[Cells]:
+    """At least one piece, each about as large as `size` characters of text."""
+    match path.suffix.lower():
+        case ".parquet":
+            yield from _parquet(path, size // _CHARACTERS_IN_A_CELL)
+        case ".npy":
+            yield from _array(path, options, size // _CHARACTERS_IN_A_CELL)
+        case ".xlsx":
+            yield _sheet(path, options)
+        case suffix:
+            opener = gzip.open if suffix == ".gz" else open
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                yield from delimited.pieces(file, options, size)
+
+
+def _slices(rows: int, columns: int, cells: int) -> Iterator[slice]:
+    if columns > layout.MAX_COLUMNS:
+        raise InputError(f"it has {columns:,} columns, and the limit is {layout.MAX_COLUMNS:,}")
+    step = max(1, cells // max(1, columns))
+    if rows > step and cells >= MAX_CHARACTERS // _CHARACTERS_IN_A_CELL:
+        raise InputError(f"it holds more than {cells:,} values", "Split it into recordings.")
+    return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+
+
+def _parquet(path: Path, cells: int) -> Iterator[Cells]:
+    path.open("rb").close()  # for the system's own word on a file that cannot be opened
+    try:
+        scan = pl.scan_parquet(path.absolute(), glob=False)
+        for rows in _slices(
+            scan.select(pl.len()).collect().item(), len(scan.collect_schema()), cells
+        ):
+            yield Cells(delimited.flattened(scan[rows].collect()))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise InputError(f"it is not sound Parquet ({str(error).splitlines()[0]})") from None
+
+
+def _array(path: Path, options: ReadOptions, cells: int) -> Iterator[Cells]:
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise InputError(f"it is not a NumPy array of numbers ({error})") from None
+    fields = array.dtype.names
+    if not (array.ndim == 1 if fields else array.ndim in (1, 2) and array.dtype.kind in "biuf"):
+        raise InputError(
+            f"it holds {array.dtype} in the shape {array.shape}", "Save numbers as [row, column]."
+        )
+    width = len(fields) if fields else int(np.prod(array.shape[1:]))
+    slices = _slices(len(array), width, cells)
+    names = fields or options.columns or [str(number + 1) for number in range(width)]
+    if len(names) != width:
+        raise InputError(f"columns has {len(names)} names, but the rows have {width} values")
+    for rows in slices:
+        part = np.lib.format.open_memmap(path, "r")[rows]  # a fresh map lets go of the last pages
+        columns = [part[name] for name in fields] if fields else part.reshape(len(part), width).T
+        native = (np.array(column, column.dtype.newbyteorder("=")) for column in columns)
+        yield Cells(pl.DataFrame(dict(zip(names, native, strict=True))))
+
+
+def _sheet(path: Path, options: ReadOptions) -> Cells:
+    import fastexcel
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_CHARACTERS:
+                raise InputError("it unpacks to more than 1 GiB", "Save it as CSV or Parquet.")
+        book = fastexcel.read_excel(path)
+        names = book.sheet_names
+        used = [n for n in names if n == options.sheet] or [
+            n for n in names if not options.sheet and book.load_sheet(n, header_row=None).height
+        ]
+        if len(used) != 1:
+            raise InputError(
+                f"it has no sheet {options.sheet!r}"
+                if options.sheet
+                else f"{len(used)} sheets hold data",
+                setting("sheet", *map(repr, used or names)),
+            )
+        text, exact = (
+            book.load_sheet(
+                used[0], header_row=None, skip_rows=options.skip, dtypes=kind
+            ).to_polars()
+            for kind in ("string", "float")
+        )
+    except (fastexcel.FastExcelError, zipfile.BadZipFile) as error:
+        raise InputError(f"it is not a sound workbook ({str(error).splitlines()[0]})") from None
+    # As text, numbers come rounded to nine decimals.
+    mark = options.decimal or "."
+    grid = pl.DataFrame(
+        number.cast(pl.String)
+        .str.strip_suffix(".0")
+        .str.replace(".", mark, literal=True)
+        .zip_with(cell.cast(pl.Float64, strict=False).is_not_null() & number.is_not_null(), cell)
+        .str.strip_chars()
+        .replace("", None)
+        for cell, number in zip(text, exact, strict=True)
+    )
+    if (
+        not grid.height
+        or not (grid := grid.filter(pl.any_horizontal(pl.all().is_not_null()))).height
+    ):
+        raise InputError("it is empty")
+    rows = [[cell or "" for cell in row] for row in grid.head(layout.SAMPLE_LINES).rows()]
+    found = layout.find_layout(rows, options)
+    return delimited.named(grid[found.start :], found, rows[: found.start])

@@ -1,0 +1,217 @@
+"""Finding the table among a file's first lines: its separator, its header and its first row."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from hushfleet.data import clock, notation
+from hushfleet.data.options import Ambiguous, ReadOptions, setting
+from hushfleet.errors import InputError
+
+MAX_COLUMNS = 10_000
+MAX_LINE = 2**20
+SAMPLE_LINES = 200
+FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum:?|summe:?|gesamt:?|```")
+
+_UNIT = re.compile(
+    r"(?i)[(\[].*[)\]]|.*[%°µ²³/^].*|-*|deg ?\w*|[mkhnu]?(s|m|g|v|a|w|wh|pa|hz|bar|l|n|t)"
+    r"|c|f|k|cm|sec|min|h|rpm|bpm|ppm|ppb|psi|lux|lx|db|rad|dps|mmhg|utc|years?|counts?|units?"
+)
+
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: Row  # as written; empty if there is none
+    names: Row  # one for each column; empty for a column without one
+    start: int  # the first row of data
+
+    def numbered(self) -> Row:
+        return [name or str(number) for number, name in enumerate(self.names, 1)]
+
+
+def is_blank(line: str) -> bool:
+    return not line.strip(' \t\r\n,;|"')
+
+
+def split(line: str, separator: str, width: int = 0) -> Row:
+    """Runs of spaces are one separator, unless single ones give the table's width."""
+    if separator == " " and line.count(" ") != width - 1:
+        line = " ".join(line.split())
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(separator)]
+    try:
+        flat = line.replace("\n", " ")
+        row = next(csv.reader([flat], delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise InputError(f"it is not a table: {error}") from None
+    return [cell.strip() for cell in row]
+
+
+def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
+    """The first separator that splits most lines. Commas and spaces also occur inside values."""
+    if options.separator:
+        return options.separator
+    body = lines[len(lines) // 2 :][:20]
+    spaced = [cell for line in body for cell in line.split()]
+    whole = (_is_value(cell) and not re.search(r",$|:.*,", cell) for cell in spaced)
+    if len(spaced) > len(body) and all(whole):
+        return "\t" if all("\t" in line for line in body) else " "
+    if all(re.fullmatch(r"-?\d+(,\d+)?", line.strip()) for line in body):
+        if options.decimal == ",":
+            return ";"
+        if any("," in line for line in body) and not all("," in line for line in lines):
+            example = next(line.strip() for line in body if "," in line)
+            raise Ambiguous(
+                f"{example} could be one number or two",
+                setting("decimal", '"," for one,', 'set separator (--separator) to "," for two'),
+            )
+    for separator in "\t;|, ":
+        if 2 * sum(len(split(line, separator)) > 1 for line in body) >= len(body):
+            return separator
+    return "\t"
+
+
+def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout:
+    """Pass over titles, export details, and the rows of groups and units around the header."""
+    if (widest := max(map(len, rows))) > MAX_COLUMNS:
+        raise InputError(f"it has {widest:,} columns, and the limit is {MAX_COLUMNS:,}")
+    sample = _Sample(rows, notation.Missing.of(options).words)
+    index = None if options.header is False else sample.header(options)
+    if index is None:
+        start = sample.first_without_header()
+        width = max(map(len, rows[start:]))
+        if options.columns and max(map(_extent, rows[start:])) != len(options.columns):
+            raise Ambiguous(
+                f"columns has {len(options.columns)} names, but the rows have {width} values"
+            )
+        return Layout([], _checked([*options.columns, *[""] * width][:width]), start)
+    start = index + 1
+    while start < len(rows) and sample.is_units(start):
+        start += 1
+    return Layout(rows[index], _checked(_uncommented(rows[index], sample.usual)), start)
+
+
+def refuse_twins(names: Iterable[str]) -> None:
+    for name, uses in Counter(map(notation.key, filter(None, names))).most_common(1):
+        if uses > 1:
+            raise InputError(f"{uses} columns are named {name!r}", "Rename all but one.")
+
+
+class _Sample:
+    """The first rows. Their later half shows what a row of data looks like."""
+
+    def __init__(self, rows: Sequence[Row], missing: frozenset[str]) -> None:
+        self.rows, self.missing = rows, missing
+        self.body = rows[len(rows) // 2 :][-20:]
+        self.usual = sorted(map(_filled, self.body))[len(self.body) // 2]
+        votes = Counter[int]()
+        for row in self.body:
+            for index, cell in enumerate(row):
+                votes[index] += 2 if _is_value(cell) else -self._is_word(cell)
+        self.measured = {index for index, vote in votes.items() if vote > 0}
+
+    def header(self, options: ReadOptions) -> int | None:
+        if options.skip is not None and (options.header or not self._is_data(0)):
+            return 0
+        rows = range(len(self.rows))
+        data = next((i for i in rows if self._is_wide(i) and self._is_data(i)), len(rows))
+        above = [i for i in range(data) if self._is_wide(i)]
+        if not self.measured:
+            return above[0] if above else None
+        if wordy := [i for i in above if not any(map(_is_value, self.rows[i]))]:
+            return self._best(wordy)
+        if above:  # some names are numbers, or the first row of data has a slip in it
+            if options.header or not _is_value(self.rows[above[0]][0]):
+                return above[0]
+        elif options.header:
+            return data if data < len(rows) else 0
+        elif data == len(rows) or not self._counts_up(self.rows[data]):
+            return None
+        raise Ambiguous(
+            f"the row {', '.join(self.rows[above[0] if above else data][:8])} could be the header "
+            "or data",
+            setting("header", "true", "false"),
+        )
+
+    def first_without_header(self) -> int:
+        rows = enumerate(self.rows)
+        return next((i for i, row in rows if self._is_wide(i) or _is_value(row[0])), 0)
+
+    def is_units(self, index: int) -> bool:
+        """No value, and either words above the numbers or nothing but dashes."""
+        row, below = self.rows[index], self.rows[index + 1 :]
+        if not below or not self.measured or any(map(_is_value, row)):
+            return False
+        labels = [(i, cell) for i, cell in enumerate(row) if i not in self.measured and cell]
+        if any(other[i : i + 1] == [cell] for i, cell in labels for other in below):
+            return False
+        return self._count(index)[1] > 0 or set(row) <= {"", "-"}
+
+    def _best(self, candidates: list[int]) -> int:
+        """Of several rows of words, the header is the one that names each column once."""
+
+        def merit(index: int) -> tuple[bool, int, bool]:
+            row = _uncommented(self.rows[index], self.usual)
+            cells = [cell for i, cell in enumerate(row) if i in self.measured]
+            units = 2 * sum(_UNIT.fullmatch(cell) is not None for cell in cells) > len(cells)
+            fits = _extent(row) <= max(map(len, self.body))
+            return fits, len(set(row) - {""}), not units
+
+        best = [i for i in candidates if merit(i) == max(map(merit, candidates))]
+        if len({tuple(self.rows[i]) for i in best}) > 1:
+            first, second = (", ".join(self.rows[i][:4]) for i in best[:2])
+            raise InputError(
+                f"the header could be the row {first} or the row {second}",
+                setting("skip", "the number of lines above the header"),
+            )
+        return best[0]
+
+    def _counts_up(self, row: Row) -> bool:
+        """0, 1, 2... above fractions is how some programs label columns."""
+        counts = len(row) > 1 and [c for c in row if c] == list(map(str, range(_filled(row))))
+        return counts and all("." in other[-1] for other in self.body)
+
+    def _count(self, index: int) -> tuple[int, int]:
+        """A row's values and words, in the columns that hold values."""
+        cells = [cell for i, cell in enumerate(self.rows[index]) if i in self.measured]
+        return sum(map(_is_value, cells)), sum(map(self._is_word, cells))
+
+    def _is_data(self, index: int) -> bool:
+        values, words = self._count(index)
+        absent = all(cell.lower() in self.missing for cell in self.rows[index])
+        return not words and (values > 0 or absent)
+
+    def _is_wide(self, index: int) -> bool:
+        row = self.rows[index]
+        return 2 * _filled(row) > self.usual and not row[0].startswith(("sep=", "```"))
+
+    def _is_word(self, cell: str) -> bool:
+        return cell.lower() not in self.missing and not _is_value(cell)
+
+
+def _is_value(cell: str) -> bool:
+    return notation.is_number(cell) or clock.is_date(cell) or clock.is_time_of_day(cell)
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+def _extent(row: Row) -> int:
+    return max((index for index, cell in enumerate(row, 1) if cell), default=0)
+
+
+def _uncommented(header: Row, width: int) -> Row:
+    """NumPy and gnuplot write the header as a comment."""
+    if header[0] == "#" and len(header) == width + 1:
+        return header[1:]
+    return [header[0].removeprefix("# "), *header[1:]]
+
+
+def _checked(names: Row) -> Row:
+    refuse_twins(name or str(number) for number, name in enumerate(names, 1))
+    return names

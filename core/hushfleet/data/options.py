@@ -1,0 +1,50 @@
+"""What a user can tell the reader, where a file does not say it."""
+
+import zoneinfo
+from typing import Annotated, Literal
+
+import msgspec
+
+from hushfleet.errors import InputError
+
+Mark = Literal[".", ","]
+TimeUnit = Literal["s", "ms", "us", "ns", "excel"]
+
+
+class ReadOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """None means that the file must show it. Each field is a TOML key and a command-line flag."""
+
+    missing: tuple[str | float, ...] = ()  # beside the usual ones, such as -200
+    decimal: Mark | None = None
+    separator: Literal[",", ";", "\t", "|", " "] | None = None
+    header: bool | None = None
+    skip: Annotated[int, msgspec.Meta(ge=0, le=10_000)] | None = None  # lines above the table
+    columns: tuple[str, ...] = ()  # the names, where there is no header
+    sheet: str | None = None
+    time: str | tuple[str, ...] | None = None  # a column, a date and a time column, or [] for none
+    time_unit: TimeUnit | None = None  # of a time column that holds numbers
+    time_zone: str = "UTC"  # of timestamps that name none
+    day_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.time, tuple) and len(self.time) > 2:
+            raise InputError("time names more than a date column and a time column")
+        if self.time_zone != "UTC":
+            try:
+                zoneinfo.ZoneInfo(self.time_zone)
+            except (KeyError, ValueError, OSError):
+                raise InputError(
+                    f"there is no time zone {self.time_zone!r}", "Use a name like Europe/London."
+                ) from None
+
+
+DEFAULTS = ReadOptions()
+
+
+class Ambiguous(InputError):
+    """The input can be read in two ways. More of it, or a setting, would tell which."""
+
+
+def setting(name: str, *choices: str) -> str:
+    """A hint that names a setting both ways."""
+    return f"Set {name} (--{name.replace('_', '-')}) to {' or '.join(choices)}."
