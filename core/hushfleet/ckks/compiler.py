@@ -1,6 +1,9 @@
 """`compile`: from a torch module to a plan that has been checked under real encryption."""
 
+import functools
 import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -9,20 +12,96 @@ from numpy.typing import ArrayLike
 from torch import fx, nn
 
 from hushfleet.arrays import Floats
-from hushfleet.ckks import circuit, packing, planner, precision, trace
-from hushfleet.ckks.design import Problem, required_capacity
+from hushfleet.ckks import circuit, packing, planner, precision, trace, trial
+from hushfleet.ckks.design import Design, Moduli, Problem, required_capacity
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.runner import Runner
-from hushfleet.ckks.secret import SecretKey
 from hushfleet.errors import CompileError, InputError
 
 MAX_BATCH = 2**20
 # Shares of max_error. Noise takes the rest.
 _ROUNDING_SHARE, _APPROXIMATION_SHARE = 1 / 8, 1 / 2
 # Noise differs from key to key, so the trial must stay within this much of its share.
-_TRIAL_SHARE = 0.6
-_TRIAL_REQUESTS = 3
+TRIAL_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Solution:
+    problem: Problem
+    moduli: Moduli
+    plan: Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A traced module, and what was asked of it. `compile` and the tuner both start from one."""
+
+    graph: fx.GraphModule
+    samples: Floats
+    limits: tuple[float, float]
+    batch: int
+    max_error: float
+    security: int
+    headroom_bits: float
+    traced: trace.Traced
+    allowance: float  # the error that is left for noise
+    summing_bits: float = 0  # more headroom, in range alone, for adding replies together
+
+    @property
+    def target(self) -> float:
+        """Larger outputs come from larger gains, so headroom in range needs some in precision."""
+        return float(self.allowance / 2 ** (self.headroom_bits / 2))
+
+    @functools.cached_property
+    def packer(self) -> planner.Packer:
+        return planner.Packer(self.traced.circuit)
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return self._problem(self.target)
+
+    @functools.cached_property
+    def solution(self) -> Solution:
+        """The planner's choice, made more precise until it passes a trial."""
+        problem, target = self.problem, self.target
+        for _ in range(4):
+            design, moduli = planner.best_design(problem, self.packer)
+            plan = self.plan(problem, design)
+            error = trial.run(plan, problem.circuit, self.samples).error
+            if (excess := error / (TRIAL_SHARE * self.allowance)) <= 1:
+                return Solution(problem, moduli, plan)
+            target /= 2 * excess
+            problem = self._problem(target)
+        raise CompileError(
+            f"no parameters held max_error={self.max_error:g} in trials", "Raise it."
+        )
+
+    def plan(self, problem: Problem, design: Design) -> Plan:
+        bound = problem.needs.output_bound
+        return Plan(design.contract, design.stages, self._saved, self.max_error, bound)
+
+    def refitted(self, share: float) -> Self:
+        """The same, with this share of max_error for the polynomials that stand for activations."""
+        traced, allowance = _circuit(self.graph, self.samples, self.limits, self.max_error, share)
+        return replace(self, traced=traced, allowance=allowance)
+
+    @functools.cached_property
+    def _saved(self) -> bytes:
+        return circuit.to_bytes(self.traced.circuit)
+
+    def _problem(self, target: float) -> Problem:
+        traced = self.traced
+        return Problem(
+            traced.circuit,
+            precision.analyse(traced.circuit, traced.bounds, self.samples, target),
+            self.samples.shape[1:],
+            traced.output_shape,
+            self.limits,
+            self.batch,
+            2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * self.max_error)),
+            self.security,
+            self.headroom_bits + self.summing_bits,
+        )
 
 
 def compile(
@@ -44,6 +123,20 @@ def compile(
     security: 128, 192 or 256 bits.
     headroom_bits: spare range and precision, so that retrained weights fit the same keys.
     """
+    task = prepare(module, samples, batch, max_error, input_range, security, headroom_bits)
+    return task.solution.plan
+
+
+def prepare(
+    module: nn.Module,
+    samples: ArrayLike,
+    batch: int,
+    max_error: float,
+    input_range: tuple[float, float] | None,
+    security: int,
+    headroom_bits: float,
+) -> Task:
+    """Check the arguments of `compile`, and trace the module."""
     if not isinstance(batch, int | np.integer) or not 1 <= batch <= MAX_BATCH:
         raise InputError(f"batch must be a whole number from 1 to {MAX_BATCH:,}, not {batch!r}")
     if not 1e-9 <= max_error < math.inf:
@@ -52,39 +145,17 @@ def compile(
         raise InputError(f"security must be 128, 192 or 256, not {security!r}")
     if not 0 <= headroom_bits <= 32:
         raise InputError(f"headroom_bits must be from 0 to 32, not {headroom_bits!r}")
-    x = _as_samples(samples)
-    limits = _limits(x, input_range)
-    traced, allowance = _circuit(trace.graph_of(module), x, limits, max_error)
-    step = 2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * max_error))
-    saved = circuit.to_bytes(traced.circuit)
-
-    # Larger outputs come from larger gains, so headroom in range needs some in precision too.
-    target = allowance / 2 ** (headroom_bits / 2)
-    for _ in range(4):
-        needs = precision.analyse(traced.circuit, traced.bounds, x, target)
-        problem = Problem(
-            traced.circuit,
-            needs,
-            x.shape[1:],
-            traced.output_shape,
-            limits,
-            int(batch),
-            step,
-            security,
-            headroom_bits,
-        )
-        design = planner.best_design(problem)
-        plan = Plan(design.contract, design.stages, saved, float(max_error), needs.output_bound)
-        excess = _trial(plan, traced.circuit, x) / (_TRIAL_SHARE * allowance)
-        if excess <= 1:
-            return plan
-        target /= 2 * excess
-    raise CompileError(f"no parameters held max_error={max_error:g} in trials", "Raise it.")
+    x = as_samples(samples)
+    limits, graph = _limits(x, input_range), trace.graph_of(module)
+    traced, allowance = _circuit(graph, x, limits, max_error)
+    return Task(
+        graph, x, limits, int(batch), float(max_error), security, headroom_bits, traced, allowance
+    )
 
 
 def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     """Put retrained weights in a plan. The result runs on the same keys and stored requests."""
-    contract, x = plan.contract, _as_samples(samples)
+    contract, x = plan.contract, as_samples(samples)
     hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
     if x.shape[1:] != contract.request.shape:
         raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
@@ -110,12 +181,12 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
             hint,
         )
     retrained = msgspec.structs.replace(plan, circuit=circuit.to_bytes(nodes), output_bound=bound)
-    if _trial(retrained, nodes, x) > _TRIAL_SHARE * allowance:
+    if trial.run(retrained, nodes, x).error > TRIAL_SHARE * allowance:
         raise CompileError(f"the new weights amplify noise past {plan.max_error:g}", hint)
     return retrained
 
 
-def _as_samples(samples: ArrayLike) -> Floats:
+def as_samples(samples: ArrayLike) -> Floats:
     try:
         x = np.asarray(samples.detach() if isinstance(samples, torch.Tensor) else samples, float)
     except (TypeError, ValueError):
@@ -139,10 +210,14 @@ def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]
 
 
 def _circuit(
-    graph: fx.GraphModule, x: Floats, limits: tuple[float, float], max_error: float
+    graph: fx.GraphModule,
+    x: Floats,
+    limits: tuple[float, float],
+    max_error: float,
+    share: float = _APPROXIMATION_SHARE,
 ) -> tuple[trace.Traced, float]:
     """The circuit with the loosest polynomials that serve, and the error left for noise."""
-    tolerance = 2 * max_error
+    tolerance = 4 * share * max_error
     while True:
         traced = trace.trace(graph, x.shape[1:], limits, tolerance)
         if not all(np.isfinite(bound).all() for bound in traced.bounds):
@@ -159,7 +234,7 @@ def _circuit(
                 "Each output must depend on its own sample alone, with no batch statistics.",
             )
         # Unseen inputs may fall on a worse part of the polynomial than any sample did.
-        if 1.5 * error <= _APPROXIMATION_SHARE * max_error:
+        if 1.5 * error <= share * max_error:
             return traced, max_error * (1 - _ROUNDING_SHARE) - 1.5 * error
         tolerance /= 2
 
@@ -168,23 +243,6 @@ def _circuit(
 def _gap(graph: fx.GraphModule, nodes: circuit.Circuit, x: Floats) -> float:
     expected = graph(torch.tensor(x)).reshape(len(x), -1).numpy()
     return float(np.abs(circuit.evaluate(nodes, x)[-1].T - expected).max())
-
-
-def _trial(plan: Plan, nodes: circuit.Circuit, x: Floats) -> float:
-    """The largest error that real encryption adds on the hardest samples, before rounding."""
-    rows = min(plan.contract.batch, plan.contract.lanes)
-    hard = precision.hardest(nodes, x, rows * _TRIAL_REQUESTS)
-    replace = msgspec.structs.replace
-    unrounded = replace(plan.contract.reply, step=plan.contract.reply.step / 1024)
-    plan = replace(plan, contract=replace(plan.contract, reply=unrounded))
-    key = SecretKey.generate(plan)
-    runner = Runner(plan, key.evaluation_keys())
-
-    def error(chunk: Floats) -> float:
-        y = key.decrypt(runner.run(key.encrypt(chunk))).reshape(len(chunk), -1)
-        return float(np.abs(y - circuit.evaluate(nodes, chunk)[-1].T).max())
-
-    return max(map(error, _chunks(hard, rows)))
 
 
 def _chunks(x: Floats, size: int) -> list[Floats]:

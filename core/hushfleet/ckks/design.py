@@ -2,10 +2,12 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from hushfleet.ckks import costs, noise, packing, wire
+from hushfleet.ckks import costs, noise, packing, torus, wire
 from hushfleet.ckks.circuit import Affine, Circuit, Product, sources
+from hushfleet.ckks.costs import Costs
 from hushfleet.ckks.layers import digit_bits
 from hushfleet.ckks.layout import Spread
 from hushfleet.ckks.packing import Work
@@ -35,6 +37,7 @@ class Problem:
     step: float
     security: int
     headroom_bits: float
+    costs: Mapping[int, Costs] = field(default_factory=lambda: costs.NOMINAL)  # by degree
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,11 @@ class Packing:
 
     def least_cost(self, problem: Problem, degree: int) -> float:
         """A floor under the cost of any design: the fewest primes that its depth could leave."""
-        depths = depths_of(problem.circuit)
+        depths, cost = depths_of(problem.circuit), problem.costs[degree]
         levels = {index: max(1, depths[-1] - depths[index]) for index in self.routes}
         ms = sum(
-            work.rotations * costs.key_switch(degree, levels[index])
-            + work.products * costs.plain_product(degree, levels[index], 2) * (self.positions > 1)
+            work.rotations * cost.key_switch(costs.transforms(levels[index]))
+            + work.products * cost.plain_product(2 * levels[index]) * (self.positions > 1)
             for index, (_, work) in self.routes.items()
         )
         request = self.request.ciphertexts(self.positions) * depths[-1]
@@ -72,13 +75,26 @@ class Moduli:
     degree: int
     prime_bits: int  # the most for one prime
     special_bits: int
-    first_rescale: int  # shallower layers leave their scale to grow, which can save a prime
+    # From depth 1: the bits that rescaling leaves in the scale, which its primes then do without.
+    # Infinity skips the rescaling, which can save a prime. Past the end of these, it leaves none.
+    trims: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The primes and scales that the choices lead to."""
+
+    degree: int
+    drops: dict[int, list[int]]  # primes, by the depth that drops them. The deepest never are.
+    special: int | None
+    scales: list[float]  # for each node
 
 
 @dataclass(frozen=True)
 class Design:
     contract: Contract
     stages: tuple[Stage, ...]
+    memory_bytes: int  # of weights, keys and ciphertexts, while a request runs
 
     @functools.cached_property
     def cost(self) -> float:
@@ -100,22 +116,26 @@ class Infeasible(Exception):
 
 def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
     """Work out the primes, scales and costs that follow from the choices."""
-    circuit, degree = problem.circuit, moduli.degree
-    parts = parts_of(circuit, packed)
-    relinearizes = needs_relinearizing(circuit, parts)
-    keyed = relinearizes or bool(packed.key_steps)
-    chain = _Chain(moduli, keyed, MAX_MODULUS_BITS[problem.security][degree])
-    depths = depths_of(circuit)
-    scales = _scales(problem, packed, moduli, parts, depths, chain)
-
-    last = len(circuit) - 1
+    circuit, last = problem.circuit, len(problem.circuit) - 1
+    parts, depths = parts_of(circuit, packed), depths_of(circuit)
+    keyed = needs_relinearizing(circuit, parts) or bool(packed.key_steps)
+    primes = _Primes(moduli, keyed, MAX_MODULUS_BITS[problem.security][moduli.degree])
+    scales = _scales(problem, packed, moduli, parts, depths, primes)
     capacity = required_capacity(circuit, problem.needs.output_bound)
     room = REPLY_ROOM * capacity * 2**problem.headroom_bits
-    base = chain.take(depths[last], math.log2(scales[last] * room), last)
+    primes.take(depths[last], math.log2(scales[last] * room), last)
+    return assemble(problem, packed, Chain(moduli.degree, primes.drops, primes.special, scales))
+
+
+def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:
+    """The contract, and each node's level and cost, once the primes and scales are settled."""
+    circuit, degree, scales, needs = problem.circuit, chain.degree, chain.scales, problem.needs
+    parts, depths, last = parts_of(circuit, packed), depths_of(circuit), len(circuit) - 1
     primes = tuple(q for depth in sorted(chain.drops, reverse=True) for q in chain.drops[depth])
+    base = math.prod(chain.drops[depths[last]])
 
     lanes, sheets = degree // 2 // packed.positions, packed.routes[last][0].sheets
-    steps = base / scales[last] / problem.needs.tolerance[last] * parts[last] ** 0.5
+    steps = base / scales[last] / needs.tolerance[last] * parts[last] ** 0.5
     roundings = (noise.rounding(degree, part, sheets.block * lanes) for part in range(parts[last]))
     bits = tuple(min(math.ceil(math.log2(steps * r)), base.bit_length() - 1) for r in roundings)
     level = len(chain.drops[depths[last]])
@@ -126,18 +146,19 @@ def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
         Request(problem.input_shape, *problem.input_range, packed.request, scales[0]),
         Reply(problem.output_shape, sheets, scales[last], level, bits, problem.step),
         tuple(step * lanes for step in packed.key_steps),
-        relinearizes,
+        needs_relinearizing(circuit, parts),
     )
 
-    stages, memory = [], 0
+    keys = len(contract.rotations) + contract.relinearizes
+    stages, memory = [], 8 * degree * keys * 2 * len(primes) * (len(primes) + 1)
     for index, node in enumerate(circuit):
         left = sum(len(qs) for depth, qs in chain.drops.items() if depth > depths[index])
         drops = len(chain.drops.get(depths[index], ())) if isinstance(node, Affine) else 0
         level, drops = (drops, 0) if index == last else (left + drops, drops)
-        ms, polynomials = _expense(circuit, index, packed, contract, level, drops, parts, scales)
+        ms, polynomials = _expense(problem, index, packed, contract, level, drops, parts, scales)
         memory += 8 * degree * level * polynomials
         route = packed.routes[index][0] if isinstance(node, Affine) else None
-        precision = -math.log2(problem.needs.tolerance[index])
+        precision = -math.log2(max(needs.tolerance[index], needs.weight_tolerance[index]))
         ms *= wire.groups(contract, problem.batch)
         stages.append(
             Stage(
@@ -148,13 +169,13 @@ def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
                 parts[index],
                 route,
                 precision,
-                problem.needs.magnitude[index],
+                needs.magnitude[index],
                 ms,
             )
         )
     if memory > MAX_MEMORY_BYTES:
         raise Infeasible(None)
-    return Design(contract, tuple(stages))
+    return Design(contract, tuple(stages), memory)
 
 
 def required_capacity(circuit: Circuit, output_bound: float) -> float:
@@ -164,8 +185,8 @@ def required_capacity(circuit: Circuit, output_bound: float) -> float:
     return max(output_bound, 8 / REPLY_ROOM * float(abs(last.bias).max()))
 
 
-class _Chain:
-    """The primes taken so far, by the depth that drops them. The deepest are never dropped."""
+class _Primes:
+    """The primes taken so far, by the depth that drops them."""
 
     def __init__(self, moduli: Moduli, keyed: bool, limit_bits: int) -> None:
         self.moduli, self.limit_bits = moduli, limit_bits
@@ -224,7 +245,7 @@ def _scales(
     moduli: Moduli,
     parts: list[int],
     depths: list[int],
-    chain: _Chain,
+    primes: _Primes,
 ) -> list[float]:
     """Give each node the least scale that keeps its noise within tolerance, depth by depth."""
     circuit, needs, degree = problem.circuit, problem.needs, moduli.degree
@@ -250,10 +271,11 @@ def _scales(
             scales[s] * max(1, rounding * needs.magnitude[s] * (max(count, 1) * blocks) ** 0.5)
             for s, count in work.diagonals.items()
         )
+        tolerance = needs.weight_tolerance[index]
         if index == last and route.sheets.has_spare_places and packed.positions > 1:
-            weights *= DROWNING
+            weights *= max(1, DROWNING * tolerance / needs.tolerance[index])
         rotations = switch * (blocks * (len(route.giants) - 1 + bool(route.folds))) ** 0.5
-        needed = math.hypot(weights, rotations) / needs.tolerance[index]
+        needed = math.hypot(weights, rotations) / tolerance
         return max(needed / (blocks if index == last else 1), 2.0**MIN_PRIME_BITS)
 
     scales = [1.0] * len(circuit)
@@ -264,9 +286,10 @@ def _scales(
         before = {index: before_rescale(index) for index in here if index in packed.routes}
         after = {index: max(floor[index], rescaling / needs.tolerance[index]) for index in before}
         excess = max((before[index] / after[index] for index in before), default=1)
+        excess /= 2 ** (moduli.trims[depth - 1] if 0 < depth <= len(moduli.trims) else 0)
         divisor = 1
-        if moduli.first_rescale <= depth < depths[last] and excess > 2 ** (MIN_PRIME_BITS - 4):
-            divisor = chain.take(depth, math.log2(excess) - 1, here[0])
+        if 0 < depth < depths[last] and excess > 2 ** (MIN_PRIME_BITS - 4):
+            divisor = primes.take(depth, math.log2(excess) - 1, here[0])
         for index in here:
             node = circuit[index]
             if isinstance(node, Product):
@@ -274,12 +297,12 @@ def _scales(
             else:
                 least = after[index] if divisor > 1 else floor[index]
                 scales[index] = max(before[index] / divisor, least)
-            chain.check(math.log2(scales[index]), index)
+            primes.check(math.log2(scales[index]), index)
     return scales
 
 
 def _expense(
-    circuit: Circuit,
+    problem: Problem,
     index: int,
     packed: Packing,
     contract: Contract,
@@ -289,31 +312,34 @@ def _expense(
     scales: list[float],
 ) -> tuple[float, int]:
     """A node's time for one group of lanes, and the polynomials that it keeps in memory."""
-    node, degree, primes = circuit[index], contract.parameters.degree, contract.parameters.primes
+    node, primes = problem.circuit[index], contract.parameters.primes
+    cost = problem.costs[contract.parameters.degree]
+    key_switch = cost.key_switch(costs.transforms(level))
     count = -(-node.layout.extent // packed.positions)
     if isinstance(node, Product):
-        relinearize = costs.key_switch(degree, level) if parts[index] == 2 else 0
-        return count * (costs.product(degree, level) + relinearize), 3 * count
+        return count * (cost.product(level) + key_switch * (parts[index] == 2)), 3 * count
     if not isinstance(node, Affine):
         count = packed.request.ciphertexts(packed.positions)
-        return count * costs.unpack(degree, level), 2 * count
+        return count * cost.unpack(level), 2 * count
 
     route, work = packed.routes[index]
     count, plaintexts = route.sheets.ciphertexts, 0
     if packed.positions > 1:
-        ms = work.products * costs.plain_product(degree, level, parts[index])
+        ms = work.products * cost.plain_product(level * parts[index])
         plaintexts = work.products
     else:
         inputs = sum(matrix.shape[1] for matrix in node.terms.values())
-        prime_bits = max(primes[:level]).bit_length()
-        if digit_bits(prime_bits, inputs) < 4:
+        if digit_bits(max(primes[:level]).bit_length(), inputs) < 4:
             raise Infeasible(0)
         scale = scales[index] * math.prod(primes[level - drops : level])
         weight_bits = math.log2(scale / min(scales[s] for s in node.terms)) - 4
-        digits = max(1, math.ceil(min(weight_bits, prime_bits) / digit_bits(prime_bits, inputs)))
-        ms = digits * costs.matrix_product(degree, level, parts[index], inputs, count)
-    ms += work.rotations * costs.key_switch(degree, level)
-    ms += count * drops * costs.rescale(degree, level)
-    if index == len(circuit) - 1:
-        ms += count * costs.reply(degree, level, parts[index])
+        sizes = (q.bit_length() for q in primes[:level])
+        digits = sum(max(1, math.ceil(min(weight_bits, b) / digit_bits(b, inputs))) for b in sizes)
+        each = cost.matrix_product(inputs * count) + cost.matrix_reduce(count)
+        ms = parts[index] * (level * cost.matrix_read(inputs) + digits * each)
+    ms += work.rotations * key_switch
+    ms += count * sum(cost.rescale(level - dropped) for dropped in range(drops))
+    if index == len(problem.circuit) - 1:
+        long = (bits > torus.WORD_BITS for bits in contract.reply.bits)
+        ms += count * sum((cost.long_reply if part else cost.reply)(level) for part in long)
     return ms, plaintexts + count * (1 + parts[index] * len(route.giants))

@@ -63,10 +63,10 @@ def entries(matrix: Matrix, spread: Spread, sheets: Sheets, positions: int) -> E
     )
 
 
-def route(
+def routes(
     circuit: Circuit, index: int, request: Spread, sheets: Sheets, positions: int
-) -> tuple[Route, Work]:
-    """Split the node's diagonals into baby and giant steps, with as few rotations as can be."""
+) -> list[tuple[Route, Work]]:
+    """Each way to split the node's diagonals into baby and giant steps, from no baby steps up."""
     node = circuit[index]
     assert isinstance(node, Affine)
     spreads = {s: spread_of(circuit, s, request, sheets.block) for s in node.terms}
@@ -79,7 +79,7 @@ def route(
         e = entries(matrix, spreads[s], sheets, positions)
         diagonals[s] = np.flatnonzero(np.bincount(e.diagonal))
         pair = e.target * spreads[s].ciphertexts(positions) + e.source
-        products[s] = len(np.unique(pair * sheets.block + e.diagonal))
+        products[s] = len(_distinct(pair * sheets.block + e.diagonal))
 
     def split(stride: int) -> tuple[Route, Work]:
         babies = {s: _steps(d % stride) for s, d in diagonals.items()}
@@ -91,8 +91,7 @@ def route(
         work = Work(rotations, sum(products.values()), each)
         return Route(sheets, span, stride, babies, giants, folds), work
 
-    strides = (1 << k for k in range(_log(sheets.block) + 1))
-    return min(map(split, strides), key=lambda option: option[1].rotations)
+    return [split(1 << k) for k in range(_log(sheets.block) + 1)]
 
 
 def fits(route: Route, circuit: Circuit, index: int, request: Spread, positions: int) -> bool:
@@ -121,7 +120,13 @@ def key_steps(route: Route) -> set[int]:
 
 
 def _steps(values: Ints) -> tuple[int, ...]:
-    return tuple(np.union1d(values, [0]).tolist())
+    return tuple(_distinct(np.append(values, 0)).tolist())
+
+
+def _distinct(values: Ints) -> Ints:
+    """Sorting is several times as fast as the hashing in `np.unique`."""
+    ordered = np.sort(values)
+    return ordered.compress(np.diff(ordered, prepend=-1) != 0)
 
 
 def _log(power: int) -> int:

@@ -9,6 +9,7 @@ import msgspec
 from hushfleet import files
 from hushfleet.ckks.layout import Sheets, Spread
 from hushfleet.ckks.parameters import Parameters
+from hushfleet.errors import InputError
 from hushfleet.formats import Document
 
 # A factor of two for the sign, and root two because a reply holds differences of coefficients.
@@ -91,6 +92,14 @@ class Plan(Document, frozen=True):
     circuit: bytes
     max_error: float
     output_bound: float  # no input in range can produce more
+
+    def __post_init__(self) -> None:
+        """Like insecure `Parameters`, a plan that could overflow cannot be made or loaded."""
+        if not self.output_bound < self.contract.capacity:
+            raise InputError(
+                f"the plan could overflow: its outputs may reach {self.output_bound:.3g}, and it "
+                f"has room for {self.contract.capacity:.3g}"
+            )
 
     @property
     def headroom_bits(self) -> float:

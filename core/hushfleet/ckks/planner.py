@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from hushfleet.ckks import packing
 from hushfleet.ckks.circuit import Affine, Circuit, sources
@@ -23,19 +25,51 @@ from hushfleet.ckks.parameters import (
     MAX_PRIME_BITS,
     MIN_PRIME_BITS,
 )
+from hushfleet.ckks.plan import Route
 from hushfleet.errors import CompileError
 
+T = TypeVar("T")
 
-def best_design(problem: Problem) -> Design:
+
+class Packer:
+    """Makes one circuit's packings. Routes are slow to find, and packings share most of theirs."""
+
+    def __init__(self, circuit: Circuit) -> None:
+        self._circuit = circuit
+        self._routes = functools.cache(self._find)
+
+    def pack(
+        self, positions: int, request: Spread, reply: Sheets, splits: Sequence[float] = ()
+    ) -> Packing:
+        """splits: for each node, doublings of the stride that takes the fewest rotations."""
+        circuit, routes = self._circuit, {}
+        for index, node in enumerate(circuit):
+            if isinstance(node, Affine):
+                spread = request if 0 in node.terms else Spread(request.layout, 1, 1)
+                plain = Sheets(node.layout, min(node.layout.width, positions), 1)
+                sheets = reply if node is circuit[-1] else plain
+                options, fewest = self._routes(index, spread, sheets, positions)
+                wanted = fewest + (splits[index] if splits else 0)
+                routes[index] = options[int(min(max(wanted, 0), len(options) - 1))]
+        return Packing(positions, request, routes)
+
+    def _find(
+        self, index: int, request: Spread, sheets: Sheets, positions: int
+    ) -> tuple[list[tuple[Route, packing.Work]], int]:
+        options = packing.routes(self._circuit, index, request, sheets, positions)
+        return options, min(range(len(options)), key=lambda k: options[k][1].rotations)
+
+
+def best_design(problem: Problem, packer: Packer) -> tuple[Design, Moduli]:
     """Branch and bound: try packings from the most promising, while one could still win."""
-    best: Design | None = None
+    best: tuple[Design, Moduli] | None = None
     failures: set[int | None] = set()
     for degree, limit in MAX_MODULUS_BITS[problem.security].items():
         # A larger ring at least doubles the cost of each operation, so look only one size further.
         settled = best is not None
-        options = sorted(packings(problem, degree), key=lambda p: p.least_cost(problem, degree))
-        for packed in options:
-            if best and packed.least_cost(problem, degree) > best.cost:
+        options = packings(problem, packer, degree)
+        for packed in sorted(options, key=lambda p: p.least_cost(problem, degree)):
+            if best and packed.least_cost(problem, degree) > best[0].cost:
                 break
             for moduli in _moduli(problem, packed, degree, limit):
                 try:
@@ -43,7 +77,7 @@ def best_design(problem: Problem) -> Design:
                 except Infeasible as failure:
                     failures.add(failure.node)
                 else:
-                    best = found if not best or found.cost < best.cost else best
+                    best = (found, moduli) if not best or found.cost < best[0].cost else best
         if settled:
             break
     if best:
@@ -61,50 +95,56 @@ def best_design(problem: Problem) -> Design:
     )
 
 
-def packings(problem: Problem, degree: int) -> Iterator[Packing]:
-    circuit = problem.circuit
-    route = functools.cache(functools.partial(packing.route, circuit))
-    for positions, request, last in _arrangements(problem, degree):
-        plain = Spread(request.layout, 1, 1)
-        routes = {
-            index: route(
-                index, request if 0 in sources(circuit[index]) else plain, sheets, positions
-            )
-            for index, sheets in _sheets(circuit, positions, last).items()
-        }
-        yield Packing(positions, request, routes)
+def packings(problem: Problem, packer: Packer, degree: int) -> Iterator[Packing]:
+    """The options that most often win. The tuner tries the rest."""
+    for positions in _some(position_options(problem, degree), 0, 1, 2):
+        requests = _some(request_options(problem.circuit, positions), 0, 1, 2, 3, 4)
+        replies = _some(reply_options(problem.circuit, positions), 0, 2)
+        for request, reply in itertools.product(requests, replies):
+            if is_compact(positions, request, reply):
+                yield packer.pack(positions, request, reply)
 
 
-def _arrangements(problem: Problem, degree: int) -> Iterator[tuple[int, Spread, Sheets]]:
-    """The lanes, the repetition in a request, and the sheets of a reply that are worth trying."""
-    circuit, slots = problem.circuit, degree // 2
-    first, last = circuit[0].layout, circuit[-1]
-    readers = [node for node in circuit if 0 in sources(node)]
-    lanes = min(ceil_power(problem.batch), slots)
-    for positions in sorted({min(slots, slots // lanes << k) for k in range(3)} | {1}):
-        requests = [Spread(first, 1, 1)]
-        if len(readers) == 1 and isinstance(readers[0], Affine) and readers[0] is not last:
-            block = min(readers[0].layout.width, positions)
-            fills_one = max(1, first.width * block // positions)
-            runs = {max(1, fills_one >> k) for k in range(4)} | {1}
-            requests += [Spread(first, run, block) for run in runs if run < min(block, first.width)]
-        span = min(positions, max(circuit[s].layout.width for s in sources(last)))
-        stack = positions // span
-        fullest = min(span, max(1, last.layout.width // stack))
-        for request, block in itertools.product(requests, {fullest, max(1, fullest // 4), 1}):
-            sheets = Sheets(last.layout, block, stack)
-            if positions == 1 or max(request.ciphertexts(positions), sheets.ciphertexts) <= 64 * (
-                -(-max(first.width, last.layout.width) // positions)
-            ):
-                yield positions, request, sheets
+def position_options(problem: Problem, degree: int) -> list[int]:
+    """From a lane for every row, through several groups of fewer lanes, to a value a ciphertext."""
+    slots = degree // 2
+    fewest = slots // min(ceil_power(problem.batch), slots)
+    return [*dict.fromkeys([*(min(slots, fewest << k) for k in range(5)), 1])]
 
 
-def _sheets(circuit: Circuit, positions: int, last: Sheets) -> dict[int, Sheets]:
-    return {
-        index: Sheets(node.layout, min(node.layout.width, positions), 1)
-        for index, node in enumerate(circuit)
-        if isinstance(node, Affine)
-    } | {len(circuit) - 1: last}
+def request_options(circuit: Circuit, positions: int) -> list[Spread]:
+    """No repetition, then what fills one ciphertext, and then more and more of it."""
+    first, readers = circuit[0].layout, [node for node in circuit if 0 in sources(node)]
+    options = [Spread(first, 1, 1)]
+    if len(readers) == 1 and isinstance(readers[0], Affine) and readers[0] is not circuit[-1]:
+        block = min(readers[0].layout.width, positions)
+        runs = _halvings(first.width * block // positions)
+        options += [Spread(first, run, block) for run in runs if run < min(block, first.width)]
+    return options
+
+
+def reply_options(circuit: Circuit, positions: int) -> list[Sheets]:
+    """From the fewest ciphertexts to the fewest rotations."""
+    last = circuit[-1]
+    span = min(positions, max(circuit[s].layout.width for s in sources(last)))
+    stack = positions // span
+    blocks = _halvings(min(span, last.layout.width // stack))
+    return [Sheets(last.layout, block, stack) for block in blocks]
+
+
+def is_compact(positions: int, request: Spread, reply: Sheets) -> bool:
+    """Whether the messages are within reason, for the values that they carry."""
+    needed = -(-max(request.layout.width, reply.layout.width) // positions)
+    return positions == 1 or max(request.ciphertexts(positions), reply.ciphertexts) <= 64 * needed
+
+
+def _halvings(power: int) -> list[int]:
+    return [power >> k for k in range(power.bit_length())] or [1]
+
+
+def _some(options: list[T], *indices: int) -> list[T]:
+    """The options at these indices, and the last."""
+    return [option for k, option in enumerate(options) if k in indices or option is options[-1]]
 
 
 def _moduli(problem: Problem, packed: Packing, degree: int, limit: int) -> Iterator[Moduli]:
@@ -112,5 +152,5 @@ def _moduli(problem: Problem, packed: Packing, degree: int, limit: int) -> Itera
         problem.circuit, parts_of(problem.circuit, packed)
     )
     specials = range(min(MAX_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)[: None if keyed else 1]
-    for prime, special, first in itertools.product((60, 50, 42, 35, 28), specials, (1, 2, 3)):
-        yield Moduli(degree, prime, special, first)
+    for prime, special, skipped in itertools.product((60, 50, 42, 35, 28), specials, (0, 1, 2)):
+        yield Moduli(degree, prime, special, (math.inf,) * skipped)

@@ -17,6 +17,7 @@ CERTAINTY = 16.0
 @dataclass(frozen=True)
 class Needs:
     tolerance: list[float]  # for each node, the standard deviation that one source of noise may add
+    weight_tolerance: list[float]  # the same, for an affine node's sum before it is rescaled
     magnitude: list[float]  # the root mean square of its values, on the hardest sample
     output_bound: float  # for any input in range, noise included
 
@@ -45,7 +46,8 @@ def analyse(circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: 
         while (response := _response(circuit, values, index, level, rng)) > 16 * share:
             level *= max(share / response, 2**-10)
         tolerance.append(level * share / max(response, share))
-    return Needs(tolerance, magnitude, output_bound(circuit, bounds, tolerance, magnitude))
+    bound = output_bound(circuit, bounds, tolerance, magnitude)
+    return Needs(tolerance, tolerance, magnitude, bound)
 
 
 def _response(

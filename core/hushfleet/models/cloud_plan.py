@@ -1,42 +1,87 @@
 """A network's cloud stage as a CKKS plan."""
 
+import dataclasses
+import hashlib
 from pathlib import Path
 
 import numpy as np
 
+from hushfleet import files
 from hushfleet.arrays import Floats
-from hushfleet.ckks.compiler import compile, recompile
+from hushfleet.ckks import compiler
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.plan import Plan
+from hushfleet.formats import Document
 from hushfleet.models.network import Network
+from hushfleet.models.settings import Recipe
 
-# Scores are logits, so this moves a probability by at most a quarter of a percentage point.
-MAX_SCORE_ERROR = 0.005
-HEADROOM_BITS = 2
+# Scores are logits, so this moves a probability by at most half a percentage point.
+MAX_SCORE_ERROR = 0.01
+# Retrained weights may give larger scores, and the cloud adds up a day's replies.
+HEADROOM_BITS, SUMMING_BITS = 2, 8
 # Latent values in one request: a full ciphertext at degree 8192.
 _REQUEST_VALUES = 4096
 
 
+class _Tuned(Document, frozen=True):
+    KIND = "tuned plan"
+
+    fingerprint: bytes  # of the cloud stage that it was made for
+    plan: Plan
+
+
+def tuned_path(owner_folder: Path) -> Path:
+    return owner_folder / "tuned-plan"
+
+
+def save_tuned(owner_folder: Path, network: Network, plan: Plan) -> None:
+    saved = _Tuned(_fingerprint(network), plan)
+    files.write(tuned_path(owner_folder), saved.to_bytes(), replace=True)
+
+
 def for_release(owner_folder: Path, network: Network) -> Plan:
-    return compile_stage(network)
+    """The tuned plan if it was made for these weights, and otherwise a fresh one.
+
+    Training again must not undo what the owner asked for, so a fresh plan keeps the tuned one's
+    security, error and request length.
+    """
+    if not tuned_path(owner_folder).exists():
+        return compile_stage(network)
+    tuned = _Tuned.load(tuned_path(owner_folder))
+    if tuned.fingerprint == _fingerprint(network):
+        return tuned.plan
+    contract = tuned.plan.contract
+    windows, security = contract.reply.shape[-1], contract.parameters.security
+    windows = min(windows, most_windows(network.recipe))
+    return prepare(network, windows, tuned.plan.max_error, security).solution.plan
 
 
 def recompile_stage(plan: Plan, network: Network) -> Plan:
     """The same keys and requests, with this network's cloud stage."""
-    return recompile(plan, network.cloud, latent_samples(*plan.contract.request.shape))
+    return compiler.recompile(plan, network.cloud, latent_samples(*plan.contract.request.shape))
 
 
 def compile_stage(network: Network) -> Plan:
-    recipe = network.recipe
-    width = recipe.model.latent
-    steps = max(_REQUEST_VALUES // ceil_power(width), ceil_power(2 * recipe.context + 2))
-    return compile(
-        network.cloud,
-        latent_samples(width, steps),
-        max_error=MAX_SCORE_ERROR,
-        input_range=(-1, 1),
-        headroom_bits=HEADROOM_BITS,
-    )
+    return prepare(network, usual_windows(network.recipe)).solution.plan
+
+
+def prepare(
+    network: Network, windows: int, max_error: float = MAX_SCORE_ERROR, security: int = 128
+) -> compiler.Task:
+    """The cloud stage, traced for requests of this many windows."""
+    samples = latent_samples(network.recipe.model.latent, network.recipe.context + windows)
+    task = compiler.prepare(network.cloud, samples, 1, max_error, (-1, 1), security, HEADROOM_BITS)
+    return dataclasses.replace(task, summing_bits=SUMMING_BITS)
+
+
+def usual_windows(recipe: Recipe) -> int:
+    steps = _REQUEST_VALUES // ceil_power(recipe.model.latent)
+    return max(steps, ceil_power(2 * recipe.context + 2)) - recipe.context
+
+
+def most_windows(recipe: Recipe) -> int:
+    """Twice the usual steps. Tracing takes time in the square of the length."""
+    return 2 * usual_windows(recipe) + recipe.context
 
 
 def latent_samples(width: int, steps: int) -> Floats:
@@ -49,3 +94,10 @@ def latent_samples(width: int, steps: int) -> Floats:
             for spread in (0.5, 1, 2, 8)
         ]
     )
+
+
+def _fingerprint(network: Network) -> bytes:
+    digest = hashlib.sha256(repr(network.cloud).encode())
+    for weights in network.cloud.state_dict().values():
+        digest.update(weights.numpy().tobytes())
+    return digest.digest()
