@@ -1,0 +1,152 @@
+"""Timing each CKKS operation at two levels, to fit its line. `profile.measure` runs this."""
+
+import functools
+import itertools
+import os
+import platform
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from scipy.sparse import csr_array
+from tenseal import sealapi as seal
+
+from hushfleet.ckks import bits, circuit, costs, design, planner, precision, torus, wire
+from hushfleet.ckks.costs import Costs, Line
+from hushfleet.ckks.layout import Layout, Sheets, Spread
+from hushfleet.ckks.parameters import next_prime
+from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.ring import Ciphertext, Ring
+from hushfleet.ckks.runner import Program
+from hushfleet.ckks.secret import SecretKey
+from hushfleet_optim.profile import Profile
+
+_LEVELS = {4096: (2, 4), 8192: (2, 5), 16384: (2, 7), 32768: (3, 7)}
+_PRIME_BITS = 26
+_ROUNDS = 5
+# A layer reads each of its weights once, so they come from memory and not from the cache.
+_WEIGHT_BYTES = 32 * 2**20
+_MATRIX_SHAPES = ((48, 2), (2, 48), (48, 48))  # inputs, outputs
+
+Work = Callable[[], object]
+
+
+def _costs(degree: int) -> Costs:
+    low, high = _LEVELS[degree]
+    at_low, at_high = _time(_operations(degree, low)), _time(_operations(degree, high))
+
+    def line(name: str, units: Callable[[int], int] = int) -> Line:
+        """Through both timings, unless their noise would give it a negative part."""
+        slope = (at_high[name] - at_low[name]) / (units(high) - units(low))
+        mean = at_high[name] / units(high)
+        slope = min(max(slope, mean / 2), mean)
+        return Line(max(0, at_high[name] - slope * units(high)), slope)
+
+    read, product, reduce = _matrix_lines(degree)
+    return Costs(
+        encrypt=line("encrypt"),
+        unpack=line("unpack"),
+        key_switch=line("key_switch", costs.transforms),
+        plain_product=line("plain_product", lambda level: 2 * level),
+        product=line("product"),
+        rescale=line("rescale"),
+        reply=line("reply"),
+        long_reply=line("long_reply"),
+        matrix_read=read,
+        matrix_product=product,
+        matrix_reduce=reduce,
+    )
+
+
+def _operations(degree: int, level: int) -> dict[str, tuple[Work, int]]:
+    """Each piece of work, and how many times it does its operation."""
+    plan = _dense_plan(degree, level, 1, 1)
+    key, primes = SecretKey.generate(plan), plan.contract.parameters.primes
+    body = wire.parse(wire.Kind.REQUEST, plan.contract, key.encrypt([[0.5]])).body
+    ring, rotation_keys = Ring(degree, primes), seal.GaloisKeys()
+    evaluator, element = ring.evaluator, ring.galois_element(1)
+    seal.KeyGenerator(ring.context).create_galois_keys([element], rotation_keys)
+
+    def unpack() -> Ciphertext:
+        ciphertext = ring.blank(2, level)
+        wire.unpack_fresh(body, 0, primes, ring.view(ciphertext))
+        return ciphertext
+
+    x, total, one = unpack(), unpack(), ring.encode(np.linspace(0, 1, degree // 2), 2**20, level)
+    weights = [seal.Plaintext(one) for _ in range(_WEIGHT_BYTES // (8 * degree * level))]
+    streamed = itertools.cycle(weights)
+    batch = len(weights) // _ROUNDS
+
+    def plain_products() -> None:
+        for plaintext in itertools.islice(streamed, batch):
+            term = seal.Ciphertext()
+            evaluator.multiply_plain(x, plaintext, term)
+            evaluator.add_inplace(total, term)
+
+    def reply(kept: int) -> None:
+        coefficients = seal.Ciphertext()
+        evaluator.transform_from_ntt(x, coefficients)
+        for part in ring.view(coefficients):
+            limbs = torus.to_limbs(torus.from_residues(part, primes, kept), kept)
+            for limb, width in zip(limbs, torus.limb_widths(kept), strict=True):
+                bits.pack(limb, width)
+
+    return {
+        "encrypt": (lambda: key.encrypt([[0.5]]), 1),
+        "unpack": (unpack, 1),
+        "key_switch": (
+            lambda: evaluator.apply_galois(x, element, rotation_keys, seal.Ciphertext()),
+            1,
+        ),
+        "plain_product": (plain_products, batch),
+        "product": (lambda: evaluator.square(x, seal.Ciphertext()), 1),
+        "rescale": (lambda: evaluator.rescale_to_next(x, seal.Ciphertext()), 1),
+        "reply": (functools.partial(reply, 32), 2),
+        "long_reply": (functools.partial(reply, 64), 2),
+    }
+
+
+def _matrix_lines(degree: int) -> list[Line]:
+    """A layer's time is linear in its inputs, its weights and its outputs: three shapes tell."""
+
+    def layer(inputs: int, outputs: int) -> tuple[Work, int]:
+        program = Program(_dense_plan(degree, 1, inputs, outputs))
+        values = {0: [program.ring.zero(1, 0) for _ in range(inputs)]}
+        return lambda: program.layers[1](values, lambda ciphertext, positions: ciphertext), 2
+
+    spent = _time({str(shape): layer(*shape) for shape in _MATRIX_SHAPES})
+    sizes = [(inputs, inputs * outputs, outputs) for inputs, outputs in _MATRIX_SHAPES]
+    rates = np.linalg.solve(np.array(sizes), [*spent.values()])
+    return [Line(0, max(rate, 1e-6)) for rate in rates.tolist()]
+
+
+def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
+    """One linear layer, with a ciphertext for each value."""
+    first, last = Layout.dense((inputs,)), Layout.dense((outputs,))
+    layer = circuit.Affine("", last, {0: csr_array(np.ones((outputs, inputs)))}, np.ones(outputs))
+    nodes = circuit.Input("", first), layer
+    needs = precision.Needs([1, 1], [1, 1], [1, 1], inputs + 1)
+    problem = design.Problem(nodes, needs, (inputs,), (outputs,), (-1, 1), 1, 1, 128, 0)
+    primes: list[int] = []
+    while len(primes) < level:
+        primes.append(next_prime(degree, _PRIME_BITS, primes))
+    packed = planner.Packer(nodes).pack(1, Spread(first, 1, 1), Sheets(last, 1, 1))
+    made = design.assemble(problem, packed, design.Chain(degree, {1: primes}, None, [2**8, 2**16]))
+    return Plan(made.contract, made.stages, circuit.to_bytes(nodes), 1, needs.output_bound)
+
+
+def _time(works: Mapping[str, tuple[Work, int]]) -> dict[str, float]:
+    """Median milliseconds. The works take turns, so that a busy moment spoils no one of them."""
+    spent: dict[str, list[float]] = {name: [] for name in works}
+    for _, (name, (work, count)) in itertools.product(range(_ROUNDS), works.items()):
+        began = time.process_time()
+        work()
+        spent[name].append((time.process_time() - began) / count)
+    return {name: 1e3 * statistics.median(times) for name, times in spent.items()}
+
+
+if __name__ == "__main__":
+    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    sys.stdout.buffer.write(Profile(machine, {n: _costs(n) for n in _LEVELS}).to_bytes())

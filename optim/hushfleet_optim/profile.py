@@ -1,0 +1,21 @@
+"""How fast one machine does each CKKS operation. Taking a profile needs no torch."""
+
+from hushfleet.ckks.costs import NOMINAL, Costs
+from hushfleet.formats import Document
+from hushfleet_optim import disposable
+
+
+class Profile(Document, frozen=True):
+    KIND = "profile"
+
+    machine: str
+    costs: dict[int, Costs]  # by ring degree
+
+    def __post_init__(self) -> None:
+        if self.costs.keys() != NOMINAL.keys():
+            raise ValueError("it does not cover every ring degree")
+
+
+def measure() -> Profile:
+    """Time this machine, on one core. It takes a few seconds."""
+    return Profile.from_bytes(disposable.run("hushfleet_optim.microbenchmarks"))

@@ -1,0 +1,197 @@
+"""The search space: every free choice of a design. Keys are no part of it.
+
+A point only proposes. `design` derives the primes and scales from it, and refuses any that would be
+insecure or could overflow, so the search never sees such a plan at all.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from hushfleet.ckks import planner, precision, wire
+from hushfleet.ckks.circuit import Affine
+from hushfleet.ckks.compiler import Task
+from hushfleet.ckks.costs import Costs
+from hushfleet.ckks.design import Design, Infeasible, Moduli, Problem, depths_of, design
+from hushfleet.ckks.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
+from hushfleet.ckks.plan import Plan
+from hushfleet_optim.spaces import Choice, Integer, Space
+from hushfleet_optim.tuner.goal import Figures
+
+T = TypeVar("T")
+Point = Mapping[str, Any]
+
+# Bits that a rescaling leaves in the scale, which makes its prime smaller. Infinity skips it.
+_TRIMS = (-1, 0, 1, 2, 4, 7, 12, math.inf)
+# A source of noise takes 2^share of the error, before all are scaled to the same total.
+_SHARES = (-3, -2, -1, -0.5, 0, 0.5, 1)
+_MOST_TOLERANCE = 2  # times an equal share. The bound on overflow is worked out for this.
+# Doublings of the baby steps, from the split with the fewest rotations. Baby steps add noise at a
+# low scale, so having none can save a prime.
+_SPLITS = (-math.inf, -2, -1, 0, 1, 2)
+_PACKING_OPTIONS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """One form of the model: a request length, a split point and a degree for its activations."""
+
+    task: Task
+    answers: int  # in a full request
+    split: int = 0  # layers that run on the device, before encryption
+    plain_ms: float = 0  # the time that they take
+
+
+@dataclass(frozen=True)
+class Candidate:
+    variant: Variant
+    problem: Problem
+    design: Design
+    figures: Figures
+
+    @property
+    def plan(self) -> Plan:
+        return self.variant.task.plan(self.problem, self.design)
+
+
+class Choices:
+    """Turns points into candidates, costed for one cloud and one device."""
+
+    def __init__(
+        self, variants: Sequence[Variant], cloud: Mapping[int, Costs], device: Mapping[int, Costs]
+    ) -> None:
+        self._forms = [_Form(variant, cloud) for variant in variants]
+        self._device = device
+        self._depths = range(1, max(form.depths[-1] for form in self._forms) + 1)
+        degrees = list(MAX_MODULUS_BITS[variants[0].task.security])
+        variables = {
+            "variant": Integer(0, len(variants) - 1),
+            "degree": Choice(degrees),
+            **self._packing_variables(degrees),
+            "prime_bits": Integer(MIN_PRIME_BITS + 2, MAX_PRIME_BITS),
+            "special_bits": Integer(MIN_PRIME_BITS, MAX_PRIME_BITS),
+            "noise_0": Choice(_SHARES),  # sets the input's scale
+        }
+        for depth in self._depths:
+            variables[f"split_{depth}"] = Choice(_SPLITS)
+            variables[f"weights_{depth}"] = Choice(_SHARES)  # sets the weights' scale
+            variables[f"noise_{depth}"] = Choice(_SHARES)  # the output's scale, or the reply's bits
+        variables |= {f"trim_{depth}": Choice(_TRIMS) for depth in self._depths[:-1]}
+        self.space = Space(**variables)
+
+    def candidate(self, point: Point, caution: float = 1) -> Candidate | None:
+        """The design that a point leads to, if any. `caution` divides the noise that is allowed.
+
+        A variable that the point leaves out is 0, which is what `compile` would choose.
+        """
+        form, degree = self._forms[point.get("variant", 0)], point["degree"]
+
+        def by_depth(name: str) -> list[float]:
+            return [point.get(f"{name}_{depth}", 0) for depth in range(form.depths[-1] + 1)]
+
+        problem = form.shared(by_depth("noise"), by_depth("weights"), caution)
+        positions = _pick(planner.position_options(problem, degree), point.get("positions", 0))
+        request = _pick(planner.request_options(problem.circuit, positions), point["request"])
+        reply = _pick(planner.reply_options(problem.circuit, positions), point["reply"])
+        if not planner.is_compact(positions, request, reply):
+            return None
+        splits = by_depth("split")
+        packed = form.packer.pack(positions, request, reply, [splits[d] for d in form.depths])
+        trims = tuple(by_depth("trim")[1:])
+        try:
+            found = design(
+                problem, packed, Moduli(degree, point["prime_bits"], point["special_bits"], trims)
+            )
+        except Infeasible:
+            return None
+        return self.costed(form.variant, problem, found)
+
+    def costed(self, variant: Variant, problem: Problem, found: Design) -> Candidate:
+        contract = found.contract
+        parameters, batch = contract.parameters, contract.batch
+        count = wire.groups(contract, batch) * contract.request.spread.ciphertexts(
+            contract.positions
+        )
+        encrypting = count * self._device[parameters.degree].encrypt(len(parameters.primes))
+        figures = Figures(
+            variant.answers,
+            sum(stage.estimated_ms for stage in found.stages),
+            variant.plain_ms + encrypting,
+            wire.request_size(contract, batch),
+            wire.reply_size(contract, batch),
+            wire.keys_size(contract),
+            found.memory_bytes,
+        )
+        return Candidate(variant, problem, found, figures)
+
+    def untuned(self) -> tuple[Candidate, dict[str, Any]]:
+        """`compile`'s design for the first variant, and the point that is nearest to it."""
+        form = self._forms[0]
+        solution = form.variant.task.solution
+        problem, moduli = replace(solution.problem, costs=form.problem.costs), solution.moduli
+        contract, circuit = solution.plan.contract, problem.circuit
+        positions = contract.positions
+        indices = {
+            "positions": planner.position_options(problem, moduli.degree).index(positions),
+            "request": planner.request_options(circuit, positions).index(contract.request.spread),
+            "reply": planner.reply_options(circuit, positions).index(contract.reply.sheets),
+        }
+        point = (
+            dict.fromkeys(self.space.variables, 0)
+            | {name: min(index, _PACKING_OPTIONS - 1) for name, index in indices.items()}
+            | {f"trim_{d}": trim for d, trim in zip(self._depths[:-1], moduli.trims, strict=False)}
+            | {"degree": moduli.degree}
+            | {"prime_bits": moduli.prime_bits, "special_bits": moduli.special_bits}
+        )
+        packed = form.packer.pack(positions, contract.request.spread, contract.reply.sheets)
+        return self.costed(form.variant, problem, design(problem, packed, moduli)), point
+
+    def _packing_variables(self, degrees: list[int]) -> dict[str, Integer]:
+        """Each is an index into a list of the planner's, as long as the longest such list."""
+        counts = [
+            (
+                len(options),
+                len(planner.request_options(form.problem.circuit, positions)),
+                len(planner.reply_options(form.problem.circuit, positions)),
+            )
+            for form in self._forms
+            for options in (planner.position_options(form.problem, degree) for degree in degrees)
+            for positions in options
+        ]
+        longest = (min(max(column), _PACKING_OPTIONS) for column in zip(*counts, strict=True))
+        names = ("positions", "request", "reply")
+        return {name: Integer(0, n - 1) for name, n in zip(names, longest, strict=True)}
+
+
+class _Form:
+    """What is worked out once for each variant."""
+
+    def __init__(self, variant: Variant, costs: Mapping[int, Costs]) -> None:
+        self.variant, self.packer = variant, variant.task.packer
+        self.problem = replace(variant.task.problem, costs=costs)
+        circuit, needs = self.problem.circuit, self.problem.needs
+        self.depths = depths_of(circuit)
+        self._affine = [isinstance(node, Affine) for node in circuit]
+        widest = [_MOST_TOLERANCE * tolerance for tolerance in needs.tolerance]
+        bounds = variant.task.traced.bounds
+        self._bound = precision.output_bound(circuit, bounds, widest, needs.magnitude)
+
+    def shared(self, noise: list[float], weights: list[float], caution: float) -> Problem:
+        """Share the same variance out unequally, by depth."""
+        needs = self.problem.needs
+        sources = [noise[d] for d in self.depths] + [
+            weights[d] for d, affine in zip(self.depths, self._affine, strict=True) if affine
+        ]
+        mean = math.sqrt(sum(4**share for share in sources) / len(sources))
+
+        def scaled(shares: list[float]) -> list[float]:
+            factors = [min(2**share / mean, _MOST_TOLERANCE) / caution for share in shares]
+            return [t * factors[d] for t, d in zip(needs.tolerance, self.depths, strict=True)]
+
+        shared = precision.Needs(scaled(noise), scaled(weights), needs.magnitude, self._bound)
+        return replace(self.problem, needs=shared)
+
+
+def _pick(options: Sequence[T], index: int) -> T:
+    return options[min(index, len(options) - 1)]

@@ -1,0 +1,162 @@
+"""The forms that a model may take: for any module, and for a fleet's network."""
+
+import bisect
+import copy
+import math
+import time
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from numpy.typing import ArrayLike
+from torch import nn
+
+from hushfleet.ckks import compiler
+from hushfleet.ckks.layout import ceil_power
+from hushfleet.ckks.parameters import MAX_MODULUS_BITS
+from hushfleet.errors import CompileError, InputError
+from hushfleet.models import cloud_plan
+from hushfleet.models.network import Network
+from hushfleet_optim.tuner import tuning
+from hushfleet_optim.tuner.choices import Variant
+from hushfleet_optim.tuner.goal import Breach, Goal, Unmet, round_up
+from hushfleet_optim.tuner.tuning import Effort, Tuned
+
+# Of max_error, for the polynomials. A lower degree saves depth, and a higher one leaves more of the
+# error to noise, which saves bits.
+_APPROXIMATION_SHARES = (3 / 4, 1 / 8)
+_LENGTHS = 3  # of request, to trace
+_LOOSEST_ERROR = 16
+
+# From max_error and the security level. The first variant is the untuned one.
+Offer = Callable[[float, int], Iterator[Variant]]
+
+
+def tune(
+    module: nn.Module,
+    samples: ArrayLike,
+    goal: Goal = Goal(),  # noqa: B008  (it is frozen)
+    effort: Effort = Effort(),  # noqa: B008
+    *,
+    splits: Sequence[int] = (0,),
+    batch: int = 1,
+    max_error: float = 1e-3,
+    input_range: tuple[float, float] | None = None,
+    security: int = 128,
+    headroom_bits: float = 0,
+) -> Tuned:
+    """Like `hf.compile`, but search for the plan that best meets a goal.
+
+    splits: for an `nn.Sequential`, the numbers of leading layers that may run on the device. The
+        plan then takes `module[:best.split](x)`, within the range that the samples give it.
+    """
+    x = compiler.as_samples(samples)
+    layers = len(module) if isinstance(module, nn.Sequential) else 1
+    if not splits or any(split not in range(layers) for split in splits):
+        raise InputError(
+            f"splits must be whole numbers from 0 to {layers - 1}, not {splits!r}",
+            "Only an nn.Sequential can be split, and the cloud needs at least one layer.",
+        )
+
+    def offer(max_error: float, security: int) -> Iterator[Variant]:
+        for split in dict.fromkeys(splits):
+            rest, inputs, plain_ms = _cut(module, x, split) if split else (module, x, 0)
+            limits = None if split else input_range
+            task = compiler.prepare(rest, inputs, batch, max_error, limits, security, headroom_bits)
+            yield Variant(task, task.batch, split, plain_ms * batch)
+
+    return _tune(offer, max_error, security, goal, effort)
+
+
+def tune_network(
+    network: Network,
+    goal: Goal = Goal(),  # noqa: B008
+    effort: Effort = Effort(),  # noqa: B008
+    *,
+    max_error: float = cloud_plan.MAX_SCORE_ERROR,
+    security: int = 128,
+) -> Tuned:
+    """Tune a network's cloud stage, and the number of windows in a request.
+
+    The split is no choice here: only the latent has a range that is known without anyone's data.
+    """
+
+    def offer(max_error: float, security: int) -> Iterator[Variant]:
+        for windows in _window_counts(network, goal):
+            yield Variant(cloud_plan.prepare(network, windows, max_error, security), windows)
+
+    return _tune(offer, max_error, security, goal, effort)
+
+
+def _tune(offer: Offer, max_error: float, security: int, goal: Goal, effort: Effort) -> Tuned:
+    effort.progress("Compiling the untuned plan")
+    offered = offer(max_error, security)
+    try:
+        variants = [next(offered)]
+        variants[0].task.solution  # noqa: B018  (it is cached, and raises if there is none)
+    except CompileError as error:
+        effort.progress("It does not compile. Looking for limits that it can meet")
+        raise _nearest(offer, max_error, security) or error from None
+    variants += offered
+    return tuning.run([*variants, *(v for one in variants for v in _refits(one))], goal, effort)
+
+
+def _refits(variant: Variant) -> Iterator[Variant]:
+    """The same model with its activations at other degrees."""
+    seen = {len(variant.task.traced.circuit)}
+    for share in _APPROXIMATION_SHARES if variant.task.traced.approximates else ():
+        try:
+            task = variant.task.refitted(share)
+        except CompileError:  # no polynomial is that close
+            continue
+        if (size := len(task.traced.circuit)) not in seen:
+            seen.add(size)
+            yield replace(variant, task=task)
+
+
+@torch.no_grad()
+def _cut(module: nn.Module, x: ArrayLike, split: int) -> tuple[nn.Module, ArrayLike, float]:
+    """The cloud's layers, their inputs, and the milliseconds for a row of the device's layers."""
+    assert isinstance(module, nn.Sequential)
+    head, rows = copy.deepcopy(module[:split]).cpu().double().eval(), torch.tensor(x)
+    try:
+        spent = timeit.repeat(lambda: head(rows.clone()), timer=time.thread_time, number=1)
+    except RuntimeError as error:
+        raise InputError(f"the module fails on samples of this shape: {error}") from None
+    return module[split:], head(rows).numpy(), 1e3 * min(spent) / len(rows)
+
+
+def _window_counts(network: Network, goal: Goal) -> list[int]:
+    """The untuned count, and the largest that fill in time. A full ciphertext wastes the least."""
+    context, usual = network.recipe.context, cloud_plan.usual_windows(network.recipe)
+    most, extra = usual, []
+    if goal.max_delay_s and goal.answers_per_s:
+        fitting = goal.max_delay_s * goal.answers_per_s
+        most = int(min(fitting, cloud_plan.most_windows(network.recipe)))
+        # Sending and computing take some of the delay too. One window is the quickest of all.
+        extra = [int(share * fitting) for share in (0.95, 0.8, 0.5) if share * fitting <= most]
+        extra.append(1)
+    steps = (ceil_power(most + context + 1) >> k for k in range(1, _LENGTHS + 1))
+    full = [count - context for count in steps]
+    return [windows for windows in dict.fromkeys([usual, *full, *extra]) if windows > 0]
+
+
+def _nearest(offer: Offer, max_error: float, security: int) -> Unmet | None:
+    """If a looser error would compile, the tightest that does, to a factor of two."""
+
+    def compiles(error: float, security: int) -> bool:
+        try:
+            return bool(next(offer(error, security)).task.solution)
+        except CompileError:
+            return False
+
+    doublings = math.ceil(math.log2(_LOOSEST_ERROR / max_error))
+    errors = [round_up(max_error * 2**k) for k in range(1, doublings + 1)]
+    least = bisect.bisect_left(errors, True, key=lambda error: compiles(error, security))
+    weaker = (level for level in sorted(MAX_MODULUS_BITS, reverse=True) if level < security)
+    level = next((level for level in weaker if compiles(max_error, level)), None)
+    if least < len(errors):
+        hint = f"Raise max_error, or lower security to {level} bits." if level else ""
+        return Unmet(Breach("an error", "", max_error, errors[least]), hint=hint)
+    return Unmet(Breach("security", "bits", security, level)) if level else None
