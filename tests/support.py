@@ -5,17 +5,19 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tomli_w
 
-from hushfleet import files, reader
-from hushfleet.access.bundles import DeviceBundle, ReaderBundle
+from hushfleet import files
+from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation.job import Model
 from hushfleet.models.settings import Recipe, Shape, Training
 from hushfleet.owner import members
 from hushfleet.owner.folder import Owner
+from hushfleet.reader.frames import Reader
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
 
@@ -57,36 +59,53 @@ def untrained_model():
     return Model(RECIPE, Scaling((0, 0, 0), (1, 1, 1)), export.initial_weights(RECIPE), ())
 
 
+@functools.cache
+def untrained_plan():
+    """Compiled once for all tests."""
+    from hushfleet.models import cloud_plan, export
+
+    return cloud_plan.compile_stage(export.network_from(RECIPE, untrained_model().weights))
+
+
 class Fleet(Machines):
-    def __init__(self, folder):
+    def __init__(self, folder, data=None):
         super().__init__(folder)
-        self.folder = folder
+        self.folder, self.data = folder, data or folder / "cloud-data"
         self.owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
 
     def __enter__(self):
         self.start_cloud()
         return self
 
-    def start_cloud(self):
-        bundle, data = self.folder / "cloud.bundle", self.folder / "cloud-data"
-        self.start("cloud", "cloud", "serve", "--bundle", bundle, "--data", data, "--workers", 1)
+    def start_cloud(self, *options, name="cloud"):
+        places = "--bundle", self.folder / "cloud.bundle", "--data", self.data
+        self.start(name, "cloud", "serve", *places, "--workers", 1, *options)
         self.wait(lambda: self.devices() is not None, "the cloud", 60)
 
-    def enroll(self, name, read=POLICY, signal="role:owner", **settings):
-        members.enroll(self.owner, name, read, signal, self.folder / f"{name}.bundle")
+    def log(self, name):
+        path = self.folder / f"{name}.log"
+        return path.read_text() if path.exists() else ""
+
+    def kill(self, name):
+        self._running[name].kill()
+        self.stop(name)
+
+    def enroll(self, name, read=POLICY, signal="role:owner", tags=(), **settings):
+        members.enroll(self.owner, name, read, signal, self.folder / f"{name}.bundle", tags)
         text = tomli_w.dumps({"bundle": f"{name}.bundle", **settings})
         (self.folder / f"{name}.toml").write_text(text)
         return DeviceBundle.load(self.folder / f"{name}.bundle")
 
     def grant(self, name, *attributes):
         members.grant(self.owner, name, attributes, self.folder / f"{name}.bundle")
-        return ReaderBundle.load(self.folder / f"{name}.bundle")
+        return Reader(self.folder / f"{name}.bundle")
 
     def release_untrained(self):
         from hushfleet.owner import releases
 
         files.write(self.owner.model_path, untrained_model().to_bytes(), replace=True)
-        return releases.release(self.owner)
+        with mock.patch("hushfleet.models.cloud_plan.for_release", return_value=untrained_plan()):
+            return releases.release(self.owner)
 
     def replay(self, name):
         """Run a device until the cloud has answered it, and return its local answers."""
@@ -99,8 +118,3 @@ class Fleet(Machines):
 
     def settle(self):
         self.wait(lambda: not any(d.waiting for d in self.devices()), "answers", 120)
-
-    def read(self, bundle):
-        items = list(reader.read(bundle))
-        answers = [item for item in items if isinstance(item, reader.Answer)]
-        return answers, [item for item in items if isinstance(item, reader.Unread)]

@@ -50,8 +50,8 @@ def test_the_tutorial(tmp_path):
     printed = (tmp_path / "transcript").read_text()
     assert code == 0, printed
     assert "Traceback" not in printed
-    assert re.search(r"home-4 +40 .* UTC +(rest|walk|run) ", printed)
-    assert "home-4: AccessDenied" in printed
+    assert re.search(r"home-4 +40 .* UTC +1 +(rest|walk|run) ", printed)
+    assert "access to home-4 is denied" in printed
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)

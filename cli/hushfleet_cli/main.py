@@ -13,6 +13,7 @@ from hushfleet_cli.commands import (
     compression,
     edge,
     lab,
+    members,
     newcomer,
     owner,
     reader,
@@ -33,7 +34,19 @@ def hushfleet() -> None:
     """
 
 
-for module in (newcomer, owner, training, tuning, releases, cloud, edge, reader, compression, lab):
+for module in (
+    newcomer,
+    owner,
+    members,
+    training,
+    tuning,
+    releases,
+    cloud,
+    edge,
+    reader,
+    compression,
+    lab,
+):
     for command in module.COMMANDS:
         hushfleet.add_command(command)
 

@@ -16,4 +16,3 @@ owner = click.option(
     show_envvar=True,
     help="The owner's folder.",
 )
-bundle_out = click.option("-o", "--out", type=PATH, help="The bundle.  [default: NAME.bundle]")

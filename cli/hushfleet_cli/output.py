@@ -21,10 +21,16 @@ def json_lines(values: Iterable[object]) -> None:
     click.echo(msgspec.json.Encoder().encode_lines(values), nl=False)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], with_header: bool = True
+) -> None:
     lines = [list(header), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+    say(
+        "\n".join(
+            "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines[not with_header :]
+        )
+    )
 
 
 def _cell(value: object) -> str:

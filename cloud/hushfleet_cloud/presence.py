@@ -1,37 +1,93 @@
-"""Which devices are attached, and what they should all be told."""
+"""This replica's view of the shared news, and the devices that are attached to it."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
-from hushfleet_protos.devices_pb2 import Notice
+from hushfleet.access.bundles import CloudBundle
+from hushfleet.access.terms import Roster
+from hushfleet_cloud import metrics
+from hushfleet_cloud.store import Store
+
+POLL_S = 0.5  # for news that came through another replica
+HEARTBEAT_S = 30
 
 
 class Presence:
-    def __init__(self, release: int) -> None:
-        self.notice = Notice(release=release)
-        self._changed = asyncio.Event()
-        self._attached: Counter[tuple[str, bool]] = Counter()
+    def __init__(self, bundle: CloudBundle, store: Store) -> None:
+        self.bundle, self._store = bundle, store
+        self.roster, self.rollout, self.job = Roster(0, ()), b"", 0
+        self.waiting = 0  # new records with no answer yet, on all replicas
+        self.on_roster: Callable[[Roster], None] = lambda roster: None
+        self._versions: dict[str, int] = {}
+        self._refreshing, self._changed = asyncio.Lock(), asyncio.Event()
+        self._closed = False
+        self._attached: Counter[str] = Counter()
 
-    def announce(self, **news: int) -> None:
-        self.notice = Notice(**{"release": self.notice.release, "job": self.notice.job} | news)
-        self._changed.set()
-        self._changed = asyncio.Event()
+    async def refresh(self) -> None:
+        published, credentials = self._store.published, self.bundle.credentials
+        async with self._refreshing:
+            versions = await asyncio.to_thread(published.news_versions)
+            if versions == self._versions:
+                return
+            roster, self.rollout, own = await asyncio.to_thread(
+                lambda: (
+                    published.news("roster"),
+                    published.news("rollout"),
+                    published.terms(credentials.identity.public_key),
+                )
+            )
+            self.bundle, self.job = self.bundle.updated(own), versions.get("job", 0)
+            if roster:
+                self.roster = credentials.from_owner(Roster, roster)
+                self.on_roster(self.roster)
+            self._versions = versions
+            self._wake()
 
-    async def notices(self) -> AsyncIterator[Notice]:
-        while True:
+    async def poll(self) -> None:
+        await self.refresh()
+        self.waiting = await asyncio.to_thread(self._store.tasks.waiting)
+        metrics.WAITING.set(self.waiting)
+
+    async def heartbeat(self) -> None:
+        until = time.time() + 3 * HEARTBEAT_S
+        await asyncio.to_thread(self._store.fleet.keep_attached, list(self._attached), until)
+
+    def announce(self, *, job: int) -> None:
+        self._store.published.announce("job", job)
+        self.job = job
+        self._wake()
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yield now, and after any news, until the replica closes."""
+        while not self._closed:
             changed = self._changed
-            yield self.notice
+            yield
             await changed.wait()
 
-    @contextmanager
-    def attached(self, device: str, trains: bool) -> Iterator[None]:
-        self._attached[device, trains] += 1
+    @asynccontextmanager
+    async def attached(self, device: str, trains: bool) -> AsyncIterator[None]:
+        note, until = self._store.fleet.note_contact, time.time() + 3 * HEARTBEAT_S
+        await asyncio.to_thread(note, device, trains=trains, attached_until=until)
+        self._attached[device] += 1
         try:
-            yield
+            with metrics.ATTACHED.track_inprogress():
+                yield
         finally:
-            self._attached -= Counter([(device, trains)])
+            self._attached[device] -= 1
+            if not self._attached[device]:
+                del self._attached[device]
+                await asyncio.to_thread(self._store.fleet.keep_attached, [device], 0)
 
     def devices(self, *, training: bool = False) -> set[str]:
-        return {device for device, trains in self._attached if trains or not training}
+        return set(self._store.fleet.names(training=training))
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

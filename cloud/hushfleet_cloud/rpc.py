@@ -1,24 +1,35 @@
 """Between gRPC and the services: who is calling, whether they may, and how errors go back."""
 
+import asyncio
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from hushfleet import link
 from hushfleet.access import certificates
 from hushfleet.access.certificates import Identity, Role
-from hushfleet.errors import Error, UnknownKey
+from hushfleet.access.terms import Roster
+from hushfleet.errors import Error, Refused, Unreachable
+from hushfleet_cloud import metrics
+from hushfleet_cloud.store import Store
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 log = logging.getLogger(__name__)
 
+_CODES: dict[type[Error], grpc.StatusCode] = {
+    Unreachable: grpc.StatusCode.UNAVAILABLE,
+    **{kind: code for code, kind in link.STATUS_ERRORS.items()},
+}
 _FACTORIES: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -43,38 +54,86 @@ def allow(*roles: Role) -> Callable[[Handler], Handler]:
     return mark
 
 
-def handlers(service: ServiceDescriptor, methods: object, authority: bytes) -> Any:
-    """Serve each RPC with the method of the same name in snake case."""
+class Gate:
+    """Every call passes through here."""
 
-    def bind(method: MethodDescriptor) -> Any:
-        handler = getattr(methods, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
-        return _FACTORIES[method.client_streaming, method.server_streaming](
-            _guarded(method.name, handler, handler.roles, authority),
-            GetMessageClass(method.input_type).FromString,
-            GetMessageClass(method.output_type).SerializeToString,
-        )
+    def __init__(self, authority: bytes, store: Store) -> None:
+        self._authority, self._store = authority, store
+        self._revoked: frozenset[bytes] = frozenset()
+        self._open: dict[asyncio.Timeout, bytes] = {}  # each call's cut-off, and its caller's key
 
-    bound = {method.name: bind(method) for method in service.methods}
-    return grpc.method_handlers_generic_handler(service.full_name, bound)
+    def enforce(self, roster: Roster) -> None:
+        self._revoked = frozenset(roster.revoked)
+        for cut_off, public_key in self._open.items():
+            if public_key in self._revoked and not cut_off.expired():
+                cut_off.reschedule(0)
 
+    def handlers(
+        self, service: ServiceDescriptor, methods: object, active: Callable[[], bool] = lambda: True
+    ) -> Any:
+        """Serve each RPC with the method of the same name in snake case, while `active`."""
 
-def _guarded(
-    name: str, handler: Callable[..., Awaitable[Any]], roles: tuple[Role, ...], authority: bytes
-) -> Callable[..., Awaitable[Any]]:
-    async def serve(request: object, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        def bind(method: MethodDescriptor) -> Any:
+            handler = getattr(methods, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
+            roles = handler.roles
+
+            async def serve(request: object, context: Context) -> Any:
+                return await self._serve(method.name, handler, roles, active, request, context)
+
+            return _FACTORIES[method.client_streaming, method.server_streaming](
+                serve,
+                GetMessageClass(method.input_type).FromString,
+                GetMessageClass(method.output_type).SerializeToString,
+            )
+
+        bound = {method.name: bind(method) for method in service.methods}
+        return grpc.method_handlers_generic_handler(service.full_name, bound)
+
+    async def _serve(
+        self,
+        name: str,
+        handler: Callable[..., Awaitable[Any]],
+        roles: tuple[Role, ...],
+        active: Callable[[], bool],
+        request: object,
+        context: Context,
+    ) -> Any:
+        code, details = grpc.StatusCode.OK, ""
         try:
             [certificate] = context.auth_context()["x509_pem_cert"]
-            caller = certificates.identify(certificate, authority)
-            if caller.role in roles:
+            caller = certificates.identify(certificate, self._authority)
+            async with self._admitted(caller, name, roles):
+                if not active():
+                    raise Unreachable("another replica serves this")
                 return await handler(request, Call(caller, context.write))
-            code, details = grpc.StatusCode.PERMISSION_DENIED, f"{caller.role}s may not call {name}"
-        except UnknownKey as error:
-            code, details = grpc.StatusCode.FAILED_PRECONDITION, str(error)
         except Error as error:
-            code, details = grpc.StatusCode.INVALID_ARGUMENT, str(error)
+            code, details = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT), str(error)
         except Exception:
             log.exception("%s failed", name)
             code, details = grpc.StatusCode.INTERNAL, "it failed; see its log"
+        finally:
+            metrics.CALLS.labels(name, code.name).inc()
         return await context.abort(code, details)
 
-    return serve
+    @asynccontextmanager
+    async def _admitted(
+        self, caller: Identity, name: str, roles: tuple[Role, ...]
+    ) -> AsyncIterator[None]:
+        if caller.role in roles and caller.public_key not in self._revoked:
+            cut_off = asyncio.timeout(None)
+            try:
+                async with cut_off:
+                    self._open[cut_off] = caller.public_key
+                    yield
+                return
+            except TimeoutError:
+                if not cut_off.expired():
+                    raise
+            finally:
+                del self._open[cut_off]
+        revoked = caller.public_key in self._revoked
+        reason = "the certificate is revoked" if revoked else f"{caller.role}s may not call it"
+        await asyncio.to_thread(
+            self._store.fleet.note_event, caller.name, f"refused {name}: {reason}"
+        )
+        raise Refused(f"{name} is refused: {reason}")

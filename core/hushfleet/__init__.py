@@ -17,7 +17,7 @@ os.environ.update(
 
 if TYPE_CHECKING:
     from hushfleet.access.abe import Authority
-    from hushfleet.access.envelope import seal, unseal
+    from hushfleet.access.envelope import seal, seal_tagged, unseal
     from hushfleet.ckks.compiler import compile, recompile
     from hushfleet.ckks.plan import Plan
     from hushfleet.ckks.runner import Runner
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         InputError,
         IntegrityError,
     )
+    from hushfleet.reader.frames import Reader
 
 __all__ = [
     "AccessDenied",
@@ -40,22 +41,26 @@ __all__ = [
     "InputError",
     "IntegrityError",
     "Plan",
+    "Reader",
     "Runner",
     "SecretKey",
     "compile",
     "recompile",
     "seal",
+    "seal_tagged",
     "unseal",
 ]
 
 _HOMES = dict.fromkeys(__all__, "errors") | {
     "Authority": "access.abe",
     "Plan": "ckks.plan",
+    "Reader": "reader.frames",
     "Runner": "ckks.runner",
     "SecretKey": "ckks.secret",
     "compile": "ckks.compiler",
     "recompile": "ckks.compiler",
     "seal": "access.envelope",
+    "seal_tagged": "access.envelope",
     "unseal": "access.envelope",
 }
 

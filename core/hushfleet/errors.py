@@ -39,3 +39,11 @@ class Unreachable(CloudError):
 
 class UnknownKey(CloudError):
     """The cloud does not have the key that a record was made under."""
+
+
+class Overloaded(Unreachable):
+    """The cloud asks for the call to come again later."""
+
+
+class Refused(CloudError):
+    """The caller's certificate is revoked, or its role may not make this call."""

@@ -6,12 +6,17 @@ from typing import Self
 import grpc
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.errors import CloudError, UnknownKey, Unreachable
+from hushfleet.access.certificates import CLOUD_NAME
+from hushfleet.errors import CloudError, Overloaded, Refused, UnknownKey, Unreachable
 from hushfleet_protos.devices_pb2_grpc import DevicesStub
+from hushfleet_protos.inference_pb2_grpc import InferenceStub
+from hushfleet_protos.members_pb2_grpc import MembersStub
 from hushfleet_protos.reading_pb2_grpc import ReadingStub
 from hushfleet_protos.releases_pb2_grpc import ReleasesStub
 from hushfleet_protos.training_pb2_grpc import TrainingStub
 
+PROTOCOL = 1
+KEY_CHUNK_BYTES = 2**20
 MAX_MESSAGE_BYTES = 64 * 2**20
 CALL_TIMEOUT_S = 120
 
@@ -27,6 +32,13 @@ OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 
+STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
+    grpc.StatusCode.FAILED_PRECONDITION: UnknownKey,
+    grpc.StatusCode.PERMISSION_DENIED: Refused,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Overloaded,
+    grpc.StatusCode.INVALID_ARGUMENT: CloudError,
+}
+
 
 class Link:
     """Use as `with Link(credentials) as cloud`. Leaving the block ends every call made in it."""
@@ -36,8 +48,11 @@ class Link:
         tls = grpc.ssl_channel_credentials(
             credentials.authority, credentials.key, credentials.certificate
         )
-        self._channel = grpc.secure_channel(f"dns:///{self._address}", tls, OPTIONS)
+        options = (*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME))
+        self._channel = grpc.secure_channel(f"dns:///{self._address}", tls, options)
         self.devices = DevicesStub(self._channel)
+        self.inference = InferenceStub(self._channel)
+        self.members = MembersStub(self._channel)
         self.reading = ReadingStub(self._channel)
         self.releases = ReleasesStub(self._channel)
         self.training = TrainingStub(self._channel)
@@ -54,10 +69,8 @@ class Link:
 
     def translate(self, error: grpc.RpcError) -> CloudError:
         code, details = error.code(), error.details()
-        if code is grpc.StatusCode.FAILED_PRECONDITION:
-            return UnknownKey(f"the cloud answered: {details}")
-        if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED):
-            return CloudError(f"the cloud answered: {details}")
+        if code in STATUS_ERRORS:
+            return STATUS_ERRORS[code](f"the cloud answered: {details}")
         return Unreachable(
             f"no answer from the cloud at {self._address} ({details})",
             "Check that `hushfleet cloud serve` runs there, with this fleet's bundle.",

@@ -1,42 +1,57 @@
 """What a device sends: CKKS inside, ABE outside, and its signature on both."""
 
+import enum
 import hashlib
+from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
-from hushfleet.access import abe, envelope, signing
+from hushfleet.access import envelope, signing
 from hushfleet.access.certificates import Identity, Role
+from hushfleet.arrays import Floats
 from hushfleet.errors import IntegrityError
 from hushfleet.formats import Document
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-Seconds = Annotated[float, Meta(ge=0, le=2**36)]
+Seconds = Annotated[float, Meta(ge=-(2**35), le=2**36)]
+Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
+
+_SIDECAR = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
+
+
+class Kind(enum.StrEnum):
+    LATENTS = "latents"  # a CKKS request
+    SIGNAL = "signal"  # a cell of the compressed archive
 
 
 class KeyNote(Document, frozen=True):
-    """The public face of one of a device's CKKS keys."""
+    """One period's three secrets, each sealed under a policy and, if opted in, for auditors."""
 
     KIND = "key note"
 
     device: str
-    key_id: Annotated[bytes, Meta(min_length=16, max_length=16)]
-    sealed_secret: bytes  # the CKKS secret key, under (read) or (signal)
-    capsule: abe.Capsule  # the envelope key of its records, under role:compute or (signal)
+    key_id: Id
+    answers: tuple[bytes, ...]  # the CKKS secret key, under (read) or (signal)
+    requests: tuple[bytes, ...]  # the envelope key of latents, under role:compute or (signal)
+    archive: tuple[bytes, ...]  # the envelope key of signal cells, under signal alone
     evaluation_digest: bytes
 
 
 class Label(msgspec.Struct, frozen=True):
-    """All that the cloud knows of a record. None of it depends on a reading."""
+    """All that the cloud knows of a record. None of it may depend on a reading."""
 
     device: str
-    key_id: bytes
-    release: Count
+    kind: Kind
+    key_id: Id
+    stream: Id  # random, and new whenever a device's numbering starts again
     sequence: Count
+    release: Count
     first_window: Count
     windows: Count
-    start: Seconds  # when the first and the last window were answered
+    start: Seconds
     end: Seconds
 
 
@@ -45,20 +60,42 @@ class Header(Document, frozen=True):
 
     label: Label
     body_digest: bytes
+    sidecar: bytes  # encrypted for whoever can read the answers
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    """What readers get of each window besides the cloud's answer."""
+
+    times: Floats  # seconds since 1970
+    anomaly: Floats
+
+    def sealed(self, label: Label, secret_key: bytes, capacity: int) -> bytes:
+        rows = np.zeros(capacity, _SIDECAR)
+        rows["time"][: label.windows], rows["anomaly"][: label.windows] = self.times, self.anomaly
+        return envelope.encrypt(_sidecar_key(secret_key), rows.tobytes(), _context(label))
+
+    @staticmethod
+    def opened(header: Header, secret_key: bytes) -> "Sidecar":
+        data = envelope.decrypt(_sidecar_key(secret_key), header.sidecar, _context(header.label))
+        rows = np.frombuffer(data, _SIDECAR, len(data) // _SIDECAR.itemsize)[: header.label.windows]
+        return Sidecar(rows["time"], rows["anomaly"])
 
 
 def digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def wrap(label: Label, request: bytes, envelope_key: bytes, key: bytes) -> tuple[bytes, bytes]:
+def wrap(
+    label: Label, contents: bytes, envelope_key: bytes, key: bytes, sidecar: bytes = b""
+) -> tuple[bytes, bytes]:
     """Return a record's signed header and its body."""
-    body = envelope.encrypt(envelope_key, request, msgspec.msgpack.encode(label))
-    return signing.sign(Header(label, digest(body)), key), body
+    body = envelope.encrypt(envelope_key, contents, _context(label))
+    return signing.sign(Header(label, digest(body), sidecar), key), body
 
 
 def unwrap(label: Label, body: bytes, envelope_key: bytes) -> bytes:
-    return envelope.decrypt(envelope_key, body, msgspec.msgpack.encode(label))
+    return envelope.decrypt(envelope_key, body, _context(label))
 
 
 def checked_note(signed: bytes, signer: Identity) -> KeyNote:
@@ -67,12 +104,22 @@ def checked_note(signed: bytes, signer: Identity) -> KeyNote:
     return note
 
 
-def checked_header(signed: bytes, signer: Identity) -> Header:
+def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -> Header:
     header = signing.verify(Header, signed, signer.public_key)
     _check_author(header.label.device, signer)
+    if body is not None and digest(body) != header.body_digest:
+        raise IntegrityError("the record's body is not the one that was signed")
     return header
 
 
 def _check_author(claimed: str, signer: Identity) -> None:
     if (claimed, Role.DEVICE) != (signer.name, signer.role):
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")
+
+
+def _context(label: Label) -> bytes:
+    return msgspec.msgpack.encode(label)
+
+
+def _sidecar_key(secret_key: bytes) -> bytes:
+    return digest(b"hushfleet sidecar v1" + secret_key)

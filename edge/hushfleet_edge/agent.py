@@ -10,17 +10,17 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from hushfleet import files, processes, release
-from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.tables import find_tables
 from hushfleet.errors import InputError
-from hushfleet.link import Link
+from hushfleet.link import CALL_TIMEOUT_S, PROTOCOL, Link
 from hushfleet.release import Release
+from hushfleet.rollout import Rollout
 from hushfleet_edge import uplink
 from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sealing import Sealer
+from hushfleet_edge.sealing import Period, Sealer
 from hushfleet_edge.sensing import LocalAnswer, Sensing
 from hushfleet_edge.settings import Settings
-from hushfleet_protos.devices_pb2 import Hello
+from hushfleet_protos.devices_pb2 import Hello, Report
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Agent:
     def __init__(self, settings_path: Path) -> None:
         self._settings_path = settings_path
         self._settings = settings = files.read_settings(settings_path, Settings)
-        self._bundle = DeviceBundle.load(settings.bundle)
+        self._bundle = settings.current_bundle()
         sources = settings.source.files if settings.source else ()
         self._recordings = [path for source in sources for path in find_tables(source)]
         if settings.training:
@@ -37,10 +37,12 @@ class Agent:
 
         self._claim(settings.state_folder)
         self._outbox = Outbox(settings.state_folder)
-        self._sealer = Sealer(self._bundle, self._outbox)
+        self._sealer = Sealer(self._bundle, self._outbox.load(Period), self._outbox.add_key)
         self._trainer: tuple[int, BaseProcess] | None = None
         self._release: Release | None = None
         self._released = threading.Event()
+        rollout = settings.state_folder / "rollout"
+        self._rollout = Rollout.load(rollout) if rollout.exists() else Rollout(0, 0)
         self._release_path = settings.state_folder / "release"
         if self._release_path.exists():
             signed = self._release_path.read_bytes()
@@ -49,7 +51,7 @@ class Agent:
     def run(self, emit: Callable[[list[LocalAnswer]], None], *, once: bool = False) -> None:
         """Run until interrupted or, with `once`, until the cloud has all of the recordings."""
         for work in (self._listen, functools.partial(uplink.deliver, self._outbox)):
-            arguments = (self._bundle.credentials, work)
+            arguments = (lambda: self._bundle.credentials, work)
             threading.Thread(target=uplink.keep_connected, args=arguments, daemon=True).start()
         try:
             if self._recordings:
@@ -74,11 +76,25 @@ class Agent:
         log.info("every recording is answered")
 
     def _listen(self, cloud: Link) -> None:
-        for notice in cloud.devices.Attach(Hello(trains=self._settings.training is not None)):
-            if notice.release > (self._release.version if self._release else 0):
-                newer, signed = release.fetch(cloud, self._bundle.credentials, notice.release)
+        folder = self._settings.state_folder
+        hello = Hello(protocol=PROTOCOL, trains=self._settings.training is not None)
+        for notice in cloud.devices.Attach(hello):
+            if (bundle := self._bundle.updated(notice.charter)) is not self._bundle:
+                files.write(folder / "charter", notice.charter, replace=True)
+                self._bundle = bundle
+            acknowledgement = self._sealer.adopt(bundle.charter)
+            if notice.rollout:
+                rollout = bundle.credentials.from_owner(Rollout, notice.rollout)
+                if rollout.version > self._rollout.version:
+                    files.write(folder / "rollout", rollout.to_bytes(), replace=True)
+                    self._rollout = rollout
+            wanted = self._rollout.release_for(bundle.credentials.name)
+            if wanted and wanted != (self._release and self._release.version):
+                chosen, signed = release.fetch(cloud, bundle.credentials, wanted)
                 files.write(self._release_path, signed, replace=True)
-                self._adopt(newer)
+                self._adopt(chosen)
+            report = Report(acknowledgement=acknowledgement, release=wanted)
+            cloud.devices.CheckIn(report, timeout=CALL_TIMEOUT_S)
             if notice.job and self._settings.training:
                 self._train(notice.job)
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from hushfleet.errors import InputError
 from hushfleet.formats import Document
+from hushfleet_edge.sealing import NewKey, Sealed
 
 D = TypeVar("D", bound=Document)
 
@@ -49,10 +50,12 @@ class Outbox:
             row = database.execute("SELECT data FROM documents WHERE kind = ?", [kind.KIND])
             return next((kind.from_bytes(data) for [data] in row), None)
 
-    def add_key(self, key_id: bytes, note: bytes, evaluation: bytes, secrets: Document) -> None:
-        with self._transaction(secrets) as database:
+    def add_key(self, key: NewKey) -> None:
+        with self._transaction(key.period) as database:
             database.execute("DELETE FROM keys WHERE id NOT IN (SELECT key_id FROM records)")
-            database.execute("INSERT INTO keys VALUES (?, ?, ?)", (key_id, note, evaluation))
+            database.execute(
+                "INSERT INTO keys VALUES (?, ?, ?)", (key.id, key.note, key.evaluation)
+            )
 
     def key(self, key_id: bytes) -> tuple[bytes, bytes]:
         """A key's signed note and its evaluation keys."""
@@ -61,9 +64,10 @@ class Outbox:
             note, evaluation = database.execute(query, [key_id]).fetchone()
         return note, evaluation
 
-    def add(self, record: Queued, progress: Document) -> None:
+    def add(self, record: Sealed, progress: Document) -> None:
+        row = record.label.sequence, record.label.key_id, record.header, record.body
         with self._transaction(progress) as database:
-            database.execute("INSERT INTO records VALUES (?, ?, ?, ?)", [*vars(record).values()])
+            database.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
 
     def oldest(self) -> Queued | None:
         with self._transaction() as database:

@@ -1,16 +1,22 @@
-"""Turning latents into records, under keys that the device makes and renews itself."""
+"""Turning latents and signal cells into records, under keys that the device makes and renews."""
 
+import functools
+import secrets
+import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from hushfleet import records
-from hushfleet.access import abe, attributes, envelope, policy, signing
+from hushfleet.access import envelope, signing
 from hushfleet.access.bundles import DeviceBundle
+from hushfleet.access.terms import Acknowledgement, Charter
 from hushfleet.arrays import Floats
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.secret import SecretKey
 from hushfleet.formats import Document
-from hushfleet_edge.outbox import Outbox, Queued
+from hushfleet.records import Kind, Label, Sidecar
+from hushfleet.release import Release
 
 KEY_LIFETIME_S = 30 * 86_400
 
@@ -21,47 +27,126 @@ class Period(Document, frozen=True):
     KIND = "key period"
 
     began: float
+    locks: bytes  # a digest of all that decides who can open them
     secret_key: bytes
-    envelope_key: bytes
+    request_key: bytes
+    archive_key: bytes
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a record stands in the device's numbering."""
+
+    stream: bytes
+    sequence: int
+    first_window: int = 0
+
+
+@dataclass(frozen=True)
+class NewKey:
+    """What the device must keep, and the cloud be given, before a period's first record."""
+
+    period: Period
+    id: bytes
+    note: bytes
+    evaluation: bytes
+
+
+@dataclass(frozen=True)
+class Sealed:
+    label: Label
+    header: bytes
+    body: bytes
 
 
 class Sealer:
     def __init__(
-        self, bundle: DeviceBundle, outbox: Outbox, clock: Callable[[], float] = time.time
+        self,
+        bundle: DeviceBundle,
+        period: Period | None,
+        keep: Callable[[NewKey], None],
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self._credentials, self._charter = bundle.credentials, bundle.charter
-        self._outbox, self._clock = outbox, clock
-        period = outbox.load(Period)
-        self._current = period and (period, SecretKey.from_bytes(period.secret_key))
+        self._period, self._keep, self._clock = period, keep, clock
+        self._lock = threading.Lock()
+        self._key = functools.lru_cache(1)(SecretKey.from_bytes)
 
-    def seal(
-        self, plan: Plan, latents: Floats, label_for: Callable[[str, bytes], records.Label]
-    ) -> Queued:
-        """Encrypt [latent, step]. `label_for` takes the device's name and the key's id."""
-        period, key = self._keys(plan)
-        label = label_for(self._credentials.name, key.id)
-        request = key.encrypt(latents[None])
-        header, body = records.wrap(label, request, period.envelope_key, self._credentials.key)
-        return Queued(label.sequence, key.id, header, body)
+    def adopt(self, charter: Charter) -> bytes:
+        """Seal under this charter from now on, and return the signed word that it is so."""
+        with self._lock:
+            self._charter = charter
+        promise = Acknowledgement(charter.version, charter.generation)
+        return signing.sign(promise, self._credentials.key)
 
-    def _keys(self, plan: Plan) -> tuple[Period, SecretKey]:
-        if self._current:
-            period, key = self._current
-            if key.contract == plan.contract and abs(self._clock() - period.began) < KEY_LIFETIME_S:
-                return period, key
-        self._current = self._renew(plan)
-        return self._current
+    def seal_latents(
+        self, release: Release, latents: Floats, place: Place, sidecar: Sidecar
+    ) -> Sealed:
+        """Latents are [latent, step]: the context, the sidecar's windows, then padding."""
+        times = sidecar.times
+        with self._lock:
+            period, key = self._current(release.plan)
+            span = len(times), float(times.min()), float(times.max())
+            label = self._label(Kind.LATENTS, key, place, release, *span)
+            sealed = sidecar.sealed(label, period.secret_key, release.windows_per_request)
+            return self._record(label, key.encrypt(latents[None]), period.request_key, sealed)
 
-    def _renew(self, plan: Plan) -> tuple[Period, SecretKey]:
-        charter, key = self._charter, SecretKey.generate(plan)
-        readers = policy.either(charter.read, charter.signal)
-        sealed_secret = envelope.seal(key.to_bytes(), readers, charter.public)
-        openers = policy.either(attributes.COMPUTE, charter.signal)
-        capsule, envelope_key = abe.encapsulate(charter.public, openers)
+    def seal_cell(self, release: Release, cell: bytes, place: Place) -> Sealed:
+        """A cell carries only the time that it leaves. Which readings it holds is a secret."""
+        with self._lock:
+            period, key = self._current(release.plan)
+            label = self._label(Kind.SIGNAL, key, place, release, 0, self._clock(), self._clock())
+            return self._record(label, cell, period.archive_key, b"")
+
+    def _label(
+        self,
+        kind: Kind,
+        key: SecretKey,
+        place: Place,
+        release: Release,
+        windows: int,
+        start: float,
+        end: float,
+    ) -> Label:
+        numbers = place.stream, place.sequence, release.version, place.first_window
+        return Label(self._credentials.name, kind, key.id, *numbers, windows, start, end)
+
+    def _record(self, label: Label, contents: bytes, envelope_key: bytes, sidecar: bytes) -> Sealed:
+        header, body = records.wrap(label, contents, envelope_key, self._credentials.key, sidecar)
+        return Sealed(label, header, body)
+
+    def _current(self, plan: Plan) -> tuple[Period, SecretKey]:
+        now, charter, period = self._clock(), self._charter, self._period
+        year = time.gmtime(now).tm_year
+        tags = charter.access.tagged(year) if charter.access.tags else ()
+        readers = charter.public.id, charter.access.read, charter.access.signal, tags
+        locks = records.digest(
+            repr((self._credentials.key, readers, plan.contract.digest)).encode()
+        )
+        if not period or period.locks != locks or abs(now - period.began) >= KEY_LIFETIME_S:
+            period = self._period = self._renew(plan, now, year, locks)
+        return period, self._key(period.secret_key)
+
+    def _renew(self, plan: Plan, now: float, year: int, locks: bytes) -> Period:
+        public, access, key = self._charter.public, self._charter.access, SecretKey.generate(plan)
+        period = Period(
+            now, locks, key.to_bytes(), secrets.token_bytes(32), secrets.token_bytes(32)
+        )
+
+        def copies(secret: bytes, policy: str, *kinds: str) -> tuple[bytes, ...]:
+            sealed = envelope.seal(secret, policy, public)
+            if not access.tags:
+                return (sealed,)
+            return sealed, envelope.seal_tagged(secret, access.tagged(year, *kinds), public)
+
         evaluation = key.evaluation_keys()
         note = records.KeyNote(
-            charter.device, key.id, sealed_secret, capsule, records.digest(evaluation)
+            self._credentials.name,
+            key.id,
+            copies(period.secret_key, access.for_answers, "answer", "signal"),
+            copies(period.request_key, access.for_requests, "signal"),
+            copies(period.archive_key, access.signal, "signal"),
+            records.digest(evaluation),
         )
-        period = Period(self._clock(), key.to_bytes(), envelope_key)
-        self._outbox.add_key(key.id, signing.sign(note, self._credentials.key), evaluation, period)
-        return period, key
+        self._keep(NewKey(period, key.id, signing.sign(note, self._credentials.key), evaluation))
+        return period

@@ -1,6 +1,7 @@
 """From recordings to local answers, and to requests of one fixed size."""
 
 import hashlib
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from hushfleet.formats import Document
 from hushfleet.release import Release
 from hushfleet_edge.inference import DeviceStage
 from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sealing import Sealer
+from hushfleet_edge.sealing import Place, Sealer
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Progress(Document, frozen=True):
 
     KIND = "progress"
 
+    stream: bytes = msgspec.field(default_factory=lambda: secrets.token_bytes(16))
     records: int = 0
     windows: int = 0
     rows_done: dict[bytes, int] = {}  # noqa: RUF012  (msgspec copies it) for each recording
@@ -86,12 +88,12 @@ class Sensing:
         saved, count, began = self._saved, self._waiting, time.thread_time()
         release = self.release.version
 
-        def label(device: str, key_id: bytes) -> records.Label:
-            return records.Label(
-                device, key_id, release, saved.records, saved.windows, count, self._start, self._end
-            )
-
-        record = self._sealer.seal(self.release.plan, self._latents.T, label)
+        place = Place(saved.stream, saved.records, saved.windows)
+        sidecar = records.Sidecar(np.linspace(self._start, self._end, count), np.zeros(count))
+        # Answers to the padding would tell a reader more of the last latents, unless it is random.
+        padding = self._latents[self._context + count :]
+        padding.ravel()[:] = np.frombuffer(secrets.token_bytes(padding.size), np.int8) / 128
+        record = self._sealer.seal_latents(self.release, self._latents.T, place, sidecar)
         context = self._latents[count : count + self._context].copy()
         self._saved = msgspec.structs.replace(
             saved,

@@ -1,10 +1,12 @@
 """A device's TOML file."""
 
+import contextlib
 from pathlib import Path
 
 import msgspec
 
 from hushfleet.access.bundles import DeviceBundle
+from hushfleet.errors import IntegrityError
 
 
 class Source(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,4 +28,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.state or self.bundle.with_suffix(".state")
 
     def current_bundle(self) -> DeviceBundle:
-        return DeviceBundle.load(self.bundle)
+        """The bundle, under the newest charter that the device has adopted."""
+        bundle, adopted = DeviceBundle.load(self.bundle), self.state_folder / "charter"
+        with contextlib.suppress(FileNotFoundError, IntegrityError):  # none, or a replaced key's
+            return bundle.updated(adopted.read_bytes())
+        return bundle

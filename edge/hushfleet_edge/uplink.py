@@ -10,11 +10,10 @@ import grpc
 
 from hushfleet.access.bundles import Credentials
 from hushfleet.errors import Error, UnknownKey
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import CALL_TIMEOUT_S, KEY_CHUNK_BYTES, Link
 from hushfleet_edge.outbox import Outbox, Queued
 from hushfleet_protos.devices_pb2 import KeyPart, Record
 
-KEY_CHUNK_BYTES = 2**20
 KEY_TIMEOUT_S = 3600
 MAX_BACKOFF_S = 60
 _POLL_S = 0.1
@@ -22,13 +21,15 @@ _POLL_S = 0.1
 log = logging.getLogger(__name__)
 
 
-def keep_connected(credentials: Credentials, work: Callable[[Link], None]) -> NoReturn:
+def keep_connected(
+    credentials: Callable[[], Credentials], work: Callable[[Link], None]
+) -> NoReturn:
     """Run `work` for ever, with backoff and jitter between failures."""
     backoff = 0.5
     while True:
         began = time.monotonic()
         try:
-            with Link(credentials) as cloud:
+            with Link(credentials()) as cloud:
                 work(cloud)
         except Error as error:
             log.warning("%s", error)

@@ -20,17 +20,20 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Hello(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     TRAINS_FIELD_NUMBER: _builtins.int
+    protocol: _builtins.int
     trains: _builtins.bool
     """Whether the device has data to train on."""
     def __init__(
         self,
         *,
+        protocol: _builtins.int = ...,
         trains: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["trains", b"trains"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol", b"protocol", "trains", b"trains"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -38,29 +41,64 @@ Global___Hello: _TypeAlias = Hello  # noqa: Y015
 
 @_typing.final
 class Notice(_message.Message):
-    """Only a hint: the device checks the owner's signature on whatever it then fetches."""
+    """The device checks the owner's signature on all of it before it acts."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    RELEASE_FIELD_NUMBER: _builtins.int
+    CHARTER_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
-    release: _builtins.int
-    """The newest release, or 0."""
+    charter: _builtins.bytes
+    """The device's newest charter, if one was published."""
+    rollout: _builtins.bytes
     job: _builtins.int
     """The training job under way, or 0."""
     def __init__(
         self,
         *,
-        release: _builtins.int = ...,
+        charter: _builtins.bytes = ...,
+        rollout: _builtins.bytes = ...,
         job: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charter", b"charter", "job", b"job", "rollout", b"rollout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Notice: _TypeAlias = Notice  # noqa: Y015
+
+@_typing.final
+class Report(_message.Message):
+    """Nothing here may depend on a reading."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACKNOWLEDGEMENT_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    BACKLOG_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    acknowledgement: _builtins.bytes
+    """Signed by the device, for the charter that it seals under."""
+    release: _builtins.int
+    backlog: _builtins.int
+    """Records in its queue, and records that a full queue has ever dropped."""
+    dropped: _builtins.int
+    def __init__(
+        self,
+        *,
+        acknowledgement: _builtins.bytes = ...,
+        release: _builtins.int = ...,
+        backlog: _builtins.int = ...,
+        dropped: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledgement", b"acknowledgement", "backlog", b"backlog", "dropped", b"dropped", "release", b"release"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
 class KeyPart(_message.Message):
@@ -95,7 +133,7 @@ class Record(_message.Message):
     header: _builtins.bytes
     """A record header, signed by the device."""
     body: _builtins.bytes
-    """A CKKS request, inside the envelope that the key note's capsule opens."""
+    """A CKKS request or a cell of the signal archive, in its envelope."""
     def __init__(
         self,
         *,

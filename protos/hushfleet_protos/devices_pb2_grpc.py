@@ -40,6 +40,11 @@ class DevicesStub:
                 request_serializer=hushfleet__protos_dot_devices__pb2.Hello.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_devices__pb2.Notice.FromString,
                 _registered_method=True)
+        self.CheckIn = channel.unary_unary(
+                '/hushfleet.v1.Devices/CheckIn',
+                request_serializer=hushfleet__protos_dot_devices__pb2.Report.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_devices__pb2.Stored.FromString,
+                _registered_method=True)
         self.PutKey = channel.stream_unary(
                 '/hushfleet.v1.Devices/PutKey',
                 request_serializer=hushfleet__protos_dot_devices__pb2.KeyPart.SerializeToString,
@@ -57,8 +62,14 @@ class DevicesServicer:
     """
 
     def Attach(self, request, context):
-        """Stays open. Sends the cloud's current wishes at once, and again whenever they change.
+        """Stays open. Sends the cloud's current news at once, and again whenever it changes.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckIn(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -85,6 +96,11 @@ def add_DevicesServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=hushfleet__protos_dot_devices__pb2.Hello.FromString,
                     response_serializer=hushfleet__protos_dot_devices__pb2.Notice.SerializeToString,
+            ),
+            'CheckIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckIn,
+                    request_deserializer=hushfleet__protos_dot_devices__pb2.Report.FromString,
+                    response_serializer=hushfleet__protos_dot_devices__pb2.Stored.SerializeToString,
             ),
             'PutKey': grpc.stream_unary_rpc_method_handler(
                     servicer.PutKey,
@@ -125,6 +141,33 @@ class Devices:
             '/hushfleet.v1.Devices/Attach',
             hushfleet__protos_dot_devices__pb2.Hello.SerializeToString,
             hushfleet__protos_dot_devices__pb2.Notice.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hushfleet.v1.Devices/CheckIn',
+            hushfleet__protos_dot_devices__pb2.Report.SerializeToString,
+            hushfleet__protos_dot_devices__pb2.Stored.FromString,
             options,
             channel_credentials,
             insecure,

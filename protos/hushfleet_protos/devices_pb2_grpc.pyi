@@ -34,7 +34,8 @@ class DevicesStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DevicesAsyncStub: ...
     Attach: _grpc.UnaryStreamMultiCallable[_devices_pb2.Hello, _devices_pb2.Notice]
-    """Stays open. Sends the cloud's current wishes at once, and again whenever they change."""
+    """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
+    CheckIn: _grpc.UnaryUnaryMultiCallable[_devices_pb2.Report, _devices_pb2.Stored]
     PutKey: _grpc.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.Stored]
     """Stores a key's note and evaluation keys. Nothing is kept unless all of it arrives."""
     Submit: _grpc.UnaryUnaryMultiCallable[_devices_pb2.Record, _devices_pb2.Stored]
@@ -48,7 +49,8 @@ class DevicesAsyncStub(DevicesStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.UnaryStreamMultiCallable[_devices_pb2.Hello, _devices_pb2.Notice]  # type: ignore[assignment]
-    """Stays open. Sends the cloud's current wishes at once, and again whenever they change."""
+    """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
+    CheckIn: _aio.UnaryUnaryMultiCallable[_devices_pb2.Report, _devices_pb2.Stored]  # type: ignore[assignment]
     PutKey: _aio.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.Stored]  # type: ignore[assignment]
     """Stores a key's note and evaluation keys. Nothing is kept unless all of it arrives."""
     Submit: _aio.UnaryUnaryMultiCallable[_devices_pb2.Record, _devices_pb2.Stored]  # type: ignore[assignment]
@@ -65,7 +67,14 @@ class DevicesServicer(metaclass=_abc_1.ABCMeta):
         request: _devices_pb2.Hello,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_devices_pb2.Notice], _abc.AsyncIterator[_devices_pb2.Notice]]:
-        """Stays open. Sends the cloud's current wishes at once, and again whenever they change."""
+        """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
+
+    @_abc_1.abstractmethod
+    def CheckIn(
+        self,
+        request: _devices_pb2.Report,
+        context: _ServicerContext,
+    ) -> _typing.Union[_devices_pb2.Stored, _abc.Awaitable[_devices_pb2.Stored]]: ...
 
     @_abc_1.abstractmethod
     def PutKey(

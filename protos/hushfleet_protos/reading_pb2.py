@@ -24,27 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehushfleet_protos/reading.proto\x12\x0chushfleet.v1\"\x1c\n\tReadQuery\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\"b\n\x08ReadItem\x12&\n\x03key\x18\x01 \x01(\x0b\x32\x17.hushfleet.v1.StoredKeyH\x00\x12&\n\x06result\x18\x02 \x01(\x0b\x32\x14.hushfleet.v1.ResultH\x00\x42\x06\n\x04item\":\n\tStoredKey\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x0c\n\x04note\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\"H\n\x06Result\x12\x0e\n\x06key_id\x18\x01 \x01(\x0c\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\r\n\x05reply\x18\x03 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"\r\n\x0bStatusQuery\"S\n\x06Status\x12\x0f\n\x07release\x18\x01 \x01(\x04\x12\x0b\n\x03job\x18\x02 \x01(\x04\x12+\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1a.hushfleet.v1.DeviceStatus\"w\n\x0c\x44\x65viceStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\x14\n\x0clast_contact\x18\x03 \x01(\x01\x12\x0f\n\x07records\x18\x04 \x01(\x04\x12\x0f\n\x07waiting\x18\x05 \x01(\x04\x12\x0e\n\x06\x66\x61iled\x18\x06 \x01(\x04\x32\x82\x01\n\x07Reading\x12\x39\n\x04Read\x12\x17.hushfleet.v1.ReadQuery\x1a\x16.hushfleet.v1.ReadItem0\x01\x12<\n\tGetStatus\x12\x19.hushfleet.v1.StatusQuery\x1a\x14.hushfleet.v1.Statusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehushfleet_protos/reading.proto\x12\x0chushfleet.v1\"\xa5\x01\n\tReadQuery\x12\x0f\n\x07\x64\x65vices\x18\x01 \x03(\t\x12\x12\n\x05start\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x03\x65nd\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x0f\n\x07release\x18\x04 \x01(\x03\x12\x1b\n\x0e\x66inished_after\x18\x05 \x01(\x01H\x02\x88\x01\x01\x12\x0e\n\x06signal\x18\x06 \x01(\x08\x42\x08\n\x06_startB\x06\n\x04_endB\x11\n\x0f_finished_after\"\x84\x01\n\x08ReadItem\x12&\n\x03key\x18\x01 \x01(\x0b\x32\x17.hushfleet.v1.StoredKeyH\x00\x12&\n\x06result\x18\x02 \x01(\x0b\x32\x14.hushfleet.v1.ResultH\x00\x12 \n\x03sum\x18\x03 \x01(\x0b\x32\x11.hushfleet.v1.SumH\x00\x42\x06\n\x04item\":\n\tStoredKey\x12\n\n\x02id\x18\x01 \x01(\x0c\x12\x0c\n\x04note\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\"n\n\x06Result\x12\x0e\n\x06key_id\x18\x01 \x01(\x0c\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x10\n\x08\x63ontents\x18\x03 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12\x0f\n\x07release\x18\x05 \x01(\x03\x12\x10\n\x08\x66inished\x18\x06 \x01(\x01\"d\n\x03Sum\x12\x0e\n\x06key_id\x18\x01 \x01(\x0c\x12\x0f\n\x07release\x18\x02 \x01(\x03\x12\x0b\n\x03\x64\x61y\x18\x03 \x01(\x03\x12\x0f\n\x07records\x18\x04 \x01(\x03\x12\x0f\n\x07windows\x18\x05 \x01(\x03\x12\r\n\x05reply\x18\x06 \x01(\x0c\"\r\n\x0bStatusQuery\"c\n\x06Status\x12\x0f\n\x07release\x18\x01 \x01(\x03\x12\x0b\n\x03job\x18\x02 \x01(\x03\x12\x0e\n\x06roster\x18\x03 \x01(\x03\x12+\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\x1a.hushfleet.v1.DeviceStatus\"\xc3\x01\n\x0c\x44\x65viceStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\x14\n\x0clast_contact\x18\x03 \x01(\x01\x12\x17\n\x0f\x61\x63knowledgement\x18\x04 \x01(\x0c\x12\x0f\n\x07release\x18\x05 \x01(\x03\x12\x0f\n\x07\x62\x61\x63klog\x18\x06 \x01(\x03\x12\x0f\n\x07\x64ropped\x18\x07 \x01(\x03\x12\x0f\n\x07records\x18\x08 \x01(\x03\x12\x0f\n\x07waiting\x18\t \x01(\x03\x12\x0e\n\x06\x66\x61iled\x18\n \x01(\x03\x32\xc2\x01\n\x07Reading\x12\x39\n\x04Read\x12\x17.hushfleet.v1.ReadQuery\x1a\x16.hushfleet.v1.ReadItem0\x01\x12>\n\tSummarise\x12\x17.hushfleet.v1.ReadQuery\x1a\x16.hushfleet.v1.ReadItem0\x01\x12<\n\tGetStatus\x12\x19.hushfleet.v1.StatusQuery\x1a\x14.hushfleet.v1.Statusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hushfleet_protos.reading_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_READQUERY']._serialized_start=48
-  _globals['_READQUERY']._serialized_end=76
-  _globals['_READITEM']._serialized_start=78
-  _globals['_READITEM']._serialized_end=176
-  _globals['_STOREDKEY']._serialized_start=178
-  _globals['_STOREDKEY']._serialized_end=236
-  _globals['_RESULT']._serialized_start=238
-  _globals['_RESULT']._serialized_end=310
-  _globals['_STATUSQUERY']._serialized_start=312
-  _globals['_STATUSQUERY']._serialized_end=325
-  _globals['_STATUS']._serialized_start=327
-  _globals['_STATUS']._serialized_end=410
-  _globals['_DEVICESTATUS']._serialized_start=412
-  _globals['_DEVICESTATUS']._serialized_end=531
-  _globals['_READING']._serialized_start=534
-  _globals['_READING']._serialized_end=664
+  _globals['_READQUERY']._serialized_start=49
+  _globals['_READQUERY']._serialized_end=214
+  _globals['_READITEM']._serialized_start=217
+  _globals['_READITEM']._serialized_end=349
+  _globals['_STOREDKEY']._serialized_start=351
+  _globals['_STOREDKEY']._serialized_end=409
+  _globals['_RESULT']._serialized_start=411
+  _globals['_RESULT']._serialized_end=521
+  _globals['_SUM']._serialized_start=523
+  _globals['_SUM']._serialized_end=623
+  _globals['_STATUSQUERY']._serialized_start=625
+  _globals['_STATUSQUERY']._serialized_end=638
+  _globals['_STATUS']._serialized_start=640
+  _globals['_STATUS']._serialized_end=739
+  _globals['_DEVICESTATUS']._serialized_start=742
+  _globals['_DEVICESTATUS']._serialized_end=937
+  _globals['_READING']._serialized_start=940
+  _globals['_READING']._serialized_end=1134
 # @@protoc_insertion_point(module_scope)

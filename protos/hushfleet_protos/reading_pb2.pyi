@@ -20,9 +20,24 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ReadQuery(_message.Message):
+    """Times are seconds since 1970."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     DEVICES_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    FINISHED_AFTER_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
+    start: _builtins.float
+    end: _builtins.float
+    release: _builtins.int
+    """Whose replies to send. 0 for the newest that each record has."""
+    finished_after: _builtins.float
+    """Only replies finished after this, by the cloud's clock."""
+    signal: _builtins.bool
+    """Cells of the signal archive, in place of replies."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for all devices."""
@@ -31,38 +46,58 @@ class ReadQuery(_message.Message):
         self,
         *,
         devices: _abc.Iterable[_builtins.str] | None = ...,
+        start: _builtins.float | None = ...,
+        end: _builtins.float | None = ...,
+        release: _builtins.int = ...,
+        finished_after: _builtins.float | None = ...,
+        signal: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "end", b"end", "finished_after", b"finished_after", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "release", b"release", "signal", b"signal", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
+    _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
+    _WhichOneofReturnType__finished_after: _TypeAlias = _typing.Literal["finished_after"]  # noqa: Y015
+    _WhichOneofArgType__finished_after: _TypeAlias = _typing.Literal["_finished_after", b"_finished_after"]  # noqa: Y015
+    _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
+    _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__end) -> _WhichOneofReturnType__end | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__finished_after) -> _WhichOneofReturnType__finished_after | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
 
 Global___ReadQuery: _TypeAlias = ReadQuery  # noqa: Y015
 
 @_typing.final
 class ReadItem(_message.Message):
-    """A key comes before the first result that needs it."""
+    """A key comes before the first item that needs it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     KEY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    SUM_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def key(self) -> Global___StoredKey: ...
     @_builtins.property
     def result(self) -> Global___Result: ...
+    @_builtins.property
+    def sum(self) -> Global___Sum: ...
     def __init__(
         self,
         *,
         key: Global___StoredKey | None = ...,
         result: Global___Result | None = ...,
+        sum: Global___Sum | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["item", b"item", "key", b"key", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["item", b"item", "key", b"key", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["key", "result"]  # noqa: Y015
+    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["key", "result", "sum"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
 
@@ -100,28 +135,71 @@ class Result(_message.Message):
 
     KEY_ID_FIELD_NUMBER: _builtins.int
     HEADER_FIELD_NUMBER: _builtins.int
-    REPLY_FIELD_NUMBER: _builtins.int
+    CONTENTS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    FINISHED_FIELD_NUMBER: _builtins.int
     key_id: _builtins.bytes
     header: _builtins.bytes
-    reply: _builtins.bytes
-    """A CKKS reply. Empty until the record is evaluated, or if that failed."""
+    contents: _builtins.bytes
+    """A CKKS reply, or a signal cell. Empty until the record is evaluated, or if that failed."""
     failure: _builtins.str
+    release: _builtins.int
+    """Of the cloud stage that made the reply."""
+    finished: _builtins.float
     def __init__(
         self,
         *,
         key_id: _builtins.bytes = ...,
         header: _builtins.bytes = ...,
-        reply: _builtins.bytes = ...,
+        contents: _builtins.bytes = ...,
         failure: _builtins.str = ...,
+        release: _builtins.int = ...,
+        finished: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "header", b"header", "key_id", b"key_id", "reply", b"reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "failure", b"failure", "finished", b"finished", "header", b"header", "key_id", b"key_id", "release", b"release"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Sum(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    DAY_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
+    key_id: _builtins.bytes
+    release: _builtins.int
+    day: _builtins.int
+    """Days since 1970."""
+    records: _builtins.int
+    """The replies that were added, and the windows in each."""
+    windows: _builtins.int
+    reply: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        key_id: _builtins.bytes = ...,
+        release: _builtins.int = ...,
+        day: _builtins.int = ...,
+        records: _builtins.int = ...,
+        windows: _builtins.int = ...,
+        reply: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["day", b"day", "key_id", b"key_id", "records", b"records", "release", b"release", "reply", b"reply", "windows", b"windows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sum: _TypeAlias = Sum  # noqa: Y015
 
 @_typing.final
 class StatusQuery(_message.Message):
@@ -144,9 +222,12 @@ class Status(_message.Message):
 
     RELEASE_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
+    ROSTER_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     release: _builtins.int
     job: _builtins.int
+    roster: _builtins.int
+    """The version of the roster in force."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]: ...
     def __init__(
@@ -154,11 +235,12 @@ class Status(_message.Message):
         *,
         release: _builtins.int = ...,
         job: _builtins.int = ...,
+        roster: _builtins.int = ...,
         devices: _abc.Iterable[Global___DeviceStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "job", b"job", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "job", b"job", "release", b"release", "roster", b"roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -171,13 +253,20 @@ class DeviceStatus(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     CONNECTED_FIELD_NUMBER: _builtins.int
     LAST_CONTACT_FIELD_NUMBER: _builtins.int
+    ACKNOWLEDGEMENT_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    BACKLOG_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
     RECORDS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     connected: _builtins.bool
     last_contact: _builtins.float
-    """Seconds since 1970."""
+    acknowledgement: _builtins.bytes
+    release: _builtins.int
+    backlog: _builtins.int
+    dropped: _builtins.int
     records: _builtins.int
     waiting: _builtins.int
     failed: _builtins.int
@@ -187,13 +276,17 @@ class DeviceStatus(_message.Message):
         name: _builtins.str = ...,
         connected: _builtins.bool = ...,
         last_contact: _builtins.float = ...,
+        acknowledgement: _builtins.bytes = ...,
+        release: _builtins.int = ...,
+        backlog: _builtins.int = ...,
+        dropped: _builtins.int = ...,
         records: _builtins.int = ...,
         waiting: _builtins.int = ...,
         failed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "failed", b"failed", "last_contact", b"last_contact", "name", b"name", "records", b"records", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledgement", b"acknowledgement", "backlog", b"backlog", "connected", b"connected", "dropped", b"dropped", "failed", b"failed", "last_contact", b"last_contact", "name", b"name", "records", b"records", "release", b"release", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

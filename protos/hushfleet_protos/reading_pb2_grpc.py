@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ReadingStub:
-    """Missing associated documentation comment in .proto file."""
+    """For readers and the owner. The cloud does not apply policies; the encryption does.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -39,6 +40,11 @@ class ReadingStub:
                 request_serializer=hushfleet__protos_dot_reading__pb2.ReadQuery.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_reading__pb2.ReadItem.FromString,
                 _registered_method=True)
+        self.Summarise = channel.unary_stream(
+                '/hushfleet.v1.Reading/Summarise',
+                request_serializer=hushfleet__protos_dot_reading__pb2.ReadQuery.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_reading__pb2.ReadItem.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/hushfleet.v1.Reading/GetStatus',
                 request_serializer=hushfleet__protos_dot_reading__pb2.StatusQuery.SerializeToString,
@@ -47,18 +53,25 @@ class ReadingStub:
 
 
 class ReadingServicer:
-    """Missing associated documentation comment in .proto file."""
+    """For readers and the owner. The cloud does not apply policies; the encryption does.
+    """
 
     def Read(self, request, context):
-        """For readers and the owner. The cloud does not apply policies; the encryption does.
+        """Each device's records in order of time, with their replies.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Summarise(self, request, context):
+        """The same replies, added up slot by slot for each UTC day.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """For the owner.
-        """
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -68,6 +81,11 @@ def add_ReadingServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Read': grpc.unary_stream_rpc_method_handler(
                     servicer.Read,
+                    request_deserializer=hushfleet__protos_dot_reading__pb2.ReadQuery.FromString,
+                    response_serializer=hushfleet__protos_dot_reading__pb2.ReadItem.SerializeToString,
+            ),
+            'Summarise': grpc.unary_stream_rpc_method_handler(
+                    servicer.Summarise,
                     request_deserializer=hushfleet__protos_dot_reading__pb2.ReadQuery.FromString,
                     response_serializer=hushfleet__protos_dot_reading__pb2.ReadItem.SerializeToString,
             ),
@@ -85,7 +103,8 @@ def add_ReadingServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Reading:
-    """Missing associated documentation comment in .proto file."""
+    """For readers and the owner. The cloud does not apply policies; the encryption does.
+    """
 
     @staticmethod
     def Read(request,
@@ -102,6 +121,33 @@ class Reading:
             request,
             target,
             '/hushfleet.v1.Reading/Read',
+            hushfleet__protos_dot_reading__pb2.ReadQuery.SerializeToString,
+            hushfleet__protos_dot_reading__pb2.ReadItem.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Summarise(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hushfleet.v1.Reading/Summarise',
             hushfleet__protos_dot_reading__pb2.ReadQuery.SerializeToString,
             hushfleet__protos_dot_reading__pb2.ReadItem.FromString,
             options,

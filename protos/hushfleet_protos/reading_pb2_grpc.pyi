@@ -27,38 +27,53 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ReadingStub:
+    """For readers and the owner. The cloud does not apply policies; the encryption does."""
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ReadingAsyncStub: ...
     Read: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
-    """For readers and the owner. The cloud does not apply policies; the encryption does."""
+    """Each device's records in order of time, with their replies."""
+    Summarise: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
+    """The same replies, added up slot by slot for each UTC day."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_reading_pb2.StatusQuery, _reading_pb2.Status]
-    """For the owner."""
 
 @_typing.type_check_only
 class ReadingAsyncStub(ReadingStub):
+    """For readers and the owner. The cloud does not apply policies; the encryption does."""
+
     def __init__(self, channel: _aio.Channel) -> None: ...
     Read: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
-    """For readers and the owner. The cloud does not apply policies; the encryption does."""
+    """Each device's records in order of time, with their replies."""
+    Summarise: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
+    """The same replies, added up slot by slot for each UTC day."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_reading_pb2.StatusQuery, _reading_pb2.Status]  # type: ignore[assignment]
-    """For the owner."""
 
 class ReadingServicer(metaclass=_abc_1.ABCMeta):
+    """For readers and the owner. The cloud does not apply policies; the encryption does."""
+
     @_abc_1.abstractmethod
     def Read(
         self,
         request: _reading_pb2.ReadQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_reading_pb2.ReadItem], _abc.AsyncIterator[_reading_pb2.ReadItem]]:
-        """For readers and the owner. The cloud does not apply policies; the encryption does."""
+        """Each device's records in order of time, with their replies."""
+
+    @_abc_1.abstractmethod
+    def Summarise(
+        self,
+        request: _reading_pb2.ReadQuery,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_reading_pb2.ReadItem], _abc.AsyncIterator[_reading_pb2.ReadItem]]:
+        """The same replies, added up slot by slot for each UTC day."""
 
     @_abc_1.abstractmethod
     def GetStatus(
         self,
         request: _reading_pb2.StatusQuery,
         context: _ServicerContext,
-    ) -> _typing.Union[_reading_pb2.Status, _abc.Awaitable[_reading_pb2.Status]]:
-        """For the owner."""
+    ) -> _typing.Union[_reading_pb2.Status, _abc.Awaitable[_reading_pb2.Status]]: ...
 
 def add_ReadingServicer_to_server(servicer: ReadingServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

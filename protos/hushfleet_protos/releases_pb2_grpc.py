@@ -39,6 +39,16 @@ class ReleasesStub:
                 request_serializer=hushfleet__protos_dot_releases__pb2.SignedRelease.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_releases__pb2.Published.FromString,
                 _registered_method=True)
+        self.RollOut = channel.unary_unary(
+                '/hushfleet.v1.Releases/RollOut',
+                request_serializer=hushfleet__protos_dot_releases__pb2.SignedRollout.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_releases__pb2.Published.FromString,
+                _registered_method=True)
+        self.Rescore = channel.unary_unary(
+                '/hushfleet.v1.Releases/Rescore',
+                request_serializer=hushfleet__protos_dot_releases__pb2.RescoreRequest.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_releases__pb2.Rescoring.FromString,
+                _registered_method=True)
         self.Fetch = channel.unary_unary(
                 '/hushfleet.v1.Releases/Fetch',
                 request_serializer=hushfleet__protos_dot_releases__pb2.ReleaseQuery.SerializeToString,
@@ -50,7 +60,21 @@ class ReleasesServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Publish(self, request, context):
-        """For the owner. The version must be higher than any before.
+        """For the owner. Stores a release, whose version must be higher than any before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollOut(self, request, context):
+        """For the owner. Tells devices which release to run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rescore(self, request, context):
+        """For the owner. Queues stored latents for a release that they fit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,6 +93,16 @@ def add_ReleasesServicer_to_server(servicer, server):
                     servicer.Publish,
                     request_deserializer=hushfleet__protos_dot_releases__pb2.SignedRelease.FromString,
                     response_serializer=hushfleet__protos_dot_releases__pb2.Published.SerializeToString,
+            ),
+            'RollOut': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollOut,
+                    request_deserializer=hushfleet__protos_dot_releases__pb2.SignedRollout.FromString,
+                    response_serializer=hushfleet__protos_dot_releases__pb2.Published.SerializeToString,
+            ),
+            'Rescore': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rescore,
+                    request_deserializer=hushfleet__protos_dot_releases__pb2.RescoreRequest.FromString,
+                    response_serializer=hushfleet__protos_dot_releases__pb2.Rescoring.SerializeToString,
             ),
             'Fetch': grpc.unary_unary_rpc_method_handler(
                     servicer.Fetch,
@@ -103,6 +137,60 @@ class Releases:
             '/hushfleet.v1.Releases/Publish',
             hushfleet__protos_dot_releases__pb2.SignedRelease.SerializeToString,
             hushfleet__protos_dot_releases__pb2.Published.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollOut(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hushfleet.v1.Releases/RollOut',
+            hushfleet__protos_dot_releases__pb2.SignedRollout.SerializeToString,
+            hushfleet__protos_dot_releases__pb2.Published.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rescore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hushfleet.v1.Releases/Rescore',
+            hushfleet__protos_dot_releases__pb2.RescoreRequest.SerializeToString,
+            hushfleet__protos_dot_releases__pb2.Rescoring.FromString,
             options,
             channel_credentials,
             insecure,

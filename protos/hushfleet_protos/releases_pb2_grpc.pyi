@@ -32,14 +32,22 @@ class ReleasesStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ReleasesAsyncStub: ...
     Publish: _grpc.UnaryUnaryMultiCallable[_releases_pb2.SignedRelease, _releases_pb2.Published]
-    """For the owner. The version must be higher than any before."""
+    """For the owner. Stores a release, whose version must be higher than any before."""
+    RollOut: _grpc.UnaryUnaryMultiCallable[_releases_pb2.SignedRollout, _releases_pb2.Published]
+    """For the owner. Tells devices which release to run."""
+    Rescore: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]
+    """For the owner. Queues stored latents for a release that they fit."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]
 
 @_typing.type_check_only
 class ReleasesAsyncStub(ReleasesStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Publish: _aio.UnaryUnaryMultiCallable[_releases_pb2.SignedRelease, _releases_pb2.Published]  # type: ignore[assignment]
-    """For the owner. The version must be higher than any before."""
+    """For the owner. Stores a release, whose version must be higher than any before."""
+    RollOut: _aio.UnaryUnaryMultiCallable[_releases_pb2.SignedRollout, _releases_pb2.Published]  # type: ignore[assignment]
+    """For the owner. Tells devices which release to run."""
+    Rescore: _aio.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]  # type: ignore[assignment]
+    """For the owner. Queues stored latents for a release that they fit."""
     Fetch: _aio.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]  # type: ignore[assignment]
 
 class ReleasesServicer(metaclass=_abc_1.ABCMeta):
@@ -49,7 +57,23 @@ class ReleasesServicer(metaclass=_abc_1.ABCMeta):
         request: _releases_pb2.SignedRelease,
         context: _ServicerContext,
     ) -> _typing.Union[_releases_pb2.Published, _abc.Awaitable[_releases_pb2.Published]]:
-        """For the owner. The version must be higher than any before."""
+        """For the owner. Stores a release, whose version must be higher than any before."""
+
+    @_abc_1.abstractmethod
+    def RollOut(
+        self,
+        request: _releases_pb2.SignedRollout,
+        context: _ServicerContext,
+    ) -> _typing.Union[_releases_pb2.Published, _abc.Awaitable[_releases_pb2.Published]]:
+        """For the owner. Tells devices which release to run."""
+
+    @_abc_1.abstractmethod
+    def Rescore(
+        self,
+        request: _releases_pb2.RescoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_releases_pb2.Rescoring, _abc.Awaitable[_releases_pb2.Rescoring]]:
+        """For the owner. Queues stored latents for a release that they fit."""
 
     @_abc_1.abstractmethod
     def Fetch(

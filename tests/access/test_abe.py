@@ -1,3 +1,5 @@
+import zlib
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +9,7 @@ from py_arkworks_bls12381 import GT, G1Point, G2Point
 import hushfleet as hf
 from hushfleet import records
 from hushfleet.access import abe, fabeo
+from hushfleet.access.envelope import _Sealed
 
 AUTHORITY = hf.Authority.create()
 NAMES = list("abcde")
@@ -47,6 +50,26 @@ def test_decryption_agrees_with_boolean_evaluation(policy, held):
             hf.unseal(sealed, key)
 
 
+@settings(max_examples=40)
+@given(POLICIES, HOLDINGS, st.sampled_from(["answer", "signal"]))
+def test_key_policy_decryption_agrees_with_boolean_evaluation(policy, tags, kind):
+    text, admits = policy
+    sealed = hf.seal_tagged(b"data", [*tags, "kind:answer"], AUTHORITY.public)
+    key = AUTHORITY.issue_auditor(text, kind)
+    if admits(tags) and kind == "answer":
+        assert hf.unseal(sealed, key) == b"data"
+    else:
+        with pytest.raises(hf.AccessDenied):
+            hf.unseal(sealed, key)
+
+
+def test_an_auditor_cannot_rewrite_its_policy():
+    sealed = hf.seal_tagged(b"data", ["site:york", "kind:answer"], AUTHORITY.public)
+    key = AUTHORITY.issue_auditor("site:leeds", "answer")
+    with pytest.raises(hf.IntegrityError):
+        hf.unseal(sealed, replace(key, policy="site:york and kind:answer"))
+
+
 def test_the_cryptography_denies_a_key_that_lies_about_its_attributes():
     sealed = hf.seal(b"data", "role:physio", AUTHORITY.public)
     forged = replace(AUTHORITY.issue(["role:billing"]), attributes=("role:physio",))
@@ -79,9 +102,18 @@ def test_another_authority_opens_nothing():
 
 def test_any_changed_byte_is_caught_even_in_a_row_that_the_key_does_not_use():
     sealed, key = hf.seal(b"data", "a or b", AUTHORITY.public), AUTHORITY.issue(["a"])
-    for index in range(0, len(sealed), 3):
-        with pytest.raises(hf.Error):
-            hf.unseal(sealed[:index] + bytes([sealed[index] ^ 1]) + sealed[index + 1 :], key)
+    header, body = sealed[:-4].split(b"\n", 1)
+    for index in range(0, len(body), 3):
+        changed = body[:index] + bytes([body[index] ^ 1]) + body[index + 1 :]
+        with pytest.raises(hf.Error):  # with its checksum mended, as an attacker would
+            hf.unseal(header + b"\n" + changed + zlib.crc32(changed).to_bytes(4), key)
+
+    envelope = _Sealed.from_bytes(sealed)
+    swapped = replace(envelope.capsule.points, g1=envelope.capsule.points.g1[:1] * 2)
+    with pytest.raises(hf.IntegrityError, match="does not open"):
+        hf.unseal(
+            replace(envelope, capsule=replace(envelope.capsule, points=swapped)).to_bytes(), key
+        )
 
 
 @pytest.mark.parametrize("tail", [0, 1], ids=["canonical", "with stray bits"])

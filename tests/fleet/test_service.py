@@ -9,8 +9,7 @@ from hushfleet.access.certificates import Role
 from hushfleet.errors import Unreachable
 from hushfleet.link import Link
 from hushfleet.owner.folder import Owner
-from hushfleet_cloud import tables
-from hushfleet_cloud.store import Store
+from hushfleet_cloud.store import Store, tables
 from hushfleet_edge.outbox import Outbox
 from hushfleet_protos.reading_pb2 import StatusQuery
 from hushfleet_protos.reading_pb2_grpc import ReadingStub
@@ -28,7 +27,7 @@ def test_the_migrations_build_the_tables_that_the_code_uses(tmp_path):
 def test_only_this_fleets_certificates_connect(fleet, tmp_path):
     admin = fleet.owner.admin
     stranger = Owner.create(tmp_path / "other", admin.cloud, tmp_path / "other.bundle").admin
-    clouds_own = fleet.owner.keys.credentials("cloud", Role.CLOUD)
+    clouds_own = fleet.owner.keys.credentials("cloud", Role.CLOUD, admin.key, admin.cloud)
     for credentials in (stranger, replace(stranger, authority=admin.authority), clouds_own):
         with pytest.raises(Unreachable), Link(credentials) as cloud:
             cloud.reading.GetStatus(StatusQuery(), timeout=10)
@@ -55,9 +54,8 @@ def test_a_device_answers_while_the_cloud_is_down_and_delivers_later(fleet):
     fleet.wait(lambda: fleet.finished("pi"), "delivery", 120)
     fleet.settle()
 
-    answers, unread = fleet.read(fleet.grant("physio", "role:physio", "site:test"))
-    assert not unread
-    assert [answer.window for answer in answers] == list(range(len(first) * 4 // 3))
+    physio = fleet.grant("physio", "role:physio", "site:test")
+    assert physio.answers()["window"].to_list() == list(range(len(first) * 4 // 3))
 
 
 def test_the_cloud_is_never_made_a_reader(tmp_path):

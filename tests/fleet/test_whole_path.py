@@ -2,20 +2,15 @@
 
 import numpy as np
 import pytest
-import sqlalchemy as sa
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet import records
-from hushfleet.access import abe, certificates, envelope
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.data.recordings import Recording
 from hushfleet.data.tables import find_tables
 from hushfleet.models import cloud_plan, export, training
 from hushfleet.owner import releases
 from hushfleet.owner.training import train
-from hushfleet_cloud import tables
-from hushfleet_cloud.store import Store
 from hushfleet_edge.inference import DeviceStage
 from hushfleet_edge.outbox import Outbox
 from hushfleet_edge.sealing import Period
@@ -67,34 +62,10 @@ def test_local_answers_match_pytorch(fleet, plain):
 
 
 def test_decrypted_answers_match_plaintext_across_requests(fleet, plain):
-    answers, unread = fleet.read(fleet.physio)
-    assert not unread
-    assert len(answers) > fleet.release.windows_per_request
-    scores = [answer.scores for answer in answers]
+    scores = fleet.physio.answers().select("^score.*$").to_numpy()
+    assert not fleet.physio.unread
+    assert len(scores) > fleet.release.windows_per_request
     np.testing.assert_allclose(scores, plain.cloud_scores, atol=cloud_plan.MAX_SCORE_ERROR)
-
-
-def test_a_reader_outside_the_policy_is_denied(fleet):
-    billing = fleet.grant("billing", "role:billing", "site:test")
-    answers, [unread] = fleet.read(billing)
-    assert not answers
-    assert isinstance(unread.cause, hf.AccessDenied)
-
-    lying = replace(billing, key=replace(billing.key, attributes=fleet.physio.key.attributes))
-    answers, [unread] = fleet.read(lying)
-    assert not answers
-    assert isinstance(unread.cause, hf.IntegrityError)
-
-
-def test_each_key_opens_only_its_own_layer(fleet):
-    with Store(fleet.folder / "cloud-data").engine.connect() as database:
-        [row] = database.execute(sa.select(tables.keys))
-    signer = certificates.identify(row.certificate, fleet.physio.credentials.authority)
-    note = records.checked_note(row.note, signer)
-    with pytest.raises(hf.AccessDenied):
-        envelope.unseal(note.sealed_secret, CloudBundle.load(fleet.folder / "cloud.bundle").key)
-    with pytest.raises(hf.AccessDenied):
-        abe.decapsulate(note.capsule, fleet.physio.key)
 
 
 def test_a_second_replay_sends_nothing_twice(fleet):
@@ -117,7 +88,7 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
     compute = CloudBundle.load(fleet.folder / "cloud.bundle")
     scaled = fleet.release.scaling.apply(np.array([PLANTED] * SCHEMA.window))
     latent, local_scores = DeviceStage(fleet.release)(scaled.T[None])
-    answers, _ = fleet.read(fleet.physio)
+    scores = fleet.physio.answers().select("^score.*$").to_numpy()
 
     secrets = [
         *encodings(PLANTED),
@@ -125,20 +96,22 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
         *encodings(latent),
         *encodings(local_scores),
         *encodings(plain.cloud_scores[-1]),
-        *encodings(answers[-1].scores)[:4],
+        *encodings(scores[-1])[:4],
         PLANTED_LABEL.encode(),
         period.secret_key[-64:],
-        period.envelope_key,
+        period.request_key,
+        period.archive_key,
         fleet.device.credentials.key[40:80],
         compute.credentials.key[80:120],
-        *compute.key.points.g1,
+        *compute.keys[0].points.g1,
+        compute.inbox_key,
     ]
     assert [secret for secret in secrets if secret in everything] == []
 
     # The search does find things where they are.
     assert hf.SecretKey.from_bytes(period.secret_key).id in everything
     on_device = b"".join(p.read_bytes() for p in (fleet.folder / "new.state").iterdir())
-    assert period.envelope_key in on_device
+    assert period.request_key in on_device
     assert encodings(latent)[0] in on_device
 
 

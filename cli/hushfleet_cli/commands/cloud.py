@@ -5,12 +5,21 @@ from pathlib import Path
 
 import click
 
-from hushfleet_cli import options
+from hushfleet_cli import options, output
+
+_data = click.option(
+    "--data",
+    metavar="FOLDER|URL",
+    default="cloud-data",
+    envvar="HUSHFLEET_DATA",
+    show_envvar=True,
+    help="A folder for SQLite, or a postgresql:// URL.",
+)
 
 
 @click.group()
 def cloud() -> None:
-    """Run the cloud service.
+    """Run the cloud service, and back it up.
 
     \b
     Example:
@@ -20,7 +29,7 @@ def cloud() -> None:
 
 @cloud.command()
 @click.option("--bundle", type=options.PATH, default="cloud.bundle", help="From `hushfleet init`.")
-@click.option("--data", type=options.PATH, default="cloud-data", help="The database's folder.")
+@_data
 @click.option("--listen", metavar="HOST:PORT", help="[default: the port in the bundle]")
 @click.option(
     "--workers",
@@ -29,22 +38,74 @@ def cloud() -> None:
     show_default="one a core",
     help="Processes that compute on ciphertext.",
 )
-def serve(bundle: Path, data: Path, listen: str | None, workers: int) -> None:
-    """Serve the fleet until interrupted.
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve metrics and probes; on loopback.")
+@click.option("--keep-days", type=click.FloatRange(0, min_open=True), help="[default: for ever]")
+def serve(
+    bundle: Path,
+    data: str,
+    listen: str | None,
+    workers: int,
+    metrics: str | None,
+    keep_days: float | None,
+) -> None:
+    """Serve the fleet until interrupted. The log is JSON lines on standard error.
 
     \b
     Example:
-      hushfleet cloud serve --bundle cloud.bundle --data /var/lib/hushfleet
+      hushfleet cloud serve --bundle cloud.bundle --data /var/lib/hushfleet --metrics 9450
     """
     import asyncio
 
     from hushfleet import logs
-    from hushfleet.access.bundles import Address, CloudBundle
+    from hushfleet.access.bundles import CloudBundle
+    from hushfleet.access.credentials import Address
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker has one core
+    logs.start(structured=True)
     from hushfleet_cloud import server
 
-    logs.start()
-    address = Address.parse(listen) if listen else None
-    asyncio.run(server.serve(CloudBundle.load(bundle), data, address, workers))
+    settings = server.Settings(
+        data,
+        workers,
+        Address.parse(listen) if listen else None,
+        Address.parse(metrics if ":" in metrics else f"127.0.0.1:{metrics}") if metrics else None,
+        keep_days,
+    )
+    asyncio.run(server.serve(CloudBundle.load(bundle), settings))
+
+
+@cloud.command()
+@click.argument("file", type=options.PATH)
+@_data
+def backup(file: Path, data: str) -> None:
+    """Copy the database to FILE, as of one moment. The cloud can keep running.
+
+    \b
+    Example:
+      hushfleet cloud backup monday.backup
+    """
+    from hushfleet_cloud.store import Store
+    from hushfleet_cloud.store.backup import back_up
+
+    back_up(Store(data), file)
+    output.say(f"Wrote {file}. It does not hold the cloud's bundle: keep that apart.")
+
+
+@cloud.command()
+@click.argument("file", type=options.PATH)
+@_data
+def restore(file: Path, data: str) -> None:
+    """Fill a new database, of either kind, from a backup.
+
+    \b
+    Example:
+      hushfleet cloud restore monday.backup --data postgresql://hushfleet@db/hushfleet
+    """
+    from hushfleet_cloud.store import Store
+    from hushfleet_cloud.store.backup import restore
+
+    restore(file, Store(data))
+    output.say("Restored. Once it serves, run `hushfleet renew` to repeat any later revocation.")
 
 
 COMMANDS = (cloud,)

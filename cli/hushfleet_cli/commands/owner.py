@@ -1,9 +1,11 @@
-"""Making a fleet, and admitting its members."""
+"""Making a fleet, keeping its keys, and looking at it."""
 
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import click
 
+from hushfleet.errors import Error, Unreachable
 from hushfleet_cli import options, output
 
 
@@ -12,82 +14,153 @@ from hushfleet_cli import options, output
     "--cloud", metavar="HOST:PORT", default="127.0.0.1:7450", help="Where devices find the cloud."
 )
 @click.option("-o", "--out", type=options.PATH, default="cloud.bundle", help="The cloud's bundle.")
+@click.option("--passphrase", "locked", is_flag=True, help="Lock the keys with a passphrase.")
 @options.owner
-def init(cloud: str, out: Path, folder: Path) -> None:
+def init(cloud: str, out: Path, locked: bool, folder: Path) -> None:
     """Create a fleet: the owner's keys, and the cloud's bundle.
 
     \b
     Example:
-      hushfleet init --cloud cloud.example.org:7450
+      hushfleet init --cloud cloud.example.org:7450 --passphrase
     """
-    from hushfleet.access.bundles import Address
-    from hushfleet.owner.folder import Owner
+    import os
 
-    Owner.create(folder, Address.parse(cloud), out)
+    from hushfleet.access.credentials import Address
+    from hushfleet.owner.folder import Owner
+    from hushfleet.owner.keys import PASSPHRASE_VARIABLE
+
+    address = Address.parse(cloud)
+    secret = (os.environ.get(PASSPHRASE_VARIABLE) or _new_passphrase()) if locked else None
+    Owner.create(folder, address, out, secret)
     output.say(f"Created {folder}, which opens everything: keep it safe. {out} is for the cloud.")
 
 
 @click.command()
-@click.argument("name")
-@click.option("--read", metavar="POLICY", required=True, help="Who may read its answers.")
-@click.option("--signal", metavar="POLICY", default="role:owner", help="And its latents too.")
-@options.bundle_out
+@click.option("--remove", is_flag=True, help="Leave the keys with no passphrase.")
 @options.owner
-def enroll(name: str, read: str, signal: str, out: Path | None, folder: Path) -> None:
-    """Admit a device, and write its bundle.
+def passphrase(remove: bool, folder: Path) -> None:
+    """Set, change or remove the passphrase on the owner's keys.
 
     \b
     Example:
-      hushfleet enroll home-1 --read "role:physio and site:leeds"
+      hushfleet passphrase
     """
-    from hushfleet.owner import members
+    from hushfleet.owner import keys
     from hushfleet.owner.folder import Owner
 
-    out = out or Path(f"{name}.bundle")
-    members.enroll(Owner.open(folder), name, read, signal, out)
-    output.say(f"Enrolled {name}. {out} is for that device alone.")
+    owner = Owner.open(folder)
+    keys.save(owner.keys, folder / "keys", None if remove else _new_passphrase(), replace=True)
+    output.say("Done. Earlier backups keep the passphrase that they had.")
 
 
 @click.command()
-@click.argument("name")
-@click.argument("attributes", nargs=-1, required=True)
-@options.bundle_out
+@click.argument("file", type=options.PATH)
 @options.owner
-def grant(name: str, attributes: tuple[str, ...], out: Path | None, folder: Path) -> None:
-    """Admit a reader with some attributes, and write their bundle.
+def backup(file: Path, folder: Path) -> None:
+    """Write the owner's folder to one file, which is as secret as the folder.
 
     \b
     Example:
-      hushfleet grant physio role:physio site:leeds clearance=2
+      hushfleet backup /media/stick/owner.backup
     """
-    from hushfleet.owner import members
+    from hushfleet.owner.backup import back_up
     from hushfleet.owner.folder import Owner
 
-    out = out or Path(f"{name}.bundle")
-    members.grant(Owner.open(folder), name, attributes, out)
-    output.say(f"Granted {name}. {out} is for that reader alone.")
+    back_up(Owner.open(folder), file)
+    output.say(f"Wrote {file}.")
 
 
 @click.command()
+@click.argument("file", type=options.PATH)
+@options.owner
+def restore(file: Path, folder: Path) -> None:
+    """Make the owner's folder from a backup, and fetch any later actions from the cloud.
+
+    \b
+    Example:
+      hushfleet restore /media/stick/owner.backup
+    """
+    from hushfleet.link import Link
+    from hushfleet.owner.backup import restore
+
+    owner = restore(file, folder)
+    try:
+        with Link(owner.admin) as cloud:
+            owner.sync(cloud)
+    except Unreachable as error:
+        output.progress(f"Warning: {error.fault}. Run `hushfleet status` before any change.")
+    output.say(f"Restored {folder}, with {len(owner.ledger.actions)} actions.")
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Fail if a device has gone silent.")
+@click.option(
+    "--silent-after",
+    metavar="MINUTES",
+    type=click.FloatRange(0, 1e6),
+    default=15,
+    help="For --check.",
+)
 @options.owner
 @options.as_json
-def status(folder: Path, as_json: bool) -> None:
+def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> None:
     """Show each device, and what the cloud holds from it.
+
+    A device is lagging until it has signed for the newest keys, certificate and address.
 
     \b
     Example:
-      hushfleet status
+      hushfleet status --check
     """
+    import dataclasses
+
     from hushfleet.owner.folder import Owner
-    from hushfleet.owner.status import status
+    from hushfleet.owner.status import DeviceStatus, status
 
     fleet = status(Owner.open(folder))
     if as_json:
         output.json_lines([fleet])
-        return
-    output.say(f"Release: {fleet.release or 'none'}. Training job: {fleet.job or 'none'}.")
-    header = ["device", "connected", "last contact", "records", "waiting", "failed"]
-    output.table(header, ([*vars(device).values()] for device in fleet.devices))
+    else:
+        trial = f", and {fleet.trial} on trial" if fleet.trial else ""
+        output.say(
+            f"Release {fleet.release or 'none'}{trial}. Key generation {fleet.generation}. "
+            f"Job running: {fleet.job or 'none'}. Rounds in the last model: {fleet.rounds}."
+        )
+        header = [field.name.replace("_", " ") for field in dataclasses.fields(DeviceStatus)]
+        output.table(header, map(dataclasses.astuple, fleet.devices))
+    for warning in fleet.warnings:
+        output.progress(f"Warning: {warning}")
+    since = datetime.now(UTC) - timedelta(minutes=silent_after)
+    silent = [d.device for d in fleet.devices if not d.last_contact or d.last_contact < since]
+    if check and silent:
+        raise Error(f"silent for over {silent_after:g} minutes: {', '.join(silent)}")
 
 
-COMMANDS = (init, enroll, grant, status)
+@click.command()
+@click.option("--offline", is_flag=True, help="Only the owner's own actions.")
+@options.owner
+@options.as_json
+def audit(offline: bool, folder: Path, as_json: bool) -> None:
+    """Verify and list the owner's actions, with the reads and refusals that the cloud reports.
+
+    \b
+    Example:
+      hushfleet audit
+    """
+    from hushfleet.owner.folder import Owner
+    from hushfleet.owner.status import cloud_events, owner_events
+
+    owner = Owner.open(folder)
+    reported = [] if offline else cloud_events(owner)
+    events = sorted(owner_events(owner) + reported, key=lambda event: event.time)
+    if as_json:
+        output.json_lines(events)
+    else:
+        output.table(["time", "source", "who", "what"], ([*vars(e).values()] for e in events))
+
+
+def _new_passphrase() -> str:
+    return str(click.prompt("New passphrase", hide_input=True, confirmation_prompt=True, err=True))
+
+
+COMMANDS = (init, passphrase, backup, restore, status, audit)

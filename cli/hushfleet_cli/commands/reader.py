@@ -1,49 +1,92 @@
 """Reading results."""
 
-from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import click
 
 from hushfleet_cli import options, output
 
+_cloud = click.option("--cloud", metavar="HOST:PORT", help="If the cloud has moved.")
+
+
+def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
+    try:
+        return datetime.fromisoformat(text) if text else None
+    except ValueError:
+        raise click.BadParameter("write it like 2027-03-01 or 2027-03-01T14:30+01:00") from None
+
 
 @click.command()
 @click.argument("bundle", type=options.PATH)
 @click.option("--device", "devices", multiple=True, help="Only this device. May be repeated.")
+@click.option(
+    "--from", "start", metavar="TIME", callback=_moment, help="UTC, unless it names a zone."
+)
+@click.option("--to", "end", metavar="TIME", callback=_moment, help="Up to, and not including.")
+@click.option("--release", type=click.IntRange(1, 2**62), help="[default: the newest for each]")
+@click.option("--summary", type=click.Choice(["day"]), help="Mean scores, added on ciphertext.")
+@click.option("--follow", is_flag=True, help="Keep printing new answers.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @options.as_json
-def read(bundle: Path, devices: tuple[str, ...], as_json: bool) -> None:
-    """Decrypt the cloud's answers that the reader's BUNDLE opens.
-
-    With --json, each answer is one line.
+@click.option("-o", "--out", type=options.PATH, help="Write a .csv, .jsonl or .parquet file.")
+@_cloud
+def read(
+    bundle: Path,
+    devices: tuple[str, ...],
+    start: datetime | None,
+    end: datetime | None,
+    release: int | None,
+    summary: str | None,
+    follow: bool,
+    as_csv: bool,
+    as_json: bool,
+    out: Path | None,
+    cloud: str | None,
+) -> None:
+    """Decrypt the results that the reader's BUNDLE opens. JSON is one line for each row.
 
     \b
     Example:
-      hushfleet read physio.bundle --device home-1
+      hushfleet read physio.bundle --device home-1 --from 2027-03-01 -o march.parquet
     """
-    from hushfleet import reader
-    from hushfleet.access.bundles import ReaderBundle
-    from hushfleet.errors import Error
+    from hushfleet.reader.frames import Reader
+    from hushfleet_cli import frames
 
-    def answers() -> Iterator[reader.Answer]:
-        opened, unread = False, dict[str, None]()
-        for item in reader.read(ReaderBundle.load(bundle), devices):
-            if isinstance(item, reader.Answer):
-                opened = True
-                yield item
-            else:
-                unread[f"{item.device}: {type(item.cause).__name__}: {item.cause}"] = None
-        for line in unread:
+    if follow and (end or release or summary or out):
+        raise click.UsageError("--follow cannot go with --to, --release, --summary or --out.")
+    form = frames.form_of(out) if out else "csv" if as_csv else "jsonl" if as_json else "table"
+    reader = Reader(bundle, cloud=cloud)
+    fetch = reader.daily if summary else reader.answers
+    parts = reader.follow(devices, start) if follow else [fetch(devices, start, end, release)]
+    printer = frames.Printer(form)
+    for frame in parts:
+        if out:
+            frames.save(frame, out)
+        else:
+            printer.show(frame)
+        for line in dict.fromkeys(map(str, reader.unread)):
             output.progress(line)
-        if unread and not opened:
-            raise Error("nothing could be read", "The lines above give the cause for each device.")
-
-    if as_json:
-        for answer in answers():
-            output.json_lines([answer])
-    else:
-        rows = ([a.device, a.window, a.time, a.label, a.confidence] for a in answers())
-        output.table(["device", "window", "time", "label", "confidence"], rows)
 
 
-COMMANDS = (read,)
+@click.command()
+@click.argument("bundle", type=options.PATH)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="0 for any that is free.")
+@_cloud
+def dashboard(bundle: Path, port: int, cloud: str | None) -> None:
+    """Serve a page on this machine that shows what the reader's BUNDLE opens.
+
+    \b
+    Example:
+      hushfleet dashboard physio.bundle
+    """
+    from hushfleet.reader.frames import Reader
+    from hushfleet_cli.dashboard.server import Dashboard
+
+    with Dashboard(Reader(bundle, cloud=cloud), port) as server:
+        output.say(server.url)
+        output.progress("Open that address in a browser. It is a secret, and lasts until Ctrl-C.")
+        server.serve_forever()
+
+
+COMMANDS = (read, dashboard)

@@ -1,4 +1,4 @@
-"""Releasing a model."""
+"""Releasing a model, and running it over history."""
 
 from pathlib import Path
 
@@ -6,29 +6,63 @@ import click
 
 from hushfleet_cli import options, output
 
+_VERSION = click.IntRange(1, 2**62)
+
 
 @click.command()
+@click.option("--to", metavar="A,B", help="Only these devices, as a trial.")
+@click.option("--use", metavar="N", type=_VERSION, help="Put all devices on a published release.")
 @options.owner
 @options.as_json
-def release(folder: Path, as_json: bool) -> None:
+def release(to: str | None, use: int | None, folder: Path, as_json: bool) -> None:
     """Compile the trained model for CKKS, sign it, and publish it to the fleet.
 
     \b
     Example:
-      hushfleet release
+      hushfleet release --to home-1,home-2
+      hushfleet release --use 2
     """
     from hushfleet.owner import releases
     from hushfleet.owner.folder import Owner
 
+    if to and use:
+        raise click.UsageError("--use is for all devices, so it cannot go with --to.")
     owner = Owner.open(folder)
-    output.progress("Compiling the cloud stage, and trying it under real encryption")
-    made = releases.release(owner)
-    if as_json:
-        output.json_lines(
-            [{"version": made.version, "file": str(owner.release_path(made.version))}]
-        )
+    if use:
+        releases.switch(owner, use)
+        version, text = use, f"All devices are told to run release {use}."
     else:
-        output.say(f"{made.plan}\nPublished release {made.version}.")
+        output.progress("Compiling the cloud stage, and trying it under real encryption")
+        made = releases.release(owner, to.replace(",", " ").split() if to else (), output.progress)
+        version, text = made.version, f"{made.plan}\nPublished release {made.version}."
+    if as_json:
+        output.json_lines([{"version": version, "file": str(owner.release_path(version))}])
+    else:
+        output.say(text)
 
 
-COMMANDS = (release,)
+@click.command()
+@click.option("--release", "version", metavar="N", type=_VERSION, help="[default: the fleet's]")
+@click.option("--device", "devices", multiple=True, help="Only this device. May be repeated.")
+@options.owner
+@options.as_json
+def rescore(version: int | None, devices: tuple[str, ...], folder: Path, as_json: bool) -> None:
+    """Run a newer cloud stage over stored latents, with no decryption and no device.
+
+    \b
+    Example:
+      hushfleet train job.toml --cloud-stage-only && hushfleet release && hushfleet rescore
+    """
+    from hushfleet.owner import releases
+    from hushfleet.owner.folder import Owner
+
+    version, queued, left = releases.rescore(Owner.open(folder), version, devices)
+    for reason in left:
+        output.progress(f"Warning: {reason}")
+    if as_json:
+        output.json_lines([{"release": version, "queued": queued, "left": left}])
+    else:
+        output.say(f"{queued} records are queued. `hushfleet status` counts those still waiting.")
+
+
+COMMANDS = (release, rescore)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import polars as pl
 
 from hushfleet.arrays import Floats, Ints
 from hushfleet.data.recordings import UNLABELLED, Recording
 from hushfleet.errors import Error
 from hushfleet.federation.job import Model
 from hushfleet.models import export, training
-from hushfleet.reader import Answer
 from hushfleet.release import Release
 from hushfleet_cli.demo.study import Site, Study
 
@@ -56,14 +56,14 @@ class Outcome:
 
 
 def compare(
-    release: Release, site: Site, device: str, folder: Path, answers: list[Answer]
+    release: Release, site: Site, device: str, folder: Path, answers: pl.DataFrame
 ) -> Stream:
     schema = release.recipe.data
     recordings = [Recording.read(path, schema).scaled(release.scaling) for path in site.recordings]
     plain = training.answer(export.network_from(release.recipe, release.weights), recordings)
     printed = msgspec.json.Decoder().decode_lines((folder / f"{device}.out").read_bytes())
     local = np.array([schema.class_names.index(line["label"]) for line in printed])
-    decrypted = np.array([answer.scores for answer in answers if answer.device == device])
+    decrypted = answers.filter(device=device).select("^score.*$").to_numpy()
     if not len(local) == len(decrypted) == len(plain.labels):
         raise Error(f"{device} has {len(plain.labels)} windows, but {len(decrypted)} were read")
     return Stream(device, recordings, plain.labels, local, decrypted, plain.cloud_scores)

@@ -11,8 +11,7 @@ from hushfleet import files, reports
 from hushfleet.ckks import wire
 from hushfleet.models import export, training
 from hushfleet_cli.demo.outcome import Outcome
-from hushfleet_cloud import tables
-from hushfleet_cloud.store import Store
+from hushfleet_cloud.store import Store, tables
 from hushfleet_edge.outbox import Outbox
 from hushfleet_edge.sensing import Progress
 

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import polars as pl
 import tomli_w
 
-from hushfleet import files, reader
-from hushfleet.access.bundles import ReaderBundle
+from hushfleet import files
 from hushfleet.errors import AccessDenied, Error, InputError, Unreachable
 from hushfleet.owner import members, releases, training
 from hushfleet.owner.folder import Owner
 from hushfleet.owner.status import DeviceStatus, status
+from hushfleet.reader.frames import Reader
 from hushfleet_cli import output
 from hushfleet_cli.commands.training import show_round
 from hushfleet_cli.demo.machines import Machines, free_address
@@ -110,12 +111,13 @@ def devices(owner: Owner) -> list[DeviceStatus] | None:
         return None
 
 
-def _read(folder: Path) -> tuple[list[reader.Answer], str]:
-    physio, billing = ([*reader.read(ReaderBundle.load(folder / f"{n}.bundle"))] for n in READERS)
-    for item in physio:
-        if isinstance(item, reader.Unread):
-            raise item.cause
-    denials = [item.cause for item in billing if isinstance(item, reader.Unread)]
-    if len(denials) < len(billing) or not isinstance(denials[0], AccessDenied):
-        raise Error("billing was not denied", "This is a fault in Hushfleet: please report it.")
-    return [item for item in physio if isinstance(item, reader.Answer)], str(denials[0])
+def _read(folder: Path) -> tuple[pl.DataFrame, str]:
+    physio, billing = (Reader(folder / f"{name}.bundle") for name in READERS)
+    answers = physio.answers()
+    for item in physio.unread:
+        raise item.cause
+    try:
+        billing.answers()
+    except AccessDenied:
+        return answers, str(billing.unread[0].cause)
+    raise Error("billing was not denied", "This is a fault in Hushfleet: please report it.")

@@ -1,54 +1,96 @@
 """What devices call."""
 
+import time
 from asyncio import to_thread
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from hushfleet import records
-from hushfleet.access.certificates import Role
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.access.certificates import Identity, Role
+from hushfleet.ckks import wire
+from hushfleet.errors import InputError, IntegrityError, Overloaded
+from hushfleet.link import PROTOCOL
+from hushfleet_cloud import limits, metrics
 from hushfleet_cloud.pool import Pool
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
-from hushfleet_protos.devices_pb2 import Hello, KeyPart, Record, Stored
+from hushfleet_protos.devices_pb2 import Hello, KeyPart, Notice, Record, Report, Stored
+from hushfleet_protos.inference_pb2 import Chunk, InferReply, InferRequest, KeysStored
 
-MAX_KEY_BYTES = 512 * 2**20
+_MAX_ACKNOWLEDGEMENT_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Devices:
+    """Serves both Devices and Inference."""
+
     store: Store
     presence: Presence
     pool: Pool
+    limits: limits.Limits
 
     @allow(Role.DEVICE)
     async def attach(self, hello: Hello, call: Call) -> None:
-        await to_thread(self.store.note_contact, call.caller.name)
-        with self.presence.attached(call.caller.name, hello.trains):
-            async for notice in self.presence.notices():
-                await call.send(notice)
+        if hello.protocol != PROTOCOL:
+            raise InputError(
+                f"the device speaks protocol {hello.protocol}, and the cloud {PROTOCOL}",
+                f"Upgrade Hushfleet on the {'device' if hello.protocol < PROTOCOL else 'cloud'}.",
+            )
+        presence, sent = self.presence, None
+        async with presence.attached(call.caller.name, hello.trains):
+            async for _ in presence.changes():
+                charter = await to_thread(self.store.published.terms, call.caller.public_key)
+                notice = Notice(charter=charter, rollout=presence.rollout, job=presence.job)
+                if notice != sent:
+                    await call.send(sent := notice)
+
+    @allow(Role.DEVICE)
+    async def check_in(self, report: Report, call: Call) -> Stored:
+        if len(report.acknowledgement) > _MAX_ACKNOWLEDGEMENT_BYTES:
+            raise InputError("the acknowledgement is too long")
+        values = {field.name: getattr(report, field.name) for field in Report.DESCRIPTOR.fields}
+        with self.limits.admitting(call.caller.name, 0):
+            await to_thread(self.store.fleet.note_contact, call.caller.name, **values)
+        return Stored()
 
     @allow(Role.DEVICE)
     async def put_key(self, parts: AsyncIterator[KeyPart], call: Call) -> Stored:
-        signed, evaluation = b"", bytearray()
-        async for part in parts:
-            signed = signed or part.note
-            evaluation += part.evaluation_keys
-            if len(evaluation) > MAX_KEY_BYTES:
-                raise InputError(f"evaluation keys may take at most {MAX_KEY_BYTES >> 20} MiB")
-        note, keys = records.checked_note(signed, call.caller), bytes(evaluation)
+        first = await anext(parts := aiter(parts), KeyPart())
+        note = records.checked_note(first.note, call.caller)
+        rest = await self.limits.gather_keys(part.evaluation_keys async for part in parts)
+        keys = first.evaluation_keys + rest
         if records.digest(keys) != note.evaluation_digest:
             raise IntegrityError("the evaluation keys are not those that the note names")
-        await to_thread(self.store.add_key, note, call.caller, signed, keys)
+        await to_thread(self._add_key, note.key_id, call.caller, first.note, keys)
         return Stored()
 
     @allow(Role.DEVICE)
     async def submit(self, record: Record, call: Call) -> Stored:
-        header = records.checked_header(record.header, call.caller)
-        if records.digest(record.body) != header.body_digest:
-            raise IntegrityError("the record's body is not the one that was signed")
-        number = await to_thread(self.store.add_record, header.label, record.header, record.body)
-        if number is not None:
-            self.pool.add(number)
+        if self.presence.waiting > limits.MAX_WAITING:
+            raise Overloaded("too many records are waiting for workers")
+        with self.limits.admitting(call.caller.name, record.ByteSize()):
+            header, body = record.header, record.body
+            label = records.checked_header(header, call.caller, body).label
+            if await to_thread(self.store.history.add_record, label, header, body):
+                metrics.STORED_BYTES.inc(len(header) + len(body))
+                self.pool.wake()
         return Stored()
+
+    @allow(Role.DEVICE)
+    async def put_evaluation_keys(self, chunks: AsyncIterator[Chunk], call: Call) -> KeysStored:
+        keys = await self.limits.gather_keys(chunk.data async for chunk in chunks)
+        await to_thread(self._add_key, wire.key_id_of(keys), call.caller, b"", keys)
+        return KeysStored()
+
+    @allow(Role.DEVICE)
+    async def infer(self, request: InferRequest, call: Call) -> InferReply:
+        with self.limits.admitting(call.caller.name, request.ByteSize()):
+            reply = await self.pool.infer(call.caller.name, request.release, request.request)
+        return InferReply(reply=reply)
+
+    def _add_key(self, key_id: bytes, signer: Identity, note: bytes, keys: bytes) -> None:
+        history = self.store.history
+        if history.keys_since(signer.name, time.time() - 86_400) >= limits.MAX_KEYS_A_DAY:
+            raise Overloaded(f"a device may put {limits.MAX_KEYS_A_DAY} keys a day")
+        history.add_key(key_id, signer, note, keys)

@@ -1,46 +1,84 @@
 """Handing out encrypted results, and the fleet's status."""
 
+import functools
 from asyncio import to_thread
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hushfleet.access.certificates import Role
+from hushfleet.access.credentials import Credentials
+from hushfleet.ckks.plan import Plan
 from hushfleet.errors import InputError
+from hushfleet.release import Release
+from hushfleet_cloud import summaries
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_protos import reading_pb2 as pb
 
+_Batches = Iterator[list[pb.ReadItem]]
+_RESULT_FIELDS = pb.Result.DESCRIPTOR.fields_by_name.keys()
+
 
 @dataclass(frozen=True)
 class Reading:
+    credentials: Credentials
     store: Store
     presence: Presence
 
     @allow(Role.READER, Role.OWNER)
     async def read(self, query: pb.ReadQuery, call: Call) -> None:
-        known = await to_thread(self.store.device_names)
-        if strangers := set(query.devices).difference(known):
-            raise InputError(f"no device named {min(strangers)!r} has been in touch")
-        for device in dict.fromkeys(query.devices or known):
-            await self._send_results(device, call)
+        def results(device: str) -> _Batches:
+            for page in self.store.history.pages(device, query):
+                rows = (row._asdict() for row in page)
+                fields = ({k: row[k] for k in _RESULT_FIELDS & row.keys()} for row in rows)
+                yield [pb.ReadItem(result=pb.Result(**values)) for values in fields]
 
-    @allow(Role.OWNER)
+        await self._send(query, call, "the signal" if query.signal else "answers", results)
+
+    @allow(Role.READER, Role.OWNER)
+    async def summarise(self, query: pb.ReadQuery, call: Call) -> None:
+        @functools.cache
+        def plan(version: int) -> Plan:
+            return self.credentials.from_owner(Release, self.store.published.release(version)).plan
+
+        def sums(device: str) -> _Batches:
+            for total in summaries.by_day(self.store.history.pages(device, query), plan):
+                yield [pb.ReadItem(sum=total)]
+
+        await self._send(query, call, "summaries", sums)
+
+    @allow(Role.READER, Role.OWNER)
     async def get_status(self, query: pb.StatusQuery, call: Call) -> pb.Status:
-        rows, connected = await to_thread(self.store.summary), self.presence.devices()
-        devices = [
-            pb.DeviceStatus(connected=row.name in connected, **row._asdict()) for row in rows
-        ]
-        notice = self.presence.notice
-        return pb.Status(release=notice.release, job=notice.job, devices=devices)
+        return pb.Status(
+            release=await to_thread(self.store.published.newest_release),
+            job=self.presence.job,
+            roster=self.presence.roster.version,
+            devices=[pb.DeviceStatus(**row) for row in await to_thread(self.store.fleet.status)],
+        )
 
-    async def _send_results(self, device: str, call: Call) -> None:
-        after, sent = 0, set()
-        while page := await to_thread(self.store.page, device, after):
-            for after, key_id, header, reply, failure in page:  # noqa: B007
-                if key_id not in sent:
-                    sent.add(key_id)
-                    key = await to_thread(self.store.key, key_id)
-                    stored = pb.StoredKey(id=key_id, note=key.note, certificate=key.certificate)
-                    await call.send(pb.ReadItem(key=stored))
-                result = pb.Result(key_id=key_id, header=header, reply=reply, failure=failure)
-                await call.send(pb.ReadItem(result=result))
+    async def _send(
+        self, query: pb.ReadQuery, call: Call, what: str, batches: Callable[[str], _Batches]
+    ) -> None:
+        """One batch is in memory at a time, so a slow reader holds up only itself."""
+        sent = set()
+        for device in await to_thread(self._devices, query, call.caller.name, what):
+            remaining = batches(device)
+            while batch := await to_thread(next, remaining, None):
+                for item in batch:
+                    if (key_id := item.result.key_id or item.sum.key_id) not in sent:
+                        sent.add(key_id)
+                        key = await to_thread(self.store.history.key, key_id, "note", "certificate")
+                        await call.send(pb.ReadItem(key=pb.StoredKey(id=key_id, **key._asdict())))
+                    await call.send(item)
+
+    def _devices(self, query: pb.ReadQuery, reader: str, what: str) -> list[str]:
+        known, asked = self.store.fleet.names(), list(dict.fromkeys(query.devices))
+        if strangers := set(asked).difference(known):
+            raise InputError(f"no device named {min(strangers)!r} has been in touch")
+        names = ", ".join(asked[:20]) + (f" and {len(asked) - 20} more" if asked[20:] else "")
+        self.store.fleet.note_event(reader, f"fetched {what} of {names or 'all devices'}")
+        if query.HasField("finished_after"):
+            fresh = self.store.history.devices_with_results(query.finished_after)
+            return [name for name in asked or known if name in fresh]
+        return asked or known

@@ -1,16 +1,18 @@
-"""Publishing releases, and handing them out."""
+"""Publishing releases, handing them out, and running them over history."""
 
 import logging
 from asyncio import to_thread
 from dataclasses import dataclass
 
-from hushfleet.access.bundles import Credentials
 from hushfleet.access.certificates import Role
+from hushfleet.access.credentials import Credentials
 from hushfleet.release import Release
+from hushfleet.rollout import Rollout, misfit
+from hushfleet_cloud.pool import Pool
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
-from hushfleet_protos.releases_pb2 import Published, ReleaseQuery, SignedRelease
+from hushfleet_protos import releases_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +22,42 @@ class Releases:
     credentials: Credentials
     store: Store
     presence: Presence
+    pool: Pool
 
     @allow(Role.OWNER)
-    async def publish(self, signed: SignedRelease, call: Call) -> Published:
+    async def publish(self, signed: pb.SignedRelease, call: Call) -> pb.Published:
         version = self.credentials.from_owner(Release, signed.release).version
-        await to_thread(self.store.add_release, version, signed.release)
-        self.presence.announce(release=version)
+        await to_thread(self.store.published.add_release, version, signed.release)
         log.info("release %d is published", version)
-        return Published()
+        return pb.Published()
+
+    @allow(Role.OWNER)
+    async def roll_out(self, signed: pb.SignedRollout, call: Call) -> pb.Published:
+        rollout = self.credentials.from_owner(Rollout, signed.rollout)
+        for version in filter(None, (rollout.release, rollout.trial)):
+            await to_thread(self.store.published.release, version)  # or it is refused
+        await to_thread(self.store.published.announce, "rollout", rollout.version, signed.rollout)
+        await self.presence.refresh()
+        return pb.Published()
+
+    @allow(Role.OWNER)
+    async def rescore(self, request: pb.RescoreRequest, call: Call) -> pb.Rescoring:
+        rescoring = await to_thread(self._rescore, request)
+        self.pool.wake()
+        return rescoring
 
     @allow(Role.OWNER, Role.DEVICE, Role.READER)
-    async def fetch(self, query: ReleaseQuery, call: Call) -> SignedRelease:
-        return SignedRelease(release=await to_thread(self.store.release, query.version))
+    async def fetch(self, query: pb.ReleaseQuery, call: Call) -> pb.SignedRelease:
+        published = self.store.published
+        version = query.version or await to_thread(published.newest_release)
+        return pb.SignedRelease(release=await to_thread(published.release, version))
+
+    def _rescore(self, request: pb.RescoreRequest) -> pb.Rescoring:
+        def release(version: int) -> Release:
+            return self.credentials.from_owner(Release, self.store.published.release(version))
+
+        newer = release(request.release)
+        reasons = {v: misfit(newer, release(v)) for v in self.store.tasks.releases_in_use()}
+        fitting = [version for version, reason in reasons.items() if not reason]
+        queued = self.store.tasks.rescore(newer.version, fitting, list(request.devices))
+        return pb.Rescoring(queued=queued, misfits={v: r for v, r in reasons.items() if r})

@@ -9,90 +9,125 @@ import hmac
 import itertools
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self, TypeAlias
 
 import msgspec
 
 from hushfleet.access import attributes as names
 from hushfleet.access import fabeo, policy, sharing
-from hushfleet.errors import AccessDenied, IntegrityError
+from hushfleet.errors import AccessDenied, InputError, IntegrityError
 from hushfleet.formats import Document
 
 SEED_BYTES = 32
+AuditKind: TypeAlias = Literal["answer", "signal"]
 
 
 class PublicKey(Document, frozen=True):
     KIND = "public key"
 
-    points: fabeo.Points
+    # The two kinds of ABE have independent master keys.
+    ciphertext_policy: fabeo.Points
+    key_policy: fabeo.Points
 
     @property
     def id(self) -> bytes:
         return hashlib.sha256(self.to_bytes()).digest()[:16]
 
 
-class AttributeKey(Document, frozen=True):
+class Key(Document, frozen=True):
+    """Attributes that open data sealed under a policy, or a policy that opens tagged data."""
+
     KIND = "attribute key"
 
     public: PublicKey
     attributes: tuple[str, ...]
+    policy: str | None
     points: fabeo.Points
 
 
 class Authority(Document, frozen=True):
-    """The master key. Whoever holds it can issue any attribute, and so read everything."""
+    """The master keys. Whoever holds them can issue any key, and so read everything."""
 
     KIND = "authority"
 
     public: PublicKey
-    master: bytes
+    ciphertext_policy: bytes
+    key_policy: bytes
 
     @classmethod
     def create(cls) -> Self:
-        master, points = fabeo.setup()
-        return cls(PublicKey(points), master)
+        (cp_master, cp_public), (kp_master, kp_public) = fabeo.setup(), fabeo.setup()
+        return cls(PublicKey(cp_public, kp_public), cp_master, kp_master)
 
-    def issue(self, attributes: Iterable[str]) -> AttributeKey:
+    def issue(self, attributes: Iterable[str]) -> Key:
         held = names.normalise(attributes)
-        return AttributeKey(self.public, held, fabeo.cp_key(self.master, names.atoms(held)))
+        return Key(self.public, held, None, fabeo.cp_key(self.ciphertext_policy, names.atoms(held)))
+
+    def issue_auditor(self, text: str, kind: AuditKind) -> Key:
+        """A key for data whose tags satisfy the policy, and include kind:answer or kind:signal."""
+        if kind not in ("answer", "signal"):
+            raise InputError(f"an auditor's kind is 'answer' or 'signal', not {kind!r}")
+        rule = policy.parse(f"{policy.parse(text).bracketed} and kind:{kind}")
+        return Key(self.public, (), rule.text, fabeo.kp_key(self.key_policy, rule.formula))
 
 
 class Capsule(Document, frozen=True):
     KIND = "capsule"
 
     authority: bytes
-    policy: str
+    lock: str | tuple[str, ...]  # a policy, or tags
     points: fabeo.Points
     masked_seed: Annotated[bytes, msgspec.Meta(min_length=SEED_BYTES, max_length=SEED_BYTES)]
 
 
-def encapsulate(public: PublicKey, text: str) -> tuple[Capsule, bytes]:
-    """Return a fresh 256-bit key, and a capsule that yields it to those whom the policy admits."""
-    return _from_seed(public, policy.parse(text), secrets.token_bytes(SEED_BYTES))
+def encapsulate(public: PublicKey, lock: str | tuple[str, ...]) -> tuple[Capsule, bytes]:
+    """Return a fresh 256-bit key, and a capsule that yields it to the keys that fit the lock."""
+    if not isinstance(public, PublicKey):
+        raise InputError("sealing takes a public key, such as authority.public")
+    return _from_seed(public, _checked(lock), secrets.token_bytes(SEED_BYTES))
 
 
-def decapsulate(capsule: Capsule, key: AttributeKey) -> bytes:
-    if capsule.authority != key.public.id:
-        raise AccessDenied("this was sealed for the keys of another authority")
-    rule = policy.parse(capsule.policy)
-    secret = fabeo.cp_open(key.points, names.atoms(key.attributes), capsule.points, rule.formula)
+def decapsulate(capsule: Capsule, key: Key) -> bytes:
+    try:
+        lock = _checked(capsule.lock)
+    except InputError as error:
+        raise IntegrityError(f"the capsule is damaged: {error.fault}") from None
+    secret = None
+    if isinstance(lock, policy.Policy) and key.policy is None:
+        secret = fabeo.cp_open(
+            key.points, names.atoms(key.attributes), capsule.points, lock.formula
+        )
+    elif isinstance(lock, tuple) and key.policy is not None:
+        formula = policy.parse(key.policy).formula
+        secret = fabeo.kp_open(key.points, formula, capsule.points, names.atoms(lock))
     if secret is None:
-        raise AccessDenied(f"a key for {', '.join(key.attributes)} does not satisfy {rule.text!r}")
-    again, result = _from_seed(key.public, rule, _masked(capsule.masked_seed, secret))
+        held = key.policy or ", ".join(key.attributes)
+        raise AccessDenied(f"a key for {held} does not satisfy {capsule.lock!r}")
+    again, result = _from_seed(key.public, lock, _masked(capsule.masked_seed, secret))
     if not hmac.compare_digest(again.to_bytes(), capsule.to_bytes()):
         raise IntegrityError("the capsule does not open: it or the key has been altered")
     return result
 
 
-def _from_seed(public: PublicKey, rule: policy.Policy, seed: bytes) -> tuple[Capsule, bytes]:
-    root = _derive("CP", seed, public.to_bytes(), rule.text)
+def _checked(lock: str | tuple[str, ...]) -> policy.Policy | tuple[str, ...]:
+    return names.normalise(lock) if isinstance(lock, tuple) else policy.parse(lock)
+
+
+def _from_seed(
+    public: PublicKey, lock: policy.Policy | tuple[str, ...], seed: bytes
+) -> tuple[Capsule, bytes]:
+    mode, text = ("CP", lock.text) if isinstance(lock, policy.Policy) else ("KP", lock)
+    root = _derive(mode, seed, public.to_bytes(), text)
     coins = (_derive("coin", root, number, size=64) for number in itertools.count())
 
     def draw() -> int:
         return 1 + int.from_bytes(next(coins)) % (sharing.ORDER - 1)
 
-    points, secret = fabeo.cp_seal(public.points, rule.formula, draw)
-    capsule = Capsule(public.id, rule.text, points, _masked(seed, secret))
+    if isinstance(lock, policy.Policy):
+        points, secret = fabeo.cp_seal(public.ciphertext_policy, lock.formula, draw)
+    else:
+        points, secret = fabeo.kp_seal(public.key_policy, names.atoms(lock), draw)
+    capsule = Capsule(public.id, text, points, _masked(seed, secret))
     return capsule, _derive("key", root, capsule.to_bytes())
 
 
@@ -100,5 +135,5 @@ def _masked(seed: bytes, secret: bytes) -> bytes:
     return bytes(a ^ b for a, b in zip(seed, _derive("mask", secret), strict=True))
 
 
-def _derive(*parts: bytes | str | int, size: int = SEED_BYTES) -> bytes:
+def _derive(*parts: object, size: int = SEED_BYTES) -> bytes:
     return hashlib.shake_256(msgspec.msgpack.encode(("hushfleet abe v1", *parts))).digest(size)

@@ -1,7 +1,7 @@
 """The fleet's X.509 certificates. Each names one party and its role."""
 
 import enum
-import ipaddress
+import functools
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -16,6 +16,9 @@ from hushfleet.errors import IntegrityError
 
 AUTHORITY_LIFETIME = timedelta(days=7305)
 LIFETIME = timedelta(days=730)
+WARNING_TIME = timedelta(days=120)
+# Clients check the cloud's certificate against this name, so its address is free to change.
+CLOUD_NAME = "hushfleet-cloud"
 _CLOCK_SLACK = timedelta(days=1)
 
 
@@ -34,6 +37,14 @@ class Identity:
     expires: datetime
     certificate: bytes
 
+    @property
+    def warning(self) -> str | None:
+        now = datetime.now(UTC)
+        if self.expires - now > WARNING_TIME:
+            return None
+        tense = "expires" if self.expires > now else "expired"
+        return f"the certificate of {self.name} {tense} on {self.expires:%Y-%m-%d}"
+
 
 def create_authority(key: bytes) -> bytes:
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Hushfleet fleet authority")])
@@ -42,9 +53,9 @@ def create_authority(key: bytes) -> bytes:
 
 
 def issue(
-    authority: bytes, authority_key: bytes, name: str, role: Role, public_key: bytes, host: str
+    authority: bytes, authority_key: bytes, name: str, role: Role, public_key: bytes
 ) -> bytes:
-    """Only the cloud's certificate can serve, at `host`. All others can only call."""
+    """Only the cloud's certificate can serve. All others can only call."""
     subject = x509.Name(
         [
             x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
@@ -58,10 +69,13 @@ def issue(
     usage = ExtendedKeyUsageOID.CLIENT_AUTH
     if role is Role.CLOUD:
         usage = ExtendedKeyUsageOID.SERVER_AUTH
-        draft = draft.add_extension(x509.SubjectAlternativeName([_host(host)]), critical=False)
+        draft = draft.add_extension(
+            x509.SubjectAlternativeName([x509.DNSName(CLOUD_NAME)]), critical=False
+        )
     return _signed(draft.add_extension(x509.ExtendedKeyUsage([usage]), True), authority_key)
 
 
+@functools.lru_cache(maxsize=4096)
 def identify(certificate: bytes, authority: bytes) -> Identity:
     """Who holds a certificate that this authority issued. Expiry is for TLS to check."""
     try:
@@ -73,13 +87,6 @@ def identify(certificate: bytes, authority: bytes) -> Identity:
     key = parsed.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
     return Identity(name, Role(role), signing.export(key), parsed.not_valid_after_utc, certificate)
-
-
-def _host(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
 
 
 def _draft(

@@ -1,12 +1,13 @@
 """ABE wraps a key, and AES-256-GCM does the bulk."""
 
 import secrets
+from collections.abc import Iterable, Sequence
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from hushfleet.access import abe
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.access import abe, attributes
+from hushfleet.errors import AccessDenied, InputError, IntegrityError
 from hushfleet.formats import Document
 
 MAX_BYTES = 2**30
@@ -22,14 +23,36 @@ class _Sealed(Document, frozen=True):
 
 def seal(data: bytes, policy: str, public: abe.PublicKey) -> bytes:
     """Encrypt for every key whose attributes satisfy the policy."""
-    capsule, key = abe.encapsulate(public, policy)
+    if not isinstance(policy, str):
+        raise InputError(f"a policy is text, not {type(policy).__name__}")
+    return _seal(data, policy, public)
+
+
+def seal_tagged(data: bytes, tags: Iterable[str], public: abe.PublicKey) -> bytes:
+    """Encrypt for every auditor's key whose policy the tags satisfy."""
+    return _seal(data, attributes.normalise(tags), public)
+
+
+def unseal(sealed: bytes, key: abe.Key) -> bytes:
+    """Raises AccessDenied if the key does not fit, and IntegrityError on any change."""
+    if not isinstance(key, abe.Key):
+        raise InputError("unsealing takes a key that an authority has issued")
+    return unseal_any([sealed], [key])
+
+
+def unseal_any(copies: Sequence[bytes], keys: Sequence[abe.Key]) -> bytes:
+    """Open whichever copy is of the keys' kind, with the key of its generation."""
+    for envelope in map(_Sealed.from_bytes, copies):
+        for key in keys:
+            same_kind = isinstance(envelope.capsule.lock, str) == (key.policy is None)
+            if same_kind and key.public.id == envelope.capsule.authority:
+                return decrypt(abe.decapsulate(envelope.capsule, key), envelope.body, b"")
+    raise AccessDenied("this was sealed for keys of another authority, generation or kind")
+
+
+def _seal(data: bytes, lock: str | tuple[str, ...], public: abe.PublicKey) -> bytes:
+    capsule, key = abe.encapsulate(public, lock)
     return _Sealed(capsule, encrypt(key, data, b"")).to_bytes()
-
-
-def unseal(sealed: bytes, key: abe.AttributeKey) -> bytes:
-    """Raises AccessDenied if the policy does not admit the key, IntegrityError on any change."""
-    envelope = _Sealed.from_bytes(sealed)
-    return decrypt(abe.decapsulate(envelope.capsule, key), envelope.body, b"")
 
 
 def encrypt(key: bytes, data: bytes, context: bytes) -> bytes:

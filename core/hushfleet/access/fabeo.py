@@ -65,6 +65,28 @@ def cp_open(key: Points, atoms: Sequence[str], sealed: Points, formula: Formula)
     return _pairings([key.first(-1), -row_sum, *by_use], [sealed.second(-1), key.second(0), *uses])
 
 
+def kp_key(master: bytes, formula: Formula) -> Points:
+    """k(i) = g1^l(i) H(u(i))^r(j(i)), where l shares x; and k(j) = g2^r(j)."""
+    x = int.from_bytes(master, "little")
+    return _shared_rows("KP", G1Point(), formula, x, random_exponent, [])
+
+
+def kp_seal(public: Points, atoms: Sequence[str], draw: Draw) -> tuple[Points, bytes]:
+    """e(u) = H(u)^s for each attribute; and e1 = g2^s."""
+    s = draw()
+    sealed = _points([_hash("KP", u) * Scalar(s) for u in atoms], [G2Point() * Scalar(s)])
+    return sealed, _secret(public, s)
+
+
+def kp_open(key: Points, formula: Formula, sealed: Points, atoms: Sequence[str]) -> bytes | None:
+    """K = pair(prod_i k(i)^c(i), e1) / prod_j pair(prod_i e(u(i))^c(i), k(j))"""
+    terms = _recombined(key, formula, sealed, atoms)
+    if terms is None:
+        return None
+    row_sum, by_use, uses = terms
+    return _pairings([row_sum, *(-point for point in by_use)], [sealed.second(0), *uses])
+
+
 def _shared_rows(
     mode: str, base: G1Point, formula: Formula, secret: int, draw: Draw, more: list[G2Point]
 ) -> Points:
@@ -89,8 +111,9 @@ def _recombined(
     by_use: dict[int, G1Point] = defaultdict(G1Point.identity)
     for i, c in coefficients.items():
         u, j = rows[i]
-        row_sum += with_rows.first(i) * Scalar(c)
-        by_use[j] += with_atoms.first(index[u]) * Scalar(c)
+        row, atom = with_rows.first(i), with_atoms.first(index[u])
+        row_sum += row if c == 1 else row * Scalar(c)
+        by_use[j] += atom if c == 1 else atom * Scalar(c)
     return row_sum, list(by_use.values()), [with_rows.second(j) for j in by_use]
 
 

@@ -49,8 +49,6 @@ class Policy:
 
 
 def parse(text: str) -> Policy:
-    if not isinstance(text, str):
-        raise InputError(f"a policy is text, not {type(text).__name__}")
     if len(text) > MAX_LENGTH:
         raise _refusal(MAX_LENGTH, f"it is longer than {MAX_LENGTH:,} characters")
     try:

@@ -7,7 +7,7 @@ import ctypes
 import math
 import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,27 +90,34 @@ class Ring:
         """The automorphism X -> X^element that rotates the slots left by `step`."""
         return pow(3, step, 2 * self.degree)
 
-    def switching_keys(self, kind: Any, keys: Mapping[int, Words]) -> Any:
-        """Build RelinKeys or GaloisKeys from [digit, part, prime, degree] for each key's index.
+    def blank_keys(self, kind: Any, names: Sequence[int]) -> Any:
+        """RelinKeys for these powers, or GaloisKeys for these elements, to fill by `key_digits`.
 
-        The binding can only load these, so this writes SEAL's format around checked residues.
+        The binding can only load such an object, so this writes SEAL's format around zeros.
         """
-        key_id = struct.pack("<4Q", *self.context.key_parms_id())
+        key_id, rows = struct.pack("<4Q", *self.context.key_parms_id()), len(self.primes) + 1
+        count = 2 * rows * self.degree
+        shape = struct.pack("<?QQQdQ", True, 2, self.degree, rows, 1.0, 1)
+        digit = _framed(key_id + shape + _framed(struct.pack("<Q", count) + bytes(8 * count)))
+        present = {kind.get_index(name) for name in names}
+        counts = [len(self.primes) * (i in present) for i in range(max(present, default=-1) + 1)]
+        table = b"".join(struct.pack("<Q", digits) + digit * digits for digits in counts)
+        keys = kind()
+        if names:
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(_framed(key_id + struct.pack("<Q", len(counts)) + table))
+                file.flush()
+                keys.load(self.context, file.name)
+        return keys
 
-        def counted(items: Sequence[bytes]) -> bytes:
-            return struct.pack("<Q", len(items)) + b"".join(items)
-
-        def digit(pair: Words) -> bytes:
-            shape = struct.pack("<?QQQdQ", True, 2, self.degree, pair.shape[1], 1.0, 1)
-            return _framed(key_id + shape + _framed(struct.pack("<Q", pair.size) + pair.tobytes()))
-
-        table = [counted([digit(pair) for pair in keys.get(i, ())]) for i in range(max(keys) + 1)]
-        loaded = kind()
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(_framed(key_id + counted(table)))
-            file.flush()
-            loaded.load(self.context, file.name)
-        return loaded
+    def key_digits(
+        self, steps: Sequence[int], relinearization: Any, rotation: Any
+    ) -> list[Ciphertext]:
+        """The ciphertexts that the keys are made of, in the order in which they travel."""
+        # `data` gives references, which live as long as the keys do. `key` would give copies.
+        keys = [relinearization.data(0)] if relinearization.size() else []
+        keys += [rotation.data(rotation.get_index(self.galois_element(step))) for step in steps]
+        return [digit.data() for key in keys for digit in key]
 
 
 def slot_roots(degree: int) -> NDArray[np.int64]:

@@ -38,20 +38,21 @@ class Runner:
         self._program = plan if isinstance(plan, Program) else Program(plan)
         self._ring, self._contract = self._program.ring, self._program.plan.contract
         ring, contract = self._ring, self._contract
-        message = wire.parse(wire.Kind.KEYS, contract, evaluation_keys)
-        self.key_id = message.key_id
+        wire.parse(wire.Kind.KEYS, contract, evaluation_keys)  # before making room for them
+        elements = [ring.galois_element(step) for step in contract.rotations]
+        self._relinearization = ring.blank_keys(seal.RelinKeys, [2] * contract.relinearizes)
+        self._rotation = ring.blank_keys(seal.GaloisKeys, elements)
+        self.rekey(evaluation_keys)
 
-        primes, count = contract.parameters.key_primes, len(contract.rotations)
-        shape = (contract.relinearizes + count, len(ring.primes), 2, len(primes), ring.degree)
-        keys = np.empty(shape, np.uint64)
-        for index, digit in enumerate(keys.reshape(-1, *shape[2:])):
-            wire.unpack_fresh(message.body, index, primes, digit)
-        if contract.relinearizes:
-            self._relinearization = ring.switching_keys(seal.RelinKeys, {0: keys[0]})
-        if count:
-            slots = (seal.GaloisKeys.get_index(ring.galois_element(s)) for s in contract.rotations)
-            by_slot = dict(zip(slots, keys[-count:], strict=True))
-            self._rotation = ring.switching_keys(seal.GaloisKeys, by_slot)
+    def rekey(self, evaluation_keys: bytes) -> None:
+        """Serve another secret key from now on. This is quicker than making a new runner."""
+        contract, self.key_id = self._contract, b""
+        message = wire.parse(wire.Kind.KEYS, contract, evaluation_keys)
+        digits = self._ring.key_digits(contract.rotations, self._relinearization, self._rotation)
+        for index, digit in enumerate(digits):
+            view = self._ring.view(digit)
+            wire.unpack_fresh(message.body, index, contract.parameters.key_primes, view)
+        self.key_id = message.key_id
 
     def run(self, request: bytes) -> bytes:
         contract = self._contract

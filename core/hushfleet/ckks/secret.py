@@ -70,14 +70,13 @@ class SecretKey:
         parameters = self.contract.parameters
         ring = Ring(parameters.degree, parameters.primes, parameters.special)
         generator = seal.KeyGenerator(ring.context, self._key_in(ring))
-        relinearization, rotation, digits = seal.RelinKeys(), seal.GaloisKeys(), []
+        relinearization, rotation = seal.RelinKeys(), seal.GaloisKeys()
         if self.contract.relinearizes:
             generator.create_relin_keys(relinearization)
-            digits += relinearization.key(2)
         if elements := [ring.galois_element(step) for step in self.contract.rotations]:
             generator.create_galois_keys(elements, rotation)
-            digits += [digit for element in elements for digit in rotation.key(element)]
-        return self._fresh(wire.Kind.KEYS, 0, (digit.data() for digit in digits))
+        digits = ring.key_digits(self.contract.rotations, relinearization, rotation)
+        return self._fresh(wire.Kind.KEYS, 0, digits)
 
     def encrypt(self, x: ArrayLike) -> bytes:
         """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""

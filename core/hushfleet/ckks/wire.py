@@ -69,6 +69,13 @@ def parse(kind: Kind, contract: Contract, data: bytes, key_id: bytes | None = No
     return Message(found_id, rows, memoryview(data)[_HEADER.size :])
 
 
+def key_id_of(data: bytes) -> bytes:
+    """Whose message this claims to be, before anything else is known of it."""
+    if len(data) < _HEADER.size or data[:4] != MAGIC:
+        raise IntegrityError("these bytes are not a CKKS message")
+    return bytes(_HEADER.unpack_from(data)[4])
+
+
 def groups(contract: Contract, rows: int) -> int:
     """A batch with more rows than lanes is several groups of ciphertexts."""
     return -(-rows // contract.lanes)

@@ -1,66 +1,45 @@
 """The owner's folder. Everything else in the fleet gets its trust from here."""
 
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from hushfleet import files
-from hushfleet.access import abe, attributes, certificates, signing
-from hushfleet.access.bundles import Address, CloudBundle, Credentials
+from hushfleet.access import abe, attributes, signing, terms
+from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.certificates import Role
-from hushfleet.errors import InputError
+from hushfleet.access.credentials import Address, Credentials
+from hushfleet.errors import InputError, IntegrityError
 from hushfleet.formats import Document
 from hushfleet.link import CALL_TIMEOUT_S, Link
-from hushfleet_protos.reading_pb2 import StatusQuery
-
-
-class Keys(Document, frozen=True):
-    KIND = "set of owner keys"
-
-    cloud: Address
-    authority: bytes
-    authority_key: bytes
-    signing_key: bytes
-    abe: abe.Authority
-
-    def credentials(self, name: str, role: Role) -> Credentials:
-        key, host = signing.new_key(), self.cloud.host
-        certificate = certificates.issue(
-            self.authority, self.authority_key, name, role, signing.public_half(key), host
-        )
-        owner = signing.public_half(self.signing_key)
-        return Credentials(name, self.cloud, self.authority, certificate, key, owner)
-
-
-class Action(Document, frozen=True):
-    KIND = "action"
-
-    time: float
-    verb: str
-    subject: str
-    detail: str
+from hushfleet.owner import keys as key_file
+from hushfleet.owner.keys import Keys
+from hushfleet.owner.ledger import Ledger, Member
+from hushfleet_protos.members_pb2 import LedgerEntry, LedgerQuery
 
 
 @dataclass(frozen=True, repr=False)
 class Owner:
     path: Path
     keys: Keys
-    admin: Credentials
+    ledger: Ledger
 
     @classmethod
-    def create(cls, path: Path, cloud: Address, cloud_bundle: Path) -> Self:
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{path} already exists", "Choose another folder for a new fleet.")
-        key = signing.new_key()
-        authority = certificates.create_authority(key)
-        keys = Keys(cloud, authority, key, signing.new_key(), abe.Authority.create())
-        compute = keys.abe.issue([attributes.COMPUTE])
-        bundle = CloudBundle(keys.credentials("cloud", Role.CLOUD), compute)
-        files.write(cloud_bundle, bundle.to_bytes())
-        files.write(path / "admin", keys.credentials("owner", Role.OWNER).to_bytes())
-        files.write(path / "keys", keys.to_bytes())
-        return cls.open(path)
+    def create(
+        cls, path: Path, cloud: Address, cloud_bundle: Path, passphrase: str | None = None
+    ) -> Self:
+        refuse_occupied(path)
+        keys, (inbox_key, inbox) = Keys.create(), terms.new_inbox()
+        owner = cls(path, keys, Ledger(path, keys))
+        credentials = keys.credentials("cloud", Role.CLOUD, signing.new_key(), cloud)
+        member = member_for(credentials, inbox=inbox, attributes=(attributes.COMPUTE,))
+        files.write(cloud_bundle, b"")  # a path that cannot be used fails before anything is made
+        key_file.save(keys, path / "keys", passphrase)
+        first = abe.Authority.create()
+        owner.ledger.record("init", str(cloud), members=(member,), generation=first, cloud=cloud)
+        bundle = CloudBundle(credentials, owner.terms_for(member), inbox_key)
+        files.write(cloud_bundle, bundle.to_bytes(), replace=True)
+        return owner
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -68,7 +47,14 @@ class Owner:
             raise InputError(
                 f"{path} is not an owner's folder", "Run `hushfleet init`, or pass --owner."
             )
-        return cls(path, Keys.load(path / "keys"), Credentials.load(path / "admin"))
+        keys = key_file.load(path / "keys")
+        ledger = Ledger(path, keys)
+        ledger.load()
+        return cls(path, keys, ledger)
+
+    @property
+    def admin(self) -> Credentials:
+        return self.keys.credentials("owner", Role.OWNER, self.keys.admin_key, self.ledger.cloud)
 
     @property
     def model_path(self) -> Path:
@@ -80,19 +66,54 @@ class Owner:
     def sign(self, document: Document) -> bytes:
         return signing.sign(document, self.keys.signing_key)
 
-    def actions(self, *verbs: str) -> list[Action]:
-        signed = (path.read_bytes() for path in sorted(self.path.glob("actions/[0-9]*")))
-        actions = [self.admin.from_owner(Action, data) for data in signed]
-        return [action for action in actions if not verbs or action.verb in verbs]
+    def terms_for(self, member: Member) -> bytes:
+        """A member's current terms, signed."""
+        ledger, generations = self.ledger, self.ledger.generations
+        common = ledger.changed_at[member.name], len(generations), member.certificate, ledger.cloud
+        if member.access:
+            revoked = tuple(sorted(ledger.revoked))
+            return self.sign(terms.Charter(*common, generations[-1].public, member.access, revoked))
+        keys = [
+            authority.issue_auditor(*member.audits)
+            if member.audits
+            else authority.issue(member.attributes)
+            for authority in generations
+        ]
+        return self.sign(terms.Grant(*common, terms.seal_keys(keys, member.inbox)))
+
+    def sync(self, cloud: Link) -> None:
+        """Swap missing ledger entries with the cloud. A restored folder catches up this way."""
+        ledger = self.ledger
+        theirs = cloud.members.GetLedger(LedgerQuery(start=len(ledger.entries)))
+        length = 0
+        for item in theirs:  # its last entry, or all from our last one
+            length = item.number
+            if item.number > len(ledger.entries):
+                ledger.append(item.entry)
+            elif item.entry != ledger.entries[item.number - 1]:
+                raise IntegrityError(
+                    "this folder and the cloud hold different actions: two copies of it were used",
+                    "Use the other copy, or restore a backup from before they parted.",
+                )
+        missing = list(enumerate(ledger.entries, 1))[length:]
+        entries = (LedgerEntry(number=number, entry=entry) for number, entry in missing)
+        cloud.members.PutLedger(entries, timeout=CALL_TIMEOUT_S)
 
     def next_version(self, cloud: Link, verb: str) -> int:
         """A version is recorded before it is signed, so that none is ever signed twice."""
-        cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S)  # a dead cloud wastes none
-        version = len(self.actions(verb)) + 1
-        self.record(verb, str(version))
+        self.sync(cloud)
+        version = 1 + sum(action.verb == verb for action in self.ledger.actions)
+        self.ledger.record(verb, str(version))
+        self.sync(cloud)
         return version
 
-    def record(self, verb: str, subject: str, detail: str = "") -> None:
-        number = sum(1 for _ in self.path.glob("actions/[0-9]*")) + 1
-        action = Action(time.time(), verb, subject, detail)
-        files.write(self.path / "actions" / f"{number:08}", self.sign(action))
+
+def member_for(credentials: Credentials, **rights: Any) -> Member:
+    identity = credentials.identity
+    fields = identity.name, identity.role, identity.public_key, identity.certificate
+    return Member(*fields, **rights)
+
+
+def refuse_occupied(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists", "Choose another folder.")

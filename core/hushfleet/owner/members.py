@@ -1,39 +1,145 @@
 """Admitting devices and readers. The cloud need not be running."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from hushfleet import files
-from hushfleet.access import attributes, policy
-from hushfleet.access.bundles import Charter, DeviceBundle, ReaderBundle
+from hushfleet.access import abe, attributes, policy, signing, terms
+from hushfleet.access.bundles import DeviceBundle, ReaderBundle
 from hushfleet.access.certificates import Role
+from hushfleet.access.credentials import Credentials
+from hushfleet.data.options import ReadOptions
 from hushfleet.errors import InputError
-from hushfleet.owner.folder import Owner
+from hushfleet.owner.folder import Owner, member_for
+
+DEFAULT_SIGNAL = "role:owner"
 
 
-def enroll(owner: Owner, name: str, read: str, signal: str, out: Path) -> None:
-    _check_name(owner, name)
-    read, signal = policy.parse(read).text, policy.parse(signal).text
-    policy.either(read, signal)  # a device seals under this, so it too must be within the limits
-    charter = owner.sign(Charter(name, 1, owner.keys.abe.public, read, signal))
-    files.write(out, DeviceBundle(owner.keys.credentials(name, Role.DEVICE), charter).to_bytes())
-    owner.record("enroll", name, f"read: {read}; signal: {signal}")
+@dataclass(frozen=True)
+class NewDevice:
+    name: str
+    access: terms.Access
+    out: Path
+
+
+def access(read: str, signal: str | None, tags: Sequence[str] = ()) -> terms.Access:
+    normal_tags = attributes.normalise(tags) if tags else ()
+    return terms.Access(
+        policy.parse(read).text,
+        policy.parse(DEFAULT_SIGNAL if signal is None else signal).text,
+        normal_tags,
+    )
+
+
+def enroll(
+    owner: Owner, name: str, read: str, signal: str | None, out: Path, tags: Sequence[str] = ()
+) -> None:
+    enroll_all(owner, [NewDevice(name, access(read, signal, tags), out)])
+
+
+def enroll_all(owner: Owner, devices: Sequence[NewDevice], *, revoking: bytes = b"") -> None:
+    """Admit all of the devices or none. `revoking` is the old key of one that is being replaced."""
+    if not revoking:
+        _check_names(owner, [device.name for device in devices])
+    _reserve([device.out for device in devices])
+    issued = [_credentials(owner, device.name, Role.DEVICE) for device in devices]
+    members = tuple(member_for(c, access=d.access) for c, d in zip(issued, devices, strict=True))
+    owner.ledger.record(
+        "replace" if revoking else "enroll",
+        ", ".join(device.name for device in devices),
+        "; ".join(dict.fromkeys(_described(device.access) for device in devices)),
+        members=members,
+        revoked=(revoking,) if revoking else (),
+    )
+    for device, credentials, member in zip(devices, issued, members, strict=True):
+        bundle = DeviceBundle(credentials, owner.terms_for(member))
+        files.write(device.out, bundle.to_bytes(), replace=True)
+
+
+def read_devices(
+    path: Path, read: str | None, signal: str | None, tags: Sequence[str], folder: Path
+) -> list[NewDevice]:
+    """From a table with a column `name`, and any of `read`, `signal` and `tags`."""
+    import polars as pl
+
+    from hushfleet.data.tables import read_pieces
+
+    devices = []
+    pieces = read_pieces(path, ReadOptions(header=True), verbatim=True)
+    rows = (
+        row
+        for t in pieces
+        for row in t.frame.cast(pl.String).rename(str.lower).iter_rows(named=True)
+    )
+    for number, row in enumerate(rows, 1):
+        try:
+            name, read_policy = row.get("name"), row.get("read") or read
+            if not name or not read_policy:
+                raise InputError("it needs a name and a read policy")
+            own_tags = (row.get("tags") or "").replace(",", " ").split()
+            rights = access(read_policy, row.get("signal") or signal, own_tags or tags)
+        except InputError as error:
+            raise InputError(f"{path}, data row {number}: {error.fault}", error.hint) from None
+        devices.append(NewDevice(name, rights, folder / f"{name}.bundle"))
+    if not devices:
+        raise InputError(f"{path} lists no devices")
+    return devices
 
 
 def grant(owner: Owner, name: str, held: Iterable[str], out: Path) -> None:
-    _check_name(owner, name)
-    key = owner.keys.abe.issue(held)
-    if attributes.COMPUTE in key.attributes:
+    normal = attributes.normalise(held)
+    if attributes.COMPUTE in normal:
         raise InputError(f"{attributes.COMPUTE} is the cloud's alone: it would open latents")
-    files.write(out, ReaderBundle(owner.keys.credentials(name, Role.READER), key).to_bytes())
-    owner.record("grant", name, ", ".join(key.attributes))
+    _admit_reader(owner, name, out, ", ".join(normal), attributes=normal)
 
 
-def _check_name(owner: Owner, name: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]*", name) or len(name.encode()) > 64:
-        raise InputError(
-            f"{name!r} cannot be a name", "Use up to 64 letters, digits, dots, - and _."
-        )
-    if any(a.subject.casefold() == name.casefold() for a in owner.actions("enroll", "grant")):
-        raise InputError(f"the fleet already has a member named {name!r}", "Choose another name.")
+def grant_auditor(owner: Owner, name: str, text: str, kind: abe.AuditKind, out: Path) -> None:
+    full = owner.ledger.generations[-1].issue_auditor(text, kind).policy
+    _admit_reader(owner, name, out, f"audits {full}", audits=(text, kind))
+
+
+def _admit_reader(owner: Owner, name: str, out: Path, detail: str, **rights: object) -> None:
+    _check_names(owner, [name])
+    _reserve([out])
+    credentials, (inbox_key, inbox) = _credentials(owner, name, Role.READER), terms.new_inbox()
+    member = member_for(credentials, inbox=inbox, **rights)
+    owner.ledger.record("grant", name, detail, members=(member,))
+    bundle = ReaderBundle(credentials, owner.terms_for(member), inbox_key)
+    files.write(out, bundle.to_bytes(), replace=True)
+
+
+def _credentials(owner: Owner, name: str, role: Role) -> Credentials:
+    return owner.keys.credentials(name, role, signing.new_key(), owner.ledger.cloud)
+
+
+def _described(rights: terms.Access) -> str:
+    tags = f", tags {' '.join(rights.tags)}" if rights.tags else ""
+    return f"read {rights.read!r}, signal {rights.signal!r}{tags}"
+
+
+def _check_names(owner: Owner, names: list[str]) -> None:
+    taken = {name.casefold() for name in ("owner", *owner.ledger.members)}
+    for name in names:
+        if not re.fullmatch(r"\w[\w.-]*", name) or len(name.encode()) > 64:
+            raise InputError(
+                f"{name!r} cannot be a name", "Use up to 64 letters, digits, dots, - and _."
+            )
+        if name.casefold() in taken:
+            raise InputError(
+                f"the name {name!r} is taken",
+                "Choose another or, for a device whose card has died, use `enroll --replace`.",
+            )
+        taken.add(name.casefold())
+
+
+def _reserve(paths: list[Path]) -> None:
+    """Claim the bundles' paths before the ledger changes, so that no member is left without one."""
+    for index, path in enumerate(paths):
+        try:
+            files.write(path, b"")
+        except InputError:
+            for claimed in paths[:index]:
+                claimed.unlink()
+            raise

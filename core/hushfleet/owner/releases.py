@@ -1,26 +1,94 @@
-"""Releasing the model that was last trained."""
+"""Releasing the model that was last trained, choosing who runs it, and re-scoring history."""
+
+import contextlib
+from collections.abc import Callable, Sequence
 
 from hushfleet import files
-from hushfleet.errors import InputError
+from hushfleet.access.certificates import Role
+from hushfleet.errors import CompileError, InputError
 from hushfleet.federation.job import Model
 from hushfleet.link import CALL_TIMEOUT_S, Link
-from hushfleet.models import cloud_plan, export
+from hushfleet.owner.changes import find
 from hushfleet.owner.folder import Owner
 from hushfleet.release import Release
-from hushfleet_protos.releases_pb2 import SignedRelease
+from hushfleet.rollout import Rollout
+from hushfleet_protos import releases_pb2 as pb
 
 
-def release(owner: Owner) -> Release:
-    """Compile and sign the model that was last trained, and publish it to the fleet."""
+def release(
+    owner: Owner, to: Sequence[str] = (), note: Callable[[str], None] = lambda text: None
+) -> Release:
+    """Compile, sign and publish the last trained model, for all devices or first for some."""
+    from hushfleet.models import cloud_plan, export
+
     if not owner.model_path.exists():
         raise InputError("there is no model to release", "Run `hushfleet train` first.")
     model = Model.load(owner.model_path)
     network = export.network_from(model.recipe, model.weights)
-    stage, plan = export.device_stage(network), cloud_plan.for_release(owner.path, network)
+    stage, plan = export.device_stage(network), None
     with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
+        last = newest(owner)
+        if last and last.device_stage == stage and last.weights != model.weights:
+            try:
+                plan = cloud_plan.recompile_stage(last.plan, network)
+                note(f"It fits the keys and stored latents of release {last.version}.")
+            except CompileError as error:
+                note(f"It cannot re-score the latents of release {last.version}: {error.fault}.")
+        plan = plan or cloud_plan.for_release(owner.path, network)
+
         version = owner.next_version(cloud, "release")
         made = Release(version, model.recipe, model.scaling, stage, model.weights, plan)
         signed = owner.sign(made)
         files.write(owner.release_path(version), signed)
-        cloud.releases.Publish(SignedRelease(release=signed), timeout=CALL_TIMEOUT_S)
+        cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=CALL_TIMEOUT_S)
+        if trial_devices:
+            _roll_out(owner, cloud, owner.ledger.rollout.release, version, trial_devices)
+        else:
+            _roll_out(owner, cloud, version)
     return made
+
+
+def switch(owner: Owner, version: int) -> None:
+    """Put every device on a published release: one that was on trial, or an earlier one."""
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        cloud.releases.Fetch(pb.ReleaseQuery(version=version), timeout=CALL_TIMEOUT_S)
+        _roll_out(owner, cloud, version)
+
+
+def rescore(
+    owner: Owner, version: int | None, devices: Sequence[str]
+) -> tuple[int, int, list[str]]:
+    """Queue stored latents for a release. Return it, their number, and why any were left."""
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        version = version or owner.ledger.rollout.release
+        names = [find(owner, name, Role.DEVICE).name for name in devices]
+        done = cloud.releases.Rescore(pb.RescoreRequest(release=version, devices=names))
+    left = [
+        f"release {version} does not fit the latents of release {older}: {reason}"
+        for older, reason in sorted(done.misfits.items())
+    ]
+    if left and not done.queued:
+        raise InputError("; ".join(left), "Train with --cloud-stage-only, and release that.")
+    owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
+    return version, done.queued, left
+
+
+def newest(owner: Owner) -> Release | None:
+    with contextlib.suppress(ValueError):
+        version = max(int(path.name) for path in owner.path.glob("releases/[0-9]*"))
+        return owner.admin.from_owner(Release, owner.release_path(version).read_bytes())
+    return None
+
+
+def _roll_out(
+    owner: Owner, cloud: Link, release: int, trial: int = 0, devices: tuple[str, ...] = ()
+) -> None:
+    rollout = Rollout(len(owner.ledger.entries) + 1, release, trial, devices)
+    to = ", ".join(devices) or "all devices"
+    owner.ledger.record("roll out", f"release {trial or release}", f"to {to}", rollout=rollout)
+    owner.sync(cloud)
+    cloud.releases.RollOut(pb.SignedRollout(rollout=owner.sign(rollout)), timeout=CALL_TIMEOUT_S)

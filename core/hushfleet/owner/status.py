@@ -1,11 +1,18 @@
-"""The fleet as the owner enrolled it, beside what the cloud says of it."""
+"""The fleet as the owner made it, beside what the cloud says of it."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from hushfleet.access import certificates, signing
+from hushfleet.access.certificates import Role
+from hushfleet.access.terms import Acknowledgement
+from hushfleet.errors import Error
+from hushfleet.federation.job import Model
 from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet.owner.folder import Owner
-from hushfleet_protos import reading_pb2
+from hushfleet.owner.ledger import Member
+from hushfleet_protos import members_pb2, reading_pb2
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,12 @@ class DeviceStatus:
     device: str
     connected: bool
     last_contact: datetime | None
-    records: int
+    release: int | None
+    generation: int | None  # by the device's own signature
+    lagging: bool  # it has not signed for its current terms
+    backlog: int  # on the device
+    dropped: int
+    records: int  # in the cloud
     waiting: int
     failed: int
 
@@ -21,19 +33,80 @@ class DeviceStatus:
 @dataclass(frozen=True)
 class Status:
     release: int | None
+    trial: int | None
+    generation: int
     job: int | None
+    rounds: int  # behind the last trained model
     devices: list[DeviceStatus]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Event:
+    time: datetime
+    source: str  # "owner, verified" or "cloud's word"
+    who: str
+    what: str
 
 
 def status(owner: Owner) -> Status:
+    ledger = owner.ledger
     with Link(owner.admin) as cloud:
         reported = cloud.reading.GetStatus(reading_pb2.StatusQuery(), timeout=CALL_TIMEOUT_S)
+        owner.sync(cloud)
     seen = {device.name: device for device in reported.devices}
 
-    def one(name: str) -> DeviceStatus:
-        d = seen.get(name, reading_pb2.DeviceStatus())
-        contact = datetime.fromtimestamp(int(d.last_contact), UTC) if d.last_contact else None
-        return DeviceStatus(name, d.connected, contact, d.records, d.waiting, d.failed)
+    def one(member: Member) -> DeviceStatus:
+        d, signed = seen.get(member.name, reading_pb2.DeviceStatus()), Acknowledgement(0, 0)
+        with contextlib.suppress(Error):
+            signed = signing.verify(Acknowledgement, d.acknowledgement, member.public_key)
+        return DeviceStatus(
+            member.name,
+            d.connected,
+            _moment(d.last_contact) if d.last_contact else None,
+            d.release or None,
+            signed.generation or None,
+            signed.version < ledger.changed_at[member.name],
+            *(d.backlog, d.dropped, d.records, d.waiting, d.failed),
+        )
 
-    devices = [one(action.subject) for action in owner.actions("enroll")]
-    return Status(reported.release or None, reported.job or None, devices)
+    identities = (
+        certificates.identify(m.certificate, owner.keys.authority) for m in ledger.active()
+    )
+    warnings = [f"{i.warning}: run `hushfleet renew`" for i in identities if i.warning]
+    if any(action.revoked for action in ledger.actions[reported.roster :]):
+        warnings.append("a revocation has not reached the cloud: run `hushfleet renew`")
+    return Status(
+        ledger.rollout.release or None,
+        ledger.rollout.trial or None,
+        len(ledger.generations),
+        reported.job or None,
+        len(Model.load(owner.model_path).rounds) if owner.model_path.exists() else 0,
+        [one(member) for member in ledger.active(Role.DEVICE)],
+        warnings,
+    )
+
+
+def owner_events(owner: Owner) -> list[Event]:
+    """Opening the folder has verified each signature, the chain and its head."""
+    return [
+        Event(
+            _moment(a.time), "owner, verified", "owner", f"{a.verb} {a.subject} {a.detail}".strip()
+        )
+        for a in owner.ledger.actions
+    ]
+
+
+def cloud_events(owner: Owner) -> list[Event]:
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        return [
+            Event(
+                _moment(e.time), "cloud's word", e.member, e.what + f" (x{e.count})" * (e.count > 1)
+            )
+            for e in cloud.members.GetEvents(members_pb2.EventQuery())
+        ]
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(int(seconds), UTC)

@@ -1,0 +1,160 @@
+"""Admitting members, and changing or ending their terms."""
+
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from hushfleet_cli import options, output
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--read", metavar="POLICY", help="Who may read its answers.")
+@click.option("--signal", metavar="POLICY", help="And its signal too.  [default: role:owner]")
+@click.option("--tag", "tags", multiple=True, help="Opt in to auditors' keys that match this tag.")
+@click.option("--from", "table", type=options.PATH, help="Columns: name, read, signal, tags.")
+@click.option("--replace", is_flag=True, help="Give NAME a new key, and keep its history.")
+@click.option("-o", "--out", type=options.PATH, help="The bundle or, with --from, their folder.")
+@options.owner
+def enroll(
+    name: str | None,
+    read: str | None,
+    signal: str | None,
+    tags: tuple[str, ...],
+    table: Path | None,
+    replace: bool,
+    out: Path | None,
+    folder: Path,
+) -> None:
+    """Admit a device, and write NAME.bundle for it.
+
+    \b
+    Example:
+      hushfleet enroll home-1 --read "role:physio and site:leeds"
+      hushfleet enroll --from devices.csv --out bundles
+    """
+    from hushfleet.access.certificates import Role
+    from hushfleet.owner import changes, members
+    from hushfleet.owner.folder import Owner
+
+    if (name is None) == (table is None) or (table and replace):
+        raise click.UsageError("Give one NAME, or --from a table of new devices.")
+    owner = Owner.open(folder)
+    if table:
+        devices = members.read_devices(table, read, signal, tags, out or Path())
+        members.enroll_all(owner, devices)
+        output.say(
+            f"Enrolled {len(devices)} devices. Each bundle in {out or '.'} is for one alone."
+        )
+        return
+    assert name is not None
+    out = out or Path(f"{name}.bundle")
+    if replace and (old := changes.find(owner, name, Role.DEVICE).access):
+        access = members.access(read or old.read, signal or old.signal, tags or old.tags)
+        changes.replace_device(owner, name, access, out)
+    elif read is None:
+        raise click.UsageError("Say who may read its answers, with --read POLICY.")
+    else:
+        members.enroll(owner, name, read, signal, out, tags)
+    output.say(f"Enrolled {name}. {out} is for that device alone.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("attributes", nargs=-1)
+@click.option("--auditor", metavar="POLICY", help="In place of attributes: a policy over tags.")
+@click.option(
+    "--kind",
+    type=click.Choice(["answer", "signal"]),
+    default="answer",
+    help="What an auditor reads.",
+)
+@click.option("-o", "--out", type=options.PATH, help="The bundle.  [default: NAME.bundle]")
+@options.owner
+def grant(
+    name: str,
+    attributes: tuple[str, ...],
+    auditor: str | None,
+    kind: Literal["answer", "signal"],
+    out: Path | None,
+    folder: Path,
+) -> None:
+    """Admit a reader or an auditor, and write their bundle.
+
+    \b
+    Example:
+      hushfleet grant physio role:physio site:leeds clearance=2
+      hushfleet grant inspector --auditor "site:leeds and year:2027"
+    """
+    from hushfleet.owner import members
+    from hushfleet.owner.folder import Owner
+
+    if bool(attributes) == (auditor is not None):
+        raise click.UsageError("Give either ATTRIBUTES or --auditor POLICY.")
+    owner, out = Owner.open(folder), out or Path(f"{name}.bundle")
+    if auditor is None:
+        members.grant(owner, name, attributes, out)
+    else:
+        members.grant_auditor(owner, name, auditor, kind, out)
+    output.say(f"Granted {name}. {out} is for that reader alone.")
+
+
+@click.command()
+@click.argument("name")
+@options.owner
+def revoke(name: str, folder: Path) -> None:
+    """Shut a reader or a device out, and move the fleet to new keys.
+
+    \b
+    Example:
+      hushfleet revoke physio
+    """
+    from hushfleet.owner import changes
+    from hushfleet.owner.folder import Owner
+
+    changes.revoke(owner := Owner.open(folder), name)
+    output.say(
+        f"The cloud refuses {name}. `hushfleet status` shows which devices have yet to move to key "
+        f"generation {len(owner.ledger.generations)}."
+    )
+
+
+@click.command()
+@click.option(
+    "--cloud", metavar="HOST:PORT", help="A new address, where the cloud already answers."
+)
+@options.owner
+def renew(cloud: str | None, folder: Path) -> None:
+    """Give every member a fresh certificate, through the cloud.
+
+    \b
+    Example:
+      hushfleet renew --cloud new.example.org:7450
+    """
+    from hushfleet.access.credentials import Address
+    from hushfleet.owner import changes
+    from hushfleet.owner.folder import Owner
+
+    changes.renew(Owner.open(folder), Address.parse(cloud) if cloud else None)
+    output.say("Renewed. `hushfleet status` shows which devices have yet to hear of it.")
+
+
+@click.command()
+@click.argument("name")
+@click.confirmation_option(prompt="This cannot be undone. Go on?")
+@options.owner
+def erase(name: str, folder: Path) -> None:
+    """Delete a device's records, results and keys from the cloud.
+
+    \b
+    Example:
+      hushfleet erase home-1 --yes
+    """
+    from hushfleet.owner import changes
+    from hushfleet.owner.folder import Owner
+
+    output.say(f"The cloud reports {changes.erase(Owner.open(folder), name)} records deleted.")
+
+
+COMMANDS = (enroll, grant, revoke, renew, erase)

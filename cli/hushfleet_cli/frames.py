@@ -1,0 +1,65 @@
+"""Data frames as a table, CSV, JSON Lines or Parquet."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import polars as pl
+
+from hushfleet import files
+from hushfleet.errors import InputError
+from hushfleet_cli import output
+
+# A spreadsheet runs a cell that starts like this, unless it is only a number.
+_FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9.]+$"
+
+
+@dataclass
+class Printer:
+    """Prints frames one after another, with a header whenever the columns change."""
+
+    form: str
+    columns: list[str] | None = None
+
+    def show(self, frame: pl.DataFrame) -> None:
+        if frame.is_empty() and self.columns is not None:
+            return
+        header, self.columns = frame.columns != self.columns, frame.columns
+        if self.form == "table":
+            shown = frame.drop("^score.*$") if "answer" in frame else frame
+            output.table(shown.columns, shown.iter_rows(), with_header=header)
+        else:
+            click.echo(_encoded(frame, self.form, header), nl=False)
+
+
+def form_of(path: Path) -> str:
+    if (form := path.suffix.lower()[1:]) not in ("csv", "jsonl", "parquet"):
+        raise InputError(
+            f"cannot tell what to write to {path}", "End it in .csv, .jsonl or .parquet."
+        )
+    return form
+
+
+def save(frame: pl.DataFrame, path: Path) -> None:
+    files.write(path, _encoded(frame, form_of(path), header=True))
+
+
+def _encoded(frame: pl.DataFrame, form: str, header: bool) -> bytes:
+    file = io.BytesIO()
+    if form == "parquet":
+        frame.write_parquet(file)
+    elif form == "jsonl":
+        frame.write_ndjson(file)
+    else:
+        names = pl.select(_defused(pl.lit(pl.Series(frame.columns)))).to_series()
+        safe = frame.with_columns(_defused(pl.col(pl.String)).name.keep())
+        safe.rename(dict(zip(frame.columns, names, strict=True))).write_csv(
+            file, include_header=header
+        )
+    return file.getvalue()
+
+
+def _defused(text: pl.Expr) -> pl.Expr:
+    runs = text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)
+    return pl.when(runs).then(text.str.replace("^", "'")).otherwise(text)

@@ -1,0 +1,51 @@
+"""One replica at a time runs training and retention. It holds a lease in the store."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from hushfleet_cloud import metrics
+from hushfleet_cloud.store import Store
+
+LEASE_S = 8
+
+log = logging.getLogger(__name__)
+
+
+class Coordinator:
+    def __init__(self, store: Store, duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._store, self._duty, self._name = store, duty, secrets.token_hex(8)
+        self._until = 0.0
+        self._task: asyncio.Task[None] | None = None
+
+    def leads(self) -> bool:
+        return time.monotonic() < self._until
+
+    async def campaign(self) -> None:
+        asked = time.monotonic()
+        try:
+            won = await asyncio.to_thread(
+                self._store.fleet.lease, "coordinator", self._name, LEASE_S
+            )
+            self._until = asked + LEASE_S if won else 0
+        finally:
+            if self.leads() and not self._task:
+                log.info("this replica coordinates")
+                self._task = asyncio.create_task(self._duty())
+            elif not self.leads():
+                await self._stand_down()
+            metrics.COORDINATOR.set(self.leads())
+
+    async def resign(self) -> None:
+        self._until = 0
+        await self._stand_down()
+        await asyncio.to_thread(self._store.fleet.lease, "coordinator", self._name, 0)
+
+    async def _stand_down(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+            self._task = None

@@ -1,0 +1,60 @@
+"""What one device, and all of them together, may ask. Past a limit they are told to come back."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from hushfleet.errors import InputError, Overloaded
+
+MAX_RECORD_BYTES = 16 * 2**20
+MAX_KEY_BYTES = 256 * 2**20
+MAX_KEYS_A_DAY = 100
+RECORDS_A_SECOND, RECORD_BURST = 20, 1000  # for each device, on each replica
+MAX_WAITING = 100_000
+CALLS_AT_ONCE, UPLOADS_AT_ONCE = 64, 8
+
+
+@dataclass
+class Slots:
+    """Refuses where a semaphore would queue, since each waiting call holds its bytes."""
+
+    free: int
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        if not self.free:
+            raise Overloaded("it is busy")
+        self.free -= 1
+        try:
+            yield
+        finally:
+            self.free += 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    calls: Slots = field(default_factory=lambda: Slots(CALLS_AT_ONCE))
+    uploads: Slots = field(default_factory=lambda: Slots(UPLOADS_AT_ONCE))
+    _paid_until: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def admitting(self, device: str, size: int) -> Iterator[None]:
+        if size > MAX_RECORD_BYTES:
+            raise InputError(f"a request may take at most {MAX_RECORD_BYTES >> 20} MiB")
+        now = time.monotonic()
+        due = max(self._paid_until.get(device, 0), now) + 1 / RECORDS_A_SECOND
+        if due - now > RECORD_BURST / RECORDS_A_SECOND:
+            raise Overloaded(f"a device may send {RECORDS_A_SECOND} requests a second")
+        with self.calls.taken():
+            self._paid_until[device] = due
+            yield
+
+    async def gather_keys(self, pieces: AsyncIterator[bytes]) -> bytes:
+        with self.uploads.taken():
+            whole = bytearray()
+            async for piece in pieces:
+                whole += piece
+                if len(whole) > MAX_KEY_BYTES:
+                    raise InputError(f"evaluation keys may take at most {MAX_KEY_BYTES >> 20} MiB")
+            return bytes(whole)

@@ -1,0 +1,70 @@
+"""Carrying the owner's word to the fleet."""
+
+import contextlib
+import time
+from asyncio import to_thread
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from hushfleet.access import certificates
+from hushfleet.access.certificates import Role
+from hushfleet.access.credentials import Credentials
+from hushfleet.access.terms import Charter, Grant, Roster, Terms
+from hushfleet.errors import InputError
+from hushfleet_cloud.presence import Presence
+from hushfleet_cloud.rpc import Call, allow
+from hushfleet_cloud.store import Store
+from hushfleet_protos import members_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Members:
+    credentials: Credentials
+    store: Store
+    presence: Presence
+
+    @allow(Role.OWNER)
+    async def publish_terms(self, updates: AsyncIterator[pb.Update], call: Call) -> pb.Done:
+        published, by_key = self.store.published, {}
+        async for update in updates:
+            if update.HasField("roster"):
+                version = self.credentials.from_owner(Roster, update.roster).version
+                await to_thread(published.announce, "roster", version, update.roster)
+                await self.presence.refresh()
+            else:
+                terms = self._checked(update.terms)
+                holder = certificates.identify(terms.certificate, self.credentials.authority)
+                by_key[holder.public_key] = terms.version, update.terms
+        if by_key:  # in one transaction, so that no device is ahead of the cloud or its readers
+            await to_thread(published.add_terms, by_key, time.time_ns())
+            await self.presence.refresh()
+        return pb.Done()
+
+    @allow(Role.READER, Role.DEVICE)
+    async def get_terms(self, query: pb.TermsQuery, call: Call) -> pb.Update:
+        return pb.Update(terms=await to_thread(self.store.published.terms, call.caller.public_key))
+
+    @allow(Role.OWNER)
+    async def put_ledger(self, entries: AsyncIterator[pb.LedgerEntry], call: Call) -> pb.Done:
+        async for item in entries:
+            await to_thread(self.store.published.add_entry, item.number, item.entry)
+        return pb.Done()
+
+    @allow(Role.OWNER)
+    async def get_ledger(self, query: pb.LedgerQuery, call: Call) -> None:
+        for row in await to_thread(self.store.published.entries, query.start):
+            await call.send(pb.LedgerEntry(**row._asdict()))
+
+    @allow(Role.OWNER)
+    async def get_events(self, query: pb.EventQuery, call: Call) -> None:
+        for row in await to_thread(self.store.fleet.events):
+            await call.send(pb.Event(**row._asdict()))
+
+    @allow(Role.OWNER)
+    async def erase(self, device: pb.DeviceName, call: Call) -> pb.Erased:
+        return pb.Erased(records=await to_thread(self.store.history.erase, device.name))
+
+    def _checked(self, signed: bytes) -> Terms:
+        with contextlib.suppress(InputError):  # it is of the other kind
+            return self.credentials.from_owner(Charter, signed)
+        return self.credentials.from_owner(Grant, signed)

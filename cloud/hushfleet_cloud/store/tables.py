@@ -1,0 +1,115 @@
+"""The database's tables. Any change needs a migration.
+
+Large values come last in a row, since SQLite reads through earlier columns to reach a later one.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+
+def _table(name: str, /, *extras: sa.schema.SchemaItem, **columns: Any) -> sa.Table:
+    """Each column is a type, or a tuple of a type and its foreign key. None of them is null."""
+    described = (c if isinstance(c, tuple) else (c,) for c in columns.values())
+    made = (
+        sa.Column(column, *c, nullable=False, autoincrement=column == "id" and name == "records")
+        for column, c in zip(columns, described, strict=True)
+    )
+    return sa.Table(name, metadata, *made, *extras)
+
+
+Key, Bytes, Number = sa.PrimaryKeyConstraint, sa.LargeBinary, sa.BigInteger
+
+# The newest roster, rollout and job number.
+news = _table("news", Key("name"), name=sa.Text, version=Number, signed=Bytes)
+leases = _table("leases", Key("name"), name=sa.Text, holder=sa.Text, until=sa.Double)
+terms = _table("terms", Key("public_key"), public_key=Bytes, version=Number, signed=Bytes)
+ledger = _table("ledger", Key("number"), number=Number, entry=Bytes)
+jobs = _table("jobs", Key("version"), version=Number, checkpoint=Bytes)
+releases = _table("releases", Key("version"), version=Number, signed=Bytes)
+
+events = _table(
+    "events",
+    Key("hour", "member", "what"),
+    hour=Number,
+    member=sa.Text,
+    what=sa.Text,
+    time=sa.Double,
+    count=Number,
+)
+
+devices = _table(
+    "devices",
+    Key("name"),
+    name=sa.Text,
+    last_contact=sa.Double,
+    attached_until=sa.Double,
+    trains=sa.Boolean,
+    release=Number,
+    backlog=Number,
+    dropped=Number,
+    records=Number,  # kept up to date, so that status need not count history
+    acknowledgement=Bytes,
+)
+
+keys = _table(
+    "keys",
+    Key("id"),
+    sa.Index("keys_by_device", "device", "stored"),
+    id=Bytes,
+    device=sa.Text,
+    stored=sa.Double,
+    certificate=Bytes,
+    note=Bytes,  # empty for the keys of direct calls
+    evaluation=Bytes,
+)
+
+records = _table(
+    "records",
+    Key("id"),
+    sa.UniqueConstraint("key_id", "stream", "sequence"),
+    sa.Index("records_by_time", "device", "kind", "end_time", "id"),
+    sa.Index("records_by_age", "stored"),
+    id=Number().with_variant(sa.Integer, "sqlite"),
+    device=sa.Text,
+    kind=sa.Text,
+    key_id=(Bytes, sa.ForeignKey("keys.id")),
+    stream=Bytes,
+    sequence=Number,
+    release=(Number, sa.ForeignKey("releases.version")),
+    windows=Number,
+    start_time=sa.Double,
+    end_time=sa.Double,
+    stored=sa.Double,
+    header=Bytes,
+    body=Bytes,
+)
+records.dialect_options["sqlite"]["autoincrement"] = True  # an id is never used twice
+
+# Evaluations still to do. A worker leases one, and its result replaces it.
+tasks = _table(
+    "tasks",
+    Key("record", "release"),
+    sa.Index("tasks_in_order", "rescoring", "record"),
+    record=(Number, sa.ForeignKey("records.id", ondelete="CASCADE")),
+    release=Number,
+    rescoring=sa.Boolean,
+    attempts=Number,
+    worker=sa.Text,
+    leased_until=sa.Double,
+)
+
+results = _table(
+    "results",
+    Key("record", "release"),
+    sa.Index("results_by_time", "finished"),
+    sa.Index("results_by_failure", "failure"),
+    record=(Number, sa.ForeignKey("records.id", ondelete="CASCADE")),
+    release=Number,
+    finished=sa.Double,
+    seconds=sa.Double,
+    failure=sa.Text,  # empty if there is a reply
+    reply=Bytes,
+)

@@ -1,0 +1,75 @@
+"""The queue of evaluations, which the workers of every replica share."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from hushfleet.records import Kind
+from hushfleet_cloud.store.database import Database, Row
+from hushfleet_cloud.store.tables import records, results, tasks
+
+# A task whose worker has vanished is offered again after this long.
+LEASE_S = 30
+
+
+def new_tasks(
+    database: Database, release: int, rescoring: bool, *which: sa.ColumnElement[bool]
+) -> sa.Executable:
+    fixed = map(sa.literal, (release, rescoring, 0, "", 0.0))
+    chosen = sa.select(records.c.id, *fixed).where(*which)
+    insert = database.insert(tasks).from_select(tasks.c.keys(), chosen)
+    return insert.on_conflict_do_nothing().returning(tasks.c.record)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    database: Database
+
+    def claim(self, worker: str) -> Row | None:
+        """Lease the oldest free task. New records go before re-scoring."""
+        now, identity = time.time(), (tasks.c.record, tasks.c.release)
+        free = sa.select(*identity).where(tasks.c.leased_until < now)
+        oldest = free.order_by(tasks.c.rescoring, tasks.c.record).limit(1)
+        if not self.database.run(oldest):  # looking takes no write lock
+            return None
+        lease = tasks.update().values(
+            worker=worker, leased_until=now + LEASE_S, attempts=tasks.c.attempts + 1
+        )
+        mine = lease.where(sa.tuple_(*identity).in_(oldest.with_for_update(skip_locked=True)))
+        return next(iter(self.database.run(mine.returning(*identity, tasks.c.attempts))), None)
+
+    def release_all(self, worker: str) -> None:
+        self.database.run(tasks.update().filter_by(worker=worker).values(leased_until=0))
+
+    def finish(self, task: Row, seconds: float, outcome: bytes | str) -> None:
+        """The outcome is a reply, or the reason that there is none."""
+        identity = {"record": task.record, "release": task.release}
+        failure, reply = ("", outcome) if isinstance(outcome, bytes) else (outcome, b"")
+        values = {"finished": time.time(), "seconds": seconds, "failure": failure, "reply": reply}
+        upsert = self.database.insert(results).on_conflict_do_update(
+            index_elements=list(identity), set_=values, where=results.c.failure > ""
+        )
+        with self.database.engine.begin() as connection:
+            # If the task has gone, another worker finished it or its record was erased.
+            if connection.execute(tasks.delete().filter_by(**identity)).rowcount:
+                connection.execute(upsert, identity | values)
+
+    def waiting(self) -> int:
+        """New records that have no answer yet."""
+        new = sa.select(sa.func.count()).where(tasks.c.rescoring == sa.false())
+        return int(self.database.value(new))
+
+    def rescore(self, release: int, earlier: Collection[int], devices: Collection[str]) -> int:
+        """Queue the latents of these earlier releases that have no reply from this one."""
+        answered = sa.exists().where(
+            results.c.record == records.c.id, results.c.release == release, results.c.failure == ""
+        )
+        which = [records.c.kind == Kind.LATENTS, records.c.release.in_(earlier), ~answered]
+        which += [records.c.device.in_(devices)] if devices else []
+        return len(self.database.run(new_tasks(self.database, release, True, *which)))
+
+    def releases_in_use(self) -> list[int]:
+        query = sa.select(records.c.release).where(records.c.kind == Kind.LATENTS).distinct()
+        return [row.release for row in self.database.run(query)]

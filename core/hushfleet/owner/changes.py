@@ -1,0 +1,96 @@
+"""Changes that must reach the fleet. Each is recorded first, so publishing can be tried again."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hushfleet.access import abe, terms
+from hushfleet.access.certificates import Role
+from hushfleet.access.credentials import Address
+from hushfleet.errors import InputError, Unreachable
+from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.owner import members
+from hushfleet.owner.folder import Owner
+from hushfleet.owner.ledger import Member
+from hushfleet_protos.members_pb2 import DeviceName, Update
+
+
+def revoke(owner: Owner, name: str) -> None:
+    """Shut a member out, and move everyone else to fresh ABE master keys."""
+    with _recording(owner, "revoke", name):
+        member = find(owner, name, Role.DEVICE, Role.READER)
+        if member.public_key not in owner.ledger.revoked:
+            owner.ledger.record(
+                "revoke",
+                member.name,
+                f"starting generation {len(owner.ledger.generations) + 1}",
+                revoked=(member.public_key,),
+                generation=abe.Authority.create(),
+            )
+
+
+def replace_device(owner: Owner, name: str, access: terms.Access, out: Path) -> None:
+    """Give a device a new key under its old name, which keeps its history."""
+    with _recording(owner, "renew"):
+        old = find(owner, name, Role.DEVICE)
+        device = members.NewDevice(old.name, access, out)
+        members.enroll_all(owner, [device], revoking=old.public_key)
+
+
+def renew(owner: Owner, address: Address | None = None) -> None:
+    """Issue everyone a fresh certificate for the key that they have, and perhaps a new address."""
+    # Through the new address, so that devices are never sent to one that does not answer.
+    with Link(replace(owner.admin, cloud=address or owner.ledger.cloud)) as cloud:
+        owner.sync(cloud)
+        renewed = tuple(
+            replace(m, certificate=owner.keys.certify(m.name, m.role, m.public_key))
+            for m in owner.ledger.active()
+        )
+        detail = f"the cloud moves to {address}" if address else ""
+        owner.ledger.record(
+            "renew", f"{len(renewed)} members", detail, members=renewed, cloud=address
+        )
+        _publish(owner, cloud)
+
+
+def erase(owner: Owner, name: str) -> int:
+    """Delete all that the cloud holds from a device, and return the number of records."""
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        name = find(owner, name, Role.DEVICE).name
+        owner.ledger.record("erase", name)
+        return cloud.members.Erase(DeviceName(name=name)).records
+
+
+def find(owner: Owner, name: str, *roles: Role) -> Member:
+    for member in owner.ledger.members.values():
+        if member.name.casefold() == name.casefold() and member.role in roles:
+            return member
+    raise InputError(f"the fleet has no {' or '.join(roles)} named {name!r}")
+
+
+@contextlib.contextmanager
+def _recording(owner: Owner, *retry: str) -> Iterator[None]:
+    """Catch up if the cloud answers, let the block record its change, and then publish it."""
+    with contextlib.suppress(Unreachable), Link(owner.admin) as cloud:
+        owner.sync(cloud)
+    yield
+    try:
+        with Link(owner.admin) as cloud:
+            _publish(owner, cloud)
+    except Unreachable as error:
+        raise Unreachable(
+            f"the change is recorded, but not yet in force: {error.fault}",
+            f"Run `hushfleet {' '.join(retry)}` once the cloud answers.",
+        ) from None
+
+
+def _publish(owner: Owner, cloud: Link) -> None:
+    ledger = owner.ledger
+    owner.sync(cloud)
+    roster = owner.sign(terms.Roster(len(ledger.entries), tuple(sorted(ledger.revoked))))
+    # The cloud's own terms go first: it needs a generation's key before a device seals under it.
+    updates = [Update(terms=owner.terms_for(member)) for member in ledger.active()]
+    cloud.members.PublishTerms(iter([Update(roster=roster), *updates]), timeout=10 * CALL_TIMEOUT_S)

@@ -1,0 +1,122 @@
+"""The owner's actions: signed, chained and encrypted. The fleet's state is what they add up to."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hushfleet import files, records
+from hushfleet.access import abe, envelope, signing
+from hushfleet.access.certificates import Role
+from hushfleet.access.credentials import Address
+from hushfleet.access.terms import Access
+from hushfleet.errors import IntegrityError
+from hushfleet.formats import Document
+from hushfleet.owner.keys import Keys
+from hushfleet.rollout import Rollout
+
+
+class Member(msgspec.Struct, frozen=True):
+    name: str
+    role: Role
+    public_key: bytes
+    certificate: bytes
+    # A device has this:
+    access: Access | None = None
+    # The others have an inbox, and either attributes or an auditor's policy and kind.
+    inbox: bytes = b""
+    attributes: tuple[str, ...] = ()
+    audits: tuple[str, abe.AuditKind] | None = None
+
+
+class Action(Document, frozen=True):
+    KIND = "action"
+
+    previous: bytes  # the digest of the entry before
+    time: float
+    verb: str
+    subject: str
+    detail: str = ""
+    # What it changes:
+    members: tuple[Member, ...] = ()
+    revoked: tuple[bytes, ...] = ()
+    generation: abe.Authority | None = None
+    cloud: Address | None = None
+    rollout: Rollout | None = None
+
+
+class _Head(Document, frozen=True):
+    """Without it, removing the last entries would leave a sound chain."""
+
+    KIND = "ledger head"
+
+    length: int
+    digest: bytes
+
+
+class Ledger:
+    def __init__(self, folder: Path, keys: Keys) -> None:
+        self._folder, self._keys = folder, keys
+        self.entries: list[bytes] = []  # as stored, and as the cloud keeps a copy
+        self.actions: list[Action] = []
+        self.members: dict[str, Member] = {}  # revoked ones too: their names stay taken
+        self.changed_at: dict[str, int] = {}  # the action that last changed each one's terms
+        self.revoked: set[bytes] = set()
+        self.generations: list[abe.Authority] = []
+        self.cloud = Address("", 0)
+        self.rollout = Rollout(0, 0)
+
+    def load(self) -> None:
+        while (path := self._path(len(self.entries) + 1)).exists():
+            self._apply(path.read_bytes())
+        signed = signing.Signed.load(self._folder / "head").to_bytes()
+        head = signing.verify(_Head, signed, signing.public_half(self._keys.signing_key))
+        if [records.digest(entry) for entry in self.entries[head.length - 1 :][:1]] != [
+            head.digest
+        ]:
+            raise IntegrityError(
+                f"the owner's ledger ends at action {len(self.entries)}, and its head does not",
+                "Restore the folder from a backup.",
+            )
+
+    def record(self, verb: str, subject: str, detail: str = "", **changes: Any) -> None:
+        action = Action(self._digest, time.time(), verb, subject, detail, **changes)
+        signed = signing.sign(action, self._keys.signing_key)
+        self.append(envelope.encrypt(self._keys.ledger_key, signed, b""))
+
+    def append(self, entry: bytes) -> None:
+        self._apply(entry)
+        files.write(self._path(len(self.entries)), entry)  # of two writers at once, one fails here
+        head = signing.sign(_Head(len(self.entries), self._digest), self._keys.signing_key)
+        files.write(self._folder / "head", head, replace=True)
+
+    def active(self, role: Role | None = None) -> list[Member]:
+        members = (m for m in self.members.values() if m.public_key not in self.revoked)
+        return [member for member in members if role in (None, member.role)]
+
+    @property
+    def _digest(self) -> bytes:
+        return records.digest(self.entries[-1]) if self.entries else b""
+
+    def _path(self, number: int) -> Path:
+        return self._folder / "actions" / f"{number:08}"
+
+    def _apply(self, entry: bytes) -> None:
+        number = len(self.entries) + 1
+        try:
+            signed = envelope.decrypt(self._keys.ledger_key, entry, b"")
+            action = signing.verify(Action, signed, signing.public_half(self._keys.signing_key))
+            if action.previous != self._digest:
+                raise IntegrityError("it is out of place")
+        except IntegrityError as error:
+            raise IntegrityError(f"the owner's action {number} is not sound: {error}") from None
+        self.entries.append(entry)
+        self.actions.append(action)
+        self.members |= {member.name: member for member in action.members}
+        self.revoked.update(action.revoked)
+        self.generations += [action.generation] if action.generation else []
+        self.cloud, self.rollout = action.cloud or self.cloud, action.rollout or self.rollout
+        everyone = action.revoked or action.generation or action.cloud
+        changed = self.members if everyone else (member.name for member in action.members)
+        self.changed_at |= dict.fromkeys(changed, number)

@@ -1,0 +1,1 @@
+"""Fetching results from the cloud, and decrypting them on the reader's own machine."""

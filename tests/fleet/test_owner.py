@@ -1,0 +1,143 @@
+"""A fleet's life, from the owner's side."""
+
+import shutil
+import socket
+import ssl
+from datetime import timedelta
+
+import pytest
+
+import hushfleet as hf
+from hushfleet.access import certificates
+from hushfleet.access.bundles import DeviceBundle, ReaderBundle
+from hushfleet.errors import Refused, Unreachable
+from hushfleet.owner import backup, changes, members
+from hushfleet.owner.folder import Owner
+from hushfleet.owner.status import status
+from hushfleet_cli.demo.machines import free_address
+from simulated import Device
+from support import Fleet, hushfleet, json_lines
+
+
+def test_fifty_devices_at_once_or_none(tmp_path):
+    hushfleet("init", cwd=tmp_path)
+    rows = [f"{n:03};role:physio;site:leeds ward=2" for n in range(50)]
+    table = tmp_path / "devices.csv"
+    table.write_text("\n".join(["Name;Read;Tags", *rows, "bad;a or b and c;"]))
+    arguments = "enroll", "--from", table, "--out", "bundles"
+    assert "data row 51" in hushfleet(*arguments, cwd=tmp_path, check=False).stderr
+    assert not list(tmp_path.glob("bundles/*"))
+
+    table.write_text("\n".join(["Name;Read;Tags", *rows]))
+    hushfleet(*arguments, cwd=tmp_path)
+    assert len(list(tmp_path.glob("bundles/*.bundle"))) == 50
+    access = DeviceBundle.load(tmp_path / "bundles/007.bundle").charter.access
+    assert (access.read, access.tags) == ("role:physio", ("site:leeds", "ward=2"))
+    assert "is taken" in hushfleet(*arguments, cwd=tmp_path, check=False).stderr
+
+
+@pytest.mark.parametrize("damage", ["changed", "swapped", "removed", "cut short"])
+def test_the_ledger_shows_tampering(tmp_path, damage):
+    fleet = Fleet(tmp_path)
+    fleet.enroll("a"), fleet.grant("b", "x"), fleet.enroll("c")
+    listed = json_lines(hushfleet("audit", "--offline", "--json", cwd=tmp_path).stdout)
+    assert [event["what"].split()[0] for event in listed] == ["init", "enroll", "grant", "enroll"]
+
+    _, second, third, last = sorted(tmp_path.glob("owner/actions/*"))
+    data = second.read_bytes()
+    match damage:
+        case "changed":
+            second.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+        case "swapped":
+            second.write_bytes(third.read_bytes()), third.write_bytes(data)
+        case "removed":
+            second.unlink()
+        case "cut short":
+            last.unlink()
+    with pytest.raises(hf.IntegrityError):
+        Owner.open(tmp_path / "owner")
+
+
+def test_a_passphrase_locks_the_folder_and_its_backups(tmp_path, monkeypatch):
+    owner = Owner.create(tmp_path / "owner", free_address(), tmp_path / "cloud.bundle", "horse")
+    backup.back_up(owner, tmp_path / "backup")
+    stored = (tmp_path / "backup").read_bytes()
+    for secret in (owner.keys.signing_key[40:80], owner.ledger.generations[0].ciphertext_policy):
+        assert secret not in stored
+
+    monkeypatch.setenv("HUSHFLEET_PASSPHRASE", "donkey")
+    with pytest.raises(hf.AccessDenied):
+        Owner.open(owner.path)
+    monkeypatch.setenv("HUSHFLEET_PASSPHRASE", "horse")
+    assert backup.restore(tmp_path / "backup", tmp_path / "again").keys == owner.keys
+
+
+def test_an_old_backup_catches_up_and_a_forked_one_is_stopped(fleet):
+    backup.back_up(fleet.owner, fleet.folder / "backup")
+    leaver = fleet.grant("leaver", "x")
+    changes.revoke(fleet.owner, "leaver")
+
+    hushfleet("restore", "backup", "--owner", "restored", cwd=fleet.folder)
+    restored = Owner.open(fleet.folder / "restored")
+    assert restored.ledger.generations == fleet.owner.ledger.generations
+    changes.renew(restored)
+    with pytest.raises(Refused):
+        leaver.answers()
+
+    forked = backup.restore(fleet.folder / "backup", fleet.folder / "forked")
+    members.grant(forked, "other", ["x"], fleet.folder / "other.bundle")
+    with pytest.raises(hf.IntegrityError, match="two copies"):
+        changes.renew(forked)
+
+
+def test_a_revocation_waits_for_the_cloud_and_says_so(fleet):
+    leaver = fleet.grant("leaver", "x")
+    fleet.stop("cloud")
+    with pytest.raises(Unreachable, match="recorded, but not yet in force"):
+        changes.revoke(fleet.owner, "leaver")
+    fleet.start_cloud()
+    assert "has not reached the cloud" in status(fleet.owner).warnings[0]
+    changes.revoke(fleet.owner, "leaver")
+    assert (status(fleet.owner).warnings, len(fleet.owner.ledger.generations)) == ([], 2)
+    with pytest.raises(Refused):
+        leaver.answers()
+
+
+def test_renewal_and_a_move_reach_members_with_no_visit(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(certificates, "LIFETIME", timedelta(days=30))
+        fleet = Fleet(tmp_path)
+        device, reader = Device(fleet.enroll("pi"), None), fleet.grant("physio", "x")
+    shutil.copy(tmp_path / "physio.bundle", tmp_path / "away.bundle")
+    with fleet:
+        assert len(status(fleet.owner).warnings) == 3
+        old, new = fleet.owner.ledger.cloud, free_address()
+        with pytest.raises(Unreachable):
+            changes.renew(fleet.owner, new)
+        assert fleet.owner.ledger.cloud == old
+
+        fleet.start_cloud("--listen", new, name="moved")
+        fleet.wait(lambda: "listening" in fleet.log("moved"), "the new address", 60)
+        changes.renew(fleet.owner, new)
+        device.catch_up(), reader.fleet()
+        fleet.stop("cloud")
+
+        assert (status(fleet.owner).warnings, fleet.devices()[0].lagging) == ([], False)
+        for bundle in (device.bundle, ReaderBundle.load(tmp_path / "physio.bundle")):
+            assert (bundle.credentials.cloud, bundle.credentials.identity.warning) == (new, None)
+        device.catch_up()
+        assert len(hf.Reader(tmp_path / "away.bundle", cloud=str(new)).fleet()) == 1
+        assert served_identity(fleet, new).warning is None
+
+
+def served_identity(fleet, address):
+    admin, pair = fleet.owner.admin, fleet.folder / "admin.pem"
+    pair.write_bytes(admin.certificate + admin.key)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.load_verify_locations(cadata=admin.authority.decode())
+    tls.load_cert_chain(pair)
+    tls.set_alpn_protocols(["h2"])
+    plain = socket.create_connection((address.host, address.port))
+    with tls.wrap_socket(plain, server_hostname=certificates.CLOUD_NAME) as secure:
+        served = ssl.DER_cert_to_PEM_cert(secure.getpeercert(binary_form=True))
+    return certificates.identify(served.encode(), admin.authority)

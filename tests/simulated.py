@@ -1,0 +1,59 @@
+"""A device without its agent: real keys, records and calls, made when a test says so."""
+
+import secrets
+import time
+
+import numpy as np
+
+from hushfleet.link import KEY_CHUNK_BYTES, Link
+from hushfleet.records import Sidecar
+from hushfleet_edge.sealing import Place, Sealer
+from hushfleet_protos.devices_pb2 import KeyPart, Record, Report
+from hushfleet_protos.members_pb2 import TermsQuery
+
+
+class Device:
+    def __init__(self, bundle, release, clock=time.time):
+        self.bundle, self.release, self.clock = bundle, release, clock
+        self.keys, self.unsent_keys = [], []
+        self.sealer = Sealer(bundle, None, self._keep, clock)
+        self.stream, self.sequence, self.window = secrets.token_bytes(16), 0, 0
+
+    def _keep(self, key):
+        self.keys.append(key)
+        self.unsent_keys.append(key)
+
+    def link(self):
+        return Link(self.bundle.credentials)
+
+    def catch_up(self):
+        with self.link() as cloud:
+            self.bundle = self.bundle.updated(cloud.members.GetTerms(TermsQuery()).terms)
+            cloud.devices.CheckIn(Report(acknowledgement=self.sealer.adopt(self.bundle.charter)))
+
+    def seal(self, windows=3):
+        """A record of random latents, which are left in `self.latents`."""
+        shape = self.release.plan.contract.request.shape
+        self.latents = np.random.default_rng(self.sequence).uniform(-1, 1, shape)
+        sidecar = Sidecar(self.clock() + np.arange(windows) / 1000, np.arange(windows) / 8)
+        place = Place(self.stream, self.sequence, self.window)
+        self.sequence, self.window = self.sequence + 1, self.window + windows
+        return self.sealer.seal_latents(self.release, self.latents, place, sidecar)
+
+    def put_keys(self, cloud):
+        for key in list(self.unsent_keys):
+            starts = range(0, len(key.evaluation), KEY_CHUNK_BYTES)
+            parts = [
+                KeyPart(evaluation_keys=key.evaluation[s : s + KEY_CHUNK_BYTES]) for s in starts
+            ]
+            cloud.devices.PutKey(iter([KeyPart(note=key.note), *parts]))
+            self.unsent_keys.remove(key)
+
+    def send(self, *records):
+        """Send these records, or one new one."""
+        records = records or [self.seal()]
+        with self.link() as cloud:
+            self.put_keys(cloud)
+            for record in records:
+                cloud.devices.Submit(Record(header=record.header, body=record.body), timeout=30)
+        return records[-1]
