@@ -53,8 +53,8 @@ class Unmet(CompileError):
 
     def __init__(self, *breaches: Breach, hint: str = "") -> None:
         fault = "; ".join(
-            f"{b.limit} of {_show(b.allowed, b.unit)} cannot be met, and the nearest feasible "
-            f"value is {_show(b.needed, b.unit)}"
+            f"the limit on {b.limit} ({_show(b.allowed, b.unit)}) cannot be met, and the nearest "
+            f"feasible value is {_show(b.needed, b.unit)}"
             for b in breaches
         )
         super().__init__(fault, hint or "Relax that limit, or train a smaller model.")
@@ -105,10 +105,10 @@ class Goal:
     def breaches(self, figures: Figures) -> list[Breach]:
         stream = 8 * figures.request_bytes * (self.answers_per_s or 0) / figures.answers
         limits = (
-            ("a delay", "s", self.max_delay_s, self.delay_s(figures)),
-            ("a request", "B", self.max_request_bytes, figures.request_bytes),
-            ("a memory limit", "B", self.max_memory_bytes, figures.memory_bytes),
-            ("an uplink", "bit/s", self.uplink_bits_per_s, stream),
+            ("delay", "s", self.max_delay_s, self.delay_s(figures)),
+            ("request size", "B", self.max_request_bytes, figures.request_bytes),
+            ("memory", "B", self.max_memory_bytes, figures.memory_bytes),
+            ("uplink", "bit/s", self.uplink_bits_per_s, stream),
         )
         return [
             Breach(name, unit, allowed, needed)

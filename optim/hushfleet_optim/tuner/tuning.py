@@ -35,7 +35,7 @@ _SPARE_TIME = 1.25
 @dataclass(frozen=True)
 class Effort:
     algorithm: str = DEFAULT
-    budget: int = 12_000  # designs to cost
+    budget: int = 20_000  # designs to cost
     seed: int = 0  # of the search. Keys and noise never come from it.
     device: Profile | None = None  # by default, this machine
     cloud: Profile | None = None  # a profile of this machine, to save taking another

@@ -158,5 +158,5 @@ def _nearest(offer: Offer, max_error: float, security: int) -> Unmet | None:
     level = next((level for level in weaker if compiles(max_error, level)), None)
     if least < len(errors):
         hint = f"Raise max_error, or lower security to {level} bits." if level else ""
-        return Unmet(Breach("an error", "", max_error, errors[least]), hint=hint)
+        return Unmet(Breach("error", "", max_error, errors[least]), hint=hint)
     return Unmet(Breach("security", "bits", security, level)) if level else None
