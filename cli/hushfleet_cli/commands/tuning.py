@@ -66,7 +66,7 @@ _SIZE = _Amount(
 @click.option("--profile", type=options.PATH, help="A device's speed, from `doctor --profile`.")
 @click.option("--optimizer", default="elboa", help="The metaheuristic.")
 @click.option(
-    "--budget", type=click.IntRange(100, 10**6), default=20_000, help="The designs to cost."
+    "--budget", type=click.IntRange(100, 10**6), default=40_000, help="The designs to cost."
 )
 @click.option(
     "--seed", type=click.IntRange(0), default=0, help="Of the search, and never of a key."

@@ -89,6 +89,10 @@ class Chain:
     special: int | None
     scales: list[float]  # for each node
 
+    @property
+    def modulus_bits(self) -> float:
+        return math.log2(math.prod(map(math.prod, self.drops.values())) * (self.special or 1))
+
 
 @dataclass(frozen=True)
 class Design:
@@ -116,15 +120,21 @@ class Infeasible(Exception):
 
 def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
     """Work out the primes, scales and costs that follow from the choices."""
+    limit_bits = MAX_MODULUS_BITS[problem.security][moduli.degree]
+    return assemble(problem, packed, chain_for(problem, packed, moduli, limit_bits))
+
+
+def chain_for(problem: Problem, packed: Packing, moduli: Moduli, limit_bits: int) -> Chain:
+    """The limit only says when to give up. `assemble` is what refuses an insecure chain."""
     circuit, last = problem.circuit, len(problem.circuit) - 1
     parts, depths = parts_of(circuit, packed), depths_of(circuit)
     keyed = needs_relinearizing(circuit, parts) or bool(packed.key_steps)
-    primes = _Primes(moduli, keyed, MAX_MODULUS_BITS[problem.security][moduli.degree])
+    primes = _Primes(moduli, keyed, limit_bits)
     scales = _scales(problem, packed, moduli, parts, depths, primes)
     capacity = required_capacity(circuit, problem.needs.output_bound)
     room = REPLY_ROOM * capacity * 2**problem.headroom_bits
     primes.take(depths[last], math.log2(scales[last] * room), last)
-    return assemble(problem, packed, Chain(moduli.degree, primes.drops, primes.special, scales))
+    return Chain(moduli.degree, primes.drops, primes.special, scales)
 
 
 def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:

@@ -11,6 +11,8 @@ from hushfleet.arrays import Floats
 from hushfleet.ckks import compiler
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.trace import MAX_VALUES
+from hushfleet.errors import Error
 from hushfleet.formats import Document
 from hushfleet.models.network import Network
 from hushfleet.models.settings import Recipe
@@ -47,7 +49,10 @@ def for_release(owner_folder: Path, network: Network) -> Plan:
     """
     if not tuned_path(owner_folder).exists():
         return compile_stage(network)
-    tuned = _Tuned.load(tuned_path(owner_folder))
+    try:
+        tuned = _Tuned.load(tuned_path(owner_folder))
+    except Error as error:
+        raise type(error)(error.fault, "Run `hushfleet tune` again, or delete it.") from None
     if tuned.fingerprint == _fingerprint(network):
         return tuned.plan
     contract = tuned.plan.contract
@@ -81,7 +86,8 @@ def usual_windows(recipe: Recipe) -> int:
 
 def most_windows(recipe: Recipe) -> int:
     """Twice the usual steps. Tracing takes time in the square of the length."""
-    return 2 * usual_windows(recipe) + recipe.context
+    steps = min(2 * (usual_windows(recipe) + recipe.context), MAX_VALUES // recipe.model.latent)
+    return steps - recipe.context
 
 
 def latent_samples(width: int, steps: int) -> Floats:

@@ -1,7 +1,7 @@
 """Searching for the CKKS parameters that best meet a goal.
 
-`variants` are the forms that a model may take, `choices` makes a search space of them, `goal` ranks
-the candidates, and `tuning` runs the search and gives its finalists a `rehearsal`.
+`variants` are the forms that a model may take, `choices` makes a search space of them, `explorer`
+searches it for the `goal`, and `tuning` gives the finalists a `rehearsal`.
 """
 
 from hushfleet_optim.tuner.goal import Figures, Goal, Unmet

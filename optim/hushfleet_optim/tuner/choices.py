@@ -1,7 +1,7 @@
 """The search space: every free choice of a design. Keys are no part of it.
 
-A point only proposes. `design` derives the primes and scales from it, and refuses any that would be
-insecure or could overflow, so the search never sees such a plan at all.
+A point only proposes. Its primes and scales are derived so that nothing can overflow, and if they
+are too large to be secure there is no candidate: only word of how far off it was.
 """
 
 import math
@@ -13,7 +13,16 @@ from hushfleet.ckks import planner, precision, wire
 from hushfleet.ckks.circuit import Affine
 from hushfleet.ckks.compiler import Task
 from hushfleet.ckks.costs import Costs
-from hushfleet.ckks.design import Design, Infeasible, Moduli, Problem, depths_of, design
+from hushfleet.ckks.design import (
+    Design,
+    Infeasible,
+    Moduli,
+    Problem,
+    assemble,
+    chain_for,
+    depths_of,
+    design,
+)
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
 from hushfleet.ckks.plan import Plan
 from hushfleet_optim.spaces import Choice, Integer, Space
@@ -31,6 +40,8 @@ _MOST_TOLERANCE = 2  # times an equal share. The bound on overflow is worked out
 # low scale, so having none can save a prime.
 _SPLITS = (-math.inf, -2, -1, 0, 1, 2)
 _PACKING_OPTIONS = 8
+# A modulus is worked out up to this many times the secure size, while its scales fit in a float.
+_FARTHEST, _FLOAT_BITS = 3, 900
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +64,13 @@ class Candidate:
     @property
     def plan(self) -> Plan:
         return self.variant.task.plan(self.problem, self.design)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A point that leads to no design."""
+
+    excess: float = math.inf  # the modulus that it would need, as a multiple of what is secure
 
 
 class Choices:
@@ -80,8 +98,8 @@ class Choices:
         variables |= {f"trim_{depth}": Choice(_TRIMS) for depth in self._depths[:-1]}
         self.space = Space(**variables)
 
-    def candidate(self, point: Point, caution: float = 1) -> Candidate | None:
-        """The design that a point leads to, if any. `caution` divides the noise that is allowed.
+    def candidate(self, point: Point, caution: float = 1) -> Candidate | Refusal:
+        """The design that a point leads to. `caution` divides the noise that is allowed.
 
         A variable that the point leaves out is 0, which is what `compile` would choose.
         """
@@ -95,16 +113,19 @@ class Choices:
         request = _pick(planner.request_options(problem.circuit, positions), point["request"])
         reply = _pick(planner.reply_options(problem.circuit, positions), point["reply"])
         if not planner.is_compact(positions, request, reply):
-            return None
+            return Refusal()
         splits = by_depth("split")
         packed = form.packer.pack(positions, request, reply, [splits[d] for d in form.depths])
         trims = tuple(by_depth("trim")[1:])
+        moduli = Moduli(degree, point["prime_bits"], point["special_bits"], trims)
+        limit = MAX_MODULUS_BITS[problem.security][degree]
         try:
-            found = design(
-                problem, packed, Moduli(degree, point["prime_bits"], point["special_bits"], trims)
-            )
+            chain = chain_for(problem, packed, moduli, min(_FARTHEST * limit, _FLOAT_BITS))
+            if chain.modulus_bits >= limit:
+                return Refusal(chain.modulus_bits / limit)
+            found = assemble(problem, packed, chain)
         except Infeasible:
-            return None
+            return Refusal()
         return self.costed(form.variant, problem, found)
 
     def costed(self, variant: Variant, problem: Problem, found: Design) -> Candidate:
@@ -146,6 +167,16 @@ class Choices:
         )
         packed = form.packer.pack(positions, contract.request.spread, contract.reply.sheets)
         return self.costed(form.variant, problem, design(problem, packed, moduli)), point
+
+    def valleys(self, most_degree: int) -> list[dict[str, int]]:
+        """Each setting of the variables that a swarm cannot change without changing all others."""
+        return [
+            {"variant": variant, "degree": degree, "positions": positions}
+            for variant, form in enumerate(self._forms)
+            for degree in MAX_MODULUS_BITS[form.problem.security]
+            for positions in range(len(planner.position_options(form.problem, degree)))
+            if degree <= most_degree
+        ]
 
     def _packing_variables(self, degrees: list[int]) -> dict[str, Integer]:
         """Each is an index into a list of the planner's, as long as the longest such list."""

@@ -10,6 +10,7 @@ from hushfleet_optim.tuner.tuning import Finalist, Tuned
 
 # The plot of designs stops at this many times the untuned plan's time and bytes.
 _FARTHEST = 8
+_GREY = "#c5ced8"
 
 
 def comparison(tuned: Tuned) -> list[tuple[str, str, str]]:
@@ -22,7 +23,7 @@ def verdict(tuned: Tuned) -> str:
     goal = tuned.goal.least
     if tuned.best is tuned.untuned:
         return f"Nothing did better on {goal} than the untuned plan, so that is kept."
-    said = f"On {goal}, the tuned plan measures {tuned.score:.2f} times the untuned one"
+    said = f"On {goal}, the tuned plan costs {tuned.score:.2f} times the untuned one"
     broken = [breach.limit for breach in tuned.goal.breaches(tuned.untuned.measured)]
     return f"{said}, which breaks the limit on {' and '.join(broken)}." if broken else f"{said}."
 
@@ -75,7 +76,10 @@ def _delay_label(goal: Goal) -> str:
 
 def _convergence(tuned: Tuned) -> str:
     figure, [panel] = reports.figure(1, 3.4)
-    for name, curve in tuned.curves.items():
+    for index, curve in enumerate(tuned.surveys):
+        label = None if index else "surveys"
+        panel.step(np.arange(len(curve)) + 1, curve, where="post", color=_GREY, label=label)
+    for name, curve in tuned.curves:
         panel.step(np.arange(len(curve)) + 1, curve, where="post", label=name)
     panel.axhline(1, color="black", linewidth=0.6, linestyle=":", label="untuned")
     panel.set(xscale="log", xlabel="designs costed", ylabel="best so far, against untuned")
@@ -90,7 +94,7 @@ def _front(tuned: Tuned) -> str:
     marked = {"untuned": tuned.untuned.predicted, "tuned": tuned.best.predicted}
     places = np.array([*map(_place, [*tuned.explored, *marked.values()])])
     near = places[(places <= _FARTHEST * places[-2:].max(axis=0)).all(axis=1)]
-    panel.plot(*near.T, ".", color="#c5ced8", markersize=3, rasterized=True, label="designs")
+    panel.plot(*near.T, ".", color=_GREY, markersize=3, rasterized=True, label="designs")
     best = front([*tuned.explored, *marked.values()])
     panel.step(*zip(*map(_place, best), strict=True), ".-", where="post", label="the front")
     for (name, figures), marker in zip(marked.items(), "s*", strict=True):

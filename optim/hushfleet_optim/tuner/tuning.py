@@ -1,11 +1,8 @@
-"""The search itself: calibrate, explore on the models, and rehearse the finalists for real."""
+"""A tuning from end to end: calibrate, explore, and rehearse the finalists for real."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import numpy as np
 
 from hushfleet.arrays import Floats
 from hushfleet.ckks import compiler
@@ -15,19 +12,15 @@ from hushfleet_optim import profile
 from hushfleet_optim.algorithms import DEFAULT
 from hushfleet_optim.profile import Profile
 from hushfleet_optim.rehearsal import rehearse
-from hushfleet_optim.search import Search, minimize
+from hushfleet_optim.search import Search
 from hushfleet_optim.spaces import Box
-from hushfleet_optim.tuner.choices import Candidate, Choices, Point, Variant
-from hushfleet_optim.tuner.goal import QUANTITIES, Figures, Goal, Unmet, round_up
+from hushfleet_optim.tuner.choices import Candidate, Choices, Variant
+from hushfleet_optim.tuner.explorer import Explorer
+from hushfleet_optim.tuner.goal import Figures, Goal, Unmet, round_up
 
-POPULATION = 40
-_ROUNDS, _FINALISTS = 4, 3
-# A rival is rehearsed if it is predicted within this factor of the leader: the model's own error.
-_CONTENTION = 1.1
-# A candidate that breaks one of the user's limits ranks after all that keep them.
-BREACHED = 1e3
-# Quantities outside the goal only break ties.
-_TIE_BREAK = 0.002
+_ROUNDS = 4
+# A few timings are noisier than the model, so they overrule it only beyond this factor.
+_TRUST = 1.15
 # Times vary from run to run, so a delay that is offered as feasible has this much to spare.
 _SPARE_TIME = 1.25
 
@@ -35,7 +28,7 @@ _SPARE_TIME = 1.25
 @dataclass(frozen=True)
 class Effort:
     algorithm: str = DEFAULT
-    budget: int = 20_000  # designs to cost
+    budget: int = 40_000  # designs to cost
     seed: int = 0  # of the search. Keys and noise never come from it.
     device: Profile | None = None  # by default, this machine
     cloud: Profile | None = None  # a profile of this machine, to save taking another
@@ -54,6 +47,19 @@ class Finalist:
     noise: float  # the largest error that encryption added
     noise_allowed: float
 
+    @property
+    def expected(self) -> Figures:
+        """The prediction, moved as far toward the measurement as it must be to agree with it."""
+
+        def agreed(predicted: float, measured: float) -> float:
+            return min(max(predicted, measured / _TRUST), measured * _TRUST)
+
+        return replace(
+            self.predicted,
+            cloud_ms=agreed(self.predicted.cloud_ms, self.measured.cloud_ms),
+            device_ms=agreed(self.predicted.device_ms, self.measured.device_ms),
+        )
+
 
 @dataclass(frozen=True)
 class Tuned:
@@ -61,7 +67,8 @@ class Tuned:
     best: Finalist
     untuned: Finalist  # what `compile` chooses
     finalists: list[Finalist]
-    curves: dict[str, Floats]  # for each search: its best score so far, or NaN
+    surveys: list[Floats]  # for the first search of each valley: its best score so far, or NaN
+    curves: list[tuple[str, Floats]]  # the same for the later searches, by name
     explored: list[Figures]
     device: str
 
@@ -71,19 +78,8 @@ class Tuned:
 
     @property
     def score(self) -> float:
-        """The goal as measured, where the untuned plan's is 1."""
-        return self.goal.score(self.best.measured, self.untuned.measured)
-
-
-def rank(goal: Goal, untuned: Figures, candidate: Candidate | None) -> float:
-    """What the optimizers minimise: the logarithm of the goal, among plans that keep the limits."""
-    if candidate is None:
-        return math.inf
-    figures = candidate.figures
-    if breaches := goal.breaches(figures):
-        return BREACHED + sum(math.log(b.needed / b.allowed) for b in breaches)
-    others = sum(math.log(of(figures) / of(untuned)) for of in QUANTITIES.values())
-    return math.log(goal.score(figures, untuned)) + _TIE_BREAK * others
+        """The goal's value, where the untuned plan's is 1."""
+        return self.goal.score(self.best.expected, self.untuned.expected)
 
 
 def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
@@ -92,18 +88,13 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
     cloud = effort.cloud or profile.measure()
     device = effort.device or cloud
     choices = Choices(variants, cloud.costs, device.costs)
-    baseline, start = choices.untuned()
-    untuned = _rehearsed(baseline, effort)
-    explorer = _Explorer(choices, baseline.figures, effort, start)
-
-    def merit(finalist: Finalist) -> float:
-        """A few timings are noisy, so the prediction keeps half of the say."""
-        predicted = goal.score(finalist.predicted, untuned.predicted)
-        return predicted * goal.score(finalist.measured, untuned.measured)
-
+    explorer = Explorer(choices, effort.algorithm, effort.budget, effort.seed)
+    untuned = _rehearsed(explorer.untuned, effort)
     effort.progress(f"Searching {effort.budget:,} designs with {effort.algorithm}")
     explorer.explore(goal)
-    passed = [] if goal.breaches(untuned.measured) else [untuned]
+    # The untuned plan has passed `compile`'s own trial, so it needs no margin in this one.
+    sound = untuned.noise <= variants[0].task.allowance and not goal.breaches(untuned.measured)
+    passed = [untuned] if sound else []
     finalists: list[Finalist] = []
     limits = goal
     for _ in range(_ROUNDS):
@@ -123,83 +114,12 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
             limits = replace(goal, max_delay_s=max(goal.max_delay_s - late_s, 1e-9))
         explorer.correct(limits, max(1, 1.15 * leader.noise / leader.noise_allowed))
     if not passed:
-        raise _failure(goal, [baseline, *explorer.candidates], [untuned, *finalists])
-    best = min(passed, key=merit)
+        raise _failure(goal, explorer.candidates, [untuned, *finalists])
+    best = min(passed, key=lambda finalist: goal.score(finalist.expected, untuned.expected))
     explored = [candidate.figures for candidate in explorer.candidates]
-    return Tuned(goal, best, untuned, finalists, explorer.curves, explored, device.machine)
-
-
-class _Explorer:
-    """Searches that share their findings."""
-
-    def __init__(self, choices: Choices, untuned: Figures, effort: Effort, start: Point) -> None:
-        self._choices, self._untuned, self._effort = choices, untuned, effort
-        self._start, self._caution = dict(start), 1.0
-        self._found: dict[Figures, tuple[dict[str, Any], Candidate]] = {}
-        self.curves: dict[str, Floats] = {}
-
-    @property
-    def candidates(self) -> list[Candidate]:
-        return [candidate for _, candidate in self._found.values()]
-
-    def explore(self, goal: Goal) -> None:
-        """Ring degrees and packings make separate valleys, so several swarms start apart.
-
-        Two of them seek the ends of the front between time and bytes.
-        """
-        self._search("from the untuned plan", goal, 1 / 4, [self._start])
-        self._search("from random plans", goal, 1 / 4, [])
-        for end in ("cloud-time", "bytes"):
-            self._search(f"for {end} alone", replace(goal, least=end), 1 / 8, [self._start])
-        self._search("from the best so far", goal, 1 / 4, self._best_points(goal))
-
-    def correct(self, goal: Goal, excess_noise: float) -> None:
-        starts = self._best_points(goal)
-        self._caution *= excess_noise
-        self._found = {}
-        self._search(f"after correction {len(self.curves) - 4}", goal, 1 / 4, starts)
-
-    def leaders(self, goal: Goal, to_beat: float) -> list[Candidate]:
-        """The best candidate, and any of another shape that is close behind it."""
-        best = [c for _, c in self._best_of_each_shape(goal) if not goal.breaches(c.figures)]
-        scores = [goal.score(candidate.figures, self._untuned) for candidate in best]
-        return [
-            candidate
-            for candidate, score in zip(best[:_FINALISTS], scores, strict=False)
-            if score < to_beat and score <= _CONTENTION * scores[0]
-        ]
-
-    def _search(self, name: str, goal: Goal, share: float, start: list[dict[str, Any]]) -> None:
-        def cost(point: dict[str, Any]) -> float:
-            if candidate := self._choices.candidate(point, self._caution):
-                self._found.setdefault(candidate.figures, (point, candidate))
-            return rank(goal, self._untuned, candidate)
-
-        curve = minimize(
-            cost,
-            self._choices.space,
-            budget=max(int(share * self._effort.budget), len(start), 1),
-            algorithm=self._effort.algorithm,
-            population=POPULATION,
-            seed=self._effort.seed * 100 + len(self.curves),
-            start=start,
-        ).curve
-        self.curves[name] = np.exp(np.where(curve < BREACHED, curve, np.nan))
-
-    def _best_points(self, goal: Goal) -> list[dict[str, Any]]:
-        return [point for point, _ in self._best_of_each_shape(goal)[: POPULATION // 4]]
-
-    def _best_of_each_shape(self, goal: Goal) -> list[tuple[dict[str, Any], Candidate]]:
-        """Designs of one shape do nearly the same work, so a rehearsal cannot tell them apart."""
-        shapes: dict[object, tuple[dict[str, Any], Candidate]] = {}
-        for found in sorted(self._found.values(), key=lambda f: rank(goal, self._untuned, f[1])):
-            contract, stages = found[1].design.contract, found[1].design.stages
-            packing = contract.lanes, contract.request.spread, contract.reply.sheets
-            levels = tuple(stage.level for stage in stages)
-            shapes.setdefault(
-                (found[1].variant, contract.parameters.degree, packing, levels), found
-            )
-        return list(shapes.values())
+    return Tuned(
+        goal, best, untuned, finalists, explorer.surveys, explorer.curves, explored, device.machine
+    )
 
 
 def _rehearsed(candidate: Candidate, effort: Effort) -> Finalist:
@@ -213,7 +133,8 @@ def _rehearsed(candidate: Candidate, effort: Effort) -> Finalist:
 
 def _failure(goal: Goal, candidates: list[Candidate], tried: list[Finalist]) -> CompileError:
     """Name as few limits as possible, with values that one plan meets together."""
-    if all(f.noise > f.noise_allowed for f in tried[1:]) and tried[1:]:
+    noisy = all(f.noise > f.noise_allowed for f in tried[1:] or tried)
+    if noisy and (tried[1:] or not goal.breaches(tried[0].measured)):
         return CompileError("no plan within the limits held max_error in trials", "Raise it.")
     slower = _SPARE_TIME * max(1, *(f.measured.cloud_ms / f.predicted.cloud_ms for f in tried))
     cautious = (
@@ -221,7 +142,7 @@ def _failure(goal: Goal, candidates: list[Candidate], tried: list[Finalist]) -> 
         for f in (candidate.figures for candidate in candidates)
     )
     nearest = min(
-        filter(None, map(goal.breaches, cautious)),
+        filter(None, map(goal.breaches, [*cautious, *(f.measured for f in tried)])),
         key=lambda some: (len(some), math.prod(b.needed / b.allowed for b in some)),
     )
     return Unmet(*(replace(breach, needed=round_up(breach.needed)) for breach in nearest))

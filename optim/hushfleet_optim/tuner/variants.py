@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from hushfleet.ckks import compiler
+from hushfleet.ckks import compiler, planner
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
 from hushfleet.errors import CompileError, InputError
@@ -147,7 +147,8 @@ def _nearest(offer: Offer, max_error: float, security: int) -> Unmet | None:
 
     def compiles(error: float, security: int) -> bool:
         try:
-            return bool(next(offer(error, security)).task.solution)
+            task = next(offer(error, security)).task
+            return bool(planner.best_design(task.problem, task.packer))
         except CompileError:
             return False
 

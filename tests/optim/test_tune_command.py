@@ -1,0 +1,73 @@
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+import hushfleet as hf
+from hushfleet import files
+from hushfleet.ckks.costs import NOMINAL, Line
+from hushfleet.models import cloud_plan, export
+from hushfleet.models.settings import Shape
+from hushfleet.owner.folder import Owner
+from hushfleet_cli.commands.tuning import tune
+from hushfleet_cli.demo.machines import free_address
+from hushfleet_optim.profile import Profile
+from support import RECIPE, hushfleet, json_lines, untrained_model
+
+SMALL = msgspec.structs.replace(RECIPE, model=Shape(filters=8, blocks=1, latent=4, cloud_blocks=1))
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
+    weights = export.initial_weights(SMALL)
+    model = msgspec.structs.replace(untrained_model(), recipe=SMALL, weights=weights)
+    files.write(owner.model_path, model.to_bytes())
+    slow = {n: msgspec.structs.replace(c, encrypt=Line(900, 1)) for n, c in NOMINAL.items()}
+    files.write(folder / "pi", Profile("<b>a Pi</b>", slow).to_bytes())
+    limits = "--rate 8Hz --max-delay 1min --uplink 256kbit --security 192 --max-error 0.02"
+    done = hushfleet("tune", *limits.split(), "--profile=pi", "--budget=3000", "--json", cwd=folder)
+    [summary] = json_lines(done.stdout)
+    return owner, export.network_from(SMALL, weights), summary
+
+
+def test_the_plan_keeps_the_limits_and_is_the_one_released(tuned):
+    owner, network, summary = tuned
+    plan, figures = cloud_plan.for_release(owner.path, network), summary["tuned"]
+    assert list(plan.contract.parameters.primes) == summary["parameters"]["primes"]
+    assert (plan.contract.parameters.security, plan.max_error) == (192, 0.02)
+    assert plan.headroom_bits >= 10
+    windows = plan.contract.reply.shape[-1]  # and the device makes one a second
+    assert 30 <= windows == figures["answers"] < summary["untuned"]["answers"]
+    assert windows + 0.9 + 8 * figures["request_bytes"] / 256e3 < summary["delay_s"] <= 60
+
+
+def test_the_report_has_both_plots_and_keeps_text_as_text(tuned):
+    page = (tuned[0].path / "tuning.html").read_text()
+    assert page.count("<img ") == 2
+    assert "&lt;b&gt;a Pi" in page
+
+
+def test_other_weights_are_compiled_afresh_within_the_same_limits(tuned):
+    owner, network, _ = tuned
+    earlier = cloud_plan.for_release(owner.path, network)
+    retrained = export.network_from(SMALL, export.initial_weights(SMALL))
+    retrained.cloud[-1].bias.data += 1
+    plan = cloud_plan.for_release(owner.path, retrained)
+    assert plan.circuit != earlier.circuit
+    assert (plan.contract.parameters.security, plan.max_error) == (192, 0.02)
+    assert plan.contract.reply.shape == earlier.contract.reply.shape
+
+
+def test_a_damaged_tuned_plan_is_not_passed_over(tuned, tmp_path):
+    owner, network, _ = tuned
+    cloud_plan.tuned_path(tmp_path).write_bytes(cloud_plan.tuned_path(owner.path).read_bytes()[:99])
+    with pytest.raises(hf.IntegrityError, match="tune` again"):
+        cloud_plan.for_release(tmp_path, network)
+
+
+@pytest.mark.parametrize("option", ["--uplink=256", "--uplink=32kB", "--max-delay=0", "--rate=-1"])
+def test_an_unclear_amount_is_refused(option):
+    result = CliRunner().invoke(tune, [option])
+    assert result.exit_code == 2
+    assert "such as" in result.output
