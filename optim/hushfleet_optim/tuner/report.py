@@ -23,9 +23,11 @@ def verdict(tuned: Tuned) -> str:
     goal = tuned.goal.least
     if tuned.best is tuned.untuned:
         return f"Nothing did better on {goal} than the untuned plan, so that is kept."
-    said = f"On {goal}, the tuned plan costs {tuned.score:.2f} times the untuned one"
+    said = f"On {goal}, the tuned plan costs {tuned.score:.2f} times the untuned one."
     broken = [breach.limit for breach in tuned.goal.breaches(tuned.untuned.measured)]
-    return f"{said}, which breaks the limit on {' and '.join(broken)}." if broken else f"{said}."
+    return (
+        f"The untuned plan breaks the limit on {' and '.join(broken)}. {said}" if broken else said
+    )
 
 
 def page(tuned: Tuned) -> str:
