@@ -60,13 +60,14 @@ class Explorer:
         """
         valleys = self._choices.valleys(2 * self._start["degree"])
         surveyed = [(self._search(goal, 0.5 / len(valleys), [self._start], v), v) for v in valleys]
-        self.surveys = [_scores(result) for result, _ in surveyed]
+        self.surveys = [_scores(result.curve) for result, _ in surveyed]
         surveyed.sort(key=lambda found: found[0].cost)
         # The nearest miss, too: a little more search may bring it inside the secure size.
         missed = [found for found in surveyed[_DEEPENED:] if found[0].cost >= _REFUSED]
         for place, (result, valley) in enumerate([*surveyed[:_DEEPENED], *missed[:1]], 1):
             deeper = self._search(goal, 0.075, [result.best], valley)
-            self.curves.append((f"valley {place}, degree {valley['degree']}", _scores(deeper)))
+            curve = _scores(np.concatenate([result.curve, deeper.curve]))
+            self.curves.append((f"valley {place}, degree {valley['degree']}", curve))
         for end in ("cloud-time", "bytes"):  # of the front
             self._roam(f"for {end} alone", replace(goal, least=end), 0.05)
         self._roam("all valleys", goal, 0.1)
@@ -76,7 +77,7 @@ class Explorer:
         starts = self._best_points(goal)
         self._caution *= excess_noise
         self._found = {}
-        self.curves.append(("corrected", _scores(self._search(goal, 0.2, starts, {}))))
+        self.curves.append(("corrected", _scores(self._search(goal, 0.2, starts, {}).curve)))
 
     def leaders(self, goal: Goal, to_beat: float) -> list[Candidate]:
         """The best candidate, and any of another shape that is close behind it."""
@@ -89,7 +90,8 @@ class Explorer:
         ]
 
     def _roam(self, name: str, goal: Goal, share: float) -> None:
-        self.curves.append((name, _scores(self._search(goal, share, self._best_points(goal), {}))))
+        result = self._search(goal, share, self._best_points(goal), {})
+        self.curves.append((name, _scores(result.curve)))
 
     def _search(
         self, goal: Goal, share: float, starts: list[Point], fixed: Mapping[str, int]
@@ -126,5 +128,5 @@ class Explorer:
         return list(shapes.values())
 
 
-def _scores(result: Result[Any]) -> Floats:
-    return np.asarray(np.exp(np.where(result.curve < _BREACHED, result.curve, np.nan)))
+def _scores(ranks: Floats) -> Floats:
+    return np.asarray(np.exp(np.where(ranks < _BREACHED, ranks, np.nan)))

@@ -12,12 +12,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from hushfleet.ckks import compiler, planner
+from hushfleet.ckks import compiler, planner, wire
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
 from hushfleet.errors import CompileError, InputError
 from hushfleet.models import cloud_plan
 from hushfleet.models.network import Network
+from hushfleet.models.settings import Recipe
 from hushfleet_optim.tuner import tuning
 from hushfleet_optim.tuner.choices import Variant
 from hushfleet_optim.tuner.goal import Breach, Goal, Unmet, round_up
@@ -83,8 +84,11 @@ def tune_network(
     """
 
     def offer(max_error: float, security: int) -> Iterator[Variant]:
-        for windows in _window_counts(network, goal):
-            yield Variant(cloud_plan.prepare(network, windows, max_error, security), windows)
+        def variant(windows: int) -> Variant:
+            return Variant(cloud_plan.prepare(network, windows, max_error, security), windows)
+
+        yield (untuned := variant(cloud_plan.usual_windows(network.recipe)))
+        yield from map(variant, _other_windows(network.recipe, goal, untuned))
 
     return _tune(offer, max_error, security, goal, effort)
 
@@ -127,19 +131,20 @@ def _cut(module: nn.Module, x: ArrayLike, split: int) -> tuple[nn.Module, ArrayL
     return module[split:], head(rows).numpy(), 1e3 * min(spent) / len(rows)
 
 
-def _window_counts(network: Network, goal: Goal) -> list[int]:
-    """The untuned count, and the largest that fill in time. A full ciphertext wastes the least."""
-    context, usual = network.recipe.context, cloud_plan.usual_windows(network.recipe)
-    most, extra = usual, []
+def _other_windows(recipe: Recipe, goal: Goal, untuned: Variant) -> list[int]:
+    """The largest counts that fill in time and fill a ciphertext, and those that a limit sets."""
+    most, longest, tight = untuned.answers, cloud_plan.most_windows(recipe), []
     if goal.max_delay_s and goal.answers_per_s:
-        fitting = goal.max_delay_s * goal.answers_per_s
-        most = int(min(fitting, cloud_plan.most_windows(network.recipe)))
-        # Sending and computing take some of the delay too. One window is the quickest of all.
-        extra = [int(share * fitting) for share in (0.95, 0.8, 0.5) if share * fitting <= most]
-        extra.append(1)
-    steps = (ceil_power(most + context + 1) >> k for k in range(1, _LENGTHS + 1))
-    full = [count - context for count in steps]
-    return [windows for windows in dict.fromkeys([usual, *full, *extra]) if windows > 0]
+        # A shorter request is hardly smaller, so the untuned one tells how long sending takes.
+        request_bits = 8 * wire.request_size(untuned.task.solution.plan.contract, 1)
+        sending = request_bits / (goal.uplink_bits_per_s or math.inf) * goal.answers_per_s
+        fitting = goal.max_delay_s * goal.answers_per_s - sending
+        most = int(min(max(fitting, 0), longest))
+        # Computing takes some of the delay too. The quickest of all is the least that can be sent.
+        tight = [*(int(share * fitting) for share in (0.98, 0.85, 0.5)), int(sending) + 1]
+    steps = (ceil_power(most + recipe.context + 1) >> k for k in range(1, _LENGTHS + 1))
+    counts = {*(count - recipe.context for count in steps), *tight} - {untuned.answers}
+    return sorted((count for count in counts if 0 < count <= longest), reverse=True)
 
 
 def _nearest(offer: Offer, max_error: float, security: int) -> Unmet | None:
