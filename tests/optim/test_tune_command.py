@@ -53,6 +53,8 @@ def test_other_weights_are_compiled_afresh_within_the_same_limits(tuned):
     earlier = cloud_plan.for_release(owner.path, network)
     retrained = export.network_from(SMALL, export.initial_weights(SMALL))
     retrained.cloud[-1].bias.data += 1
+    assert cloud_plan.is_tuned(owner.path, network)
+    assert not cloud_plan.is_tuned(owner.path, retrained)
     plan = cloud_plan.for_release(owner.path, retrained)
     assert plan.circuit != earlier.circuit
     assert (plan.contract.parameters.security, plan.max_error) == (192, 0.02)

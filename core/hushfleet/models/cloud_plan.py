@@ -41,18 +41,20 @@ def save_tuned(owner_folder: Path, network: Network, plan: Plan) -> None:
     files.write(tuned_path(owner_folder), saved.to_bytes(), replace=True)
 
 
+def is_tuned(owner_folder: Path, network: Network) -> bool:
+    """Whether the owner has tuned a plan for exactly this cloud stage."""
+    tuned = _load_tuned(owner_folder)
+    return tuned is not None and tuned.fingerprint == _fingerprint(network)
+
+
 def for_release(owner_folder: Path, network: Network) -> Plan:
     """The tuned plan if it was made for these weights, and otherwise a fresh one.
 
     Training again must not undo what the owner asked for, so a fresh plan keeps the tuned one's
     security, error and request length.
     """
-    if not tuned_path(owner_folder).exists():
+    if not (tuned := _load_tuned(owner_folder)):
         return compile_stage(network)
-    try:
-        tuned = _Tuned.load(tuned_path(owner_folder))
-    except Error as error:
-        raise type(error)(error.fault, "Run `hushfleet tune` again, or delete it.") from None
     if tuned.fingerprint == _fingerprint(network):
         return tuned.plan
     contract = tuned.plan.contract
@@ -100,6 +102,14 @@ def latent_samples(width: int, steps: int) -> Floats:
             for spread in (0.5, 1, 2, 8)
         ]
     )
+
+
+def _load_tuned(owner_folder: Path) -> _Tuned | None:
+    path = tuned_path(owner_folder)
+    try:
+        return _Tuned.load(path) if path.exists() else None
+    except Error as error:
+        raise type(error)(error.fault, "Run `hushfleet tune` again, or delete it.") from None
 
 
 def _fingerprint(network: Network) -> bytes:
