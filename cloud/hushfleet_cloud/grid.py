@@ -9,14 +9,18 @@ from dataclasses import dataclass
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from hushfleet.errors import CloudError
 from hushfleet.federation import flower
 
 
-@dataclass(frozen=True)
+class Closed(Exception):
+    """The job is no longer run here."""
+
+
+@dataclass
 class _Node:
     device: str
     send: Callable[[bytes | None], object]  # None ends the stream
+    busy: bool = False  # with a message, so it is not asked into another round
 
 
 class StreamGrid(Grid):
@@ -28,7 +32,6 @@ class StreamGrid(Grid):
         self._change = threading.Condition()
         self._ids = itertools.count(flower.SERVER_NODE + 1)
         self._nodes: dict[int, _Node] = {}
-        self._roll: list[int] = []
         self._asked: dict[str, int] = {}  # message id -> node
         self._replies: dict[str, Message] = {}
         self._closed = False
@@ -41,6 +44,8 @@ class StreamGrid(Grid):
                 self._nodes.pop(earlier).send(None)
             number = next(self._ids)
             self._nodes[number] = _Node(device, send)
+            if self._closed:
+                send(None)
         try:
             yield number
         finally:
@@ -52,6 +57,8 @@ class StreamGrid(Grid):
         reply = flower.from_bytes(data)
         asked = reply.metadata.reply_to_message_id
         with self._change:
+            if node in self._nodes:
+                self._nodes[node].busy = False
             if self._asked.get(asked) == node == reply.metadata.src_node_id:
                 self._replies[asked] = reply
                 self._change.notify_all()
@@ -60,10 +67,9 @@ class StreamGrid(Grid):
         with self._change:
             return {node.device for node in self._nodes.values()}
 
-    def take_roll(self) -> None:
-        """Fix the node list until the next exchange. A strategy hangs if it shrinks in between."""
-        with self._change:
-            self._roll = list(self._nodes)
+    def check_open(self) -> None:
+        if self._closed:
+            raise Closed
 
     def close(self) -> None:
         with self._change:
@@ -90,7 +96,9 @@ class StreamGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        return self._roll
+        with self._change:
+            self.check_open()
+            return [number for number, node in self._nodes.items() if not node.busy]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = []
@@ -100,6 +108,7 @@ class StreamGrid(Grid):
             with self._change:
                 self._asked[ids[-1]] = number
                 if number in self._nodes and not self._closed:
+                    self._nodes[number].busy = True
                     self._nodes[number].send(data)
         return ids
 
@@ -120,10 +129,8 @@ class StreamGrid(Grid):
 
         with self._change:
             self._change.wait_for(lambda: self._closed or settled(), timeout)
-            if self._closed:
-                raise CloudError("the job was stopped")
+            self.check_open()
             replies = self.pull_messages(ids)
             for late in ids:
                 self._asked.pop(late, None)
-            self.take_roll()
         return replies

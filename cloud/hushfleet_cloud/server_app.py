@@ -1,86 +1,163 @@
-"""The Flower ServerApp: scaling statistics once, then rounds of training and validation."""
+"""The Flower ServerApp: statistics once, rounds of training, then validation, all as secure sums.
 
+Each stage turns one checkpoint into the next, so a job can carry on from any of them.
+"""
+
+import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import FedAvg
+from msgspec.structs import replace
 
-from hushfleet.arrays import Floats
+from hushfleet import files
+from hushfleet.access import signing
 from hushfleet.data.schema import Scaling
-from hushfleet.errors import CloudError
-from hushfleet.federation.job import Fault, Job, Model, RoundReport
+from hushfleet.errors import CloudError, InputError
+from hushfleet.federation import census, protocol, updates
+from hushfleet.federation.job import STATISTICS, Census, Checkpoint, Job, Model, RoundReport
+from hushfleet.models import measures
+from hushfleet_cloud import strategy
+from hushfleet_cloud.secure_sum import SumFailed
 
-_FAULTS: dict[int, str] = {
-    Fault.JOB_REFUSED: "refused the job",
-    Fault.DATA_UNUSABLE: "could not use their data, as a column or class may not match the job",
-}
+# A sum is tried this often while no device has contributed. As many lost rounds in a row end a job.
+ATTEMPTS = 3
 
+log = logging.getLogger(__name__)
 
-def server_app(
-    job: Job, signed_job: bytes, weights: bytes, report: Callable[[RoundReport | Model], None]
-) -> ServerApp:
-    app, settings = ServerApp(), job.recipe.training
-
-    @app.main()
-    def main(grid: Grid, context: Context) -> None:
-        def exchange(messages: Iterable[Message]) -> list[Message]:
-            replies = grid.send_and_receive(messages, timeout=settings.round_timeout_s)
-            return _quorum(list(replies), settings.min_devices)
-
-        config = ConfigRecord({"job": signed_job})
-        query = RecordDict({"config": config})
-        replies = exchange(Message(query, node, MessageType.QUERY) for node in grid.get_node_ids())
-        scaling = Scaling.from_moments(_total(replies, "moments"))
-        config["mean"], config["deviation"] = list(scaling.mean), list(scaling.deviation)
-
-        strategy = FedAvg(min_train_nodes=0, min_evaluate_nodes=0, min_available_nodes=0)
-        arrays = ArrayRecord({k: Array(v) for k, v in safetensors.numpy.load(weights).items()})
-        rounds = []
-        for number in range(1, settings.rounds + 1):
-            began = time.monotonic()
-            updates = exchange(strategy.configure_train(number, arrays, config, grid))
-            arrays = strategy.aggregate_train(number, updates)[0] or arrays
-            scores = exchange(strategy.configure_evaluate(number, arrays, config, grid))
-            edge, cloud = map(_accuracy, _total(scores, "confusion"))
-            size = sum(update.content["arrays"].count_bytes() for update in updates)
-            seconds = time.monotonic() - began
-            rounds.append(RoundReport(number, len(updates), edge, cloud, size, seconds))
-            report(rounds[-1])
-        trained = safetensors.numpy.save({name: array.numpy() for name, array in arrays.items()})
-        report(Model(job.recipe, scaling, trained, tuple(rounds)))
-
-    return app
+app = ServerApp()
 
 
-def _quorum(replies: list[Message], minimum: int) -> list[Message]:
-    """The replies that can be used, if there are enough of them."""
-    faults = [_fault(reply) for reply in replies]
-    sound = [reply for reply, fault in zip(replies, faults, strict=True) if not fault]
-    if len(sound) < minimum:
-        causes = "".join(f"; {n} {fault}" for fault, n in Counter(faults).items() if fault)
-        raise CloudError(
-            f"{len(sound)} devices took part, and the job needs {minimum}{causes}",
-            "Each device's own log has the details.",
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    """On a SuperLink, the job's checkpoint is a file."""
+    path = Path(str(context.run_config["checkpoint"]))
+    run(grid, Checkpoint.load(path), lambda new: files.write(path, new.to_bytes(), replace=True))
+
+
+def run(grid: Grid, checkpoint: Checkpoint, save: Callable[[Checkpoint], None]) -> Checkpoint:
+    job = signing.verify(Job, checkpoint.signed_job, checkpoint.owner)
+    while not checkpoint.ended:
+        stage = _Stage(grid, job, checkpoint)
+        try:
+            if not checkpoint.census:
+                checkpoint = stage.count()
+            elif len(checkpoint.rounds) < job.recipe.training.rounds:
+                checkpoint = stage.train()
+            else:
+                checkpoint = stage.validate()
+        except (CloudError, InputError) as error:
+            checkpoint = replace(checkpoint, failure=str(error))
+        save(checkpoint)
+    return checkpoint
+
+
+class _Stage:
+    def __init__(self, grid: Grid, job: Job, checkpoint: Checkpoint) -> None:
+        self._grid, self._job, self._checkpoint = grid, job, checkpoint
+        self._settings = settings = job.recipe.training
+        inner = strategy.restore(settings, checkpoint.optimizer)
+        self._strategy = strategy.SecureAggregation(inner, settings, checkpoint.authority)
+        self._arrays = strategy.as_record(updates.flatten(checkpoint.weights))
+
+    def count(self) -> Checkpoint:
+        job, secure = self._job, self._strategy
+        if job.recipe.privacy.epsilon:
+            scaling = job.scaling or Scaling.from_ranges(job.recipe.data)
+            return replace(self._checkpoint, census=Census(scaling))
+
+        def attempt() -> None:
+            query = RecordDict({"arrays": strategy.as_record(np.empty(0))})
+            asked = (Message(query, node, MessageType.QUERY) for node in self._grid.get_node_ids())
+            secure.sum(self._exchange(secure.with_task(asked, self._grid)))
+
+        self._persist(STATISTICS, attempt)
+        known = census.conclude(secure.total.arrays, secure.total.devices, job)
+        return replace(self._checkpoint, census=known)
+
+    def train(self) -> Checkpoint:
+        old, secure, began = self._checkpoint, self._strategy, time.monotonic()
+        number = len(old.rounds) + 1
+
+        def attempt() -> None:
+            asked = secure.configure_train(number, self._arrays, ConfigRecord(), self._grid)
+            self._arrays, _ = secure.aggregate_train(number, self._exchange(asked))
+
+        try:
+            self._persist(number, attempt)
+        except SumFailed as error:
+            lost = (*old.rounds, RoundReport(number, 0, None, None, 0, time.monotonic() - began))
+            enough = min(ATTEMPTS, self._settings.rounds)
+            hopeless = len(lost) >= enough and not any(r.devices for r in lost[-enough:])
+            if hopeless or not error.spent:
+                raise
+            log.warning("round %d is lost: %s", number, error.fault)
+            return replace(old, rounds=lost)
+        total, seconds = secure.total, time.monotonic() - began
+        summed = total.arrays.get("scores")
+        edge, cloud = (None, None) if summed is None else measures.scores(summed)
+        report = RoundReport(number, total.devices, edge, cloud, total.upload_bytes, seconds)
+        return replace(
+            old,
+            weights=updates.unflatten(self._arrays["weights"].numpy(), old.weights),
+            optimizer=strategy.state_of(secure.inner),
+            rounds=(*old.rounds, report),
         )
-    return sound
 
+    def validate(self) -> Checkpoint:
+        old, job, secure, number = self._checkpoint, self._job, self._strategy, self._job.last_sum
+        assert old.census
+        model = Model(job.recipe, old.census.scaling, old.weights, old.rounds)
+        if number == self._settings.rounds:
+            return replace(old, model=model)
 
-def _fault(reply: Message) -> str | None:
-    if reply.has_error():
-        return _FAULTS.get(reply.error.code, "failed")
-    arrays = (a.numpy() for record in reply.content.array_records.values() for a in record.values())
-    return None if all(np.isfinite(a).all() for a in arrays) else "sent values that are not finite"
+        def attempt() -> None:
+            asked = secure.configure_evaluate(number, self._arrays, ConfigRecord(), self._grid)
+            secure.aggregate_evaluate(number, self._exchange(asked))
 
+        try:
+            self._persist(number, attempt, old.incumbent)
+        except CloudError as error:
+            log.warning("the model could not be validated: %s", error.fault)
+            return replace(old, model=model)
+        total = secure.total.arrays
+        model = replace(
+            model,
+            anomaly_threshold=measures.anomaly_threshold(total),
+            validation=measures.validation(job.recipe.data, model.scaling, total),
+        )
+        if old.incumbent:
+            rival = Model.from_bytes(old.incumbent)
+            its = {n.removeprefix("incumbent "): total[n] for n in total if "incumbent " in n}
+            measured = measures.validation(rival.recipe.data, rival.scaling, its)
+            model = replace(model, incumbent_validation=measured)
+        return replace(old, model=model)
 
-def _total(replies: list[Message], name: str) -> Floats:
-    each = [reply.content.array_records["sums"][name].numpy() for reply in replies]
-    return np.asarray(np.sum(each, axis=0))
+    def _persist(self, number: int, attempt: Callable[[], None], incumbent: bytes = b"") -> None:
+        old = self._checkpoint
+        self._strategy.task = protocol.Task(old.signed_job, number, 0, old.census, incumbent)
+        for left in reversed(range(ATTEMPTS)):
+            self._await_quorum()
+            try:
+                return attempt()
+            except SumFailed as error:
+                if error.spent or not left:
+                    raise
+        return None
 
+    def _await_quorum(self) -> None:
+        settings = self._settings
+        deadline = time.monotonic() + ATTEMPTS * settings.round_timeout_s
+        while (count := len(list(self._grid.get_node_ids()))) < settings.min_devices:
+            if time.monotonic() > deadline:
+                raise CloudError(
+                    f"{count} devices are ready, and the job needs {settings.min_devices}",
+                    "Check `hushfleet status`, or raise round_timeout_s for slow devices.",
+                )
+            time.sleep(0.1)
 
-def _accuracy(confusion: Floats) -> float | None:
-    return float(confusion.trace() / confusion.sum()) if confusion.any() else None
+    def _exchange(self, messages: Iterable[Message]) -> Iterable[Message]:
+        return self._grid.send_and_receive(messages, timeout=self._settings.round_timeout_s)

@@ -1,5 +1,7 @@
 """A release: one signed, versioned file with all that devices, the cloud and readers need."""
 
+from typing import Any, Self
+
 import numpy as np
 
 from hushfleet.access.bundles import Credentials
@@ -7,10 +9,13 @@ from hushfleet.arrays import Floats
 from hushfleet.ckks.plan import Plan
 from hushfleet.data.schema import Scaling
 from hushfleet.errors import IntegrityError
+from hushfleet.federation.job import Model, RoundReport
 from hushfleet.formats import Document
 from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet.models.settings import Recipe
 from hushfleet_protos.releases_pb2 import ReleaseQuery
+
+Verdict = tuple[Any, Any]  # a class and its confidence, or a value and None
 
 
 class Release(Document, frozen=True):
@@ -22,13 +27,32 @@ class Release(Document, frozen=True):
     device_stage: bytes  # ONNX
     weights: bytes  # safetensors, for the whole model
     plan: Plan  # the cloud stage
+    # A window whose reconstruction error is above this is unlike the training data.
+    anomaly_threshold: float | None = None
+    rounds: tuple[RoundReport, ...] = ()
+
+    @classmethod
+    def of(cls, version: int, model: Model, device_stage: bytes, plan: Plan) -> Self:
+        return cls(
+            version,
+            model.recipe,
+            model.scaling,
+            device_stage,
+            model.weights,
+            plan,
+            model.anomaly_threshold,
+            model.rounds,
+        )
 
     @property
     def windows_per_request(self) -> int:
         return self.plan.contract.reply.shape[-1]
 
-    def verdicts(self, scores: Floats) -> list[tuple[str, float]]:
-        """[window, class] -> each window's likeliest class, and its probability."""
+    def verdicts(self, scores: Floats) -> list[Verdict]:
+        """[window, score] -> each window's likeliest class and its probability, or its value."""
+        if self.recipe.data.regression:
+            values = scores[:, 0].astype(np.float64) * self.scaling.label_deviation
+            return [(value, None) for value in (values + self.scaling.label_mean).tolist()]
         confidence = 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1, dtype=np.float64)
         names = np.array(self.recipe.data.class_names, object)[scores.argmax(1)]
         return list(zip(names, confidence.round(3).tolist(), strict=True))

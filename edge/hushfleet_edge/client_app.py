@@ -1,124 +1,128 @@
-"""The Flower ClientApp. It is installed with the agent, and is never sent by the cloud."""
+"""The Flower ClientApp. It is installed with the agent, and is never sent by the cloud.
+
+Its handlers return plain arrays. The mods around them let only masked sums and codes out.
+"""
 
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
-from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from hushfleet import files
-from hushfleet.access.bundles import DeviceBundle
-from hushfleet.data import schema
-from hushfleet.data.recordings import Recording, hold_out
-from hushfleet.data.tables import find_tables
+from hushfleet.arrays import Floats
 from hushfleet.errors import InputError, IntegrityError
-from hushfleet.federation.job import Fault, Job
-from hushfleet.models import training
-from hushfleet.models.network import Network
+from hushfleet.federation import protocol
+from hushfleet.federation.job import STATISTICS, Declined, Fault, Job, digest
+from hushfleet.federation.masking import Arrays
+from hushfleet.federation.participant import Participant, Session
+from hushfleet.models.settings import MAX_DEVICES
+from hushfleet_edge.ledger import Ledger
 from hushfleet_edge.settings import Settings
+
+if TYPE_CHECKING:
+    from hushfleet.federation.site import Site
+
+Next = Callable[[Message, Context], Message]
 
 log = logging.getLogger(__name__)
 
 
-def _errors_as_codes(
-    message: Message, context: Context, call_next: Callable[[Message, Context], Message]
-) -> Message:
+def errors_as_codes(message: Message, context: Context, call_next: Next) -> Message:
     try:
         return call_next(message, context)
-    except (IntegrityError, InputError) as error:
+    except (Declined, IntegrityError, InputError) as error:
         log.error("cannot train: %s", error)
         fault = Fault.DATA_UNUSABLE if isinstance(error, InputError) else Fault.JOB_REFUSED
+        fault = error.code if isinstance(error, Declined) else fault
     except Exception:
         log.exception("training failed")
         fault = Fault.FAILED
     return Message(Error(fault, ""), reply_to=message)
 
 
-app = ClientApp(mods=[_errors_as_codes])
+def secure_aggregation(message: Message, context: Context, call_next: Next) -> Message:
+    # The session is out of the state while it is in use, so that any error ends it.
+    saved = RecordDict({key: context.state.pop(key) for key in [*context.state]})
+    settings = files.read_settings(_settings_path(context), Settings)
+    bundle, ledger = settings.current_bundle(), Ledger(settings.state_folder)
+    participant = Participant(bundle.credentials, bundle.charter.revoked, ledger.record)
+    step = protocol.request(message)
+    if isinstance(step, protocol.Task):
+        job = bundle.credentials.from_owner(Job, step.signed_job)
+        _check(job, step, message.metadata.message_type)
+        ledger.admit(job, step.number)
+        sent = digest(protocol.body(message.content), _weights(message).tobytes())
+        result = call_next(message, context).content.array_records["sums"]
+        session = participant.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
+        reply = protocol.pack(session.offer)
+    else:
+        session = protocol.unpack(saved, Session)
+        reply = protocol.pack(participant.advance(session, step))
+    if session.expected:
+        context.state.update(protocol.pack(session))
+    return Message(reply, reply_to=message)
+
+
+app = ClientApp(mods=[errors_as_codes, secure_aggregation])
 
 
 @app.query()
 def statistics(message: Message, context: Context) -> Message:
-    moments = schema.moments(recording.rows for recording in _site(message, context).training)
-    return Message(RecordDict({"sums": ArrayRecord({"moments": Array(moments)})}), reply_to=message)
+    return _work(message, context, lambda site, task: site.statistics)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    site = _site(message, context)
-    network, recordings = _prepare(message, site, site.training)
-    number = message.content.config_records["config"]["server-round"]
-    assert isinstance(number, int)
-    rng = np.random.default_rng([site.job.recipe.training.seed, number, *site.name.encode()])
-    training.train_round(network, recordings, number, rng)
-    examples = sum(len(recording.windows(site.job.recipe.data)[1]) for recording in recordings)
-    content = RecordDict(
-        {
-            "arrays": ArrayRecord(network.state_dict()),
-            "metrics": MetricRecord({"num-examples": examples}),
-        }
-    )
-    return Message(content, reply_to=message)
+    return _work(message, context, lambda site, task: site.train(task, _weights(message)))
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    site = _site(message, context)
-    network, recordings = _prepare(message, site, site.validation)
-    counts = np.zeros((2, *[len(site.job.recipe.data.classes)] * 2), np.int64)
-    if recordings:
-        answers = training.answer(network, recordings)
-        counts[0] = training.confusion(answers.labels, answers.edge_scores)
-        counts[1] = training.confusion(answers.labels, answers.cloud_scores)
-    sums = ArrayRecord({"confusion": Array(counts)})
+    return _work(message, context, lambda site, task: site.validate(task, _weights(message)))
+
+
+def _check(job: Job, task: protocol.Task, kind: str) -> None:
+    """Statistics and validation have one number each, so each is given once in a job."""
+    private, rounds = job.recipe.privacy.epsilon, job.recipe.training.rounds
+    allowed = {
+        MessageType.QUERY: task.number == STATISTICS and not private,
+        MessageType.TRAIN: 1 <= task.number <= rounds,
+        MessageType.EVALUATE: rounds < task.number == job.last_sum,
+    }
+    if not allowed.get(kind) or not 1 <= task.devices <= MAX_DEVICES:
+        raise IntegrityError(f"job {job.version} has no such sum")
+
+
+def _work(
+    message: Message, context: Context, do: "Callable[[Site, protocol.Task], Arrays]"
+) -> Message:
+    task = protocol.unpack(message.content, protocol.Task)
+    arrays = do(_site(_settings_path(context), task.signed_job), task)
+    sums = ArrayRecord({name: Array(array) for name, array in arrays.items()})
     return Message(RecordDict({"sums": sums}), reply_to=message)
 
 
-@dataclass(frozen=True)
-class _Site:
-    name: str
-    job: Job
-    training: list[Recording]
-    validation: list[Recording]
+@functools.lru_cache(maxsize=MAX_DEVICES)  # one, unless a fleet is simulated in this process
+def _site(settings_path: Path, signed_job: bytes) -> "Site":
+    # A SuperNode starts a process for each message, and only a sum's first needs torch.
+    from hushfleet.data.recordings import read_recordings
+    from hushfleet.federation.site import Site
 
-
-def _site(message: Message, context: Context) -> _Site:
-    signed_job = message.content.config_records["config"]["job"]
-    assert isinstance(signed_job, bytes)
-    return _load_site(Path(str(context.node_config["settings"])), signed_job)
-
-
-@functools.lru_cache(maxsize=1)
-def _load_site(settings_path: Path, signed_job: bytes) -> _Site:
     settings = files.read_settings(settings_path, Settings)
-    credentials = DeviceBundle.load(settings.bundle).credentials
-    job = credentials.from_owner(Job, signed_job)
-    newest = settings.state_folder / "job"
-    if newest.exists() and job.version < Job.load(newest).version:
-        raise IntegrityError(f"job {job.version} is older than one that this device has run")
-    files.write(newest, job.to_bytes(), replace=True)
-
     if settings.training is None:
         raise InputError(f"{settings_path} names no training data")
-    data = job.recipe.data
-    recordings = [Recording.read(path, data) for path in find_tables(settings.training.data)]
-    kept, held = hold_out(recordings, data, job.recipe.training.validation)
-    if not kept:
-        raise InputError(f"no recording is as long as the job's window of {data.window} rows")
-    shuffled = [held[index] for index in np.random.default_rng(0).permutation(len(held))]
-    return _Site(credentials.name, job, kept, shuffled)
+    credentials = settings.current_bundle().credentials
+    job = credentials.from_owner(Job, signed_job)
+    return Site(credentials.name, job, read_recordings(settings.training.data, job.recipe.data))
 
 
-def _prepare(
-    message: Message, site: _Site, recordings: list[Recording]
-) -> tuple[Network, list[Recording]]:
-    network = Network(site.job.recipe)
-    network.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    config = message.content.config_records["config"]
-    mean, deviation = (tuple(np.ravel(config[name]).tolist()) for name in ("mean", "deviation"))
-    scaling = schema.Scaling(mean, deviation)
-    return network, [recording.scaled(scaling) for recording in recordings]
+def _settings_path(context: Context) -> Path:
+    return Path(str(context.node_config["settings"]))
+
+
+def _weights(message: Message) -> Floats:
+    return message.content.array_records["arrays"]["weights"].numpy()

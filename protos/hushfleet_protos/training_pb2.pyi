@@ -20,25 +20,44 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class TrainRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    JOB_FIELD_NUMBER: _builtins.int
-    WEIGHTS_FIELD_NUMBER: _builtins.int
-    job: _builtins.bytes
-    """Signed by the owner."""
-    weights: _builtins.bytes
-    """The starting point, as safetensors."""
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    REPORTED_FIELD_NUMBER: _builtins.int
+    checkpoint: _builtins.bytes
+    """The job's first checkpoint: the job as the owner signed it, and its starting weights."""
+    reported: _builtins.int
+    """How many round reports the caller has had."""
     def __init__(
         self,
         *,
-        job: _builtins.bytes = ...,
-        weights: _builtins.bytes = ...,
+        checkpoint: _builtins.bytes = ...,
+        reported: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "reported", b"reported"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TrainRequest: _TypeAlias = TrainRequest  # noqa: Y015
+
+@_typing.final
+class StopRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StopRequest: _TypeAlias = StopRequest  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
@@ -72,7 +91,7 @@ class FlowerMessage(_message.Message):
 
     MESSAGE_FIELD_NUMBER: _builtins.int
     message: _builtins.bytes
-    """A serialised flwr.proto.Message."""
+    """A serialised flwr.proto.Message. From the cloud, an empty one says that the job has ended."""
     def __init__(
         self,
         *,

@@ -39,6 +39,11 @@ class TrainingStub:
                 request_serializer=hushfleet__protos_dot_training__pb2.TrainRequest.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_training__pb2.Progress.FromString,
                 _registered_method=True)
+        self.Stop = channel.unary_unary(
+                '/hushfleet.v1.Training/Stop',
+                request_serializer=hushfleet__protos_dot_training__pb2.StopRequest.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_training__pb2.Progress.FromString,
+                _registered_method=True)
         self.Federate = channel.stream_stream(
                 '/hushfleet.v1.Training/Federate',
                 request_serializer=hushfleet__protos_dot_training__pb2.FlowerMessage.SerializeToString,
@@ -50,8 +55,14 @@ class TrainingServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Train(self, request, context):
-        """For the owner. Runs one job, which ends if the call does.
+        """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stop(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -69,6 +80,11 @@ def add_TrainingServicer_to_server(servicer, server):
             'Train': grpc.unary_stream_rpc_method_handler(
                     servicer.Train,
                     request_deserializer=hushfleet__protos_dot_training__pb2.TrainRequest.FromString,
+                    response_serializer=hushfleet__protos_dot_training__pb2.Progress.SerializeToString,
+            ),
+            'Stop': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stop,
+                    request_deserializer=hushfleet__protos_dot_training__pb2.StopRequest.FromString,
                     response_serializer=hushfleet__protos_dot_training__pb2.Progress.SerializeToString,
             ),
             'Federate': grpc.stream_stream_rpc_method_handler(
@@ -103,6 +119,33 @@ class Training:
             target,
             '/hushfleet.v1.Training/Train',
             hushfleet__protos_dot_training__pb2.TrainRequest.SerializeToString,
+            hushfleet__protos_dot_training__pb2.Progress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hushfleet.v1.Training/Stop',
+            hushfleet__protos_dot_training__pb2.StopRequest.SerializeToString,
             hushfleet__protos_dot_training__pb2.Progress.FromString,
             options,
             channel_credentials,

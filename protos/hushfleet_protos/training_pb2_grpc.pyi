@@ -32,7 +32,8 @@ class TrainingStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TrainingAsyncStub: ...
     Train: _grpc.UnaryStreamMultiCallable[_training_pb2.TrainRequest, _training_pb2.Progress]
-    """For the owner. Runs one job, which ends if the call does."""
+    """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call."""
+    Stop: _grpc.UnaryUnaryMultiCallable[_training_pb2.StopRequest, _training_pb2.Progress]
     Federate: _grpc.StreamStreamMultiCallable[_training_pb2.FlowerMessage, _training_pb2.FlowerMessage]
     """For a device, while a job runs: the Flower ServerApp's messages, and the ClientApp's replies."""
 
@@ -40,7 +41,8 @@ class TrainingStub:
 class TrainingAsyncStub(TrainingStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Train: _aio.UnaryStreamMultiCallable[_training_pb2.TrainRequest, _training_pb2.Progress]  # type: ignore[assignment]
-    """For the owner. Runs one job, which ends if the call does."""
+    """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call."""
+    Stop: _aio.UnaryUnaryMultiCallable[_training_pb2.StopRequest, _training_pb2.Progress]  # type: ignore[assignment]
     Federate: _aio.StreamStreamMultiCallable[_training_pb2.FlowerMessage, _training_pb2.FlowerMessage]  # type: ignore[assignment]
     """For a device, while a job runs: the Flower ServerApp's messages, and the ClientApp's replies."""
 
@@ -51,7 +53,14 @@ class TrainingServicer(metaclass=_abc_1.ABCMeta):
         request: _training_pb2.TrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_training_pb2.Progress], _abc.AsyncIterator[_training_pb2.Progress]]:
-        """For the owner. Runs one job, which ends if the call does."""
+        """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call."""
+
+    @_abc_1.abstractmethod
+    def Stop(
+        self,
+        request: _training_pb2.StopRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_training_pb2.Progress, _abc.Awaitable[_training_pb2.Progress]]: ...
 
     @_abc_1.abstractmethod
     def Federate(

@@ -116,6 +116,6 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
 
 
 def test_a_job_that_too_few_devices_can_run_says_why(fleet):
-    wrong = replace(RECIPE, data=replace(SCHEMA, label="pose"))
+    wrong = replace(RECIPE, data=replace(SCHEMA, channels=("x", "w")))
     with pytest.raises(hf.CloudError, match=r"0 devices took part.*4 could not use their data"):
         train(fleet.owner, wrong, lambda report: None)

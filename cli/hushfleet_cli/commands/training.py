@@ -1,5 +1,6 @@
 """Training a model."""
 
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,40 +9,157 @@ import click
 from hushfleet_cli import options, output
 
 if TYPE_CHECKING:
-    from hushfleet.federation.job import RoundReport
+    from hushfleet.federation.job import Model, RoundReport
+    from hushfleet.models.settings import Recipe
 
 
 @click.command()
 @click.argument("job", type=options.PATH)
+@click.option(
+    "--epsilon", type=click.FloatRange(0.2, 100), help="Train with DP-SGD, to this bound."
+)
+@click.option("--cloud-stage-only", is_flag=True, help="Retrain the newest release's cloud stage.")
+@click.option("--local", is_flag=True, help="Pool the files in --data on this machine instead.")
+@click.option("--data", type=options.PATH, help="With --local: a folder or a file for each site.")
+@click.option("--audit", is_flag=True, help="With --local: test for membership inference.")
+@click.option("-o", "--out", type=options.PATH, help="With --local: where to save the model.")
+@click.option(
+    "--superlink",
+    type=options.PATH,
+    metavar="FILE",
+    help="Write the job to FILE for a stock Flower SuperLink, or if it exists, take its model.",
+)
 @options.owner
 @options.as_json
-def train(job: Path, folder: Path, as_json: bool) -> None:
+def train(
+    job: Path,
+    epsilon: float | None,
+    cloud_stage_only: bool,
+    local: bool,
+    data: Path | None,
+    audit: bool,
+    out: Path | None,
+    superlink: Path | None,
+    folder: Path,
+    as_json: bool,
+) -> None:
     """Train a model across the devices, as the TOML file JOB describes.
+
+    The cloud sees only sums over at least three devices. Ctrl-C stops the job. If the command
+    is cut off instead, the job goes on, and the same command follows it again.
 
     \b
     Example:
       hushfleet train job.toml
+      hushfleet train job.toml --local --data recordings --audit
     """
-    from hushfleet import files
-    from hushfleet.models.settings import Recipe
+    if local != bool(data) or (not local and (audit or out)):
+        raise click.UsageError("--local needs --data, and --data, --audit and --out need --local.")
+    if local and (cloud_stage_only or superlink):
+        raise click.UsageError("--cloud-stage-only and --superlink need a fleet, so not --local.")
+    if audit and out:
+        raise click.UsageError("An audit trains on half of the data, and saves no model.")
+    recipe = _recipe(job, epsilon)
+    if data:
+        return _train_here(recipe, data, audit, out, as_json)
+
     from hushfleet.owner.folder import Owner
 
-    owner, recipe = Owner.open(folder), files.read_settings(job, Recipe)
+    owner = Owner.open(folder)
     from hushfleet.owner import training
 
-    output.progress("Waiting for the devices to join")
-    model = training.train(owner, recipe, lambda report: show_round(report, recipe.training.rounds))
-    if as_json:
-        output.json_lines([{"model": str(owner.model_path), "rounds": model.rounds}])
+    if not superlink:
+        output.progress("Waiting for the devices to join")
+        report = functools.partial(show_round, recipe=recipe)
+        model = training.train(owner, recipe, report, cloud_stage_only=cloud_stage_only)
+    elif superlink.exists():
+        model = training.take_back(owner, superlink)
     else:
-        output.say("Trained. `hushfleet release` signs the model and sends it to the fleet.")
+        training.hand_over(owner, recipe, superlink, cloud_stage_only=cloud_stage_only)
+        if as_json:
+            return output.json_lines([{"job": str(superlink)}])
+        return output.say(f"Wrote {superlink}. Run it on the SuperLink, then repeat this command.")
+    _show_model(model, owner.model_path, as_json)
+    return output.progress(
+        "Trained. `hushfleet release` signs the model and sends it to the fleet."
+    )
 
 
-def show_round(report: "RoundReport", rounds: int) -> None:
-    line = f"Round {report.number}/{rounds}: {report.devices} devices"
+def show_round(report: "RoundReport", recipe: "Recipe") -> None:
+    line = f"Round {report.number}/{recipe.training.rounds}: "
+    line += {0: "lost, and the model is unchanged", 1: "pooled"}.get(
+        report.devices, f"{report.devices} devices"
+    )
     if report.edge_accuracy is not None:
-        line += f", validation {report.edge_accuracy:.1%} local, {report.cloud_accuracy:.1%} cloud"
+        what, form = ("R²", ".3f") if recipe.data.regression else ("accuracy", ".1%")
+        edge, cloud = (format(x, form) for x in (report.edge_accuracy, report.cloud_accuracy))
+        line += f", from a validation {what} of {edge} local, {cloud} cloud"
     output.progress(line)
+
+
+def _recipe(job: Path, epsilon: float | None) -> "Recipe":
+    from msgspec.structs import replace
+
+    from hushfleet import files
+    from hushfleet.errors import InputError
+    from hushfleet.models.settings import Recipe
+
+    recipe = files.read_settings(job, Recipe)
+    try:
+        privacy = replace(recipe.privacy, epsilon=epsilon or recipe.privacy.epsilon)
+        return Recipe(recipe.data, recipe.model, recipe.training, privacy)
+    except ValueError as error:
+        raise InputError(f"{job}: {error}") from None
+
+
+def _train_here(recipe: "Recipe", data: Path, audit: bool, out: Path | None, as_json: bool) -> None:
+    import dataclasses
+
+    from hushfleet import files
+    from hushfleet.data.recordings import find_recordings, read_recordings
+    from hushfleet.errors import InputError
+    from hushfleet.federation import pooled
+
+    if out and out.exists():
+        raise InputError(f"{out} already exists", "Move it, or choose another path.")
+    recordings = read_recordings(data, recipe.data)
+    report = functools.partial(show_round, recipe=recipe)
+    if not audit:
+        sites = {path.relative_to(data).parts[:1] for path in find_recordings(data)}
+        model = pooled.train(recipe, recordings, report, sites=len(sites))
+        if out:
+            files.write(out, model.to_bytes())
+        return _show_model(model, out, as_json)
+
+    from hushfleet.federation import audit as attacks
+
+    findings = attacks.audit(recipe, recordings, report)
+    if as_json:
+        return output.json_lines(findings)
+    rows = ([name, *(vars(f)[name] for f in findings)] for name in dataclasses.asdict(findings[0]))
+    return output.table(["", "without DP", "with DP"], rows)
+
+
+def _show_model(model: "Model", path: Path | None, as_json: bool) -> None:
+    validation, privacy = model.validation, model.recipe.privacy
+    if as_json:
+        shown = "rounds", "validation", "incumbent_validation", "anomaly_threshold"
+        fields = {name: getattr(model, name) for name in shown}
+        output.json_lines([{"model": path and str(path), **fields, "epsilon": privacy.epsilon}])
+    elif validation:
+        rows = (
+            [name, value, validation.cloud.figures[name]]
+            for name, value in validation.edge.figures.items()
+        )
+        output.table([f"On {validation.windows:,} validation windows", "device", "cloud"], rows)
+    elif privacy.epsilon:
+        unit = "row" if model.recipe.data.window == 1 else "window"
+        output.say(
+            f"Private for each {unit}, with epsilon {privacy.epsilon:g} and delta "
+            f"{privacy.delta:g}. No metrics left the devices, so the model is not validated."
+        )
+    else:
+        output.say("The model is not validated.")
 
 
 COMMANDS = (train,)

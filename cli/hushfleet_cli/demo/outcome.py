@@ -26,6 +26,7 @@ class Stream:
     local: Ints  # as the device printed them
     decrypted: Floats  # the cloud's scores, as the reader got them
     plaintext: Floats  # the same, from PyTorch
+    local_scores: Floats  # from PyTorch
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,6 @@ def compare(
     decrypted = answers.filter(device=device).select("^score.*$").to_numpy()
     if not len(local) == len(decrypted) == len(plain.labels):
         raise Error(f"{device} has {len(plain.labels)} windows, but {len(decrypted)} were read")
-    return Stream(device, recordings, plain.labels, local, decrypted, plain.cloud_scores)
+    return Stream(
+        device, recordings, plain.labels, local, decrypted, plain.cloud_scores, plain.edge_scores
+    )

@@ -9,7 +9,8 @@ import torch
 
 from hushfleet import files, reports
 from hushfleet.ckks import wire
-from hushfleet.models import export, training
+from hushfleet.errors import InputError
+from hushfleet.models import export, measures, training
 from hushfleet_cli.demo.outcome import Outcome
 from hushfleet_cloud.store import Store, tables
 from hushfleet_edge.outbox import Outbox
@@ -32,19 +33,26 @@ _STORED = {
     tables.records.c.header: "Signed headers: device, sequence number, window count and times",
     tables.releases.c.signed: "The release: the model, which is no secret from the cloud",
 }
-_SHOWN_CHANNELS, _SHOWN_WINDOWS = 6, 4
+_SHOWN_CHANNELS, _SHOWN_WINDOWS, _SHOWN_CURVES = 6, 4, 8
 
 
 def write(outcome: Outcome, out: Path) -> Path:
     truth = outcome.joined("truth").astype(np.int64)
+    schema, both = outcome.release.recipe.data, map(outcome.joined, ("local_scores", "decrypted"))
+    answers = training.Answers(truth, np.empty(0), next(both), next(both), np.empty(0))
+    measured = measures.validation(schema, outcome.release.scaling, measures.tally(schema, answers))
+    if not measured:
+        raise InputError("the test sites have no labels", "Name others with --test-sites.")
     with Store(outcome.folder / "cloud-data").engine.connect() as database:
         page = reports.render(
             __package__,
             "report.html",
             outcome=outcome,
             summary=outcome.summary(),
-            classes=outcome.release.recipe.data.class_names,
-            confusion=training.confusion(truth, outcome.joined("decrypted")).tolist(),
+            classes=schema.class_names,
+            confusion=measured.cloud.confusion,
+            measured=measured,
+            roc=_roc(measured.cloud),
             rounds=_rounds(outcome),
             reconstruction=_reconstruction(outcome),
             stages=_stages(outcome, database),
@@ -62,6 +70,15 @@ def _rounds(outcome: Outcome) -> str:
     axes.plot(numbers, [report.cloud_accuracy or np.nan for report in rounds], label="cloud")
     axes.set(xlabel="round", ylabel="validation accuracy")
     axes.legend()
+    return reports.svg(figure)
+
+
+def _roc(measured: measures.Measures) -> str:
+    figure, [axes] = reports.figure(1, height=3.2)
+    curves = list(measured.roc.items())[:_SHOWN_CURVES]
+    lines = [axes.plot(*zip(*points, strict=True))[0] for _, points in curves]
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    axes.legend(lines, [name for name, _ in curves], loc="lower right")
     return reports.svg(figure)
 
 

@@ -20,7 +20,7 @@ from hushfleet_cli import output
 from hushfleet_cli.commands.training import show_round
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.outcome import Outcome, compare
-from hushfleet_cli.demo.study import Site, Study
+from hushfleet_cli.demo.study import Site, Study, shared_out
 
 READ_POLICY, SIGNAL_POLICY = "role:physio and site:demo", "role:owner"
 READERS = {"physio": ["role:physio", "site:demo"], "billing": ["role:billing"]}
@@ -29,7 +29,7 @@ _MARKER = "made-by-hushfleet-demo"
 
 def run(study: Study, out: Path) -> Outcome:
     folder, seconds = _fresh_folder(out / "fleet"), dict[str, float]()
-    data, rounds = study.recipe.data, study.recipe.training.rounds
+    data = study.recipe.data
     output.progress(
         f"Predicting {data.label!r} ({len(data.classes)} classes) from {', '.join(data.channels)}, "
         f"in windows of {data.window}." + (f" Ignoring {study.ignored}." if study.ignored else "")
@@ -60,7 +60,9 @@ def run(study: Study, out: Path) -> Outcome:
             )
 
         with step("train", f"Training on {len(trainers)} devices, through Flower"):
-            model = training.train(owner, study.recipe, lambda report: show_round(report, rounds))
+            model = training.train(
+                owner, study.recipe, lambda report: show_round(report, study.recipe)
+            )
             machines.stop(*trainers)
 
         with step("release", "Compiling the cloud stage for CKKS, and signing the release"):
@@ -91,11 +93,14 @@ def _fresh_folder(folder: Path) -> Path:
 def _enroll(owner: Owner, study: Study, folder: Path) -> tuple[dict[str, Site], dict[str, Site]]:
     """Return the training and the test sites, by the names of their devices."""
     trainers, testers = {}, {}
-    for number, site in enumerate(study.training + study.test, 1):
+    sites = shared_out(study, folder / "parts")
+    if sites != study.training:
+        output.progress("A secure sum needs three devices, so three share each training site.")
+    for number, site in enumerate(sites + study.test, 1):
         name = f"pi{number}-" + re.sub(r"[^\w.-]", "_", site.name)[:14]
         members.enroll(owner, name, READ_POLICY, SIGNAL_POLICY, folder / f"{name}.bundle")
         settings: dict[str, object] = {"bundle": f"{name}.bundle"}
-        if site in study.training:
+        if site in sites:
             trainers[name], settings["training"] = site, {"data": str(site.path)}
         else:
             testers[name], settings["source"] = site, {"files": list(map(str, site.recordings))}

@@ -5,14 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import polars as pl
 
+from hushfleet import files
+from hushfleet.data.recordings import find_recordings
 from hushfleet.data.schema import DEFAULT_WINDOW, Schema
-from hushfleet.data.tables import Table, find_tables, is_table, read_table
+from hushfleet.data.tables import Table, is_table, read_table
 from hushfleet.errors import InputError
-from hushfleet.models.settings import Recipe, Training
+from hushfleet.models.settings import MIN_DEVICES, Recipe, Training
 
 SHOULDER = Path(__file__).with_name("shoulder")
 MAX_SITES = 64  # each is two processes on this machine
@@ -64,8 +65,7 @@ def plan(
             "Pass a smaller --window.",
         )
 
-    settings = Training(min_devices=len(training))
-    settings = msgspec.structs.replace(settings, rounds=rounds or settings.rounds)
+    settings = Training(rounds=rounds or Training().rounds)
     return Study(
         data.resolve().name if data else "Shoulder physiotherapy at home",
         Recipe(schema, training=settings),
@@ -75,17 +75,36 @@ def plan(
     )
 
 
+def shared_out(study: Study, folder: Path) -> list[Site]:
+    """The training sites. A secure sum needs three, so fewer are each cut into three parts."""
+    if len(study.training) >= MIN_DEVICES:
+        return study.training
+    parts, window = [], study.recipe.data.window
+    for site in study.training:
+        frames = [read_table(path).frame for path in site.recordings]
+        for part in range(MIN_DEVICES):
+            name = f"{part + 1}of{MIN_DEVICES}-{site.name}"
+            paths = [folder / name / f"{index}.jsonl" for index in range(len(frames))]
+            for frame, path in zip(frames, paths, strict=True):
+                size = -(-len(frame) // MIN_DEVICES)
+                # A table may be in order of its label, so its rows are dealt out in turn.
+                rows = frame[part::MIN_DEVICES] if window == 1 else frame.slice(part * size, size)
+                files.write(path, rows.write_ndjson().encode())
+            parts.append(Site(name, folder / name, paths))
+    return parts
+
+
 def _sites(folder: Path) -> dict[str, Site]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder", "It holds a folder or a file for each site.")
     sites = {}
-    for top in sorted({path.relative_to(folder).parts[0] for path in find_tables(folder)}):
+    for top in sorted({path.relative_to(folder).parts[0] for path in find_recordings(folder)}):
         path = (folder / top).resolve()
         name = Path(top.removesuffix(".gz")).stem if is_table(Path(top)) else top
         if name in sites:
             raise InputError(f"two sites in {folder} are named {name!r}")
         # In order of name, recordings with one label would follow each other and flatter the cloud.
-        recordings = find_tables(path)
+        recordings = find_recordings(path)
         random.Random(0).shuffle(recordings)
         sites[name] = Site(name, path, recordings)
     if len(sites) > MAX_SITES:

@@ -1,23 +1,23 @@
 """Running the owner's job, and carrying its messages to and from devices."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from flwr.app import Context, RecordDict
+from msgspec.structs import replace
 
 from hushfleet.access.bundles import Credentials
 from hushfleet.access.certificates import Role
-from hushfleet.errors import InputError
-from hushfleet.federation import flower
-from hushfleet.federation.job import Job, Model, RoundReport
-from hushfleet_cloud.grid import StreamGrid
+from hushfleet.errors import Error, InputError, Unreachable
+from hushfleet.federation.job import Checkpoint, Job
+from hushfleet_cloud import server_app
+from hushfleet_cloud.grid import Closed, StreamGrid
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
-from hushfleet_cloud.server_app import server_app
 from hushfleet_cloud.store import Store
-from hushfleet_protos.training_pb2 import FlowerMessage, Progress, TrainRequest
+from hushfleet_protos.training_pb2 import FlowerMessage, Progress, StopRequest, TrainRequest
 
 # How long a job waits for enough devices to attach, and then for them all to load torch.
 ATTACH_TIMEOUT_S, JOIN_TIMEOUT_S = 20, 120
@@ -26,57 +26,84 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
+class _Run:
+    job: Job
+    checkpoint: Checkpoint
+    grid: StreamGrid
+    resumed: bool
+    followers: int = 0
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class Training:
-    credentials: Credentials
-    store: Store
-    presence: Presence
-    grid: StreamGrid | None = None
+    def __init__(self, credentials: Credentials, store: Store, presence: Presence) -> None:
+        self._credentials, self._store, self._presence = credentials, store, presence
+        self._run: _Run | None = None
+        self._coordinating = False
+        self._submitted, self._saving = asyncio.Event(), asyncio.Lock()
 
     async def coordinate(self) -> None:
         """Runs for as long as this process is the one that coordinates training."""
-        await asyncio.Event().wait()
+        try:
+            self._run = None
+            if saved := await asyncio.to_thread(self._store.checkpoint):
+                try:
+                    self._run = self._open(Checkpoint.from_bytes(saved), resumed=True)
+                except Error as error:
+                    log.warning("the last job cannot be resumed: %s", error)
+            self._coordinating = True
+            while True:
+                self._submitted.clear()
+                if self._run and not self._run.checkpoint.ended:
+                    await self._conduct(self._run)
+                else:
+                    self._presence.announce(job=0)
+                    await self._submitted.wait()
+        finally:
+            self._coordinating = False
+            if self._run:
+                self._run.grid.close()
+                self._run.changed.set()
 
     @allow(Role.OWNER)
     async def train(self, request: TrainRequest, call: Call) -> None:
-        job = self.credentials.from_owner(Job, request.job)
-        if self.grid:
-            raise InputError("another job is running", "Wait for it, or stop its command.")
-        loop = asyncio.get_running_loop()
-
-        async def send(news: RoundReport | Model) -> None:
-            field = "model" if isinstance(news, Model) else "round"
-            await call.send(Progress(**{field: news.to_bytes()}))
-
-        def report(news: RoundReport | Model) -> None:
-            asyncio.run_coroutine_threadsafe(send(news), loop).result()
-
-        grid = self.grid = StreamGrid(job.version)
-        self.presence.announce(job=job.version)
+        run, sent = await self._submit(Checkpoint.from_bytes(request.checkpoint)), request.reported
+        run.followers += 1
         try:
-            await self._gather(grid, job.recipe.training.min_devices)
-            app = server_app(job, request.job, request.weights, report)
-            context = Context(job.version, flower.SERVER_NODE, {}, RecordDict(), {})
-            await asyncio.to_thread(app, grid, context)
-            log.info("job %d is finished", job.version)
+            while True:
+                changed, checkpoint = run.changed, run.checkpoint
+                for report in checkpoint.rounds[sent:]:
+                    await call.send(Progress(round=report.to_bytes()))
+                    sent += 1
+                if checkpoint.model:
+                    return await call.send(Progress(model=checkpoint.model.to_bytes()))
+                if checkpoint.failure:
+                    raise InputError(checkpoint.failure)
+                await changed.wait()
+                self._current()
         finally:
-            self.presence.announce(job=0)
-            self.grid = None
-            grid.close()
+            run.followers -= 1
+
+    @allow(Role.OWNER)
+    async def stop(self, request: StopRequest, call: Call) -> Progress:
+        if (run := self._current()) and run.job.version == request.job:
+            await self._fail(run, "the job was stopped")
+        return Progress()
 
     @allow(Role.DEVICE)
     async def federate(self, replies: AsyncIterator[FlowerMessage], call: Call) -> None:
-        if not (grid := self.grid):
-            raise InputError("no job is running")
+        if not (run := self._current()) or run.checkpoint.ended:
+            return await call.send(FlowerMessage())
         loop, tasks = asyncio.get_running_loop(), asyncio.Queue[bytes | None]()
 
         async def receive(node: int) -> None:
             try:
                 async for reply in replies:
-                    grid.receive(node, reply.message)
+                    run.grid.receive(node, reply.message)
             finally:
                 tasks.put_nowait(None)
 
-        with grid.joined(
+        with run.grid.joined(
             call.caller.name, lambda task: loop.call_soon_threadsafe(tasks.put_nowait, task)
         ) as node:
             receiving = asyncio.create_task(receive(node))
@@ -85,16 +112,86 @@ class Training:
                     await call.send(FlowerMessage(message=task))
             finally:
                 receiving.cancel()
+        if run.checkpoint.ended:
+            await call.send(FlowerMessage())
+        return None
 
-    async def _gather(self, grid: StreamGrid, minimum: int) -> None:
+    def _current(self) -> _Run | None:
+        if not self._coordinating:
+            raise Unreachable("this process does not coordinate training")
+        return self._run
+
+    def _open(self, checkpoint: Checkpoint, *, resumed: bool) -> _Run:
+        job = self._credentials.from_owner(Job, checkpoint.signed_job)
+        return _Run(job, checkpoint, StreamGrid(job.version), resumed)
+
+    async def _submit(self, checkpoint: Checkpoint) -> _Run:
+        """A job that is here already is followed. One that nobody follows gives way to a newer."""
+        if (old := self._current()) and old.checkpoint.signed_job == checkpoint.signed_job:
+            return old
+        run = self._open(checkpoint, resumed=False)
+        if old and run.job.version <= old.job.version:
+            raise InputError(f"job {run.job.version} is not newer than job {old.job.version}")
+        if old and old.followers and not old.checkpoint.ended:
+            raise InputError("another job is running", "Wait for it, or stop its command.")
+        self._run = run
+        if old:
+            await self._fail(old, f"job {run.job.version} took its place")
+        await self._save(run, checkpoint)
+        self._submitted.set()
+        return run
+
+    async def _conduct(self, run: _Run) -> None:
+        loop = asyncio.get_running_loop()
+
+        def save(checkpoint: Checkpoint) -> None:
+            run.grid.check_open()
+            asyncio.run_coroutine_threadsafe(self._save(run, checkpoint), loop).result()
+
+        log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
+        self._presence.announce(job=run.job.version)
+        try:
+            with contextlib.suppress(Closed):
+                await self._gather(run)
+                await asyncio.to_thread(server_app.run, run.grid, run.checkpoint, save)
+        except Error as error:
+            await self._fail(run, str(error))
+        except Exception:
+            log.exception("job %d failed", run.job.version)
+            await self._fail(run, "the job failed; see the cloud's log")
+        run.grid.close()
+        log.info("job %d has ended", run.job.version)
+
+    async def _fail(self, run: _Run, reason: str) -> None:
+        await self._save(run, replace(run.checkpoint, failure=reason))
+        run.grid.close()
+
+    async def _save(self, run: _Run, checkpoint: Checkpoint) -> None:
+        async with self._saving:
+            if run.checkpoint.ended:
+                return
+            if run is self._run and self._coordinating:
+                data = checkpoint.to_bytes()
+                await asyncio.to_thread(self._store.save_checkpoint, run.job.version, data)
+            run.checkpoint, changed, run.changed = checkpoint, run.changed, asyncio.Event()
+            changed.set()
+
+    async def _gather(self, run: _Run) -> None:
+        """Wait for the devices that are attached. Any others join at a later round."""
+        settings = run.job.recipe.training
+        expected = max([settings.min_devices, *(r.devices for r in run.checkpoint.rounds[-1:])])
         for tick in range(10 * JOIN_TIMEOUT_S):
-            able = self.presence.devices(training=True)
-            if len(able) >= minimum and able <= grid.devices():
-                break
-            if len(able) < minimum and tick >= 10 * ATTACH_TIMEOUT_S:
+            run.grid.check_open()
+            able = await asyncio.to_thread(self._presence.devices, training=True)
+            joined, late = run.grid.devices(), tick >= 10 * ATTACH_TIMEOUT_S
+            if len(joined) >= (settings.min_devices if late else expected) and (
+                able <= joined or tick >= 10 * settings.round_timeout_s
+            ):
+                return
+            if late and len(able) < settings.min_devices and not run.resumed:
                 raise InputError(
-                    f"the job needs {minimum} devices with training data, and has {len(able)}",
-                    "Start `hushfleet edge run` on more of them, or lower min_devices.",
+                    f"the job needs {settings.min_devices} devices with training data, "
+                    f"and has {len(able)}",
+                    "Start `hushfleet edge run` on more of them.",
                 )
             await asyncio.sleep(0.1)
-        grid.take_roll()

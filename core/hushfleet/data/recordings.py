@@ -1,38 +1,53 @@
 """Labelled recordings, for training and scoring."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from hushfleet.arrays import Floats, Ints
+from hushfleet.data.clock import NO_TIME
+from hushfleet.data.options import ReadOptions
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.data.tables import read_table
+from hushfleet.data.tables import Table, find_tables, read_table
+from hushfleet.data.timing import GAP, Timing
 from hushfleet.errors import InputError
 
 UNLABELLED = -1
+LABEL_FILE = ".labels.csv"
+
+# Indices into the schema's classes, or UNLABELLED. For a regression: values, or NaN.
+Labels = NDArray[Any]
+
+
+def labelled(labels: Labels) -> NDArray[np.bool_]:
+    return np.asarray(~np.isnan(labels) if labels.dtype.kind == "f" else labels != UNLABELLED)
 
 
 @dataclass(frozen=True)
 class Recording:
     rows: Floats  # [row, channel]
-    labels: Ints  # [row], an index into the schema's classes
+    labels: Labels  # [row]
 
     @classmethod
     def read(cls, path: Path, schema: Schema) -> Self:
-        table = read_table(path)
-        labels = table.labels(schema.label)
-        known = {name.casefold(): index for index, name in enumerate(schema.class_names)}
-        found = {label: known.get(label.casefold()) for label in labels.drop_nulls().unique()}
-        if strangers := sorted(label for label, index in found.items() if index is None):
-            raise InputError(
-                f"{path} has the label {strangers[0]!r}, which is not among the classes",
-                "Correct the file, or add the class to the job.",
-            )
-        indices = labels.replace_strict(found, default=UNLABELLED, return_dtype=pl.Int64)
-        return cls(table.numbers(schema.channels), indices.to_numpy())
+        return cls.of(read_table(path, schema.read), schema)
+
+    @classmethod
+    def of(cls, table: Table, schema: Schema) -> Self:
+        """Labels come from a label file beside it, or else from its label column, if it has one."""
+        rows = table.numbers(schema.channels)
+        labels: Labels = np.full(len(rows), np.nan if schema.regression else UNLABELLED)
+        if label_file(table.path).exists():
+            _label_spans(labels, table, schema)
+        elif schema.label.casefold() in map(str.casefold, table.frame.columns):
+            labels = _labels(table, schema.label, schema)
+        return cls(rows, labels)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,12 +56,101 @@ class Recording:
         return Recording(self.rows[rows], self.labels[rows])
 
     def scaled(self, scaling: Scaling) -> "Recording":
-        return Recording(scaling.apply(self.rows), self.labels)
+        labels = self.labels
+        if labels.dtype.kind == "f":
+            labels = ((labels - scaling.label_mean) / scaling.label_deviation).astype(np.float32)
+        return Recording(scaling.apply(self.rows), labels)
 
-    def windows(self, schema: Schema) -> tuple[Floats, Ints]:
+    def windows(self, schema: Schema) -> tuple[Floats, Labels]:
         """Return the windows, each with the label of its middle row."""
         windows = schema.windows(self.rows)
         return windows, self.labels[schema.window // 2 :: schema.hop][: len(windows)]
+
+
+def label_file(recording: Path) -> Path:
+    """walk.csv.gz -> walk.labels.csv"""
+    plain = recording.with_suffix("") if recording.suffix.lower() == ".gz" else recording
+    return plain.with_suffix(LABEL_FILE)
+
+
+def find_recordings(path: Path) -> list[Path]:
+    found = find_tables(path)
+    spans = {file for file in found if file.name.lower().endswith(LABEL_FILE)}
+    if strays := sorted(spans - {label_file(file) for file in found if file not in spans}):
+        raise InputError(
+            f"{strays[0]} labels no recording", f"The labels of walk.csv go in walk{LABEL_FILE}."
+        )
+    return [file for file in found if file not in spans]
+
+
+def read_recordings(path: Path, schema: Schema) -> list[Recording]:
+    """Every unbroken stretch in a file or folder that is long enough for a window."""
+    recordings = []
+    for file in find_recordings(path):
+        table = read_table(file, schema.read)
+        whole, cuts = Recording.of(table, schema), _gaps(table) if schema.window > 1 else []
+        recordings += [whole[start:end] for start, end in pairwise([0, *cuts, len(whole)])]
+    if long_enough := [recording for recording in recordings if len(recording) >= schema.window]:
+        return long_enough
+    raise InputError(f"{path} has no recording as long as the window of {schema.window} rows")
+
+
+def _labels(table: Table, column: str, schema: Schema) -> Labels:
+    if schema.regression:
+        return table.numbers([column])[:, 0].astype(np.float64)
+    labels, names = table.labels(column), schema.class_names
+    known = {name.casefold(): index for index, name in enumerate(names)}
+    known |= {alias.casefold(): names.index(str(name)) for alias, name in schema.aliases.items()}
+    found = {label: known.get(label.casefold()) for label in labels.drop_nulls().unique()}
+    if strangers := sorted(label for label, index in found.items() if index is None):
+        raise InputError(
+            f"{table.path} has the label {strangers[0]!r}, which is not among the classes",
+            "Correct the file, or add it to the job's classes or aliases.",
+        )
+    return labels.replace_strict(found, default=UNLABELLED, return_dtype=pl.Int64).to_numpy()
+
+
+def _gaps(table: Table) -> list[int]:
+    """The rows that follow a jump in time."""
+    times = table.times()
+    if times is None or not (timing := Timing.of(times)):
+        return []
+    timed = np.flatnonzero(times != NO_TIME)
+    steps = np.abs(np.diff(times[timed]))
+    return list(timed[1:][steps > GAP * timing.step_seconds * 1e6])
+
+
+def _label_spans(labels: Labels, table: Table, schema: Schema) -> None:
+    """Fill in labels from `start,end,label`, with both ends included.
+
+    The ends are times if the recording has a time column, and otherwise data rows from 1.
+    """
+    given = table.options
+    clock = ReadOptions(
+        time_unit=given.time_unit, time_zone=given.time_zone, day_first=given.day_first
+    )
+    spans, places = read_table(label_file(table.path), replace(clock, time=())), table.times()
+    if places is None:
+        places, unit = np.arange(1, len(table) + 1), "row numbers from 1, as it has no time column"
+        ends = spans.numbers(["start", "end"]).T.tolist()
+    else:
+        unit = "times, written as in its time column"
+        timed = (Table(spans.path, spans.frame, replace(clock, time=n)) for n in ("start", "end"))
+        ends = [np.asarray(column.times()).tolist() for column in timed]
+    order = np.argsort(places, kind="stable")
+    ordered = places[order]
+    lines = zip(*ends, _labels(spans, "label", schema), strict=True)
+    for line, (start, end, label) in enumerate(lines, 1):
+        rows = order[ordered.searchsorted(start) : ordered.searchsorted(end, "right")]
+        if not len(rows) or not NO_TIME < start <= end:
+            raise InputError(
+                f"{spans.path}: data row {line} spans no row of {table.path.name}", f"Give {unit}."
+            )
+        # Spans often meet end to start, and the row that they share goes to the later one.
+        inner = labels[rows[1:-1]]
+        if (labelled(inner) & (inner != label)).any():
+            raise InputError(f"{spans.path}: data row {line} overlaps a span with another label")
+        labels[rows] = label
 
 
 def hold_out(
@@ -58,7 +162,7 @@ def hold_out(
     training, validation = list[Recording](), list[Recording]()
     for recording in recordings:
         # The end of each labelled stretch, so that validation sees every class.
-        changes = np.flatnonzero(np.diff(recording.labels)) + 1
+        changes = np.flatnonzero((np.diff(recording.labels) != 0) & (not schema.regression)) + 1
         held = np.zeros(len(recording), bool)
         for start, end in zip([0, *changes], [*changes, len(recording)], strict=True):
             if (count := int((end - start) * share)) >= schema.window:

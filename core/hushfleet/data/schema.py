@@ -1,5 +1,6 @@
 """What a model expects of its data, and how readings become scaled windows."""
 
+import math
 from collections.abc import Iterable
 from typing import Annotated, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hushfleet.arrays import Floats
+from hushfleet.data.options import DEFAULTS, ReadOptions
 
 # Scaled readings stop here, in standard deviations, so that a stuck sensor cannot swamp a window.
 CLIP = 8.0
@@ -17,20 +19,45 @@ DEFAULT_WINDOW = 128
 class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     channels: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=1024)]
     label: str
-    classes: Annotated[tuple[str | int, ...], msgspec.Meta(min_length=2, max_length=256)]
+    classes: Annotated[tuple[str | int, ...], msgspec.Meta(max_length=256)] = ()
     window: Annotated[int, msgspec.Meta(ge=1, le=4096)] = DEFAULT_WINDOW
+    regression: bool = False  # the label is a number, and there are no classes
+    read: ReadOptions = DEFAULTS  # such as `missing = [-200]`
+    aliases: dict[str, str | int] = {}  # other labels, and the class that each counts as
+    ranges: dict[str, tuple[float, float]] = {}  # each column's usual low and high
 
     def __post_init__(self) -> None:
+        if self.regression and self.classes:
+            raise ValueError("a regression has no classes")
+        if not self.regression and len(self.classes) < 2:
+            raise ValueError("name at least two classes, or set regression = true")
         for what, names in (
             ("channels and label", (*self.channels, self.label)),
-            ("classes", self.class_names),
+            ("classes and aliases", (*self.class_names, *self.aliases)),
         ):
             if len({name.casefold() for name in names}) < len(names):
                 raise ValueError(f"a name occurs twice in {what}")
+        for alias, name in self.aliases.items():
+            if str(name) not in self.class_names:
+                raise ValueError(f"the alias {alias!r} stands for {name!r}, which is not a class")
+        for name, (low, high) in self.ranges.items():
+            if name not in self.scaled_columns:
+                raise ValueError(f"there is a range for {name!r}, which is not a channel")
+            if not -math.inf < low < high < math.inf:
+                raise ValueError(f"the range of {name!r} is not [low, high]")
 
     @property
     def class_names(self) -> tuple[str, ...]:
         return tuple(map(str, self.classes))
+
+    @property
+    def outputs(self) -> int:
+        """Scores in an answer: one for each class, or a regression's one scaled value."""
+        return len(self.classes) or 1
+
+    @property
+    def scaled_columns(self) -> tuple[str, ...]:
+        return (*self.channels, self.label) if self.regression else self.channels
 
     @property
     def hop(self) -> int:
@@ -47,15 +74,30 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Scaling(msgspec.Struct, frozen=True):
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    label_mean: float = 0  # for a regression
+    label_deviation: float = 1
 
     @classmethod
-    def from_moments(cls, moments: Floats) -> Self:
+    def from_moments(cls, moments: Floats, *, regression: bool = False) -> Self:
+        """For a regression, the last column is the label."""
         count, total, squares = moments
         count = np.maximum(count, 1)
         mean = total / count
         variance = squares / count - mean**2
         varies = variance > 1e-14 * mean**2
-        return cls(tuple(mean.tolist()), tuple(np.sqrt(np.where(varies, variance, 1)).tolist()))
+        return cls._of(mean, np.sqrt(np.where(varies, variance, 1)), regression)
+
+    @classmethod
+    def from_ranges(cls, schema: Schema) -> Self:
+        """Scaling that reads no data. A declared range spans four standard deviations."""
+        low, high = np.array([schema.ranges[name] for name in schema.scaled_columns], float).T
+        return cls._of((low + high) / 2, (high - low) / 4, schema.regression)
+
+    @classmethod
+    def _of(cls, mean: Floats, deviation: Floats, regression: bool) -> Self:
+        means, deviations = mean.tolist(), deviation.tolist()
+        label = (means.pop(), deviations.pop()) if regression else ()
+        return cls(tuple(means), tuple(deviations), *label)
 
     def apply(self, rows: Floats) -> Floats:
         """Standardise [row, channel]. A missing reading becomes the fleet's mean."""

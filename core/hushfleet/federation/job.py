@@ -1,10 +1,18 @@
 """A training job, and what comes of it."""
 
 import enum
+import hashlib
+
+import msgspec
 
 from hushfleet.data.schema import Scaling
+from hushfleet.errors import Error
 from hushfleet.formats import Document
+from hushfleet.models.measures import Validation
 from hushfleet.models.settings import Recipe
+
+# A job's sums are numbered: its statistics, then each round from 1, then its validation.
+STATISTICS = 0
 
 
 class Job(Document, frozen=True):
@@ -14,14 +22,26 @@ class Job(Document, frozen=True):
 
     version: int
     recipe: Recipe
+    scaling: Scaling | None = None  # else the devices' statistics give it
+    cloud_stage_only: bool = False
+    incumbent: bytes = b""  # the digest of the released model, which the new one must match
+
+    @property
+    def last_sum(self) -> int:
+        """Under differential privacy, nothing is validated."""
+        settings = self.recipe.training
+        return settings.rounds + bool(settings.validation and not self.recipe.privacy.epsilon)
+
+    def trains(self, parameter: str) -> bool:
+        return not self.cloud_stage_only or parameter.startswith("cloud.")
 
 
 class RoundReport(Document, frozen=True):
     KIND = "round report"
 
     number: int
-    devices: int
-    # On the devices' validation data, or None if they have none.
+    devices: int  # 0 if the round was lost
+    # Of the model that the round began with, on the devices' validation data. R² in a regression.
     edge_accuracy: float | None
     cloud_accuracy: float | None
     upload_bytes: int
@@ -35,6 +55,38 @@ class Model(Document, frozen=True):
     scaling: Scaling
     weights: bytes  # safetensors
     rounds: tuple[RoundReport, ...]
+    anomaly_threshold: float | None = None
+    validation: Validation | None = None
+    incumbent_validation: Validation | None = None  # the released model's, on the same data
+
+
+class Census(msgspec.Struct, frozen=True):
+    """What a job knows of the fleet's data."""
+
+    scaling: Scaling
+    class_weights: tuple[float, ...] = ()
+    mean_examples: float | None = None  # of a device; None makes all devices count alike
+
+
+class Checkpoint(Document, frozen=True):
+    """A job as it is submitted, and after each sum: all that the ServerApp needs to carry on."""
+
+    KIND = "checkpoint"
+
+    signed_job: bytes
+    owner: bytes  # the key that signed it
+    authority: bytes
+    weights: bytes  # safetensors
+    incumbent: bytes = b""  # a Model
+    census: Census | None = None
+    optimizer: bytes = b""  # the strategy's moments, as safetensors
+    rounds: tuple[RoundReport, ...] = ()
+    model: Model | None = None
+    failure: str = ""
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.model or self.failure)
 
 
 class Fault(enum.IntEnum):
@@ -43,3 +95,18 @@ class Fault(enum.IntEnum):
     JOB_REFUSED = 101
     DATA_UNUSABLE = 102
     FAILED = 103
+    ALREADY_CONTRIBUTED = 104
+    BUDGET_SPENT = 105
+    NOT_FINITE = 106
+
+
+class Declined(Error):
+    """A device will not take part, for a reason that has a code of its own."""
+
+    def __init__(self, code: Fault, fault: str, hint: str = "") -> None:
+        super().__init__(fault, hint)
+        self.code = code
+
+
+def digest(*parts: bytes) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()

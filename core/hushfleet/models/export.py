@@ -29,7 +29,7 @@ def network_from(recipe: Recipe, weights: bytes) -> Network:
 
 def device_stage(network: Network) -> bytes:
     data, file = network.recipe.data, io.BytesIO()
-    names = ["windows", "latents", "scores"]
+    names = ["windows", "latents", "scores", "errors"]
     with warnings.catch_warnings(action="ignore"):
         # The tracing exporter: it takes a tenth of a second, where the newer one takes several.
         torch.onnx.export(

@@ -111,7 +111,7 @@ class CloudStage(nn.Sequential):
         width, kernel = recipe.model.latent, recipe.cloud_kernel
         super().__init__(
             *(CloudBlock(width, kernel, kernel**i) for i in range(recipe.model.cloud_blocks)),
-            nn.Conv1d(width, len(recipe.data.classes), 1),
+            nn.Conv1d(width, recipe.data.outputs, 1),
         )
 
 
@@ -120,14 +120,15 @@ class Network(nn.Module):
         super().__init__()
         self.recipe = recipe
         self.encoder = Encoder(recipe)
-        self.head = nn.Linear(recipe.model.latent, len(recipe.data.classes))
+        self.head = nn.Linear(recipe.model.latent, recipe.data.outputs)
         self.decoder = Decoder(recipe)
         self.cloud = CloudStage(recipe)
 
-    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
-        """The device stage: each window's latent and local scores."""
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The device stage: each window's latent, local scores and reconstruction error."""
         latents = self.encoder(windows)
-        return latents, self.head(latents)
+        errors = (self.decoder(latents) - windows).square().mean((1, 2))
+        return latents, self.head(latents), errors
 
     def cloud_scores(self, latents: Tensor) -> Tensor:
         """[window, latent] -> [window, class], for a stream that starts from a blank context."""

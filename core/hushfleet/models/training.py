@@ -1,134 +1,141 @@
-"""One device's share of a round: learning from its recordings, and scoring the result."""
+"""One device's share of a round: learning from its recordings, and answering for them."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from hushfleet.arrays import Floats, Ints
-from hushfleet.data.recordings import UNLABELLED, Recording
+from hushfleet.arrays import Floats
+from hushfleet.data.recordings import UNLABELLED, Labels, Recording
+from hushfleet.models.examples import Examples
 from hushfleet.models.network import Network
+from hushfleet.models.settings import Training
 
-RECONSTRUCTION_WEIGHT = 1.0
-GAIN_JITTER = 0.15
-MIX_JITTER = 0.15
+RECONSTRUCTION_WEIGHT = 0.5
+WEIGHT_DECAY, LABEL_SMOOTHING = 0.05, 0.05
 # Latents of the people in training are cleaner than a stranger's. Without this noise, the cloud
 # stage would learn that the newest window is all that it needs.
 LATENT_NOISE = 0.5
-# The cloud stage trains on at most this many windows a round.
-SEQUENCE_WINDOWS = 2048
-_CHUNK = 512
+# Each round, the cloud stage learns from a few made-up strangers, with a few runs of windows each.
+STRANGERS, RUNS, RUN_WINDOWS = 3, 8, 40
+CLOUD_RATE = 1.0
+EPOCHS = 1000
+_CHUNK = 128
 
 
 @dataclass(frozen=True)
 class Answers:
     """Both answers to each window of a stream, computed in plaintext."""
 
-    labels: Ints
+    labels: Labels
     latents: Floats
     edge_scores: Floats
     cloud_scores: Floats
+    errors: Floats  # of reconstruction
 
 
 def train_round(
-    network: Network, recordings: list[Recording], number: int, rng: np.random.Generator
+    network: Network,
+    recordings: list[Recording],
+    number: int,
+    rng: np.random.Generator,
+    class_weights: Sequence[float] = (),
+    *,
+    cloud_stage_only: bool = False,
 ) -> None:
     """Train in place on scaled recordings, for the round with this number (from 1)."""
-    settings = network.recipe.training
-    rate = settings.learning_rate * (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
-    optimizer = torch.optim.AdamW(network.parameters(), rate, weight_decay=0.05, fused=True)
+    recipe, settings = network.recipe, network.recipe.training
+    examples, rate = Examples(recordings, recipe.data, rng), learning_rate(settings, number)
+    weights = torch.tensor(class_weights) if class_weights else None
+    steps = min(settings.steps, math.ceil(EPOCHS * len(examples) / settings.batch))
 
-    def step(loss: Tensor) -> None:
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
-        optimizer.step()
+    def descend(parts: Iterable[nn.Module], rate: float, loss: Callable[[], Tensor]) -> None:
+        parameters = [parameter for part in parts for parameter in part.parameters()]
+        optimizer = torch.optim.AdamW(parameters, rate, weight_decay=WEIGHT_DECAY, fused=True)
+        pull = proximal_pull(parameters, settings)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss().backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            pull()
+            optimizer.step()
 
-    for _ in range(settings.steps):
-        windows, labels = _random_windows(network, recordings, rng)
-        latents, scores = network(windows)
-        error = functional.mse_loss(network.decoder(latents), windows)
-        step(_label_loss(scores, labels) + RECONSTRUCTION_WEIGHT * error)
+    def device_loss() -> Tensor:
+        windows, labels = examples.batch(settings.batch)
+        _, scores, errors = network(windows)
+        return label_loss(scores, labels, weights) + RECONSTRUCTION_WEIGHT * torch.mean(errors)
 
-    runs = [_encode(network, run) for run in _random_runs(network, recordings, rng)]
-    for _ in range(settings.steps):
-        latents, labels = _join([runs[index] for index in rng.permutation(len(runs))])
-        noisy = (latents + LATENT_NOISE * _normal(rng, *latents.shape)).clamp(-1, 1)
-        step(_label_loss(network.cloud_scores(noisy), labels))
+    if not cloud_stage_only:
+        descend((network.encoder, network.head, network.decoder), rate, device_loss)
+
+    table = recipe.data.window == 1
+    with torch.no_grad():
+        cuts = (
+            [examples.batch(RUNS * RUN_WINDOWS)] if table else examples.runs(RUNS, RUN_WINDOWS)
+            for _ in range(STRANGERS)
+        )
+        strangers = [
+            [(network.encoder(windows), labels) for windows, labels in cut] for cut in cuts
+        ]
+
+    def cloud_loss() -> Tensor:
+        runs = strangers[rng.integers(STRANGERS)]
+        shuffled = [runs[index] for index in rng.permutation(len(runs))]
+        latents, labels = map(torch.cat, zip(*shuffled, strict=True))
+        if not table:
+            latents = (latents + LATENT_NOISE * examples.normal(*latents.shape)).clamp(-1, 1)
+        return label_loss(network.cloud_scores(latents), labels, weights)
+
+    descend([network.cloud], CLOUD_RATE * rate, cloud_loss)
+
+
+def learning_rate(settings: Training, number: int) -> float:
+    return settings.learning_rate * (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
+
+
+def proximal_pull(parameters: list[nn.Parameter], settings: Training) -> Callable[[], None]:
+    """Return what adds the gradient of FedProx's term, mu/2 |w - w0|^2, if the job has one."""
+    anchors = [(p, p.detach().clone()) for p in parameters if settings.strategy == "fedprox"]
+
+    def pull() -> None:
+        for parameter, anchor in anchors:
+            assert parameter.grad is not None
+            parameter.grad += settings.proximal_mu * (parameter.detach() - anchor)
+
+    return pull
+
+
+def label_loss(scores: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
+    """The mean over the windows that have a label, and zero if none has."""
+    losses, known = label_losses(scores, labels)
+    if class_weights is not None and not labels.is_floating_point():
+        losses = losses * class_weights[labels]
+    return (losses * known).sum() / known.sum().clamp(min=1)
+
+
+def label_losses(
+    scores: Tensor, labels: Tensor, smoothing: float = LABEL_SMOOTHING
+) -> tuple[Tensor, Tensor]:
+    """Each window's loss, and whether it has a label to make that mean anything."""
+    if labels.is_floating_point():
+        miss = (scores[:, 0] - labels.nan_to_num()).abs()
+        return torch.where(miss < 1, miss**2, 2 * miss - 1), ~labels.isnan()  # Huber's
+    surprise = -scores.log_softmax(1)
+    at_truth = surprise.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return (1 - smoothing) * at_truth + smoothing * surprise.mean(1), labels != UNLABELLED
 
 
 @torch.no_grad()
 def answer(network: Network, recordings: list[Recording]) -> Answers:
     """Run scaled recordings through the whole model, as one stream."""
-    latents, labels = _join([_encode(network, recording) for recording in recordings])
-    edge, cloud = network.head(latents), network.cloud_scores(latents)
-    return Answers(labels.numpy(), latents.numpy(), edge.numpy(), cloud.numpy())
-
-
-def confusion(labels: Ints, scores: Floats) -> Ints:
-    """Count labelled windows by [true class, answered class]."""
-    counts = np.zeros((scores.shape[1],) * 2, np.int64)
-    known = labels != UNLABELLED
-    np.add.at(counts, (labels[known], scores[known].argmax(1)), 1)
-    return counts
-
-
-def _random_windows(
-    network: Network, recordings: list[Recording], rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    window, batch = network.recipe.data.window, network.recipe.training.batch
-    starts = np.array([len(recording) - window + 1 for recording in recordings])
-    chosen = rng.choice(len(recordings), batch, p=starts / starts.sum())
-    crops = [
-        recordings[index][start : start + window]
-        for index, start in zip(chosen, rng.integers(starts[chosen]), strict=True)
-    ]
-    windows = torch.from_numpy(np.stack([crop.rows.T for crop in crops]))
-    labels = torch.tensor([crop.labels[window // 2] for crop in crops])
-    # No two sensors sit or are calibrated alike: vary each channel's gain, and blend them a little.
-    channels = windows.shape[1]
-    gain = torch.diag_embed(1 + GAIN_JITTER * _normal(rng, batch, channels))
-    blend = MIX_JITTER * (6 / channels) ** 0.5 * _normal(rng, batch, channels, channels)
-    return (gain + blend) @ windows, labels
-
-
-def _random_runs(
-    network: Network, recordings: list[Recording], rng: np.random.Generator
-) -> list[Recording]:
-    """Unbroken stretches of the recordings, within the round's allowance of windows."""
-    data = network.recipe.data
-    longest = data.window + data.hop * SEQUENCE_WINDOWS // 8
-    runs = [
-        recording[start : start + longest]
-        for recording in recordings
-        for start in range(0, len(recording) - data.window + 1, longest)
-    ]
-    return [runs[index] for index in rng.permutation(len(runs))][
-        : max(8, SEQUENCE_WINDOWS * data.hop * len(runs) // sum(map(len, runs)))
-    ]
-
-
-@torch.no_grad()
-def _encode(network: Network, recording: Recording) -> tuple[Tensor, Tensor]:
-    windows, labels = recording.windows(network.recipe.data)
-    latents = [network.encoder(chunk) for chunk in torch.tensor(windows).split(_CHUNK)]
-    return torch.cat(latents), torch.tensor(labels)
-
-
-def _join(runs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    latents, labels = zip(*runs, strict=True)
-    return torch.cat(latents), torch.cat(labels)
-
-
-def _label_loss(scores: Tensor, labels: Tensor) -> Tensor:
-    total = functional.cross_entropy(
-        scores, labels, ignore_index=UNLABELLED, reduction="sum", label_smoothing=0.05
+    windows, labels = zip(*(r.windows(network.recipe.data) for r in recordings), strict=True)
+    chunks = (w[start : start + _CHUNK] for w in windows for start in range(0, len(w), _CHUNK))
+    outputs = (network(torch.tensor(chunk)) for chunk in chunks)
+    latents, scores, errors = map(torch.cat, zip(*outputs, strict=True))
+    cloud = network.cloud_scores(latents)
+    return Answers(
+        np.concatenate(labels), latents.numpy(), scores.numpy(), cloud.numpy(), errors.numpy()
     )
-    return total / (labels != UNLABELLED).sum().clamp(min=1)
-
-
-def _normal(rng: np.random.Generator, *shape: int) -> Tensor:
-    return torch.from_numpy(rng.standard_normal(shape, np.float32))

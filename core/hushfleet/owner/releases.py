@@ -39,7 +39,7 @@ def release(
         plan = plan or cloud_plan.for_release(owner.path, network)
 
         version = owner.next_version(cloud, "release")
-        made = Release(version, model.recipe, model.scaling, stage, model.weights, plan)
+        made = Release.of(version, model, stage, plan)
         signed = owner.sign(made)
         files.write(owner.release_path(version), signed)
         cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=CALL_TIMEOUT_S)

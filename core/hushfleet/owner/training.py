@@ -1,30 +1,176 @@
 """Training a model across the fleet."""
 
+import contextlib
+import time
 from collections.abc import Callable
+from pathlib import Path
 
-import msgspec
+import numpy as np
+import safetensors.numpy
+from msgspec.structs import replace
 
 from hushfleet import files
-from hushfleet.errors import CloudError
-from hushfleet.federation.job import Job, Model, RoundReport
+from hushfleet.data.schema import Scaling, Schema
+from hushfleet.errors import CloudError, Error, InputError, Unreachable
+from hushfleet.federation import updates
+from hushfleet.federation.job import Checkpoint, Job, Model, RoundReport, digest
 from hushfleet.link import Link
 from hushfleet.models import export
 from hushfleet.models.settings import Recipe
+from hushfleet.owner import releases
 from hushfleet.owner.folder import Owner
-from hushfleet_protos.training_pb2 import TrainRequest
+from hushfleet.release import Release
+from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
+
+# How long the command waits for a cloud that has gone. The job itself outlives the command.
+PATIENCE_S, RETRY_S = 600, 0.25
 
 
-def train(owner: Owner, recipe: Recipe, report: Callable[[RoundReport], None]) -> Model:
-    """Run a job, and keep its model in the owner's folder until it is released."""
-    with Link(owner.admin) as cloud:
-        job = Job(owner.next_version(cloud, "train"), recipe)
-        request = TrainRequest(job=owner.sign(job), weights=export.initial_weights(recipe))
-        for progress in cloud.training.Train(request):
-            if progress.round:
-                report(RoundReport.from_bytes(progress.round))
-                continue
-            # The owner will sign this, so the recipe is its own and not the cloud's word.
-            model = msgspec.structs.replace(Model.from_bytes(progress.model), recipe=recipe)
-            files.write(owner.model_path, model.to_bytes(), replace=True)
-            return model
-    raise CloudError("the job ended without a model", "See the cloud's log.")
+class Withheld(Error):
+    """A model was trained, but is not offered for release."""
+
+
+def train(
+    owner: Owner,
+    recipe: Recipe,
+    report: Callable[[RoundReport], None],
+    *,
+    cloud_stage_only: bool = False,
+) -> Model:
+    """Run a job, and keep its model in the owner's folder until it is released.
+
+    If the same job was submitted and never seen to end, this follows that one.
+    """
+    pending, (job, weights, incumbent) = owner.path / "job", _draft(owner, recipe, cloud_stage_only)
+    start = Checkpoint.load(pending) if pending.exists() else None
+    if not start or replace(_job(owner, start), version=0) != job:
+        with Link(owner.admin) as cloud:
+            version = owner.next_version(cloud, "train")
+        start = _signed(owner, replace(job, version=version), weights, incumbent)
+        files.write(pending, start.to_bytes(), replace=True)
+    try:
+        model = _follow(owner, start, report)
+    except Unreachable:
+        raise
+    except (Error, KeyboardInterrupt):
+        pending.unlink(missing_ok=True)
+        with contextlib.suppress(Error), Link(owner.admin) as cloud:
+            cloud.training.Stop(StopRequest(job=_job(owner, start).version), timeout=2)
+        raise
+    try:
+        return _accept(owner, start, model)
+    finally:
+        pending.unlink(missing_ok=True)
+
+
+def hand_over(owner: Owner, recipe: Recipe, path: Path, *, cloud_stage_only: bool = False) -> None:
+    """Write a signed job to a file, for a SuperLink to run."""
+    job, weights, incumbent = _draft(owner, recipe, cloud_stage_only)
+    version = 1 + sum(action.verb == "train" for action in owner.ledger.actions)
+    owner.ledger.record("train", str(version))
+    start = _signed(owner, replace(job, version=version), weights, incumbent)
+    files.write(path, start.to_bytes())
+
+
+def take_back(owner: Owner, path: Path) -> Model:
+    """Accept the model that a SuperLink has left in the job's file."""
+    end = Checkpoint.load(path)
+    if not end.model:
+        raise CloudError(end.failure or f"the job in {path} has not ended")
+    return _accept(owner, end, end.model)
+
+
+def _draft(owner: Owner, recipe: Recipe, cloud_stage_only: bool) -> tuple[Job, bytes, bytes]:
+    """A job with no version yet, its first weights, and the model that it must match."""
+    release = releases.newest(owner)
+    if not cloud_stage_only and (used := owner.release_path(owner.ledger.rollout.release)).exists():
+        release = owner.admin.from_owner(Release, used.read_bytes())
+    incumbent = b""
+    if release and _comparable(release.recipe.data, recipe.data):
+        fixed = release.recipe, release.scaling, release.weights
+        incumbent = Model(*fixed, (), release.anomaly_threshold).to_bytes()
+    job = Job(0, recipe, incumbent=incumbent and digest(incumbent))
+    if not cloud_stage_only:
+        scaling = Scaling.from_ranges(recipe.data) if recipe.privacy.epsilon else None
+        return replace(job, scaling=scaling), export.initial_weights(recipe), incumbent
+    if not release:
+        raise InputError("there is no release to start from", "Train and release a whole model.")
+    old, new = release.recipe.data, recipe.data
+    if not incumbent or (old.channels, old.window) != (new.channels, new.window):
+        raise InputError(
+            f"the job's channels, label, classes or window differ from release {release.version}'s",
+            "Keep them as they were, or train the whole model.",
+        )
+    recipe = replace(recipe, model=release.recipe.model)
+    job = replace(job, recipe=recipe, scaling=release.scaling, cloud_stage_only=True)
+    return job, release.weights, incumbent
+
+
+def _comparable(old: Schema, new: Schema) -> bool:
+    """Whether a model of the old data can answer the new job's question."""
+    same = (old.label.casefold(), old.class_names) == (new.label.casefold(), new.class_names)
+    return same and set(old.channels) <= set(new.channels)
+
+
+def _signed(owner: Owner, job: Job, weights: bytes, incumbent: bytes) -> Checkpoint:
+    return Checkpoint(owner.sign(job), owner.admin.owner, owner.admin.authority, weights, incumbent)
+
+
+def _job(owner: Owner, checkpoint: Checkpoint) -> Job:
+    return owner.admin.from_owner(Job, checkpoint.signed_job)
+
+
+def _follow(owner: Owner, start: Checkpoint, report: Callable[[RoundReport], None]) -> Model:
+    request, lost = TrainRequest(checkpoint=start.to_bytes()), None
+    while True:
+        began = time.monotonic()
+        try:
+            with Link(owner.admin) as cloud:
+                for progress in cloud.training.Train(request):
+                    if progress.model:
+                        return Model.from_bytes(progress.model)
+                    report(RoundReport.from_bytes(progress.round))
+                    request.reported, lost = request.reported + 1, None
+            raise CloudError("the job ended without a model", "See the cloud's log.")
+        except Unreachable as error:
+            now = time.monotonic()
+            lost = now if lost is None or now - began > PATIENCE_S else lost
+            if now - lost > PATIENCE_S:
+                hint = "The job carries on when the cloud does. Run this again to follow it."
+                raise Unreachable(error.fault, hint) from None
+            time.sleep(RETRY_S)
+
+
+def _accept(owner: Owner, checkpoint: Checkpoint, model: Model) -> Model:
+    """The owner will sign this, so all that the job fixed is its own and not the cloud's word."""
+    job = _job(owner, checkpoint)
+    model = replace(model, recipe=job.recipe, scaling=job.scaling or model.scaling)
+    export.network_from(job.recipe, model.weights)
+    if job.cloud_stage_only:
+        if digest(checkpoint.incumbent) != job.incumbent:
+            raise CloudError("the job's starting model was altered")
+        old = Model.from_bytes(checkpoint.incumbent)
+        new = {k: v for k, v in safetensors.numpy.load(model.weights).items() if job.trains(k)}
+        weights = safetensors.numpy.save(safetensors.numpy.load(old.weights) | new)
+        model = replace(model, weights=weights, anomaly_threshold=old.anomaly_threshold)
+    scaling = model.scaling
+    if not np.isfinite([*updates.flatten(model.weights), *scaling.mean, *scaling.deviation]).all():
+        raise Withheld("the model is not finite, and is not offered for release")
+    if reason := _objection(job, model):
+        aside = owner.path / "withheld-model"
+        files.write(aside, model.to_bytes(), replace=True)
+        raise Withheld(
+            f"the model is not offered for release: {reason}",
+            f"To release it all the same, move {aside} to {owner.model_path}.",
+        )
+    files.write(owner.model_path, model.to_bytes(), replace=True)
+    return model
+
+
+def _objection(job: Job, model: Model) -> str | None:
+    new, old = model.validation, model.incumbent_validation
+    if job.incumbent and not new and job.last_sum > job.recipe.training.rounds:
+        return "it could not be validated against the current release"
+    if new and old and new.score < old.score:
+        return f"it validates at {new.score:.4f}, and the current release at {old.score:.4f}"
+    return None

@@ -1,0 +1,56 @@
+"""A job's statistics: what each device counts, and what their sum says."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hushfleet.data.schema import Scaling, Schema, moments
+from hushfleet.errors import InputError
+from hushfleet.federation.job import Census, Job
+from hushfleet.federation.masking import Arrays
+
+if TYPE_CHECKING:
+    from hushfleet.data.recordings import Recording
+
+# A window with no label teaches only the autoencoder.
+UNLABELLED_WORTH = 0.1
+# No device counts for more than this many average ones, and no class for more than this many.
+MAX_DEVICE_WEIGHT, MAX_CLASS_WEIGHT = 4, 20
+
+
+def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
+    from hushfleet.data.recordings import labelled  # the cloud reads no files
+
+    labels = np.concatenate([recording.windows(schema)[1] for recording in recordings])
+    known = labels[labelled(labels)]
+    classes = np.zeros(len(known), np.int64) if schema.regression else known
+    columns = (np.c_[r.rows, r.labels] if schema.regression else r.rows for r in recordings)
+    return {
+        "moments": moments(columns).astype(np.float64),
+        "classes": np.bincount(classes, minlength=schema.outputs).astype(np.float64),
+        "examples": np.array([len(known) + UNLABELLED_WORTH * (len(labels) - len(known))]),
+    }
+
+
+def conclude(total: Arrays, devices: int, job: Job) -> Census:
+    schema, counts = job.recipe.data, total["classes"]
+    if not counts.any():
+        raise InputError(
+            f"no recording has a label in a column {schema.label!r} or in a label file",
+            "Check the job's `label`.",
+        )
+    # Rare classes count for more, and the average window's weight stays 1.
+    weights = (counts.max() / np.maximum(counts, 1)) ** job.recipe.training.balance
+    weights = np.minimum(weights, MAX_CLASS_WEIGHT)
+    return Census(
+        job.scaling or Scaling.from_moments(total["moments"], regression=schema.regression),
+        tuple((weights * counts.sum() / (weights @ counts)).tolist()),
+        float(total["examples"][0]) / devices,
+    )
+
+
+def weight(counted: Arrays, census: Census) -> float:
+    """A device's part in the average, from 0 to 1."""
+    if not census.mean_examples:
+        return 1
+    return min(1, float(counted["examples"][0]) / (MAX_DEVICE_WEIGHT * census.mean_examples))

@@ -1,0 +1,103 @@
+"""One site's data, and what it adds to each of a job's sums."""
+
+import logging
+
+import numpy as np
+import torch
+
+from hushfleet.arrays import Floats
+from hushfleet.data.recordings import Recording, hold_out
+from hushfleet.data.schema import Scaling
+from hushfleet.errors import InputError, IntegrityError
+from hushfleet.federation import census, updates
+from hushfleet.federation.job import Census, Job, Model, digest
+from hushfleet.federation.masking import Arrays
+from hushfleet.federation.protocol import Task
+from hushfleet.models import export, measures, training
+from hushfleet.models.network import Network
+
+# The figure that each round shows must not cost more than the round. The last one reads them all.
+BRIEF_WINDOWS = 1024
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    def __init__(self, name: str, job: Job, recordings: list[Recording]) -> None:
+        recipe = job.recipe
+        self.name, self.job, self.network = name, job, Network(recipe)
+        self._training, held = recordings, list[Recording]()
+        if not recipe.privacy.epsilon:
+            self._training, held = hold_out(recordings, recipe.data, recipe.training.validation)
+        if not self._training:
+            raise InputError("nothing is left to train on", "Shorten the window, or validate less.")
+        # In order of name, recordings with one label would follow each other.
+        self._validation = [held[i] for i in np.random.default_rng(0).permutation(len(held))]
+        self.statistics = census.count(self._training, recipe.data)
+        if not self.statistics["classes"].any():
+            fault = f"no recording has a label in a column {recipe.data.label!r} or a label file"
+            if recipe.privacy.epsilon:  # no count would tell the owner of a misspelt column
+                raise InputError(fault)
+            log.warning("%s, so only the autoencoder learns here", fault)
+
+    def train(self, task: Task, weights: Floats) -> Arrays:
+        recipe, known = self.job.recipe, self._load(task, weights)
+        sums = {}
+        if not recipe.privacy.epsilon:
+            sums["scores"] = measures.brief(self.tally(self.network, known.scaling, brief=True))
+        self.learn(task.number, known)
+        after = torch.cat([parameter.detach().ravel() for parameter in self._parameters()]).numpy()
+        weight, limit = census.weight(self.statistics, known), recipe.training.max_update_norm
+        return sums | updates.quantise(after - weights, weight, limit, task.devices)
+
+    def validate(self, task: Task, weights: Floats) -> Arrays:
+        sums = self.tally(self.network, self._load(task, weights).scaling)
+        if self.job.incumbent:
+            if digest(task.incumbent) != self.job.incumbent:
+                raise IntegrityError("the released model is not the one that the owner named")
+            old = Model.from_bytes(task.incumbent)
+            tallies = self.tally(export.network_from(old.recipe, old.weights), old.scaling)
+            sums |= {f"incumbent {name}": counts for name, counts in tallies.items()}
+        return sums
+
+    def learn(self, number: int, known: Census, turn: int = 0) -> None:
+        """Train the network in place, for one round."""
+        recipe, only = self.job.recipe, self.job.cloud_stage_only
+        scaled = [recording.scaled(known.scaling) for recording in self._training]
+        if recipe.privacy.epsilon:
+            from hushfleet.models import private
+
+            private.train_round(self.network, scaled, number, cloud_stage_only=only)
+        else:
+            rng = np.random.default_rng([recipe.training.seed, number, turn, *self.name.encode()])
+            weights = known.class_weights
+            training.train_round(self.network, scaled, number, rng, weights, cloud_stage_only=only)
+
+    def tally(self, network: Network, scaling: Scaling, *, brief: bool = False) -> measures.Tallies:
+        """Validate a network, which may read fewer channels than the job does."""
+        schema = network.recipe.data
+        columns = [self.job.recipe.data.channels.index(name) for name in schema.channels]
+        held = self._validation
+        if brief:
+            rows = BRIEF_WINDOWS * schema.hop + schema.window
+            starts = np.cumsum([0, *map(len, held)])
+            held = [r[: rows - at] for r, at in zip(held, starts, strict=False) if at < rows]
+        recordings = [
+            Recording(recording.rows[:, columns], recording.labels).scaled(scaling)
+            for recording in held
+            if len(recording) >= schema.window
+        ]
+        return measures.tally(schema, training.answer(network, recordings) if recordings else None)
+
+    def _load(self, task: Task, weights: Floats) -> Census:
+        parameters = self._parameters()
+        if not task.census or weights.shape != (sum(p.numel() for p in parameters),):
+            raise IntegrityError("the model that was sent does not fit the job")
+        torch.nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), parameters)
+        if self.job.recipe.privacy.epsilon:
+            # A mean number of examples, if the cloud could name one, would draw out this site's.
+            return Census(self.job.scaling or Scaling.from_ranges(self.job.recipe.data))
+        return task.census
+
+    def _parameters(self) -> list[torch.nn.Parameter]:
+        return [parameter for _, parameter in sorted(self.network.named_parameters())]

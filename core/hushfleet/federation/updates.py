@@ -1,0 +1,40 @@
+"""Weights as one vector, and a device's change to them as integers that cannot overflow a sum."""
+
+import numpy as np
+import safetensors.numpy
+
+from hushfleet.arrays import Floats, Ints
+from hushfleet.federation.job import Declined, Fault
+from hushfleet.federation.masking import Arrays
+
+
+def flatten(weights: bytes) -> Floats:
+    """From safetensors, in order of name."""
+    named = safetensors.numpy.load(weights)
+    return np.concatenate([named[name].ravel() for name in sorted(named)])
+
+
+def unflatten(vector: Floats, like: bytes) -> bytes:
+    named, rest = safetensors.numpy.load(like), vector.astype(np.float32)
+    for name in sorted(named):
+        values, rest = np.split(rest, [named[name].size])
+        named[name] = values.reshape(named[name].shape)
+    return safetensors.numpy.save(named)
+
+
+def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Arrays:
+    """Clip by norm, which keeps the direction and bounds every value. The weight is at most 1."""
+    change = change.astype(np.float64)
+    if not np.isfinite(norm := np.linalg.norm(change)):
+        raise Declined(Fault.NOT_FINITE, "training diverged", "Lower the learning rate.")
+    unit = round(weight * (2**31 // devices - 1))
+    scaled: Ints = np.rint(change * (unit / max(float(norm), max_norm))).astype(np.int64)
+    return {"update": scaled, "weight": np.array([unit])}
+
+
+def mean_change(total: Arrays, max_norm: float) -> Floats | None:
+    """None if nothing had weight, or if the sum cannot be one of clipped updates."""
+    if (weight := int(total["weight"][0])) <= 0:
+        return None
+    change: Floats = total["update"] * (max_norm / weight)
+    return change if np.linalg.norm(change) <= 1.01 * max_norm else None

@@ -1,0 +1,72 @@
+"""Training examples, cut at random from scaled recordings and varied as strangers' would be."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hushfleet.arrays import Ints
+from hushfleet.data.recordings import Recording
+from hushfleet.data.schema import Schema
+
+# No two sensors sit or are calibrated alike, and no two people or machines keep the same pace.
+GAIN_JITTER, MIX_JITTER, OFFSET_JITTER, PACE_JITTER = 0.15, 0.15, 0.12, 0.15
+# A table has few rows, which a network would learn by heart.
+TABLE_NOISE, TABLE_BLANKS = 0.3, 0.1
+
+
+class Examples:
+    def __init__(self, recordings: list[Recording], schema: Schema, rng: np.random.Generator):
+        self._schema, self._rng = schema, rng
+        self._rows = torch.from_numpy(np.concatenate([r.rows for r in recordings]))
+        self._labels = torch.from_numpy(np.concatenate([r.labels for r in recordings]))
+        lengths = np.array([len(recording) for recording in recordings])
+        self._first, self._choices = lengths.cumsum() - lengths, lengths - schema.window + 1
+
+    def __len__(self) -> int:
+        """As many as the windows that a device would answer."""
+        return int(((self._choices - 1) // self._schema.hop + 1).sum())
+
+    def batch(self, size: int) -> tuple[Tensor, Tensor]:
+        """Unrelated windows, and their labels."""
+        sources = self._sources(size)
+        starts = self._rng.integers(self._choices[sources])
+        return self._cut(sources, starts, np.arange(size))
+
+    def runs(self, count: int, longest: int) -> list[tuple[Tensor, Tensor]]:
+        """Runs of consecutive windows, all as if from one stranger.
+
+        If each run were varied in its own way, that would give away where the label changes.
+        """
+        sources, hop = self._sources(count), self._schema.hop
+        choices = self._choices[sources]
+        lengths = np.minimum(longest, (choices - 1) // hop + 1)
+        firsts = self._rng.integers(choices - (lengths - 1) * hop)
+        run = np.arange(count).repeat(lengths)
+        starts = firsts[run] + hop * np.concatenate([np.arange(length) for length in lengths])
+        windows, labels = self._cut(sources[run], starts, np.zeros_like(run))
+        return [*zip(windows.split(lengths.tolist()), labels.split(lengths.tolist()), strict=True)]
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.from_numpy(self._rng.standard_normal(shape, np.float32))
+
+    def _sources(self, count: int) -> Ints:
+        return self._rng.choice(len(self._choices), count, p=self._choices / self._choices.sum())
+
+    def _cut(self, sources: Ints, starts: Ints, strangers: Ints) -> tuple[Tensor, Tensor]:
+        """Windows with the same number in `strangers` are varied alike."""
+        window, channels = self._schema.window, len(self._schema.channels)
+        first, count = self._first[sources], int(strangers[-1]) + 1
+        labels = self._labels[first + starts + window // 2]
+        if window == 1:
+            rows = self._rows[first + starts]
+            kept = torch.from_numpy(self._rng.random(rows.shape) >= TABLE_BLANKS)
+            return (kept * (rows + TABLE_NOISE * self.normal(*rows.shape)))[..., None], labels
+
+        pace = np.exp(self._rng.normal(0, PACE_JITTER, (count, 1)))[strangers]
+        steps = starts[:, None] + window // 2 + pace * (np.arange(window) - window // 2)
+        last = self._choices[sources, None] + window - 2
+        rows = self._rows[first[:, None] + np.clip(steps.round().astype(np.int64), 0, last)]
+        gain = torch.diag_embed(1 + GAIN_JITTER * self.normal(count, channels))
+        blend = MIX_JITTER * (6 / channels) ** 0.5 * self.normal(count, channels, channels)
+        offset = OFFSET_JITTER * self.normal(count, channels, 1)
+        return (gain + blend)[strangers] @ rows.mT + offset[strangers], labels
