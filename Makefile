@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest
 
 bench: .venv/installed
-	for name in $(filter-out bench/harness.py,$(wildcard bench/*.py)); do \
+	for name in $(filter-out bench/harness.py bench/rig.py,$(wildcard bench/*.py)); do \
 	  $(BIN)/python $$name $(if $(DATA),--data $(DATA)) || exit; done
 
 lint: .venv/installed

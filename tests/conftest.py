@@ -1,7 +1,11 @@
+import os
+import secrets
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import hushfleet  # noqa: F401  (it turns telemetry off)
+from hushfleet_cloud.store import Store
 from support import Fleet
 
 settings.register_profile(
@@ -15,3 +19,15 @@ def fleet(tmp_path):
     """An owner and a running cloud, with nothing else."""
     with Fleet(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def postgres():
+    """The URL of a new, empty database."""
+    if not (server := os.environ.get("HUSHFLEET_TEST_POSTGRES")):
+        pytest.skip("needs PostgreSQL: run under .ci/with-postgres")
+    name = f"test_{secrets.token_hex(6)}"
+    with Store(server).engine.connect().execution_options(isolation_level="AUTOCOMMIT") as admin:
+        admin.exec_driver_sql(f"CREATE DATABASE {name}")
+        yield f"{server.rpartition('/')[0]}/{name}"
+        admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")

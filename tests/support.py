@@ -15,7 +15,7 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation.job import Model
 from hushfleet.models.settings import Recipe, Shape, Training
-from hushfleet.owner import members
+from hushfleet.owner import members, releases
 from hushfleet.owner.folder import Owner
 from hushfleet.reader.frames import Reader
 from hushfleet_cli.demo.machines import Machines, free_address
@@ -53,10 +53,11 @@ def write_site(folder, seed, rows=800):
 
 
 @functools.cache
-def untrained_model():
+def untrained_model(recipe=RECIPE):
     from hushfleet.models import export
 
-    return Model(RECIPE, Scaling((0, 0, 0), (1, 1, 1)), export.initial_weights(RECIPE), ())
+    width = len(recipe.data.channels)
+    return Model(recipe, Scaling((0,) * width, (1,) * width), export.initial_weights(recipe), ())
 
 
 @functools.cache
@@ -86,6 +87,9 @@ class Fleet(Machines):
         path = self.folder / f"{name}.log"
         return path.read_text() if path.exists() else ""
 
+    def pid(self, name):
+        return self._running[name].pid
+
     def kill(self, name):
         self._running[name].kill()
         self.stop(name)
@@ -101,9 +105,10 @@ class Fleet(Machines):
         return Reader(self.folder / f"{name}.bundle")
 
     def release_untrained(self):
-        from hushfleet.owner import releases
-
         files.write(self.owner.model_path, untrained_model().to_bytes(), replace=True)
+        return self.release_model()
+
+    def release_model(self):
         with mock.patch("hushfleet.models.cloud_plan.for_release", return_value=untrained_plan()):
             return releases.release(self.owner)
 

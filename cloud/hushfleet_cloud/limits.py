@@ -1,5 +1,6 @@
 """What one device, and all of them together, may ask. Past a limit they are told to come back."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -12,30 +13,33 @@ MAX_KEY_BYTES = 256 * 2**20
 MAX_KEYS_A_DAY = 100
 RECORDS_A_SECOND, RECORD_BURST = 20, 1000  # for each device, on each replica
 MAX_WAITING = 100_000
-CALLS_AT_ONCE, UPLOADS_AT_ONCE = 64, 8
+CALLS_AT_ONCE, UPLOADS_AT_ONCE = (64, 8), (16, 1)  # in all, and for one device
+UPLOAD_IDLE_S = 300
 
 
 @dataclass
 class Slots:
     """Refuses where a semaphore would queue, since each waiting call holds its bytes."""
 
-    free: int
+    total: int
+    each: int
+    _held: list[str] = field(default_factory=list)
 
     @contextmanager
-    def taken(self) -> Iterator[None]:
-        if not self.free:
+    def taken(self, device: str) -> Iterator[None]:
+        if len(self._held) >= self.total or self._held.count(device) >= self.each:
             raise Overloaded("it is busy")
-        self.free -= 1
+        self._held.append(device)
         try:
             yield
         finally:
-            self.free += 1
+            self._held.remove(device)
 
 
 @dataclass(frozen=True)
 class Limits:
-    calls: Slots = field(default_factory=lambda: Slots(CALLS_AT_ONCE))
-    uploads: Slots = field(default_factory=lambda: Slots(UPLOADS_AT_ONCE))
+    calls: Slots = field(default_factory=lambda: Slots(*CALLS_AT_ONCE))
+    uploads: Slots = field(default_factory=lambda: Slots(*UPLOADS_AT_ONCE))
     _paid_until: dict[str, float] = field(default_factory=dict)
 
     @contextmanager
@@ -46,15 +50,22 @@ class Limits:
         due = max(self._paid_until.get(device, 0), now) + 1 / RECORDS_A_SECOND
         if due - now > RECORD_BURST / RECORDS_A_SECOND:
             raise Overloaded(f"a device may send {RECORDS_A_SECOND} requests a second")
-        with self.calls.taken():
+        with self.calls.taken(device):
             self._paid_until[device] = due
             yield
 
-    async def gather_keys(self, pieces: AsyncIterator[bytes]) -> bytes:
-        with self.uploads.taken():
+    async def gather_keys(self, device: str, pieces: AsyncIterator[bytes]) -> bytes:
+        with self.uploads.taken(device):
             whole = bytearray()
-            async for piece in pieces:
+            while (piece := await _next(pieces)) is not None:
                 whole += piece
                 if len(whole) > MAX_KEY_BYTES:
                     raise InputError(f"evaluation keys may take at most {MAX_KEY_BYTES >> 20} MiB")
             return bytes(whole)
+
+
+async def _next(pieces: AsyncIterator[bytes]) -> bytes | None:
+    try:
+        return await asyncio.wait_for(anext(pieces, None), UPLOAD_IDLE_S)
+    except TimeoutError:
+        raise Overloaded("the upload has stalled") from None

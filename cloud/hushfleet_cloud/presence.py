@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from hushfleet.access.bundles import CloudBundle
-from hushfleet.access.terms import Roster
+from hushfleet.access.terms import NO_ROSTER, Roster
 from hushfleet_cloud import metrics
 from hushfleet_cloud.store import Store
 
@@ -18,7 +18,7 @@ HEARTBEAT_S = 30
 class Presence:
     def __init__(self, bundle: CloudBundle, store: Store) -> None:
         self.bundle, self._store = bundle, store
-        self.roster, self.rollout, self.job = Roster(0, ()), b"", 0
+        self.roster, self.rollout, self.job = NO_ROSTER, b"", 0
         self.waiting = 0  # new records with no answer yet, on all replicas
         self.on_roster: Callable[[Roster], None] = lambda roster: None
         self._versions: dict[str, int] = {}

@@ -16,7 +16,7 @@ from google.protobuf.message_factory import GetMessageClass
 from hushfleet import link
 from hushfleet.access import certificates
 from hushfleet.access.certificates import Identity, Role
-from hushfleet.access.terms import Roster
+from hushfleet.access.terms import NO_ROSTER, Roster
 from hushfleet.errors import Error, Refused, Unreachable
 from hushfleet_cloud import metrics
 from hushfleet_cloud.store import Store
@@ -59,13 +59,13 @@ class Gate:
 
     def __init__(self, authority: bytes, store: Store) -> None:
         self._authority, self._store = authority, store
-        self._revoked: frozenset[bytes] = frozenset()
-        self._open: dict[asyncio.Timeout, bytes] = {}  # each call's cut-off, and its caller's key
+        self._roster = NO_ROSTER
+        self._open: dict[asyncio.Timeout, Identity] = {}  # each call's cut-off, and its caller
 
     def enforce(self, roster: Roster) -> None:
-        self._revoked = frozenset(roster.revoked)
-        for cut_off, public_key in self._open.items():
-            if public_key in self._revoked and not cut_off.expired():
+        self._roster = roster
+        for cut_off, caller in self._open.items():
+            if roster.refuses(caller) and not cut_off.expired():
                 cut_off.reschedule(0)
 
     def handlers(
@@ -119,11 +119,11 @@ class Gate:
     async def _admitted(
         self, caller: Identity, name: str, roles: tuple[Role, ...]
     ) -> AsyncIterator[None]:
-        if caller.role in roles and caller.public_key not in self._revoked:
+        if caller.role in roles and not self._roster.refuses(caller):
             cut_off = asyncio.timeout(None)
             try:
                 async with cut_off:
-                    self._open[cut_off] = caller.public_key
+                    self._open[cut_off] = caller
                     yield
                 return
             except TimeoutError:
@@ -131,7 +131,7 @@ class Gate:
                     raise
             finally:
                 del self._open[cut_off]
-        revoked = caller.public_key in self._revoked
+        revoked = self._roster.refuses(caller)
         reason = "the certificate is revoked" if revoked else f"{caller.role}s may not call it"
         await asyncio.to_thread(
             self._store.fleet.note_event, caller.name, f"refused {name}: {reason}"

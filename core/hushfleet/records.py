@@ -76,9 +76,13 @@ class Sidecar:
         return envelope.encrypt(_sidecar_key(secret_key), rows.tobytes(), _context(label))
 
     @staticmethod
-    def opened(header: Header, secret_key: bytes) -> "Sidecar":
+    def opened(header: Header, secret_key: bytes, capacity: int) -> "Sidecar":
         data = envelope.decrypt(_sidecar_key(secret_key), header.sidecar, _context(header.label))
-        rows = np.frombuffer(data, _SIDECAR, len(data) // _SIDECAR.itemsize)[: header.label.windows]
+        label, whole = header.label, len(data) == capacity * _SIDECAR.itemsize
+        rows = np.frombuffer(data if whole else b"", _SIDECAR)[: label.windows]
+        timely = (label.start <= rows["time"]) & (rows["time"] <= label.end)
+        if not (0 < len(rows) == label.windows and timely.all()):
+            raise IntegrityError(f"record {label.sequence} does not match its own header")
         return Sidecar(rows["time"], rows["anomaly"])
 
 

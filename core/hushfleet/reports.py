@@ -7,9 +7,12 @@ import jinja2
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
+_COLOURS = ("#1f6f8b", "#e08a1e", "#5b9a4c", "#b8434e", "#7a5ea8", "#7d6b5d", "#cf6fae", "#777777")
 matplotlib.rcParams.update(
     {
+        "axes.prop_cycle": cycler(color=_COLOURS),
         "text.parse_math": False,
         "svg.fonttype": "none",
         "font.size": 9,
@@ -19,7 +22,6 @@ matplotlib.rcParams.update(
         "axes.spines.right": False,
     }
 )
-_COLOURS = ("#1f6f8b", "#e08a1e", "#5b9a4c", "#b8434e", "#7a5ea8", "#7d6b5d", "#cf6fae", "#777777")
 
 
 def render(package: str, template: str, **values: object) -> str:
@@ -36,8 +38,6 @@ def figure(panels: int, height: float) -> tuple[Figure, list[Axes]]:
     """A page-wide figure of panels, one above another, with its height in inches."""
     made = Figure((9, height), layout="constrained")
     axes = made.subplots(panels, sharex=True, squeeze=False)[:, 0].tolist()
-    for panel in axes:
-        panel.set_prop_cycle(color=_COLOURS)
     return made, axes
 
 

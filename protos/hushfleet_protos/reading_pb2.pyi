@@ -80,6 +80,9 @@ class ReadItem(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     SUM_FIELD_NUMBER: _builtins.int
+    BEGAN_FIELD_NUMBER: _builtins.int
+    began: _builtins.float
+    """First of all: the cloud's clock, for the next query's `finished_after`."""
     @_builtins.property
     def key(self) -> Global___StoredKey: ...
     @_builtins.property
@@ -92,12 +95,13 @@ class ReadItem(_message.Message):
         key: Global___StoredKey | None = ...,
         result: Global___Result | None = ...,
         sum: Global___Sum | None = ...,
+        began: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["key", "result", "sum"]  # noqa: Y015
+    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["key", "result", "sum", "began"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
 
@@ -183,6 +187,7 @@ class Sum(_message.Message):
     """The replies that were added, and the windows in each."""
     windows: _builtins.int
     reply: _builtins.bytes
+    """Empty for the records that have no answer."""
     def __init__(
         self,
         *,
@@ -260,6 +265,7 @@ class DeviceStatus(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     connected: _builtins.bool
     last_contact: _builtins.float
@@ -270,6 +276,8 @@ class DeviceStatus(_message.Message):
     records: _builtins.int
     waiting: _builtins.int
     failed: _builtins.int
+    newest: _builtins.float
+    """When its latest answered window ends."""
     def __init__(
         self,
         *,
@@ -283,10 +291,11 @@ class DeviceStatus(_message.Message):
         records: _builtins.int = ...,
         waiting: _builtins.int = ...,
         failed: _builtins.int = ...,
+        newest: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledgement", b"acknowledgement", "backlog", b"backlog", "connected", b"connected", "dropped", b"dropped", "failed", b"failed", "last_contact", b"last_contact", "name", b"name", "records", b"records", "release", b"release", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledgement", b"acknowledgement", "backlog", b"backlog", "connected", b"connected", "dropped", b"dropped", "failed", b"failed", "last_contact", b"last_contact", "name", b"name", "newest", b"newest", "records", b"records", "release", b"release", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -60,7 +60,7 @@ class ReleasesServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Publish(self, request, context):
-        """For the owner. Stores a release, whose version must be higher than any before.
+        """For the owner. Stores a release. A version never changes its contents.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

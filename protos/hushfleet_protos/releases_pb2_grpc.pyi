@@ -32,7 +32,7 @@ class ReleasesStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ReleasesAsyncStub: ...
     Publish: _grpc.UnaryUnaryMultiCallable[_releases_pb2.SignedRelease, _releases_pb2.Published]
-    """For the owner. Stores a release, whose version must be higher than any before."""
+    """For the owner. Stores a release. A version never changes its contents."""
     RollOut: _grpc.UnaryUnaryMultiCallable[_releases_pb2.SignedRollout, _releases_pb2.Published]
     """For the owner. Tells devices which release to run."""
     Rescore: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]
@@ -43,7 +43,7 @@ class ReleasesStub:
 class ReleasesAsyncStub(ReleasesStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Publish: _aio.UnaryUnaryMultiCallable[_releases_pb2.SignedRelease, _releases_pb2.Published]  # type: ignore[assignment]
-    """For the owner. Stores a release, whose version must be higher than any before."""
+    """For the owner. Stores a release. A version never changes its contents."""
     RollOut: _aio.UnaryUnaryMultiCallable[_releases_pb2.SignedRollout, _releases_pb2.Published]  # type: ignore[assignment]
     """For the owner. Tells devices which release to run."""
     Rescore: _aio.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]  # type: ignore[assignment]
@@ -57,7 +57,7 @@ class ReleasesServicer(metaclass=_abc_1.ABCMeta):
         request: _releases_pb2.SignedRelease,
         context: _ServicerContext,
     ) -> _typing.Union[_releases_pb2.Published, _abc.Awaitable[_releases_pb2.Published]]:
-        """For the owner. Stores a release, whose version must be higher than any before."""
+        """For the owner. Stores a release. A version never changes its contents."""
 
     @_abc_1.abstractmethod
     def RollOut(

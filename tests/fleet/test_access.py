@@ -273,6 +273,19 @@ def test_a_reader_notices_what_a_breached_cloud_drops_repeats_and_moves(fleet):
     assert "records 1 to 3 are missing" in gap
 
 
+def test_one_devices_nonsense_spoils_nothing_else(fleet):
+    sound, faulty = new_device(fleet), new_device(fleet)
+    sound.send()
+    record, [key] = faulty.seal(), faulty.keys
+    request = records.unwrap(record.label, record.body, key.period.request_key)
+    short = records.Sidecar(0, 0).sealed(record.label, key.period.secret_key, 1)
+    signer = faulty.bundle.credentials.key
+    wrapped = records.wrap(record.label, request, key.period.request_key, signer, short)
+    faulty.send(type(record)(record.label, *wrapped)), fleet.settle()
+    assert set(fleet.physio.answers([faulty.name, sound.name])["device"]) == {sound.name}
+    assert "does not match its own header" in str(*fleet.physio.unread)
+
+
 def test_a_device_takes_only_its_owners_newer_word(fleet, tmp_path):
     device, other = new_device(fleet), new_device(fleet)
     first = device.bundle

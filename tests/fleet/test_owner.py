@@ -3,6 +3,7 @@
 import shutil
 import socket
 import ssl
+import time
 from datetime import timedelta
 
 import pytest
@@ -88,6 +89,19 @@ def test_an_old_backup_catches_up_and_a_forked_one_is_stopped(fleet):
     members.grant(forked, "other", ["x"], fleet.folder / "other.bundle")
     with pytest.raises(hf.IntegrityError, match="two copies"):
         changes.renew(forked)
+
+
+def test_a_member_that_a_restored_folder_never_knew_is_shut_out(fleet):
+    backup.back_up(fleet.owner, fleet.folder / "backup")
+    ghost, lost = fleet.grant("ghost", "x"), Device(fleet.enroll("lost"), None)
+    lost.catch_up()
+    restored = backup.restore(fleet.folder / "backup", fleet.folder / "restored")
+    assert "lost is not in the owner's ledger" in status(restored).warnings[0]
+    time.sleep(1)  # certificates count in whole seconds
+    changes.renew(restored)
+    for call in (ghost.fleet, lost.catch_up):
+        with pytest.raises(Refused):
+            call()
 
 
 def test_a_revocation_waits_for_the_cloud_and_says_so(fleet):

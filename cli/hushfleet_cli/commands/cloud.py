@@ -105,7 +105,7 @@ def restore(file: Path, data: str) -> None:
     from hushfleet_cloud.store.backup import restore
 
     restore(file, Store(data))
-    output.say("Restored. Once it serves, run `hushfleet renew` to repeat any later revocation.")
+    output.say("Restored. Once it serves, run `hushfleet renew` to bring it up to date.")
 
 
 COMMANDS = (cloud,)

@@ -1,11 +1,14 @@
 """Admitting members, and changing or ending their terms."""
 
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import click
 
 from hushfleet_cli import options, output
+
+if TYPE_CHECKING:
+    from hushfleet.owner.folder import Owner
 
 
 @click.command()
@@ -36,11 +39,10 @@ def enroll(
     """
     from hushfleet.access.certificates import Role
     from hushfleet.owner import changes, members
-    from hushfleet.owner.folder import Owner
 
     if (name is None) == (table is None) or (table and replace):
         raise click.UsageError("Give one NAME, or --from a table of new devices.")
-    owner = Owner.open(folder)
+    owner = _admitting(folder)
     if table:
         devices = members.read_devices(table, read, signal, tags, out or Path())
         members.enroll_all(owner, devices)
@@ -88,11 +90,10 @@ def grant(
       hushfleet grant inspector --auditor "site:leeds and year:2027"
     """
     from hushfleet.owner import members
-    from hushfleet.owner.folder import Owner
 
     if bool(attributes) == (auditor is not None):
         raise click.UsageError("Give either ATTRIBUTES or --auditor POLICY.")
-    owner, out = Owner.open(folder), out or Path(f"{name}.bundle")
+    owner, out = _admitting(folder), out or Path(f"{name}.bundle")
     if auditor is None:
         members.grant(owner, name, attributes, out)
     else:
@@ -155,6 +156,20 @@ def erase(name: str, folder: Path) -> None:
     from hushfleet.owner.folder import Owner
 
     output.say(f"The cloud reports {changes.erase(Owner.open(folder), name)} records deleted.")
+
+
+def _admitting(folder: Path) -> "Owner":
+    """Admitting needs no cloud. If there is one, it gets a copy of the action, for restoring."""
+    from hushfleet.owner.folder import Owner
+
+    owner = Owner.open(folder)
+    if owner.try_to_sync():
+        click.get_current_context().call_on_close(owner.try_to_sync)
+    else:
+        output.progress(
+            "The cloud did not answer. Once it does, run `hushfleet status` or `backup`."
+        )
+    return owner
 
 
 COMMANDS = (enroll, grant, revoke, renew, erase)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from hushfleet.errors import Error, Unreachable
+from hushfleet.errors import Error
 from hushfleet_cli import options, output
 
 
@@ -80,15 +80,13 @@ def restore(file: Path, folder: Path) -> None:
     Example:
       hushfleet restore /media/stick/owner.backup
     """
-    from hushfleet.link import Link
     from hushfleet.owner.backup import restore
 
     owner = restore(file, folder)
-    try:
-        with Link(owner.admin) as cloud:
-            owner.sync(cloud)
-    except Unreachable as error:
-        output.progress(f"Warning: {error.fault}. Run `hushfleet status` before any change.")
+    if not owner.try_to_sync():
+        output.progress(
+            "Warning: the cloud did not answer. Run `hushfleet status` before any change."
+        )
     output.say(f"Restored {folder}, with {len(owner.ledger.actions)} actions.")
 
 

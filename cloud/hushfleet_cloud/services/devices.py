@@ -58,7 +58,9 @@ class Devices:
     async def put_key(self, parts: AsyncIterator[KeyPart], call: Call) -> Stored:
         first = await anext(parts := aiter(parts), KeyPart())
         note = records.checked_note(first.note, call.caller)
-        rest = await self.limits.gather_keys(part.evaluation_keys async for part in parts)
+        rest = await self.limits.gather_keys(
+            call.caller.name, (part.evaluation_keys async for part in parts)
+        )
         keys = first.evaluation_keys + rest
         if records.digest(keys) != note.evaluation_digest:
             raise IntegrityError("the evaluation keys are not those that the note names")
@@ -79,7 +81,9 @@ class Devices:
 
     @allow(Role.DEVICE)
     async def put_evaluation_keys(self, chunks: AsyncIterator[Chunk], call: Call) -> KeysStored:
-        keys = await self.limits.gather_keys(chunk.data async for chunk in chunks)
+        keys = await self.limits.gather_keys(
+            call.caller.name, (chunk.data async for chunk in chunks)
+        )
         await to_thread(self._add_key, wire.key_id_of(keys), call.caller, b"", keys)
         return KeysStored()
 

@@ -1,6 +1,7 @@
 """Handing out encrypted results, and the fleet's status."""
 
 import functools
+import time
 from asyncio import to_thread
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -61,6 +62,7 @@ class Reading:
         self, query: pb.ReadQuery, call: Call, what: str, batches: Callable[[str], _Batches]
     ) -> None:
         """One batch is in memory at a time, so a slow reader holds up only itself."""
+        await call.send(pb.ReadItem(began=time.time()))
         sent = set()
         for device in await to_thread(self._devices, query, call.caller.name, what):
             remaining = batches(device)

@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from hushfleet.records import Kind
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.tables import devices, events, leases, records, results, tasks
 
@@ -55,7 +56,11 @@ class Fleet:
 
         waiting, failed = by_device(tasks), by_device(results, results.c.failure > "")
         shown = [c for c in devices.c if c.name not in ("attached_until", "trains")]
-        query = sa.select(*shown, (devices.c.attached_until > time.time()).label("connected"))
+        connected = devices.c.attached_until > time.time()
+        newest = sa.select(sa.func.max(records.c.end_time)).where(
+            records.c.device == devices.c.name, records.c.kind == Kind.LATENTS
+        )
+        query = sa.select(*shown, connected.label("connected"), newest.label("newest"))
         return [
             row._asdict() | {"waiting": waiting.get(row.name), "failed": failed.get(row.name)}
             for row in self.database.run(query.order_by(devices.c.name))

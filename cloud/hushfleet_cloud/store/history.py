@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from hushfleet.access.certificates import Identity
-from hushfleet.errors import InputError, IntegrityError, UnknownKey
+from hushfleet.errors import IntegrityError, Overloaded, UnknownKey
 from hushfleet.records import Kind, Label
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.fleet import Fleet
@@ -66,7 +66,9 @@ class History:
                         )
                     return True
         except sa.exc.IntegrityError:
-            raise InputError(f"there is no release {label.release}") from None
+            raise Overloaded(
+                f"it lacks release {label.release} until the owner runs `renew`"
+            ) from None
         if self.database.value(sa.select(records.c.header).filter_by(**place)) != header:
             raise IntegrityError(f"record {label.sequence} exists, with other contents")
         return False

@@ -15,9 +15,10 @@ class Published:
     database: Database
 
     def add_release(self, version: int, signed: bytes) -> None:
-        if version <= (newest := self.newest_release()):
-            raise InputError(f"release {version} is not newer than release {newest}")
-        self.database.run(releases.insert().values(version=version, signed=signed))
+        insert = self.database.insert(releases).values(version=version, signed=signed)
+        self.database.run(insert.on_conflict_do_nothing())
+        if self.release(version) != signed:
+            raise InputError(f"release {version} exists, with other contents")
 
     def newest_release(self) -> int:
         return int(self.database.value(sa.select(sa.func.max(releases.c.version))) or 0)

@@ -34,6 +34,7 @@ class Identity:
     name: str
     role: Role
     public_key: bytes
+    issued: datetime
     expires: datetime
     certificate: bytes
 
@@ -86,7 +87,8 @@ def identify(certificate: bytes, authority: bytes) -> Identity:
         raise IntegrityError("a certificate was not issued by this fleet's owner") from None
     key = parsed.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
-    return Identity(name, Role(role), signing.export(key), parsed.not_valid_after_utc, certificate)
+    validity = parsed.not_valid_before_utc + _CLOCK_SLACK, parsed.not_valid_after_utc
+    return Identity(name, Role(role), signing.export(key), *validity, certificate)
 
 
 def _draft(

@@ -6,6 +6,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric import x25519
 
 from hushfleet.access import abe, attributes, policy
+from hushfleet.access.certificates import Identity, Role
 from hushfleet.access.credentials import Address
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.formats import Document
@@ -86,7 +87,17 @@ class Roster(Document, frozen=True):
     KIND = "roster"
 
     version: int
-    revoked: tuple[bytes, ...]
+    time: int
+    admitted: frozenset[bytes]  # members' public keys
+    revoked: frozenset[bytes]
+
+    def refuses(self, caller: Identity) -> bool:
+        """A member from before the roster must be on it, or the owner has lost track of it."""
+        forgotten = caller.issued.timestamp() < self.time and caller.public_key not in self.admitted
+        return caller.role is not Role.OWNER and (forgotten or caller.public_key in self.revoked)
+
+
+NO_ROSTER = Roster(0, 0, frozenset(), frozenset())
 
 
 class Acknowledgement(Document, frozen=True):

@@ -52,8 +52,11 @@ class SecretKey:
         return cls(_Saved(plan.contract, secrets.token_bytes(wire.KEY_ID_BYTES), ternary.tobytes()))
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
+    def from_bytes(cls, data: bytes, contract: Contract | None = None) -> Self:
+        """Give the contract that is expected of a key that someone else made."""
         saved = _Saved.from_bytes(data)
+        if contract not in (None, saved.contract):
+            raise IntegrityError("the secret key is for another plan")
         if len(saved.coefficients) != saved.contract.parameters.degree:
             raise IntegrityError("the secret key does not fit its own parameters")
         return cls(saved)

@@ -1,6 +1,7 @@
 """Changes that must reach the fleet. Each is recorded first, so publishing can be tried again."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hushfleet.owner import members
 from hushfleet.owner.folder import Owner
 from hushfleet.owner.ledger import Member
 from hushfleet_protos.members_pb2 import DeviceName, Update
+from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
 
 
 def revoke(owner: Owner, name: str) -> None:
@@ -53,6 +55,11 @@ def renew(owner: Owner, address: Address | None = None) -> None:
             "renew", f"{len(renewed)} members", detail, members=renewed, cloud=address
         )
         _publish(owner, cloud)
+        # A cloud that was restored from a backup may lack these.
+        for path in owner.path.glob("releases/[0-9]*"):
+            cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=CALL_TIMEOUT_S)
+        rollout = SignedRollout(rollout=owner.sign(owner.ledger.rollout))
+        cloud.releases.RollOut(rollout, timeout=CALL_TIMEOUT_S)
 
 
 def erase(owner: Owner, name: str) -> int:
@@ -74,8 +81,7 @@ def find(owner: Owner, name: str, *roles: Role) -> Member:
 @contextlib.contextmanager
 def _recording(owner: Owner, *retry: str) -> Iterator[None]:
     """Catch up if the cloud answers, let the block record its change, and then publish it."""
-    with contextlib.suppress(Unreachable), Link(owner.admin) as cloud:
-        owner.sync(cloud)
+    owner.try_to_sync()
     yield
     try:
         with Link(owner.admin) as cloud:
@@ -90,7 +96,7 @@ def _recording(owner: Owner, *retry: str) -> Iterator[None]:
 def _publish(owner: Owner, cloud: Link) -> None:
     ledger = owner.ledger
     owner.sync(cloud)
-    roster = owner.sign(terms.Roster(len(ledger.entries), tuple(sorted(ledger.revoked))))
-    # The cloud's own terms go first: it needs a generation's key before a device seals under it.
+    keys = frozenset(member.public_key for member in ledger.active()), frozenset(ledger.revoked)
+    roster = owner.sign(terms.Roster(len(ledger.entries), int(time.time()), *keys))
     updates = [Update(terms=owner.terms_for(member)) for member in ledger.active()]
     cloud.members.PublishTerms(iter([Update(roster=roster), *updates]), timeout=10 * CALL_TIMEOUT_S)

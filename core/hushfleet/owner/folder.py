@@ -1,5 +1,6 @@
 """The owner's folder. Everything else in the fleet gets its trust from here."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -9,13 +10,15 @@ from hushfleet.access import abe, attributes, signing, terms
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address, Credentials
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.errors import InputError, IntegrityError, Unreachable
 from hushfleet.formats import Document
 from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet.owner import keys as key_file
 from hushfleet.owner.keys import Keys
 from hushfleet.owner.ledger import Ledger, Member
 from hushfleet_protos.members_pb2 import LedgerEntry, LedgerQuery
+
+_SYNC_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,13 +87,15 @@ class Owner:
     def sync(self, cloud: Link) -> None:
         """Swap missing ledger entries with the cloud. A restored folder catches up this way."""
         ledger = self.ledger
-        theirs = cloud.members.GetLedger(LedgerQuery(start=len(ledger.entries)))
+        theirs = cloud.members.GetLedger(
+            LedgerQuery(start=len(ledger.entries)), timeout=_SYNC_TIMEOUT_S
+        )
         length = 0
         for item in theirs:  # its last entry, or all from our last one
             length = item.number
             if item.number > len(ledger.entries):
                 ledger.append(item.entry)
-            elif item.entry != ledger.entries[item.number - 1]:
+            elif item.number < 1 or item.entry != ledger.entries[item.number - 1]:
                 raise IntegrityError(
                     "this folder and the cloud hold different actions: two copies of it were used",
                     "Use the other copy, or restore a backup from before they parted.",
@@ -98,6 +103,12 @@ class Owner:
         missing = list(enumerate(ledger.entries, 1))[length:]
         entries = (LedgerEntry(number=number, entry=entry) for number, entry in missing)
         cloud.members.PutLedger(entries, timeout=CALL_TIMEOUT_S)
+
+    def try_to_sync(self) -> bool:
+        with contextlib.suppress(Unreachable), Link(self.admin) as cloud:
+            self.sync(cloud)
+            return True
+        return False
 
     def next_version(self, cloud: Link, verb: str) -> int:
         """A version is recorded before it is signed, so that none is ever signed twice."""

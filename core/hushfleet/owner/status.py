@@ -74,6 +74,10 @@ def status(owner: Owner) -> Status:
         certificates.identify(m.certificate, owner.keys.authority) for m in ledger.active()
     )
     warnings = [f"{i.warning}: run `hushfleet renew`" for i in identities if i.warning]
+    warnings += [
+        f"{name} is not in the owner's ledger, so it gets no new keys: enrol it again"
+        for name in sorted(seen.keys() - ledger.members.keys())
+    ]
     if any(action.revoked for action in ledger.actions[reported.roster :]):
         warnings.append("a revocation has not reached the cloud: run `hushfleet renew`")
     return Status(
@@ -109,4 +113,4 @@ def cloud_events(owner: Owner) -> list[Event]:
 
 
 def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(int(seconds), UTC)
+    return datetime.fromtimestamp(int(seconds) if 0 < seconds < 2**36 else 0, UTC)

@@ -1,0 +1,104 @@
+"""Everything that a reader asks of the cloud, done before anything is decrypted.
+
+Whoever chooses a CKKS reply and learns anything of its decryption can work toward the key. With the
+connection already closed, no error, retry or delay can tell the cloud anything.
+"""
+
+import functools
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from google.protobuf import proto
+
+from hushfleet import records, release
+from hushfleet.access import abe, certificates, envelope
+from hushfleet.access.bundles import ReaderBundle
+from hushfleet.access.certificates import Identity
+from hushfleet.ckks.secret import SecretKey
+from hushfleet.errors import Error, IntegrityError
+from hushfleet.link import Link
+from hushfleet.release import Release
+from hushfleet_protos import reading_pb2 as pb
+
+_IN_MEMORY_BYTES = 32 * 2**20  # past this, the ciphertext waits on disk
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Something that the reader should know it has not seen."""
+
+    device: str
+    cause: Error
+
+    def __str__(self) -> str:
+        return f"{self.device}: {type(self.cause).__name__}: {self.cause}"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """One period of one device."""
+
+    signer: Identity
+    key_id: bytes
+    secret: bytes = field(repr=False)  # the CKKS secret key, or the archive's key
+
+    def key_for(self, made: Release) -> SecretKey:
+        return _secret_key(self.secret, made.plan.contract)
+
+    def header(self, result: pb.Result, kind: records.Kind) -> records.Header:
+        body = result.contents if kind is records.Kind.SIGNAL else None
+        header = records.checked_header(result.header, self.signer, body)
+        if (header.label.key_id, header.label.kind) != (self.key_id, kind):
+            raise IntegrityError(f"record {header.label.sequence} is filed in the wrong place")
+        return header
+
+
+_secret_key = functools.lru_cache(maxsize=4)(SecretKey.from_bytes)
+
+
+class Download:
+    """The cloud's whole answer to one query. What cannot be opened is noted in `unread`."""
+
+    def __init__(
+        self, cloud: Link, bundle: ReaderBundle, query: pb.ReadQuery, items: Iterable[pb.ReadItem]
+    ) -> None:
+        self.query, self._bundle, self.unread = query, bundle, list[Unread]()
+        self.began = 0.0  # by the cloud's clock
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        versions = set()
+        for item in items:
+            self.began = item.began or self.began
+            versions.add(item.result.release or item.sum.release)
+            proto.serialize_length_prefixed(item, self._file)  # type: ignore[arg-type]
+        self._releases = {v: release.fetch(cloud, bundle.credentials, v)[0] for v in versions - {0}}
+
+    def release(self, version: int) -> Release:
+        if version not in self._releases:
+            raise IntegrityError("a reply names no release")
+        return self._releases[version]
+
+    def opened(self) -> Iterator[tuple[Opened, pb.ReadItem]]:
+        """The items whose period this reader's keys open. They can be gone through once."""
+        keys, periods = self._bundle.keys, dict[bytes, Opened]()
+        with self._file as file:
+            file.seek(0)
+            while (item := proto.parse_length_prefixed(pb.ReadItem, file)) is not None:  # type: ignore[arg-type]
+                if period := periods.get(item.result.key_id or item.sum.key_id):
+                    yield period, item
+                elif item.HasField("key"):
+                    periods |= self._open(item.key, keys)
+
+    def note(self, device: str, cause: Error) -> None:
+        self.unread.append(Unread(device, cause))
+
+    def _open(self, key: pb.StoredKey, keys: tuple[abe.Key, ...]) -> dict[bytes, Opened]:
+        name = "an unknown device"
+        try:
+            signer = certificates.identify(key.certificate, self._bundle.credentials.authority)
+            name, note = signer.name, records.checked_note(key.note, signer)
+            secret = envelope.unseal_any(note.archive if self.query.signal else note.answers, keys)
+        except Error as error:
+            self.note(name, error)
+            return {}
+        return {key.id: Opened(signer, note.key_id, secret)}

@@ -1,0 +1,174 @@
+"""What the cloud does with stored ciphertext, on each kind of database."""
+
+import csv
+import itertools
+import time
+from collections import namedtuple
+from datetime import UTC, datetime
+
+import numpy as np
+import polars as pl
+import pytest
+import safetensors.torch
+import sqlalchemy as sa
+import torch
+from msgspec.structs import replace
+
+import hushfleet as hf
+from circuits import head, in_torch, uniform
+from hushfleet import files
+from hushfleet.ckks import sums
+from hushfleet.errors import Overloaded
+from hushfleet.models import cloud_plan, export
+from hushfleet.owner import changes, releases
+from hushfleet_cloud import summaries
+from hushfleet_cloud.store import Store, backup, tables
+from simulated import Device
+from support import Fleet, hushfleet, json_lines, untrained_model
+
+NOON = datetime(2027, 3, 1, 12, tzinfo=UTC).timestamp()
+HOURS = (0, 1, 2, 24)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def fleet(request, tmp_path):
+    """One device, with three records on one day and a fourth on the next."""
+    data = request.getfixturevalue("postgres") if request.param == "postgres" else None
+    with Fleet(tmp_path, data) as fleet:
+        now = [NOON]
+        fleet.release, fleet.latents = fleet.release_untrained(), []
+        fleet.device = Device(fleet.enroll("pi"), fleet.release, lambda: now[0])
+        for hour in HOURS:
+            now[0] = NOON + 3600 * hour
+            fleet.device.send()
+            fleet.latents.append(fleet.device.latents)
+        fleet.physio, fleet.store = (
+            fleet.grant("physio", "role:physio", "site:test"),
+            Store(fleet.data),
+        )
+        fleet.settle()
+        yield fleet
+
+
+def scores(frame):
+    return frame.select("^score.*$").to_numpy()
+
+
+def assert_scored_by(release, frame, latents):
+    stage = export.network_from(release.recipe, release.weights).cloud.double()
+    expected = stage(torch.tensor(np.array(latents)))[..., :3].transpose(1, 2).flatten(0, 1)
+    np.testing.assert_allclose(scores(frame), expected.detach(), atol=cloud_plan.MAX_SCORE_ERROR)
+
+
+def retrain(fleet, part):
+    weights = safetensors.torch.load(untrained_model().weights)
+    changed = {
+        name: value * -0.9 if name.startswith(part) else value for name, value in weights.items()
+    }
+    model = replace(untrained_model(), weights=safetensors.torch.save(changed))
+    files.write(fleet.owner.model_path, model.to_bytes(), replace=True)
+
+
+def test_reading_by_time_by_day_and_as_it_comes(fleet):
+    everything = fleet.physio.answers()
+    assert_scored_by(fleet.release, everything, fleet.latents)
+    assert everything["anomaly"].to_list() == [0, 0.125, 0.25] * 4
+
+    start, end = everything["time"][4], everything["time"][8]
+    assert fleet.physio.answers("pi", start, end)["window"].to_list() == [4, 5, 6, 7]
+    assert not fleet.physio.unread
+
+    assert sums.most_addends(fleet.release.plan) >= 288
+    daily = fleet.physio.daily()
+    assert [(str(day), n) for day, n in daily["day", "windows"].rows()] == [
+        ("2027-03-01", 9),
+        ("2027-03-02", 3),
+    ]
+    means = [scores(everything[:9]).mean(0), scores(everything[9:]).mean(0)]
+    np.testing.assert_allclose(scores(daily), means, atol=cloud_plan.MAX_SCORE_ERROR)
+
+    following = fleet.physio.follow()
+    assert next(following).equals(everything)
+    fleet.device.send()
+    news = pl.concat(itertools.islice(filter(len, following), 1))
+    assert news["window"].to_list() == [12, 13, 14]
+
+
+def test_rescoring_with_the_device_away(fleet):
+    retrain(fleet, "cloud.")
+    second = releases.release(fleet.owner)
+    assert releases.rescore(fleet.owner, None, ()) == (2, 4, [])
+    fleet.settle()
+    assert_scored_by(second, fleet.physio.answers(), fleet.latents)
+    assert_scored_by(fleet.release, fleet.physio.answers(release=1), fleet.latents)
+    assert releases.rescore(fleet.owner, None, ()) == (2, 0, [])
+
+    retrain(fleet, "encoder.")
+    fleet.release_model()
+    with pytest.raises(hf.InputError, match="release 1: its device stage differs"):
+        releases.rescore(fleet.owner, None, ())
+
+
+def test_backup_retention_and_erasure(fleet):
+    before, saved = fleet.physio.answers(), fleet.folder / "backup"
+    backup.back_up(fleet.store, saved)
+    assert fleet.device.keys[0].period.request_key not in saved.read_bytes()
+    with pytest.raises(hf.InputError, match="already holds data"):
+        backup.restore(saved, fleet.store)
+
+    fleet.device.release = fleet.release_untrained()
+
+    old = tables.records.update().where(tables.records.c.sequence < 3)
+    fleet.store.run(
+        old.values(stored=time.time() - 3 * 86_400), tables.keys.update().values(stored=0)
+    )
+    fleet.stop("cloud")
+    fleet.start_cloud("--keep-days", 2)
+    fleet.wait(lambda: fleet.devices()[0].records == 1, "retention", 60)
+    assert fleet.physio.answers().equals(before[9:])
+
+    assert changes.erase(fleet.owner, "pi") == 1
+    for table in (tables.records, tables.results, tables.keys, tables.devices):
+        assert fleet.store.value(sa.select(sa.func.count()).select_from(table)) == 0
+
+    fleet.stop("cloud")
+    fleet.store.run(*(table.delete() for table in reversed(tables.metadata.sorted_tables)))
+    hushfleet("cloud", "restore", saved, "--data", fleet.data)
+    fleet.start_cloud()
+    with pytest.raises(Overloaded, match="lacks release 2"):
+        fleet.device.send(later := fleet.device.seal())
+    changes.renew(fleet.owner)
+    fleet.device.send(later), fleet.settle()
+    assert fleet.physio.answers()[:12].equals(before)
+    assert fleet.physio.answers()["release"].to_list() == [1] * 12 + [2] * 3
+
+
+@pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
+def test_the_commands(fleet):
+    def run(*arguments, **options):
+        return hushfleet(*arguments, cwd=fleet.folder, **options).stdout
+
+    read = "read", "physio.bundle"
+    assert len(json_lines(run(*read, "--json", "--from", "2027-03-01T14:00+01:00"))) == 9
+    assert [
+        row["windows"]
+        for row in csv.DictReader(run(*read, "--summary", "day", "--csv").splitlines())
+    ] == ["9", "3"]
+    run(*read, "-o", "all.parquet")
+    assert pl.read_parquet(fleet.folder / "all.parquet").equals(fleet.physio.answers())
+    run(*read, "-o", "all.parquet", check=False)
+    assert "physio" in run("audit")
+    run("status", "--check")
+    run("status", "--check", "--silent-after", 0, check=False)
+
+
+def test_a_sum_stays_within_the_plans_headroom():
+    plan = hf.compile(head(), uniform(32, 32), headroom_bits=6)
+    key, x = hf.SecretKey.generate(plan), uniform(1, 32)
+    reply = hf.Runner(plan, key.evaluation_keys()).run(key.encrypt(x))
+    row = namedtuple("Row", "key_id release windows end_time contents")(key.id, 1, 1, 0, reply)
+    parts = list(summaries.by_day([[row] * 300], lambda _: plan))
+    assert len(parts) > 1
+    assert max(part.records for part in parts) * plan.output_bound <= plan.contract.capacity
+    total = sum(key.decrypt(part.reply) for part in parts)
+    np.testing.assert_allclose(total / 300, in_torch(head(), x), atol=1e-3)
