@@ -11,6 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest
 
 bench: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	for name in $(filter-out bench/harness.py bench/rig.py,$(wildcard bench/*.py)); do \
 	  $(BIN)/python $$name $(if $(DATA),--data $(DATA)) || exit; done
 

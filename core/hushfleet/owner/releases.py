@@ -30,7 +30,9 @@ def release(
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
         last = newest(owner)
-        if last and last.device_stage == stage and last.weights != model.weights:
+        if cloud_plan.is_tuned(owner.path, network):
+            note("It uses the tuned plan, whose keys and requests are its own.")
+        elif last and last.device_stage == stage and last.weights != model.weights:
             try:
                 plan = cloud_plan.recompile_stage(last.plan, network)
                 note(f"It fits the keys and stored latents of release {last.version}.")

@@ -78,8 +78,13 @@ def by_day(download: Download) -> pl.DataFrame:
             download.note(device, error)
             continue
         row = pl.DataFrame([(device, part.day, made.version)], _DAYS, orient="row")
-        windows = pl.lit(len(scores) * part.records, pl.Int64)
-        frames.append(row.with_columns(windows=windows, **_scores(made, scores.sum(0)[None])))
+        count = len(scores) * part.records
+        mean = scores.sum(0, keepdims=True) / count
+        if made.recipe.data.regression:  # in the label's own units
+            mean[0] = made.verdicts(mean)[0][0]
+        frames.append(
+            row.with_columns(windows=pl.lit(count, pl.Int64), **_scores(made, mean * count))
+        )
 
     grouped = pl.concat(frames, how="diagonal").group_by(*_DAYS, maintain_order=True)
     sums, count = pl.col("^score.*$"), pl.col("windows").sum()
@@ -111,6 +116,7 @@ def _run_frame(run: list[_Batch]) -> pl.DataFrame:
         answer="answer",
         confidence="confidence",
         anomaly=anomaly,
+        alert=anomaly > (made.anomaly_threshold or np.inf),
         **_scores(made, scores),
     )
 
