@@ -19,6 +19,8 @@ from hushfleet_optim.tuner.explorer import Explorer
 from hushfleet_optim.tuner.goal import Figures, Goal, Unmet, round_up
 
 _ROUNDS = 4
+# A smaller gain than this cannot be told from chance in a measurement, so the untuned plan stays.
+_WORTHWHILE = 0.99
 # A few timings are noisier than the model, so they overrule it only beyond this factor.
 _TRUST = 1.15
 # Times vary from run to run, so a delay that is offered as feasible has this much to spare.
@@ -98,7 +100,7 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
     finalists: list[Finalist] = []
     limits = goal
     for _ in range(_ROUNDS):
-        leaders = explorer.leaders(limits, 1 if passed else math.inf)
+        leaders = explorer.leaders(limits, _WORTHWHILE if passed else math.inf)
         if leaders:
             effort.progress(f"Trying {len(leaders)} of them under real encryption")
         tried = [_rehearsed(candidate, effort) for candidate in leaders]
