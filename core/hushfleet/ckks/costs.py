@@ -54,9 +54,9 @@ def _nominal(degree: int) -> Costs:
         rescale=Line(0, 2.4 * transform),
         reply=Line(0, 1.5 * transform),
         long_reply=Line(1.2 * size, 0.42 * size),
-        matrix_read=Line(0, 0.004 * size),
+        matrix_read=Line(0, 0.006 + 0.004 * size),
         matrix_product=Line(0, 0.0004 * size),
-        matrix_reduce=Line(0, 0.016 * size),
+        matrix_reduce=Line(0, 0.002 + 0.016 * size),
     )
 
 
