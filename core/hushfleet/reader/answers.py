@@ -87,8 +87,8 @@ def by_day(download: Download) -> pl.DataFrame:
         )
 
     grouped = pl.concat(frames, how="diagonal").group_by(*_DAYS, maintain_order=True)
-    sums, count = pl.col("^score.*$"), pl.col("windows").sum()
-    return grouped.agg(count, pl.when(sums.count() > 0).then(sums.sum() / count))
+    sums, windows = pl.col("^score.*$"), pl.col("windows").sum()
+    return grouped.agg(windows, pl.when(sums.count() > 0).then(sums.sum() / windows))
 
 
 def times(seconds: Floats) -> pl.Series:
