@@ -1,26 +1,30 @@
 """The agent. Sensing has the main thread, and waits for neither the network nor training."""
 
-import fcntl
+import contextlib
 import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from hushfleet import files, processes, release
-from hushfleet.data.tables import find_tables
-from hushfleet.errors import InputError
-from hushfleet.link import CALL_TIMEOUT_S, PROTOCOL, Link
-from hushfleet.release import Release
-from hushfleet.rollout import Rollout
-from hushfleet_edge import uplink
+from hushfleet import files
+from hushfleet.access.bundles import DeviceBundle
+from hushfleet.errors import CloudError, InputError
+from hushfleet_edge import checks, storage, uplink
+from hushfleet_edge.health import Watchdog, warn
+from hushfleet_edge.orders import Orders
 from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.pipeline import Pipeline
 from hushfleet_edge.sealing import Period, Sealer
-from hushfleet_edge.sensing import LocalAnswer, Sensing
+from hushfleet_edge.sensing import LocalAnswer
 from hushfleet_edge.settings import Settings
-from hushfleet_protos.devices_pb2 import Hello, Report
+from hushfleet_edge.sources import PATIENCE_S
+from hushfleet_edge.supervisor import Supervisor
+
+Emit = Callable[[list[LocalAnswer]], None]
+
+_LAST_REPORT_S = 3
 
 log = logging.getLogger(__name__)
 
@@ -29,103 +33,100 @@ class Agent:
     def __init__(self, settings_path: Path) -> None:
         self._settings_path = settings_path
         self._settings = settings = files.read_settings(settings_path, Settings)
-        self._bundle = settings.current_bundle()
-        sources = settings.source.files if settings.source else ()
-        self._recordings = [path for source in sources for path in find_tables(source)]
-        if settings.training:
-            find_tables(settings.training.data)  # a wrong path fails now, not during a job
+        bundle = DeviceBundle.load(settings.bundle)
+        checks.require_training(settings)  # a mistake fails now, not during a job
 
-        self._claim(settings.state_folder)
-        self._outbox = Outbox(settings.state_folder)
-        self._sealer = Sealer(self._bundle, self._outbox.load(Period), self._outbox.add_key)
-        self._trainer: tuple[int, BaseProcess] | None = None
-        self._release: Release | None = None
-        self._released = threading.Event()
-        rollout = settings.state_folder / "rollout"
-        self._rollout = Rollout.load(rollout) if rollout.exists() else Rollout(0, 0)
-        self._release_path = settings.state_folder / "release"
-        if self._release_path.exists():
-            signed = self._release_path.read_bytes()
-            self._adopt(self._bundle.credentials.from_owner(Release, signed))
+        self._lock = storage.claim(settings.state_folder)
+        self._outbox = outbox = Outbox(settings.state_folder, settings.uplink.queue_mb * 1e6)
+        outbox.open()
+        self._sealer = Sealer(bundle, outbox.load(Period), outbox.add_key)
+        self._orders = Orders(settings, bundle, outbox, self._sealer)
+        self._stopped = threading.Event()
+        self._stopping = False
+        monthly = settings.uplink.monthly_mb
+        allowance = uplink.Allowance(monthly and monthly * 1e6, outbox)
+        self._courier = uplink.Courier(outbox, allowance, self._orders.standing, self._stopped)
 
-    def run(self, emit: Callable[[list[LocalAnswer]], None], *, once: bool = False) -> None:
-        """Run until interrupted or, with `once`, until the cloud has all of the recordings."""
-        for work in (self._listen, functools.partial(uplink.deliver, self._outbox)):
-            arguments = (lambda: self._bundle.credentials, work)
-            threading.Thread(target=uplink.keep_connected, args=arguments, daemon=True).start()
-        try:
-            if self._recordings:
-                self._sense(emit)
-            while not once or self._outbox.oldest():
-                time.sleep(0.1)
-        finally:
-            self._stop_training()
+    def stop(self) -> None:
+        """Have `run` queue what is waiting, and return. A signal handler may call this."""
+        self._stopping = True
 
-    def _sense(self, emit: Callable[[list[LocalAnswer]], None]) -> None:
-        if not self._released.is_set():
+    def run(self, emit: Emit, *, once: bool = False) -> bool:
+        """Run until stopped or, with `once` or a pipe, until the cloud has all of the source.
+
+        Return whether it came to that end.
+        """
+        settings, name = self._settings, self._orders.bundle.credentials.name
+        with contextlib.ExitStack() as closing:
+            closing.enter_context(self._lock)
+            closing.callback(self._stopped.set)
+            if settings.answers.mqtt:
+                from hushfleet_edge.mqtt import Publisher
+
+                emit = closing.enter_context(
+                    contextlib.closing(Publisher(settings.answers.mqtt, name))
+                )
+            pipeline = None
+            if settings.source:
+                emit = functools.partial(_tolerant, emit)
+                pipeline = Pipeline(
+                    settings, self._orders, self._outbox, self._sealer, emit, once=once
+                )
+                closing.callback(pipeline.flush)
+            supervisor = closing.enter_context(contextlib.closing(Supervisor(self._settings_path)))
+            self._connect(supervisor.want)
+            return self._loop(pipeline, once)
+
+    def _loop(self, pipeline: Pipeline | None, once: bool) -> bool:
+        watchdog, outbox, source = Watchdog(), self._outbox, self._settings.source
+        if not self._take_up_release(pipeline):
             log.info("waiting for the first release")
-        self._released.wait()
-        assert self._release is not None
-        sensing = Sensing(self._release, self._outbox, self._sealer, emit)
-        for path in self._recordings:
-            if sensing.release is not self._release:
-                sensing.flush()
-                sensing = Sensing(self._release, self._outbox, self._sealer, emit)
-            sensing.replay(path)
-        sensing.flush()
-        log.info("every recording is answered")
+        while not self._stopping:
+            watchdog.beat()
+            self._take_up_release(pipeline)
+            if once and pipeline and self._orders.stranded:
+                raise InputError("the release cannot be used", "The line above says why.")
+            if not pipeline or pipeline.ended:
+                if once and outbox.backlog == outbox.rejected:
+                    return self._finish()
+                if not once and source and source.stdin:
+                    # Waiting for the cloud would keep a supervisor from starting the sensor again.
+                    self._wait(lambda: not outbox.backlog and self._courier.has_reported)
+                    return True
+                time.sleep(PATIENCE_S)
+            else:
+                pipeline.step()
+        return False
 
-    def _listen(self, cloud: Link) -> None:
-        folder = self._settings.state_folder
-        hello = Hello(protocol=PROTOCOL, trains=self._settings.training is not None)
-        for notice in cloud.devices.Attach(hello):
-            if (bundle := self._bundle.updated(notice.charter)) is not self._bundle:
-                files.write(folder / "charter", notice.charter, replace=True)
-                self._bundle = bundle
-            acknowledgement = self._sealer.adopt(bundle.charter)
-            if notice.rollout:
-                rollout = bundle.credentials.from_owner(Rollout, notice.rollout)
-                if rollout.version > self._rollout.version:
-                    files.write(folder / "rollout", rollout.to_bytes(), replace=True)
-                    self._rollout = rollout
-            wanted = self._rollout.release_for(bundle.credentials.name)
-            if wanted and wanted != (self._release and self._release.version):
-                chosen, signed = release.fetch(cloud, bundle.credentials, wanted)
-                files.write(self._release_path, signed, replace=True)
-                self._adopt(chosen)
-            report = Report(acknowledgement=acknowledgement, release=wanted)
-            cloud.devices.CheckIn(report, timeout=CALL_TIMEOUT_S)
-            if notice.job and self._settings.training:
-                self._train(notice.job)
+    def _take_up_release(self, pipeline: Pipeline | None) -> bool:
+        switched = self._orders.switch(pipeline.fits if pipeline else lambda release: None)
+        if switched and pipeline:
+            pipeline.use(*switched)
+        return bool(switched)
 
-    def _adopt(self, newer: Release) -> None:
-        log.info("using release %d", newer.version)
-        self._release = newer
-        self._released.set()
+    def _finish(self) -> bool:
+        self._wait(lambda: self._courier.has_reported)
+        if rejected := self._outbox.rejected:
+            hint = "The lines above say why. They stay queued, and the next run tries them again."
+            raise CloudError(f"the cloud rejected {rejected} records", hint)
+        return True
 
-    def _train(self, job: int) -> None:
-        if not (self._trainer and self._trainer[0] == job and self._trainer[1].is_alive()):
-            self._stop_training()
-            log.info("joining job %d", job)
-            self._trainer = job, processes.spawn(_take_part, self._settings_path)
+    def _wait(self, done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _LAST_REPORT_S
+        while not done() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
-    def _stop_training(self) -> None:
-        if self._trainer:
-            processes.stop(self._trainer[1])
-
-    def _claim(self, folder: Path) -> None:
-        """Two agents on one state folder would number their records alike."""
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = (folder / "lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another agent is using {folder}", "Stop it first.") from None
-        except OSError as error:
-            raise InputError(f"cannot use {folder}: {error.strerror}") from None
+    def _connect(self, on_job: Callable[[int], None]) -> None:
+        for work in (functools.partial(self._orders.listen, on_job), self._courier.deliver):
+            arguments = lambda: self._orders.bundle.credentials, work, self._stopped
+            threading.Thread(target=uplink.keep_connected, args=arguments, daemon=True).start()
 
 
-def _take_part(settings_path: Path) -> None:
-    from hushfleet_edge import trainer  # torch and Flower load in the child alone
-
-    trainer.take_part(settings_path)
+def _tolerant(emit: Emit, answers: list[LocalAnswer]) -> None:
+    """The cloud's answers should not stop because the local ones have nowhere to go."""
+    try:
+        emit(answers)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        warn(f"cannot write local answers: {error.strerror}")

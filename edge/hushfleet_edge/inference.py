@@ -6,18 +6,28 @@ import onnxruntime
 from hushfleet.arrays import Floats
 from hushfleet.release import Release
 
+_OUTPUTS = ["latents", "scores", "errors"]
+
 
 class DeviceStage:
     def __init__(self, release: Release) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(
-            release.device_stage, options, providers=["CPUExecutionProvider"]
-        )
+        # A live sensor brings one window at a time. With that size fixed, all the graph's
+        # arithmetic on shapes is done once, here.
+        self._one, self._many = _session(release, 1), _session(release, None)
 
-    def __call__(self, windows: Floats) -> tuple[Floats, Floats]:
-        """Scaled [window, channel, step] -> latents, and local scores."""
-        latents, scores = self._session.run(
-            ["latents", "scores"], {"windows": np.ascontiguousarray(windows)}
-        )
-        return latents.clip(-1, 1), scores  # its fast tanh can overshoot by a rounding error
+    def __call__(self, windows: Floats) -> tuple[Floats, Floats, Floats]:
+        """Scaled [window, channel, step] -> latents, local scores and anomaly scores."""
+        session = self._one if len(windows) == 1 else self._many
+        latents, scores, errors = session.run(_OUTPUTS, {"windows": np.ascontiguousarray(windows)})
+        return latents, scores, errors
+
+
+def _session(release: Release, windows: int | None) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.enable_mem_pattern = bool(windows)  # it keeps a pattern for every size that it meets
+    if windows:
+        options.add_free_dimension_override_by_name("window", windows)
+    return onnxruntime.InferenceSession(
+        release.device_stage, options, providers=["CPUExecutionProvider"]
+    )

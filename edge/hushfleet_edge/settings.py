@@ -2,34 +2,129 @@
 
 import contextlib
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
+from msgspec import Meta
 
 from hushfleet.access.bundles import DeviceBundle
+from hushfleet.access.credentials import Address
+from hushfleet.data.options import ReadOptions
 from hushfleet.errors import IntegrityError
+from hushfleet_edge.storage import Twin
+
+Seconds = Annotated[float, Meta(ge=0.001, le=86_400)]
+Megabytes = Annotated[float, Meta(ge=1, le=1e6)]
+Channels = Annotated[tuple[str, ...], Meta(min_length=1, max_length=1024)]
 
 
-class Source(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    files: tuple[Path, ...]  # recordings or folders of them, replayed in this order
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A misspelt key is an error, and not a default."""
 
 
-class Training(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Broker(Table, frozen=True):
+    topic: Annotated[str, Meta(min_length=1, max_length=1024)]
+    host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
+    tls: bool | None = None
+    authority: Path | None = None  # the broker's CA, if the system does not know it
+    username: str | None = None
+    password: str | None = None
+
+    @property
+    def secure(self) -> bool:
+        """Readings and answers are private, so they leave this machine under TLS."""
+        if self.tls is not None:
+            return self.tls
+        return bool(self.authority) or not Address(self.host, 1).is_loopback
+
+    @property
+    def address(self) -> Address:
+        return Address(self.host, self.port or (8883 if self.secure else 1883))
+
+
+class Serial(Table, frozen=True):
+    port: Path
+    baud: Annotated[int, Meta(ge=50, le=12_000_000)] = 115_200
+
+
+class Source(Table, frozen=True):
+    files: tuple[Path, ...] = ()  # recordings or folders of them, replayed in this order
+    follow: Path | None = None  # a text file that grows
+    stdin: bool = False
+    mqtt: Broker | None = None
+    serial: Serial | None = None
+    read: ReadOptions | None = None  # by default, as the release's training data was read
+    gap: Seconds | None = None  # a longer step between rows is a gap
+    hold: Seconds | None = None  # take the sensor's latest row this often
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.files, self.follow, self.stdin, self.mqtt, self.serial))) != 1:
+            raise ValueError("give exactly one of files, follow, stdin, mqtt and serial")
+        if self.hold and self.on_disk:
+            raise ValueError("hold is for stdin, mqtt and serial")
+
+    @property
+    def on_disk(self) -> bool:
+        return bool(self.files or self.follow)
+
+
+class Answers(Table, frozen=True):
+    mqtt: Broker | None = None  # in place of standard output
+
+    def __post_init__(self) -> None:
+        if self.mqtt and {"+", "#"} & set(self.mqtt.topic):
+            raise ValueError("answers go to one topic, which cannot hold + or #")
+
+
+class Uplink(Table, frozen=True):
+    max_delay: Annotated[float, Meta(ge=0.1, le=86_400)] = 300
+    queue_mb: Megabytes = 1000
+    monthly_mb: Megabytes | None = None
+
+
+class Record(Table, frozen=True):
+    folder: Path
+    channels: Channels  # named here, since there may be no release yet to name them
+    label: str | None = None
+    max_mb: Megabytes = 200
+
+
+class Training(Table, frozen=True):
     data: Path  # a labelled recording, or a folder of them
 
 
-class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Settings(Table, frozen=True):
     bundle: Path
     state: Path | None = None
     source: Source | None = None
+    answers: Answers = Answers()
+    uplink: Uplink = Uplink()
+    record: Record | None = None
     training: Training | None = None
+
+    def __post_init__(self) -> None:
+        if self.record and (not self.source or self.source.on_disk):
+            raise ValueError(
+                "[record] is for stdin, mqtt and serial. To train on files, name them in [training]"
+            )
 
     @property
     def state_folder(self) -> Path:
         return self.state or self.bundle.with_suffix(".state")
 
+    @property
+    def adopted_charter(self) -> Twin:
+        return Twin(self.state_folder / "charter")
+
     def current_bundle(self) -> DeviceBundle:
         """The bundle, under the newest charter that the device has adopted."""
-        bundle, adopted = DeviceBundle.load(self.bundle), self.state_folder / "charter"
-        with contextlib.suppress(FileNotFoundError, IntegrityError):  # none, or a replaced key's
-            return bundle.updated(adopted.read_bytes())
+        bundle = DeviceBundle.load(self.bundle)
+        if self.adopted_charter.lost:  # the bundle's own may be of a revoked generation
+            raise IntegrityError(
+                f"both copies of {self.adopted_charter.path} are damaged",
+                "Run the agent, and it will get the charter from the cloud again.",
+            )
+        with contextlib.suppress(IntegrityError):  # a replaced key's
+            return bundle.updated(self.adopted_charter.read() or b"")
         return bundle

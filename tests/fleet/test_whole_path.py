@@ -87,7 +87,7 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
     period = Outbox(fleet.folder / "new.state").load(Period)
     compute = CloudBundle.load(fleet.folder / "cloud.bundle")
     scaled = fleet.release.scaling.apply(np.array([PLANTED] * SCHEMA.window))
-    latent, local_scores = DeviceStage(fleet.release)(scaled.T[None])
+    latent, local_scores, _ = DeviceStage(fleet.release)(scaled.T[None])
     scores = fleet.physio.answers().select("^score.*$").to_numpy()
 
     secrets = [
@@ -110,7 +110,7 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
 
     # The search does find things where they are.
     assert hf.SecretKey.from_bytes(period.secret_key).id in everything
-    on_device = b"".join(p.read_bytes() for p in (fleet.folder / "new.state").iterdir())
+    on_device = b"".join(p.read_bytes() for p in (fleet.folder / "new.state").glob("state*"))
     assert period.request_key in on_device
     assert encodings(latent)[0] in on_device
 

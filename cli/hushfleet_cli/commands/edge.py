@@ -1,5 +1,7 @@
-"""Running a device."""
+"""Running a device, and checking one."""
 
+import signal
+import sys
 from pathlib import Path
 
 import click
@@ -19,7 +21,7 @@ def edge() -> None:
 
 @edge.command()
 @click.argument("settings", type=options.PATH)
-@click.option("--once", is_flag=True, help="Exit when the cloud has all of the source's files.")
+@click.option("--once", is_flag=True, help="Exit when the source ends and the cloud has all of it.")
 def run(settings: Path, once: bool) -> None:
     """Answer locally, send encrypted latents, and train when the owner asks.
 
@@ -33,7 +35,52 @@ def run(settings: Path, once: bool) -> None:
     from hushfleet_edge.agent import Agent
 
     logs.start()
-    Agent(settings).run(output.json_lines, once=once)
+    agent = Agent(settings)
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one is not asked to wait
+        agent.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    if not agent.run(output.json_lines, once=once) and once:
+        raise click.Abort
 
 
-COMMANDS = (edge,)
+@click.command()
+@click.argument("settings", type=options.PATH, required=False)
+@click.option("--profile", type=options.PATH, help="Also time this machine, for `tune --profile`.")
+@options.as_json
+def doctor(settings: Path | None, profile: Path | None, as_json: bool) -> None:
+    """Check that this machine can be a device, and say how to mend what is wrong.
+
+    With SETTINGS, a device's TOML file, it also checks the bundle, the cloud and the source.
+
+    \b
+    Example:
+      hushfleet doctor home-1.toml
+    """
+    from hushfleet import files
+    from hushfleet_edge import checks
+
+    findings = []
+    for finding in checks.examine(settings):
+        findings.append(finding)
+        if not as_json:
+            output.say(f"{'ok' if finding.ok else 'FAULT':7}{finding.check:14}{finding.found}")
+            if finding.remedy:
+                output.say(f"{'':21}{finding.remedy}")
+    if as_json:
+        output.json_lines([findings])
+    if profile:
+        from hushfleet_optim.profile import measure
+
+        output.progress("Timing this machine")
+        measured = measure()
+        files.write(profile, measured.to_bytes(), replace=True)
+        output.progress(f"Wrote {profile}, the profile of {measured.machine}")
+    if not all(finding.ok for finding in findings):
+        sys.exit(1)
+
+
+COMMANDS = (edge, doctor)

@@ -103,7 +103,9 @@ def _enroll(owner: Owner, study: Study, folder: Path) -> tuple[dict[str, Site], 
         if site in sites:
             trainers[name], settings["training"] = site, {"data": str(site.path)}
         else:
-            testers[name], settings["source"] = site, {"files": list(map(str, site.recordings))}
+            # The recordings are shuffled, so their own times would put the answers in disorder.
+            source = {"files": list(map(str, site.recordings)), "read": {"time": []}}
+            testers[name], settings["source"] = site, source
         files.write(folder / f"{name}.toml", tomli_w.dumps(settings).encode())
     return trainers, testers
 

@@ -1,0 +1,192 @@
+"""What `hushfleet doctor` looks at. Each check says what it found, or raises with the remedy."""
+
+import importlib.util
+import os
+import platform
+import shutil
+import socket
+import struct
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+
+from hushfleet import files
+from hushfleet.access.bundles import Credentials
+from hushfleet.data.tables import find_tables
+from hushfleet.errors import Error, InputError
+from hushfleet.link import PROTOCOL, Link
+from hushfleet_edge.settings import Broker, Settings
+from hushfleet_protos.devices_pb2 import Hello
+
+MIN_MEMORY, TRAINING_MEMORY = 350e6, 800e6  # what a 512 MB Pi and a 1 GB Pi leave to Linux
+MIN_DISK = 50e6
+TIMEOUT_S = 10
+_EARLIEST = datetime(2026, 1, 1, tzinfo=UTC)
+_SET_CLOCK = "Set it with `sudo timedatectl set-ntp true`, and let NTP (UDP port 123) through."
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    found: str
+    remedy: str = ""
+
+
+def examine(settings_path: Path | None) -> Iterator[Finding]:
+    """Without settings, only the machine is checked."""
+    yield _finding("architecture", _architecture)
+    settings = credentials = None
+    try:
+        if settings_path:
+            check = "settings"
+            settings = files.read_settings(settings_path, Settings)
+            check = "bundle"
+            credentials = settings.current_bundle().credentials
+    except Error as error:
+        remedy = "Correct the file." if check == "settings" else "Copy it again from the owner."
+        yield Finding(check, False, error.fault, error.hint or remedy)
+    yield _finding("memory", lambda: _memory(bool(settings and settings.training)))
+    yield _finding("clock", lambda: _clock(credentials))
+    yield _finding("disk", lambda: _disk(settings))
+    if settings and credentials:
+        yield _finding("bundle", lambda: _bundle(settings, credentials))
+        yield _finding("connection", lambda: _connection(settings, credentials))
+    if settings and settings.source:
+        yield _finding("source", lambda: _source(settings))
+    if settings and (broker := settings.answers.mqtt):
+        yield _finding("answers", lambda: _broker(broker))
+    if settings and settings.training:
+        yield _finding("training", lambda: require_training(settings))
+
+
+def time_fault(credentials: Credentials | None, now: datetime | None = None) -> Error | None:
+    """Why TLS must fail at this time, if it must."""
+    now, start, end = now or datetime.now(UTC), _EARLIEST, None
+    if credentials:
+        certificate = x509.load_pem_x509_certificate(credentials.certificate)
+        start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if now < start:
+        return InputError(
+            f"the clock says {now:%Y-%m-%d}, and it is after {start:%Y-%m-%d}", _SET_CLOCK
+        )
+    if end and now > end:
+        return InputError(
+            f"the certificate expired on {end:%Y-%m-%d}, and the clock says {now:%Y-%m-%d}",
+            "If the clock is right, ask the owner for a renewed bundle, and copy it here.",
+        )
+    return None
+
+
+def require_training(settings: Settings) -> str:
+    if not settings.training:
+        return "it does not train"
+    if not all(map(importlib.util.find_spec, ("torch", "flwr"))):
+        hint = "Install again with --training, or take [training] out of the settings."
+        raise InputError("the settings ask for training, and this installation only infers", hint)
+    data, record = settings.training.data, settings.record
+    if record and record.folder.resolve().is_relative_to(data.resolve()):
+        return f"it trains on what it records in {record.folder}"
+    return f"it trains on {len(find_tables(data))} files in {data}"
+
+
+def _finding(check: str, look: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, True, look())
+    except Error as error:
+        return Finding(check, False, error.fault, error.hint)
+
+
+def _architecture() -> str:
+    machine, bits = platform.machine(), 8 * struct.calcsize("P")
+    if bits != 64 or machine not in ("aarch64", "x86_64") or platform.system() != "Linux":
+        hint = "Install the 64-bit Raspberry Pi OS, on a Zero 2 W, or a Pi 3 or later."
+        raise InputError(f"this is {bits}-bit {platform.system()} on {machine}", hint)
+    return f"64-bit Linux on {machine}, Python {platform.python_version()}"
+
+
+def _memory(trains: bool) -> str:
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if total < (TRAINING_MEMORY if trains else MIN_MEMORY):
+        hint = "Use a Pi with 512 MB to infer, or with 1 GB to train as well."
+        raise InputError(f"there are only {total / 1e6:,.0f} MB", hint)
+    return f"{total / 1e6:,.0f} MB"
+
+
+def _clock(credentials: Credentials | None) -> str:
+    if fault := time_fault(credentials):
+        raise fault
+    return f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _disk(settings: Settings | None) -> str:
+    folder = (settings.state_folder if settings else Path()).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        hint = "Run as the agent's user, or set `state` to a folder that it may write."
+        raise InputError(f"cannot write in {nearest}: {error.strerror}", hint) from None
+    free, needed = shutil.disk_usage(nearest).free, MIN_DISK
+    if settings and settings.source:
+        needed += settings.uplink.queue_mb * 1e6 - _size(folder / "queue")
+    if settings and settings.record:
+        needed += settings.record.max_mb * 1e6 - _size(settings.record.folder)
+    found = f"{free / 1e6:,.0f} MB free in {nearest}"
+    if free < needed:
+        hint = "Free some space, or lower queue_mb and max_mb."
+        raise InputError(f"{found}, and the agent may need {needed / 1e6:,.0f} more", hint)
+    return found
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*"))
+
+
+def _bundle(settings: Settings, credentials: Credentials) -> str:
+    if settings.bundle.stat().st_mode & 0o007:
+        hint = f"Run `chmod 600 {settings.bundle}`."
+        raise InputError(f"every user can read the key in {settings.bundle}", hint)
+    if warning := credentials.identity.warning:
+        raise InputError(warning, "Ask the owner to renew it.")
+    return f"{credentials.name}, until {credentials.identity.expires:%Y-%m-%d}"
+
+
+def _connection(settings: Settings, credentials: Credentials) -> str:
+    hello = Hello(protocol=PROTOCOL, trains=settings.training is not None)
+    try:
+        with Link(credentials) as cloud:
+            notice = next(cloud.devices.Attach(hello, timeout=TIMEOUT_S))
+    except Error as error:
+        raise time_fault(credentials) or error from None
+    waiting = "" if notice.rollout else ", which has no release yet"
+    return f"protocol {PROTOCOL} with the cloud at {credentials.cloud}{waiting}"
+
+
+def _source(settings: Settings) -> str:
+    source = settings.source
+    assert source
+    if source.files:
+        return f"{sum(len(find_tables(path)) for path in source.files)} files"
+    if source.mqtt:
+        return _broker(source.mqtt)
+    if path := source.serial.port if source.serial else source.follow:
+        if not path.exists():
+            raise InputError(f"{path} does not exist", "Connect the sensor, or correct the path.")
+        if not os.access(path, os.R_OK):
+            raise InputError(f"cannot read {path}", "Add the agent's user to the file's group.")
+        return str(path)
+    return "standard input"
+
+
+def _broker(broker: Broker) -> str:
+    try:
+        socket.create_connection((broker.host, broker.address.port), TIMEOUT_S).close()
+    except OSError as error:
+        fault = f"no answer from the broker at {broker.address}: {error.strerror or error}"
+        raise InputError(fault, "Start it, or correct host and port.") from None
+    return f"{broker.topic} at {broker.address}"

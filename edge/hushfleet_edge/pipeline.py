@@ -1,0 +1,147 @@
+"""The main thread's work: source -> timeline -> local answers and requests, and the recorder."""
+
+import functools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hushfleet.data.options import DEFAULTS
+from hushfleet.release import Release
+from hushfleet_edge import pace
+from hushfleet_edge.inference import DeviceStage
+from hushfleet_edge.orders import Orders
+from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.recorder import Recorder
+from hushfleet_edge.sealing import Sealer
+from hushfleet_edge.sensing import Answerer, LocalAnswer, Progress, Requests
+from hushfleet_edge.settings import Settings
+from hushfleet_edge.sources import PATIENCE_S, Origin, Selection, Source, files, live
+from hushfleet_edge.timeline import Timeline
+
+SUMMARY_S = 3600
+
+log = logging.getLogger(__name__)
+
+
+class Pipeline:
+    def __init__(
+        self,
+        settings: Settings,
+        orders: Orders,
+        outbox: Outbox,
+        sealer: Sealer,
+        emit: Callable[[list[LocalAnswer]], None],
+        *,
+        once: bool,
+    ) -> None:
+        assert settings.source
+        self._settings, self._read, self._orders = settings, settings.source.read, orders
+        self._outbox, self._sealer, self._emit = outbox, sealer, emit
+        self._saved = saved = outbox.load(Progress) or Progress()
+        self._counts, self._inference_s = Counter(saved.counts), saved.inference_s
+        self._timeline = Timeline(self._counts, settings.source.gap)
+        self._recorder = Recorder(settings.record) if settings.record else None
+        self._source = _source(settings, orders.bundle.credentials.name, saved, self._counts, once)
+        self._answerer: Answerer | None = None
+        self._requests: Requests | None = None
+        self._summary_due = time.monotonic() + SUMMARY_S
+        if self._recorder:
+            self._source.select(self._selection(None))
+
+    @property
+    def ended(self) -> bool:
+        """Whether the source has ended, and all of it is queued."""
+        return self._source.ended and not (self._requests and self._requests.waiting)
+
+    def fits(self, release: Release) -> None:
+        self._source.check(self._selection(release))
+
+    def use(self, release: Release, stage: DeviceStage) -> None:
+        """What the last release has answered is queued under that release."""
+        if self._requests and self._answerer:
+            self._requests.flush()
+            self._inference_s += self._answerer.seconds
+        self._source.select(self._selection(release))
+        delay, before = self._settings.uplink.max_delay, self._answerer or self._saved.windows
+        self._answerer = Answerer(release, stage, self._emit, self._counts, before)
+        self._requests = Requests(release, self._outbox, self._sealer, delay, self._completed)
+        if self._settings.source and not self._settings.source.files:
+            log.info("%s", pace.cost(release, delay))
+
+    def step(self) -> None:
+        """Take what the source has, or wait a moment for it."""
+        if self._source.ended or not (self._answerer or self._recorder):
+            time.sleep(PATIENCE_S / 5)
+        elif piece := self._source.read():
+            for run in self._timeline.runs(piece):
+                if self._answerer and self._requests:
+                    self._requests.add(self._answerer.answer(run))
+                if self._recorder:
+                    self._recorder.add(run)
+        now = time.monotonic()
+        if self._requests and self._orders.may_seal:
+            self._requests.queue_due(now)
+        elif self._requests:
+            self._requests.shed()
+        if self._recorder:
+            self._recorder.write_due(now)
+        if self._source.ended:
+            self.flush()
+        if self.ended or now >= self._summary_due:
+            self._summary_due = now + SUMMARY_S
+            log.info("%s%s", "the source has ended: " * self.ended, summary(self._counts))
+
+    def flush(self) -> None:
+        if self._requests and self._orders.may_seal:
+            self._requests.flush()
+        if self._recorder:
+            self._recorder.flush()
+
+    def _selection(self, release: Release | None) -> Selection:
+        record, trained = self._settings.record, release.recipe.data.read if release else DEFAULTS
+        channels, options = release.recipe.data.channels if release else (), self._read or trained
+        options = replace(options, missing=tuple({*options.missing, *trained.missing}))
+        channels = tuple(dict.fromkeys(channels + (record.channels if record else ())))
+        return Selection(channels, options, record.label if record else None)
+
+    def _completed(self, progress: Progress) -> Progress:
+        assert self._answerer
+        seconds = self._inference_s + self._answerer.seconds
+        return replace(progress, counts=dict(self._counts), inference_s=seconds)
+
+
+def summary(counts: dict[str, int]) -> str:
+    found = (f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+    return ", ".join(found) or "no rows"
+
+
+def _source(
+    settings: Settings, device: str, saved: Progress, counts: Counter[str], once: bool
+) -> Source:
+    source = settings.source
+    assert source
+    if source.files:
+        return files.Replay(recordings(source.files), saved.cursors)
+    if source.follow:
+        return files.Follow(source.follow, saved.cursors, counts, once=once)
+    receive: Callable[[live.Inlet], None] = live.from_stdin
+    origin = Origin("stdin")
+    if source.serial:
+        origin = Origin(str(source.serial.port), punctual=True)
+        receive = functools.partial(live.from_serial, source.serial)
+    elif source.mqtt:
+        from hushfleet_edge import mqtt
+
+        origin = Origin(source.mqtt.topic, punctual=True)
+        receive = mqtt.Subscriber(source.mqtt, device)
+    return live.held(live.Live(origin, receive, counts), source.hold)
+
+
+def recordings(sources: tuple[Path, ...]) -> list[Path]:
+    from hushfleet.data.recordings import find_recordings  # with Polars, which only replays need
+
+    return list(dict.fromkeys(path for source in sources for path in find_recordings(source)))

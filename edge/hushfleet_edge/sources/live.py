@@ -1,0 +1,176 @@
+"""Sensors that do not wait: a pipe, a serial port or a broker. A thread takes their bytes."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from hushfleet.data.stream import Rows
+from hushfleet.errors import InputError
+from hushfleet_edge.health import warn
+from hushfleet_edge.settings import Serial
+from hushfleet_edge.sources import PATIENCE_S, Origin, Piece, Selection, Source, now_us
+from hushfleet_edge.sources.feed import Feed
+
+BUFFER_BYTES = 8 * 2**20
+_OVERHEAD_BYTES = 200  # of a chunk in memory
+_CHUNK_BYTES = 2**16
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    data: bytes
+    arrived: int
+    after: Literal["", "loss", "end"] = ""
+
+
+class Inlet:
+    """A bounded buffer between the thread that receives and the one that answers."""
+
+    def __init__(self) -> None:
+        self._chunks = queue.SimpleQueue[Chunk]()
+        self._put = self._taken = 0  # bytes; each has one writer
+        self._lost = False
+
+    @property
+    def full(self) -> bool:
+        return self._put - self._taken > BUFFER_BYTES
+
+    def put(self, data: bytes) -> None:
+        """Take whole lines, or lose them if there is no room."""
+        if self.full:
+            return self.lose()
+        self._put += len(data) + _OVERHEAD_BYTES
+        self._chunks.put(Chunk(data, now_us(), "loss" if self._lost else ""))
+        self._lost = False
+        return None
+
+    def lose(self) -> None:
+        self._lost = True
+
+    def end(self) -> None:
+        self._chunks.put(Chunk(b"", now_us(), "end"))
+
+    def get(self, timeout: float) -> Chunk | None:
+        with contextlib.suppress(queue.Empty):
+            chunk = self._chunks.get(timeout=timeout)
+            self._taken += len(chunk.data) + _OVERHEAD_BYTES
+            return chunk
+        return None
+
+
+class Live:
+    def __init__(
+        self, origin: Origin, receive: Callable[[Inlet], None], counts: Counter[str]
+    ) -> None:
+        self._origin, self._counts, self._inlet = origin, counts, Inlet()
+        self._receiver = threading.Thread(target=receive, args=[self._inlet], daemon=True)
+        self._receiver.start()
+        self._feed: Feed | None = None
+        self.ended = False
+
+    def check(self, selection: Selection) -> None:
+        if self._feed:
+            self._feed.check(selection)
+
+    def select(self, selection: Selection) -> None:
+        self._selection = selection
+        if self._feed:
+            self._feed.select(selection)
+
+    def read(self, timeout: float = PATIENCE_S) -> Piece | None:
+        if not (chunk := self._inlet.get(timeout)):
+            return None
+        feed = self._feed = self._feed or Feed(self._origin, self._selection, self._counts)
+        if chunk.after == "loss" and feed.found:
+            self._counts["interruptions"] += 1
+            feed.resume(feed.row + 1)  # a number is left out, so that no window spans the loss
+        self.ended = chunk.after == "end"
+        try:
+            return (
+                feed.finish(chunk.arrived) if self.ended else feed.take(chunk.data, chunk.arrived)
+            )
+        except InputError as error:
+            fault = InputError(f"cannot read {self._origin.name}: {error.fault}", error.hint)
+        if not self._origin.punctual:
+            raise fault
+        warn(fault)  # it may be noise from a sensor that is starting
+        self._feed = None
+        return None
+
+
+class Held:
+    """The sensor's latest row, on the device's own beat.
+
+    A sensor that speaks only when its reading changes would otherwise show that to the cloud, in
+    the count of its windows.
+    """
+
+    def __init__(self, live: Live, period_s: float) -> None:
+        self._live, self._period, self._origin = live, period_s, Origin("held")
+        self._row, self._due = 0, 0.0
+        self.check = live.check
+        self.ended = False
+
+    def select(self, selection: Selection) -> None:
+        self._live.select(selection)
+        before = dict(zip(self._channels, self._latest, strict=True)) if self._due else {}
+        self._channels: tuple[str, ...] = selection.channels
+        self._latest: list[float] = [before.get(name, np.nan) for name in selection.channels]
+        self._label: str | None = None
+        self._due = self._due or time.monotonic() + self._period
+
+    def read(self) -> Piece | None:
+        if piece := self._live.read(min(max(self._due - time.monotonic(), 0), PATIENCE_S)):
+            for row in piece.rows.values:  # a message may bring only the values that changed
+                self._latest = np.where(np.isnan(row), self._latest, row).tolist()
+            self._label = piece.rows.labels[-1] if piece.rows.labels else None
+        self.ended = self._live.ended
+        if (count := int((time.monotonic() - self._due) // self._period) + 1) <= 0:
+            return None
+        self._row, self._due = self._row + count, self._due + count * self._period
+        rows = Rows(np.tile(self._latest, (count, 1)), None, [self._label] * count)
+        return Piece(self._origin, self._row - count, self._channels, rows, now_us())
+
+
+def held(live: Live, period_s: float | None) -> Source:
+    return Held(live, period_s) if period_s else live
+
+
+def from_stdin(inlet: Inlet) -> None:
+    """A pipe can wait, so nothing is lost."""
+    with contextlib.suppress(OSError):
+        while data := os.read(0, _CHUNK_BYTES):
+            while inlet.full:
+                time.sleep(0.01)
+            inlet.put(data)
+    inlet.end()
+
+
+def from_serial(settings: Serial, inlet: Inlet) -> None:
+    import serial
+
+    while True:
+        try:
+            with serial.Serial(str(settings.port), settings.baud, timeout=0.05) as port:
+                # A sensor that is already talking is in the middle of a line.
+                torn, rest, port.timeout = port.read(1) not in (b"", b"\n", b"\r"), b"", None
+                while True:
+                    data = (rest + port.read(port.in_waiting or 1)).replace(b"\r", b"\n")
+                    lines, ended, rest = data.rpartition(b"\n")
+                    rest = rest[:_CHUNK_BYTES]
+                    if ended:
+                        inlet.put((lines + ended).partition(b"\n")[2] if torn else lines + ended)
+                        torn = False
+        except (OSError, ValueError) as error:
+            hint = "Check the cable, and that the agent's user is in the group dialout."
+            warn(InputError(f"cannot read {settings.port}: {error}", hint))
+            inlet.lose()
+            time.sleep(1)

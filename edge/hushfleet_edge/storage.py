@@ -1,0 +1,170 @@
+"""Keeping bytes on an SD card that may fill up, be damaged, or lose power in any write."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import shutil
+import struct
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from hushfleet import files
+from hushfleet.errors import InputError
+from hushfleet_edge.health import warn
+
+MEMORY_BYTES = 16 * 2**20  # that a shelf may hold while the disk refuses them
+_FRAME = struct.Struct("<4sII")  # the format, the length, a CRC-32
+_FORMAT = b"hfs1"
+_BLOCK = 4096
+_ROOM = 64 * 2**10
+
+log = logging.getLogger(__name__)
+
+
+def claim(folder: Path) -> IO[str]:
+    """Hold a state folder while the result is open. Two agents would number records alike."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise InputError(f"another agent is using {folder}", "Stop it first.") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder}: {error.strerror}") from None
+    return lock
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+@dataclass(frozen=True)
+class Twin:
+    """One value in two files, overwritten in place, one after the other.
+
+    One of them is whole at every moment. Their room is reserved, so a full disk does not stop a
+    write, as it would stop one to a new file.
+    """
+
+    path: Path
+
+    @property
+    def copies(self) -> tuple[Path, Path]:
+        return self.path, self.path.with_suffix(".copy")
+
+    @property
+    def lost(self) -> bool:
+        """Whether it was written once, and neither copy is whole."""
+        return any(path.exists() for path in self.copies) and not self.read()
+
+    def read(self) -> bytes | None:
+        return _read(self.copies[0]) or _read(self.copies[1])
+
+    def write(self, data: bytes) -> None:
+        framed = _framed(data)
+        # The copy that `read` would use goes last.
+        for path in self.copies[:: -1 if _read(self.path) else 1]:
+            try:
+                if not path.exists():  # whole from the start, so that an empty one means damage
+                    files.write(path, framed + bytes(_ROOM))
+                    continue
+                with path.open("r+b") as file:
+                    if os.fstat(file.fileno()).st_size < len(framed):
+                        os.posix_fallocate(file.fileno(), 0, len(framed) + _ROOM)
+                    file.write(framed)
+                    file.flush()
+                    os.fdatasync(file.fileno())
+            except OSError as error:
+                raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+    def mend(self) -> None:
+        """Make the copies agree again."""
+        first, second = map(_read, self.copies)
+        if first != second:
+            log.info("restoring the second copy of %s", self.path)
+            try:
+                self.write(first or second or b"")
+            except InputError as error:
+                warn(error)
+
+
+class Shelf:
+    """Numbered values, each written once to a file of its own, or held in memory if it cannot be.
+
+    Damage to a file costs one value.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._memory = folder, dict[int, bytes]()
+        self.sizes = dict[int, int]()  # by number, oldest first
+        self.total = 0
+
+    def listed(self) -> list[int]:
+        return sorted(int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdigit())
+
+    def open(self) -> None:
+        """Take stock, and clear away writes that were cut short."""
+        for scratch in self._folder.glob("tmp*"):
+            shutil.rmtree(scratch, ignore_errors=True)
+        self.sizes = {n: on_disk(self._path(n).stat().st_size) for n in self.listed()}
+        self.total = sum(self.sizes.values())
+
+    def put(self, number: int, data: bytes) -> None:
+        try:
+            files.write(self._path(number), _framed(data), replace=True)
+        except InputError as error:
+            self._memory[number] = data
+            hint = (
+                "Free some space. Until then new records wait in memory, and a restart loses them."
+            )
+            warn(InputError(f"cannot write in {self._folder}:{error.fault.split(':')[-1]}", hint))
+        size = on_disk(len(data) + _FRAME.size)
+        self.total += size - self.sizes.get(number, 0)
+        self.sizes[number] = size
+
+    def get(self, number: int) -> bytes | None:
+        """None if it is damaged or gone."""
+        return self._memory.get(number) or _read(self._path(number))
+
+    def remove(self, number: int) -> None:
+        self.total -= self.sizes.pop(number, 0)
+        if not self._memory.pop(number, None):
+            with contextlib.suppress(OSError):
+                self._path(number).unlink()
+
+    def trim(self, limit: float) -> int:
+        """Remove the oldest values until the rest fit, but never the newest. Return how many."""
+        before = len(self.sizes)
+        while len(self._memory) > 1 and sum(map(len, self._memory.values())) > MEMORY_BYTES:
+            self.remove(next(iter(self._memory)))
+        while len(self.sizes) > 1 and self.total > limit:
+            self.remove(next(iter(self.sizes)))
+        return before - len(self.sizes)
+
+    def settle(self) -> None:
+        """Move what memory holds to the disk, as far as it has room again."""
+        with contextlib.suppress(InputError):
+            for number, data in list(self._memory.items()):
+                files.write(self._path(number), _framed(data), replace=True)
+                del self._memory[number]
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number:012}"
+
+
+def _framed(data: bytes) -> bytes:
+    return _FRAME.pack(_FORMAT, len(data), zlib.crc32(data)) + data
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            form, length, check = _FRAME.unpack(file.read(_FRAME.size))
+            data = file.read(min(length, os.fstat(file.fileno()).st_size))
+    except (OSError, struct.error):
+        return None
+    return data if (form, length, check) == (_FORMAT, len(data), zlib.crc32(data)) else None

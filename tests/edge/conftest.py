@@ -1,0 +1,182 @@
+"""One cloud and one release for all these tests, and agents that start in milliseconds."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import tomli_w
+from msgspec.structs import replace
+
+from hushfleet.access.bundles import Address, DeviceBundle
+from hushfleet_cli.demo import machines
+from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.sensing import Progress
+from support import SCHEMA, Fleet, json_lines
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["hushfleet_edge.agent", "hushfleet_cli.main", machines.__name__])
+NUMBERS = itertools.count()
+
+
+class Pi:
+    """An enrolled device, whose agent runs as `hushfleet edge run` in a process of its own."""
+
+    def __init__(self, fleet, **settings):
+        self.fleet, self.name, self.process = fleet, f"pi{next(NUMBERS)}", None
+        self.stem = fleet.folder / self.name
+        self.toml, self.state = self.path(".toml"), self.path(".state")
+        self.data = self.path(".csv")
+        fleet.enroll(self.name)
+        self.configure(**settings)
+
+    def path(self, suffix):
+        return self.stem.with_suffix(suffix)
+
+    def configure(self, **settings):
+        defaults = {"bundle": f"{self.name}.bundle", "source": {"follow": self.data.name}}
+        self.toml.write_text(tomli_w.dumps(defaults | settings))
+
+    def connect_through(self, address):
+        bundle = DeviceBundle.load(self.path(".bundle"))
+        moved = replace(bundle, credentials=replace(bundle.credentials, cloud=address))
+        self.path(".bundle").write_bytes(moved.to_bytes())
+
+    @staticmethod
+    def lines(count, seed=0):
+        rows = np.random.default_rng(seed).normal(size=(count, 3))
+        return "".join(f"{x:.3f},{y:.3f},{z:.3f}\n" for x, y, z in rows)
+
+    def grow(self, windows):
+        """Add the rows of this many more windows to the followed file."""
+        new = not self.data.exists()
+        with self.data.open("a") as file:
+            rows = SCHEMA.hop * (windows + new)
+            file.write("x,y,z\n" * new + self.lines(rows, seed=file.tell()))
+
+    def start(self, *options):
+        arguments = self.stem, ["edge", "run", str(self.toml), *options]
+        self.process = FORKS.Process(target=machines._command, args=arguments)
+        self.process.start()
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process and self.process.is_alive():
+            os.kill(self.process.pid, how)
+            self.process.join(60)
+
+    def run_once(self, code=0):
+        self.start("--once")
+        self.process.join(120)
+        assert self.process.exitcode == code, self.log
+
+    def until(self, done, timeout_s=30):
+        deadline = time.monotonic() + timeout_s
+        while not done():
+            assert time.monotonic() < deadline, self.log
+            assert not self.process or self.process.is_alive() or done(), self.log
+            time.sleep(0.02)
+
+    @property
+    def log(self):
+        text = self.fleet.log(self.name)
+        assert "Traceback" not in text, text
+        return text
+
+    @property
+    def answers(self):
+        text = self.path(".out").read_text() if self.path(".out").exists() else ""
+        return json_lines(text[: text.rfind("\n") + 1])
+
+    @property
+    def progress(self):
+        return Outbox(self.state).load(Progress) or Progress()
+
+    @property
+    def queue(self):
+        return sorted(self.state.glob("queue/[0-9]*"))
+
+    @property
+    def status(self):
+        return next(device for device in self.fleet.devices() if device.device == self.name)
+
+    def read(self):
+        self.fleet.settle()
+        return self.fleet.physio.answers([self.name])
+
+
+class Cable:
+    """A link to the test's cloud that can be cut, or stalled after so many more bytes."""
+
+    def __init__(self, cloud):
+        self._cloud, self._ends = cloud, []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = Address(*self._listener.getsockname())
+        self.plugged, self.stall_after, self.sent = True, float("inf"), 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self.plugged, ends, self._ends = False, self._ends, []
+        for end in ends:
+            with suppress(OSError), end:
+                end.shutdown(socket.SHUT_RDWR)
+        self.stall_after = float("inf")
+
+    def close(self):
+        self._ends.append(self._listener)
+        self.cut()
+
+    def _accept(self):
+        with suppress(OSError):
+            while near := self._listener.accept()[0]:
+                if not self.plugged:
+                    near.close()
+                    continue
+                far = socket.create_connection((self._cloud.host, self._cloud.port))
+                self._ends += [near, far]
+                for ends in ((near, far, True), (far, near, False)):
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, sink, outgoing):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                self.sent += len(data) * outgoing
+                while self.sent > self.stall_after:
+                    time.sleep(0.01)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+
+@pytest.fixture(scope="package")
+def released(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.release = fleet.release_untrained()
+        fleet.physio = fleet.grant("physio", "role:physio", "site:test")
+        yield fleet
+
+
+@pytest.fixture
+def pi(released):
+    device = Pi(released)
+    yield device
+    device.stop(signal.SIGKILL)
+    assert "Traceback" not in device.log
+
+
+@pytest.fixture
+def cable(released, pi):
+    link = Cable(released.owner.admin.cloud)
+    pi.connect_through(link.address)
+    yield link
+    link.close()
+
+
+@pytest.fixture
+def full(released):
+    """The windows in a full request."""
+    return released.release.windows_per_request

@@ -1,0 +1,240 @@
+"""The agent's rules, one at a time and without a cloud."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from hushfleet import files, records
+from hushfleet.access.bundles import DeviceBundle
+from hushfleet.data.clock import NO_TIME
+from hushfleet.data.stream import Rows
+from hushfleet.data.tables import read_table
+from hushfleet.errors import InputError
+from hushfleet_edge import checks, pace, storage
+from hushfleet_edge.inference import DeviceStage
+from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.recorder import Recorder
+from hushfleet_edge.sealing import Sealer
+from hushfleet_edge.sensing import Answerer, Requests
+from hushfleet_edge.settings import Broker, Record, Settings
+from hushfleet_edge.sources import Origin, Piece
+from hushfleet_edge.timeline import Timeline
+from hushfleet_edge.uplink import MONTH_S, Allowance
+from support import SCHEMA
+
+T0 = 1_700_000_000
+
+
+def runs(values, seconds=None, cuts=(), counts=None, labels=None):
+    timeline, origin = Timeline(Counter() if counts is None else counts), Origin("sensor")
+    seconds = np.arange(len(values)) if seconds is None else np.asarray(seconds, float)
+    times = np.where(np.isnan(seconds), NO_TIME, (T0 + np.nan_to_num(seconds)) * 1e6).astype(int)
+    edges = sorted({0, *cuts, len(values)})
+    for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        rows = Rows(values[start:end], times[start:end], labels and labels[start:end])
+        yield from timeline.runs(Piece(origin, start, SCHEMA.channels, rows, 0))
+
+
+def noise(rows):
+    return np.random.default_rng(0).normal(size=(rows, 3))
+
+
+@pytest.fixture(scope="module")
+def answered(released):
+    stage = DeviceStage(released.release)
+
+    def answer(some_runs, counts=None, release=released.release):
+        answers, counts = [], Counter() if counts is None else counts
+        answerer = Answerer(release, stage, answers.extend, counts)
+        return answers, [batch for run in some_runs for batch in answerer.answer(run)]
+
+    return answer
+
+
+@pytest.fixture
+def queued(released, pi):
+    """Queue batches on a device whose clock says 1970. Return its outbox, and their headers."""
+    bundle = DeviceBundle.load(pi.path(".bundle"))
+
+    def queue(batches, folder):
+        (outbox := Outbox(folder)).open()
+        sealer = Sealer(bundle, None, outbox.add_key, clock=lambda: 60)
+        requests = Requests(released.release, outbox, sealer, 300)
+        requests.add(batches)
+        requests.flush()
+        taken = []
+        while record := outbox.take():
+            outbox.remove(record)
+            taken.append(record)
+        signer = bundle.credentials.identity
+        return taken, [records.checked_header(record.header, signer) for record in taken]
+
+    return queue
+
+
+@settings(max_examples=25)
+@given(st.sets(st.integers(1, 99)))
+def test_answers_and_counts_do_not_depend_on_how_rows_arrive(answered, cuts):
+    values, counts = noise(100), Counter()
+    values[[3, 40], 0], values[50] = np.nan, 99
+    whole, cut = answered(runs(values))[0], answered(runs(values, cuts=cuts), counts)[0]
+    assert [(a.window, a.row, a.time) for a in cut] == [(a.window, a.row, a.time) for a in whole]
+    np.testing.assert_allclose([a.anomaly for a in cut], [a.anomaly for a in whole], atol=1e-4)
+    assert +counts == {"missing_values": 2, "out_of_range_values": 3}
+
+
+@pytest.mark.parametrize("cuts", [(), range(100)])
+def test_no_window_spans_a_gap_or_a_step_back_and_each_oddity_is_counted(answered, cuts):
+    seconds, counts = np.r_[0:30, 100:130, 50:90].astype(float), Counter()
+    seconds[5], seconds[10] = seconds[4], np.nan
+    answers, _ = answered(runs(noise(100), seconds, cuts, counts))
+    assert [answer.row - 1 for answer in answers] == [0, 8, 30, 38, 60, 68, 76, 84]
+    assert [answer.time - T0 for answer in answers[:3]] == [15, 23, 115]
+    oddities = "gaps", "backward_times", "repeated_times", "rows_without_time"
+    assert counts == {"rows": 100} | dict.fromkeys(oddities, 1)
+
+
+def test_an_alert_is_a_score_above_the_releases_threshold(released, answered):
+    values = noise(200)
+    values[100:108] = 7
+    answers, _ = answered(runs(values), release=replace(released.release, anomaly_threshold=4))
+    assert [answer.row for answer in answers if answer.alert] == [89, 97, 105]
+
+
+def test_the_cloud_sees_the_same_whatever_the_readings(answered, queued, full, tmp_path):
+    rows, seen = SCHEMA.hop * (full + 20), []
+    wild = np.random.default_rng(1).choice([np.nan, 1e308, -1e308, 0], (rows, 3))
+    for number, values in enumerate([noise(rows), wild]):
+        taken, headers = queued(answered(runs(values))[1], tmp_path / str(number))
+        labels = [replace(header.label, key_id=b"", stream=b"") for header in headers]
+        seen.append((labels, [len(r.body) for r in taken], [len(h.sidecar) for h in headers]))
+    assert seen[0] == seen[1]
+    assert [label.windows for label in seen[0][0]] == [19, full]
+    assert len(set(seen[0][1])) == len(set(seen[0][2])) == 1
+
+
+def test_fresh_and_old_records_take_turns_and_cost_what_is_said(
+    released, answered, queued, full, tmp_path
+):
+    taken, _ = queued(answered(runs(noise(SCHEMA.hop * 5 * full)))[1], tmp_path)
+    assert [record.number for record in taken] == [4, 0, 3, 1, 2]
+    size = len(taken[0].header) + len(taken[0].body)
+    assert pace.request_bytes(released.release) == pytest.approx(size, abs=200)
+
+
+def test_a_clock_that_says_1970_is_named(pi):
+    credentials = DeviceBundle.load(pi.path(".bundle")).credentials
+    fault = checks.time_fault(credentials, datetime.fromtimestamp(60, UTC))
+    assert "the clock says 1970-01-01" in fault.fault
+    assert checks.time_fault(credentials) is None
+
+
+def paced(arrivals):
+    """The count of each request, and the longest that a window waited."""
+    chosen, waiting, counts, longest = pace.Pace(241, 300), [], [], 0
+    arrivals = list(arrivals)[::-1]
+    for now in np.arange(0, arrivals[0], 0.5):
+        while arrivals[-1] <= now:
+            waiting.append(arrivals.pop())
+        while waiting and (count := chosen.due(len(waiting), now - waiting[0])):
+            counts, longest = [*counts, count], max(longest, now - waiting[0])
+            del waiting[:count]
+    return counts, longest
+
+
+@pytest.mark.parametrize("period", [0.3, 1.245, 1.28, 2, 7, 30, 150, 1000])
+def test_a_steady_sensor_with_jitter_gets_one_count_within_the_delay(period):
+    steps = np.arange(1, 9000 / period)
+    counts, longest = paced(steps * period + np.random.default_rng(0).uniform(0, 0.25, len(steps)))
+    assert len(set(counts[3:])) == 1
+    assert counts[-1] >= min(241, 0.9 * 300 // period)
+    assert longest <= 300.5
+
+
+def test_the_count_outlasts_a_pause_and_follows_a_new_rate():
+    counts, _ = paced(np.r_[0:1000:2, 2000:4000:2, 4000:7000:5])
+    assert counts[1] == counts[4] == counts[7] > 140
+    assert counts[-1] == counts[-3] in range(55, 62)
+
+
+def test_a_months_bytes_are_spread_over_the_month(tmp_path):
+    now, sent = 0, Counter()
+    outbox = Outbox(tmp_path)
+    outbox.save = lambda *_: None
+    allowance = Allowance(300e6, outbox, lambda: now)
+    for now in range(0, MONTH_S, 300):
+        if allowance.open():
+            allowance.spend(176_000)
+            sent[now // 86_400] += 176_000
+    assert all(sent[day] == pytest.approx(10e6, rel=0.02) for day in range(1, 30))
+
+
+def test_a_twin_has_its_value_whichever_write_is_torn(tmp_path, monkeypatch):
+    twin = storage.Twin(tmp_path / "value")
+    twin.write(b"old")
+
+    def torn(descriptor):
+        storage.os.ftruncate(descriptor, 13)
+        raise OSError(5, "power cut")
+
+    twin.path.write_bytes(b"damaged")
+    with monkeypatch.context() as patch:
+        patch.setattr(storage.os, "fdatasync", torn)
+        with pytest.raises(InputError):
+            twin.write(b"new")
+    assert twin.read() == b"old"
+
+
+def test_the_recorder_is_bounded_mends_a_torn_line_and_spares_labelled_files(tmp_path):
+    chosen = Record(tmp_path, ("x", "z"), "activity", max_mb=1)
+    recorder, values = Recorder(chosen), noise(40_000)
+    (tmp_path / "signal-000000002.labels.csv").touch()
+    for run in runs(values, cuts=range(0, 40_000, 100), labels=["=1+1"] * 40_000):
+        recorder.add(run)
+        recorder.write_due(0)
+    recorder.flush()
+    spared, *kept = sorted(tmp_path.glob("signal-?????????.csv"))
+    assert spared.name == "signal-000000002.csv"
+    assert 0.8e6 < sum(path.stat().st_size for path in kept) <= 1e6
+    assert ",=1" not in kept[-1].read_text()
+
+    with kept[-1].open("a") as file:
+        file.write("2023-11-15T00:00:00Z,1.")
+    Recorder(chosen)
+    table = read_table(kept[-1])
+    assert table.numbers(["x", "z"])[-1].tolist() == values[-1, ::2].tolist()
+    assert (table.times()[-1], table.labels("activity")[-1]) == ((T0 + 39_999) * 10**6, "=1+1")
+
+
+def test_a_broker_on_another_machine_gets_tls_unless_told_otherwise():
+    assert not Broker("t").secure
+    assert Broker("t", "broker.example").address.port == 8883
+    assert not Broker("t", "broker.example", tls=False).secure
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[source]", "exactly one of"),
+        ("[source]\nstdin = true\nfollow = 'a'", "exactly one of"),
+        ("[source]\nfollow = 'a'\nhold = 1", "hold is for"),
+        ("[record]\nfolder = 'a'\nchannels = ['x']", r"\[record\] is for"),
+        ("[uplink]\nmax_delay = 0", "max_delay"),
+        ("[uplink]\nmax_dely = 5", "unknown field"),
+        ("[answers.mqtt]\ntopic = 'a/#'", "one topic"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, text, message):
+    (tmp_path / "pi.toml").write_text(f"bundle = 'b'\n{text}")
+    with pytest.raises(InputError, match=message):
+        files.read_settings(tmp_path / "pi.toml", Settings)
+
+
+def test_two_agents_cannot_share_a_state_folder(tmp_path):
+    with storage.claim(tmp_path), pytest.raises(InputError, match="another agent"):
+        storage.claim(tmp_path)

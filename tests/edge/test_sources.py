@@ -1,0 +1,236 @@
+"""Each way in and out, through the real command."""
+
+import json
+import os
+import queue
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import tty
+
+import numpy as np
+import pytest
+
+from hushfleet.data.recordings import read_recordings
+from hushfleet_cli.demo.machines import free_address
+from hushfleet_optim.profile import Profile
+from support import SCHEMA, Fleet, hushfleet, json_lines
+
+MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+def piped(pi, text, *, code=0, command=("-m", "hushfleet_cli"), **options):
+    arguments = [sys.executable, *command, "edge", "run", pi.toml, "--once"]
+    done = subprocess.run(
+        arguments, input=text, text=True, capture_output=True, timeout=120, **options
+    )
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def verdicts(answers):
+    return [(answer["label"], round(answer["anomaly"], 3)) for answer in answers]
+
+
+def test_a_pipe_gives_what_a_file_does_with_its_own_times_and_feeds_the_watchdog(pi, tmp_path):
+    lines = [f"{1_700_000_000 + n},{line}" for n, line in enumerate(pi.lines(80).splitlines())]
+    pi.data.write_text("\n".join(["timestamp,x,y,z", *lines]))
+    pi.configure(source={"files": [pi.data.name]})
+    pi.run_once()
+
+    pi.configure(source={"stdin": True})
+    saved = "Export\n\ufeffTimestamp;X;Y;Z\r\n" + "\r\n".join(lines).replace(",", ";")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(tmp_path / "notify"))
+        environment = os.environ | {"NOTIFY_SOCKET": str(tmp_path / "notify")}
+        done = piped(pi, saved.replace(".", ","), env=environment)
+        assert systemd.recv(100, socket.MSG_DONTWAIT) == b"READY=1\nWATCHDOG=1"
+    answers = json_lines(done.stdout)
+    assert verdicts(answers) == verdicts(pi.answers)
+    assert [answer["time"] for answer in answers] == [1_700_000_015 + 8 * n for n in range(9)]
+    assert "MB a month" in done.stderr
+
+    frame = pi.read().sort("window")
+    assert frame["time"].dt.epoch("s").to_list() == [answer["time"] for answer in answers] * 2
+    np.testing.assert_allclose(frame["anomaly"][9:], [a["anomaly"] for a in answers], atol=1e-5)
+
+
+def test_sensing_a_pipe_loads_no_heavy_library_and_a_wrong_column_is_named(pi):
+    pi.configure(source={"stdin": True})
+    blocked = "sys.modules.update(dict.fromkeys(['torch', 'flwr', 'polars', 'numba', 'scipy']))"
+    command = "-c", f"import sys; {blocked}; from hushfleet_cli.main import main; main()"
+    assert len(piped(pi, "x,y,z\n" + pi.lines(24), command=command).stdout.splitlines()) == 2
+    assert "'z'" in piped(pi, "x,y,w\n" + pi.lines(50), code=1).stderr
+
+
+def test_a_followed_file_may_be_late_torn_rotated_and_emptied(pi):
+    pi.configure(source={"follow": pi.data.name}, uplink={"max_delay": 0.3})
+    pi.start()
+    pi.until(lambda: "No such file" in pi.log)
+    text = "x,y,z\n" + pi.lines(24)
+    pi.data.write_text(text[:-3])
+    pi.until(lambda: pi.progress.windows == 1)  # at the deadline, with no more rows to prompt it
+    with pi.data.open("a") as file:
+        file.write(text[-3:])
+    pi.until(lambda: len(pi.answers) == 2)
+    pi.data.rename(pi.path(".old"))
+    pi.data.write_text(text)
+    pi.until(lambda: len(pi.answers) == 4)
+    pi.data.write_text("z,y,x\n" + pi.lines(16))
+    pi.until(lambda: pi.status.records and pi.progress.windows == 5 and not pi.queue)
+    assert verdicts(pi.answers[:2]) == verdicts(pi.answers[2:4])
+    assert [answer["row"] for answer in pi.answers] == [1, 9, 1, 9, 1]
+    assert pi.read()["window"].to_list() == list(range(5))
+
+
+class Port:
+    """A pseudo-terminal behind a link, as udev makes for a USB adapter."""
+
+    def __init__(self, link):
+        self.link = link
+        self.sensor, self._agent = os.openpty()
+        tty.setraw(self._agent)
+        link.unlink(missing_ok=True)
+        link.symlink_to(os.ttyname(self._agent))
+
+    def wait_for(self, pi):
+        def is_open():
+            names = [f"/proc/{pi.process.pid}/fd/{n}" for n in range(64)]
+            return os.ttyname(self._agent) in map(os.path.realpath, names)
+
+        pi.until(is_open)
+        time.sleep(0.5)
+
+    def send(self, text):
+        os.write(self.sensor, text.replace("\n", "\r\n").encode())
+
+    def unplug(self):
+        self.link.unlink()
+        os.close(self.sensor)
+        os.close(self._agent)
+
+
+def test_a_serial_port_may_be_unplugged_and_no_window_spans_that(pi):
+    port = Port(pi.path(".tty"))
+    pi.configure(source={"serial": {"port": port.link.name, "baud": 9600}})
+    pi.start()
+    port.wait_for(pi)
+    port.send("x,y,z\n" + pi.lines(20) + "1.5,2")
+    pi.until(lambda: pi.answers)
+    port.unplug()
+    pi.until(lambda: "Check the cable" in pi.log)
+    port = Port(port.link)
+    port.wait_for(pi)
+    port.send("x,y,z\n" + pi.lines(20))
+    pi.until(lambda: len(pi.answers) == 2)
+    assert verdicts(pi.answers[:1]) == verdicts(pi.answers[1:])
+    port.unplug()
+
+
+def test_a_held_sensor_gives_rows_though_it_is_silent(pi):
+    port = Port(pi.path(".tty"))
+    pi.configure(source={"serial": {"port": port.link.name}, "hold": 0.005})
+    pi.start()
+    port.wait_for(pi)
+    pi.until(lambda: pi.answers)
+    port.send('{"x": 1, "y": 2, "z": 3}\n{"x": 4}\n')
+    pi.until(lambda: len({*verdicts(pi.answers[-5:])} - {*verdicts(pi.answers[:1])}) == 1)
+    pi.until(lambda: len({*verdicts(pi.answers[-5:])}) == 1)
+    assert pi.answers[-1]["anomaly"] > 5  # x, y and z are all held
+    port.unplug()
+
+
+def test_before_the_first_release_it_records_and_waits(pi, tmp_path):
+    with Fleet(tmp_path) as fleet:
+        young = type(pi)(fleet)
+        port = Port(young.path(".tty"))
+        record = {"folder": "kept", "channels": ["z", "y", "x"], "label": "activity"}
+        source = {"serial": {"port": port.link.name}}
+        young.configure(source=source, record=record, training={"data": "kept"})
+        young.start()
+        try:
+            port.wait_for(young)
+            port.send("x,y,z,activity\n" + pi.lines(40).replace("\n", ",walk\n"))
+            time.sleep(0.5)
+            assert "waiting for the first release" in young.log
+            fleet.release_untrained()
+            young.until(lambda: "using release" in young.log)
+            port.send(pi.lines(16).replace("\n", ",run\n"))
+            young.until(lambda: young.answers)
+        finally:
+            young.stop()
+            port.unplug()
+    [recording] = read_recordings(tmp_path / "kept", SCHEMA)
+    assert recording.labels.tolist() == [1] * 40 + [2] * 16
+    assert recording.rows[0].tolist() == json.loads(f"[{pi.lines(1)}]")
+
+
+@pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
+def test_mqtt_in_and_out_with_a_broker_that_starts_late_and_an_agent_that_restarts(pi, tmp_path):
+    from paho.mqtt import client as paho
+
+    port = free_address().port
+    broker = {"host": "127.0.0.1", "port": port}
+    pi.configure(
+        source={"mqtt": broker | {"topic": "sensor/#"}},
+        answers={"mqtt": broker | {"topic": "answers"}},
+    )
+    pi.start()
+    pi.until(lambda: "no answer from the broker" in pi.log)
+    (tmp_path / "conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\nlog_type all")
+    log = tmp_path / "log"
+    server = subprocess.Popen([MOSQUITTO, "-c", tmp_path / "conf"], stderr=log.open("w"))
+    client, heard = paho.Client(paho.CallbackAPIVersion.VERSION2), queue.SimpleQueue()
+
+    def send(count):
+        for line in pi.lines(count).splitlines():
+            reading = dict(zip("xyz", json.loads(f"[{line}]"), strict=True))
+            client.publish("sensor/wrist", json.dumps(reading, indent=1), qos=1)
+
+    try:
+        pi.until(lambda: "Sending SUBACK to hushfleet" in log.read_text())
+        client.on_message = lambda _, __, message: heard.put(json.loads(message.payload))
+        client.connect("127.0.0.1", port)
+        client.subscribe("answers", qos=1)
+        client.loop_start()
+        send(16)
+        first = heard.get(timeout=60)
+        pi.stop()
+        send(16)
+        pi.start()
+        second = heard.get(timeout=60)
+    finally:
+        client.disconnect()
+        server.terminate()
+        server.wait()
+    assert (first["window"], second["window"], pi.answers) == (0, 1, [])
+    assert verdicts([first]) == verdicts([second])
+
+
+def test_a_cloud_of_another_protocol_says_which_side_to_upgrade(pi):
+    older = "import hushfleet.link as l; l.PROTOCOL = 0; import hushfleet_cli.main as m; m.main()"
+    done = subprocess.run([sys.executable, "-c", older, "doctor", pi.toml], capture_output=True)
+    assert done.returncode == 1
+    assert b"Upgrade Hushfleet on the device" in done.stdout
+
+
+def test_the_doctor_passes_a_sound_device_and_times_it(pi):
+    pi.grow(1)
+    pi.configure(uplink={"queue_mb": 1})
+    done = hushfleet("doctor", pi.toml, "--json", "--profile", pi.path(".profile"))
+    checked = {finding["check"] for finding in json.loads(done.stdout) if finding["ok"]}
+    assert checked >= {"architecture", "clock", "disk", "bundle", "connection", "source"}
+    assert Profile.load(pi.path(".profile")).machine in done.stderr
+
+
+def test_the_doctor_gives_a_remedy_for_each_fault(pi, cable):
+    cable.cut()
+    pi.configure(uplink={"queue_mb": 1e6})
+    pi.path(".bundle").chmod(0o644)
+    findings = json.loads(hushfleet("doctor", pi.toml, "--json", check=False).stdout)
+    faults = {finding["check"] for finding in findings if not finding["ok"] and finding["remedy"]}
+    assert faults - {"disk"} == {"bundle", "connection", "source"}
+    assert ("disk" in faults) == (shutil.disk_usage(pi.toml).free < 1e12)

@@ -1,0 +1,252 @@
+"""What happens to a device in a year."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from datetime import timedelta
+from unittest import mock
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from hushfleet import files
+from hushfleet.data.recordings import Recording
+from hushfleet.link import Link
+from hushfleet.models import cloud_plan, export, training
+from hushfleet.owner import changes, releases
+from hushfleet_edge.orders import MAX_CRASHES, Trial
+from hushfleet_edge.outbox import Outbox, Queued
+from hushfleet_edge.settings import Settings
+from hushfleet_edge.storage import Shelf
+from hushfleet_protos.releases_pb2 import SignedRelease
+from support import RECIPE, SCHEMA
+
+
+def windows(frame):
+    return frame["window"].to_list()
+
+
+def publish(fleet, **fields):
+    """Publish a variant of the first release, without rolling it out."""
+    with Link(fleet.owner.admin) as cloud:
+        made = replace(fleet.release, version=fleet.owner.next_version(cloud, "release"), **fields)
+        cloud.releases.Publish(SignedRelease(release=fleet.owner.sign(made)))
+    return made.version
+
+
+@pytest.fixture
+def roll_out(released):
+    yield lambda version: releases.switch(released.owner, version)
+    releases.switch(released.owner, released.release.version)
+
+
+def test_fifty_kills_lose_nothing_and_store_nothing_twice(released, pi, full):
+    rng, total, began = random.Random(0), full + 5, time.monotonic()
+    pi.grow(total)
+    pi.start()
+    pi.until(lambda: pi.progress.records)
+    life = time.monotonic() - began  # from the start until a record is queued
+    pi.stop(signal.SIGKILL)
+    marks = set()
+    for turn in range(50):
+        pi.grow(more := full // 2 + rng.randrange(full // 4))
+        total, printed = total + more, pi.path(".out").stat().st_size
+        pi.start()
+        if turn % 5:  # most come while records are being made and sent
+            pi.until(lambda: pi.path(".out").stat().st_size > printed)  # noqa: B023
+        time.sleep(rng.random() ** 2 * min(life, 0.35))
+        pi.stop(signal.SIGKILL)
+        marks.add(pi.progress.records)
+    pi.run_once()
+
+    assert len(marks) > 10
+    frame = pi.read()
+    assert not released.physio.unread
+    assert sorted(windows(frame)) == list(range(total))
+    assert (pi.status.records, pi.status.dropped) == (-(-total // full), 0)
+    network = export.network_from(RECIPE, released.release.weights)
+    rows = Recording.read(pi.data, SCHEMA).scaled(released.release.scaling)
+    scores = frame.sort("window").select("^score.*$").to_numpy()
+    expected = training.answer(network, [rows]).cloud_scores
+    np.testing.assert_allclose(scores, expected, atol=cloud_plan.MAX_SCORE_ERROR)
+
+
+def test_a_link_that_stalls_in_a_key_and_is_cut_delays_no_answer(pi, cable, full):
+    pi.start()
+    pi.until(lambda: "using release" in pi.log)
+    cable.stall_after = cable.sent + 600_000  # past the first record, and into its key
+    pi.grow(full)
+    pi.until(lambda: cable.sent > cable.stall_after)
+    pi.grow(full)
+    pi.until(lambda: len(pi.queue) == 2)
+    cable.cut()
+    pi.grow(full)
+    pi.until(lambda: len(pi.queue) == 3)
+    assert (len(pi.answers), pi.status.records) == (3 * full, 0)
+
+    cable.plugged = True
+    pi.until(lambda: not pi.queue)
+    assert windows(pi.read()) == list(range(3 * full))
+
+
+def test_a_full_queue_drops_its_oldest_and_says_so(released, pi, cable, full):
+    pi.configure(uplink={"queue_mb": 1})
+    pi.start()
+    pi.until(lambda: "using release" in pi.log)
+    cable.cut()
+    pi.grow(12 * full)
+    pi.until(lambda: pi.progress.records == 12)
+    kept = len(pi.queue)
+    assert 1 < kept < 12
+    assert sum(path.stat().st_size for path in pi.queue) <= 1e6
+
+    cable.plugged = True
+    pi.until(lambda: (pi.status.records, pi.status.backlog) == (kept, 0))
+    assert pi.status.dropped == 12 - kept
+    assert windows(pi.read()) == list(range((12 - kept) * full, 12 * full))
+    assert "there is a gap" in str(released.physio.unread[0].cause)
+
+
+def test_a_disk_that_takes_no_record_loses_none(pi, cable, full):
+    pi.grow(1)
+    pi.start()
+    pi.until(lambda: pi.answers)
+    cable.cut()
+    pi.grow(full)
+    pi.until(lambda: pi.progress.records == 1)
+    hard = resource.prlimit(pi.process.pid, resource.RLIMIT_FSIZE)[1]
+    resource.prlimit(pi.process.pid, resource.RLIMIT_FSIZE, (40_000, hard))
+    pi.grow(2 * full)
+    pi.until(lambda: pi.progress.records == 3)
+    assert len(pi.queue) == 1
+    assert "Free some space" in pi.log
+    assert "cannot write local answers" in pi.log
+
+    cable.plugged = True
+    pi.until(lambda: pi.status.records == 3)
+    assert windows(pi.read()) == list(range(3 * full))
+
+
+@pytest.mark.parametrize("left", [0, 0.5])
+def test_it_starts_from_the_good_copy_of_each_state_file(pi, cable, left):
+    pi.grow(3)
+    pi.run_once()
+    cable.cut()
+    for turn, suffix in enumerate(["", ".copy"], 1):
+        for name in ("state", "release", "rollout"):
+            path = pi.state / (name + suffix)
+            os.truncate(path, int(len(path.read_bytes().rstrip(b"\0")) * left))
+        pi.grow(3)
+        pi.start()
+        pi.until(lambda: len(pi.answers) == 3 + 3 * turn)  # noqa: B023
+        pi.stop()  # which queues what is waiting
+    cable.plugged = True
+    pi.run_once()
+    assert windows(pi.read()) == [answer["window"] for answer in pi.answers] == list(range(9))
+
+
+def test_a_damaged_or_rejected_record_does_not_block_the_others(pi, cable, full):
+    pi.start()
+    pi.until(lambda: "using release" in pi.log)
+    cable.cut()
+    pi.grow(4 * full)
+    pi.until(lambda: pi.progress.records == 4)
+    pi.stop()
+    os.truncate(pi.queue[0], 1000)
+    shelf = Shelf(pi.state / "queue")
+    shelf.put(1, replace(Queued.from_bytes(shelf.get(1)), body=b"other").to_bytes())
+
+    cable.plugged = True
+    pi.run_once(code=1)
+    assert "the cloud rejected 1 records" in pi.log
+    assert windows(pi.read()) == list(range(2 * full, 4 * full))
+    assert (pi.status.dropped, pi.status.backlog) == (1, 1)
+
+
+def test_an_expired_certificate_is_named_and_sensing_goes_on(released, pi):
+    pi.grow(1)
+    pi.run_once()
+    with mock.patch("hushfleet.access.certificates.LIFETIME", timedelta(hours=-1)):
+        released.enroll("expired")
+    shutil.copy(released.folder / "expired.bundle", pi.path(".bundle"))
+    pi.grow(2)
+    pi.start()
+    pi.until(lambda: len(pi.answers) == 3 and "the certificate expired on" in pi.log)
+
+
+def test_a_lost_charter_is_never_replaced_by_the_bundles_older_one(released, pi, cable, full):
+    released.grant("leaver", "role:physio", "site:test")
+    changes.revoke(released.owner, "leaver")
+    pi.start()
+    pi.until(lambda: "using release" in pi.log and (pi.state / "charter.copy").exists())
+    pi.stop()
+    generation = files.read_settings(pi.toml, Settings).current_bundle().charter.generation
+    for path in pi.state.glob("charter*"):
+        os.truncate(path, 0)
+
+    cable.cut()
+    pi.grow(full + 1)
+    pi.start()
+    pi.until(lambda: len(pi.answers) == full + 1)
+    time.sleep(0.5)
+    assert not pi.queue
+    assert not (pi.state / "keys").exists()
+    cable.plugged = True
+    pi.until(lambda: pi.status.records)
+    assert files.read_settings(pi.toml, Settings).current_bundle().charter.generation == generation
+    assert windows(pi.read()) == list(range(full))
+
+
+def test_releases_switch_between_two_windows_and_bad_ones_are_refused(released, pi, roll_out):
+    first, second = released.release.version, publish(released)
+    other_columns = replace(RECIPE, data=replace(SCHEMA, channels=("x", "y", "w")))
+    bad = {
+        publish(released, device_stage=b"not ONNX"): "its device stage does not run",
+        publish(released, recipe=other_columns): "'w'",
+    }
+    pi.grow(5)
+    pi.start()
+    pi.until(lambda: len(pi.answers) == 5)
+    for version, cause in bad.items():
+        roll_out(version)
+        pi.until(lambda: f"release {version} is not used, and release {first} stays" in pi.log)  # noqa: B023
+        assert cause in pi.log
+    for count, version in ((10, second), (15, first)):
+        roll_out(version)
+        pi.until(lambda: pi.status.release == version)  # noqa: B023
+        pi.grow(5)
+        pi.until(lambda: len(pi.answers) == count)  # noqa: B023
+    pi.stop()
+    pi.run_once()
+
+    frame = pi.read()
+    assert windows(frame) == list(range(15))
+    assert frame["release"].to_list() == [first] * 5 + [second] * 5 + [first] * 5
+    assert [answer["row"] for answer in pi.answers] == list(range(1, 15 * SCHEMA.hop, SCHEMA.hop))
+
+
+def test_a_release_that_keeps_killing_the_agent_is_given_up(released, pi, roll_out):
+    pi.grow(1)
+    pi.run_once()
+    roll_out(deadly := publish(released))
+    Outbox(pi.state).save(Trial(deadly, released.owner.ledger.rollout.version, MAX_CRASHES))
+    pi.start()
+    pi.until(lambda: "died 3 times" in pi.log)
+    pi.grow(1)
+    pi.until(lambda: len(pi.answers) == 2)
+    assert pi.status.release == released.release.version
+
+
+def test_a_byte_cap_holds_records_back_and_outlives_a_restart(pi, full):
+    pi.configure(uplink={"monthly_mb": 3})
+    pi.grow(3 * full)
+    for _ in range(2):
+        pi.start()
+        pi.until(lambda: (pi.status.records, pi.status.backlog) == (1, 2))
+        time.sleep(0.7)
+        pi.stop()
+    assert pi.status.records == 1
