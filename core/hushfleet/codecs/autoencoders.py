@@ -1,5 +1,6 @@
 """Autoencoders over rows of numbers. Only training the variational one needs torch."""
 
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ def fit_variational(
     rows: Floats,
     latent: int,
     *,
-    hidden: int = 64,
+    hidden: tuple[int, ...] = (64,),
     noise: float = 0.1,
     steps: int = 600,
     seed: int = 0,
@@ -56,35 +57,42 @@ def fit_variational(
     """Maximise the evidence lower bound. The result encodes a row as its posterior's mean.
 
     `noise` is the deviation of the decoder's Gaussian, as a share of the data's. The larger it is,
-    the more the KL term weighs, and the fewer bits the latents carry.
+    the more the KL term weighs, and the fewer bits the latents carry. With 0 it is an
+    ordinary autoencoder. The decoder mirrors the `hidden` widths, of which there is at least one.
     """
     import torch
     from torch import nn
+
+    def stack(widths: list[int]) -> nn.Sequential:
+        pairs = [(nn.ReLU(), nn.Linear(*pair)) for pair in itertools.pairwise(widths)]
+        return nn.Sequential(*list(itertools.chain(*pairs))[1:])
 
     _check(rows, latent)
     mean, spread, width = rows.mean(0), float((rows - rows.mean(0)).std()) or 1.0, rows.shape[1]
     data = torch.tensor((rows - mean) / spread, dtype=torch.float32)
     with torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(seed)
-        encoder = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, 2 * latent))
-        decoder = nn.Sequential(nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, width))
+        encoder = stack([width, *hidden, 2 * latent])
+        decoder = stack([latent, *reversed(hidden), width])
         adam = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], fused=True)
         for step in range(steps):
             adam.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
             batch = data[torch.randint(len(data), (128,))]
             centre, raw = encoder(batch).chunk(2, 1)
             log_variance = (raw - 4).clamp(-16, 4)  # a narrow posterior at first
-            drawn = centre + torch.randn_like(centre) * (log_variance / 2).exp()
-            misfit = ((decoder(drawn) - batch) ** 2).sum(1) / noise**2
+            jitter = torch.randn_like(centre) * (log_variance / 2).exp() if noise else 0
+            misfit = ((decoder(centre + jitter) - batch) ** 2).sum(1)
             divergence = (centre**2 + log_variance.exp() - log_variance - 1).sum(1)
             adam.zero_grad()
-            ((misfit + divergence).mean() / 2).backward()
+            (misfit + noise**2 * divergence).mean().backward()  # the negative bound, rescaled
             adam.step()
-    (w1, b1), (w2, b2) = layers_of(encoder, width)
-    first, (w4, b4) = layers_of(decoder, latent)
+    # Fold the scaling into the outer layers, and drop the half that gives the variance.
+    (w_in, b_in), *inner, (w_latent, b_latent) = layers_of(encoder, width)
+    *outer, (w_out, b_out) = layers_of(decoder, latent)
+    first = (w_in / spread, b_in - mean @ w_in / spread)
     return Autoencoder(
-        ((w1 / spread, b1 - mean @ w1 / spread), (w2[:, :latent], b2[:latent])),
-        (first, (w4 * spread, b4 * spread + mean)),
+        (first, *inner, (w_latent[:, :latent], b_latent[:latent])),
+        (*outer, (w_out * spread, b_out * spread + mean)),
     )
 
 

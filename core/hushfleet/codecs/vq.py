@@ -21,7 +21,7 @@ def fit_codebook(vectors: Floats, size: int, optimizer: Optimizer | None = None)
     if size < 1 or vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all():
         raise InputError("a codebook needs a size of at least 1, and rows of finite numbers")
     vectors = np.asarray(vectors, np.float64)
-    codebook = vectors.mean(0, keepdims=True)
+    codebook: Floats = vectors.mean(0, keepdims=True)
     while len(codebook) < size:
         codebook = lloyd(vectors, _split(vectors, codebook, size - len(codebook)))
     if optimizer is None:
@@ -51,9 +51,10 @@ def lloyd(vectors: Floats, codebook: Floats) -> Floats:
 
 def nearest(vectors: Floats, codebook: Floats) -> Ints:
     """Each vector's codeword. |v - c|^2 is least where v.c - |c|^2 / 2 is greatest."""
-    half = (codebook**2).sum(1) / 2
-    batches = (vectors[at : at + _BATCH] for at in range(0, max(len(vectors), 1), _BATCH))
-    return np.concatenate([(batch @ codebook.T - half).argmax(1) for batch in batches])
+    half, cells = np.vecdot(codebook, codebook) / 2, np.empty(len(vectors), np.int64)
+    for at in range(0, len(vectors), _BATCH):
+        cells[at : at + _BATCH] = (vectors[at : at + _BATCH] @ codebook.T - half).argmax(1)
+    return cells
 
 
 def distortion(vectors: Floats, codebook: Floats) -> float:

@@ -89,7 +89,7 @@ def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | Non
             return Clock((name, times[0]), None)
         if (whole and whole[2]) or NAME.fullmatch(name):  # a date of birth is no clock
             return Clock((name,), None)
-    for name in filter(NAME.fullmatch, names):
+    for name in sorted(filter(NAME.fullmatch, names), key=lambda name: len(name) == 1):
         if unit := _unit(name, examples[name], options):
             return Clock((name,), unit)
     return None

@@ -3,7 +3,7 @@
 Polars converts the common spellings. Whatever it leaves goes through the rule for one cell.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import msgspec
 import polars as pl
@@ -35,10 +35,15 @@ def with_date_order(frame: pl.DataFrame, options: ReadOptions) -> ReadOptions:
     return msgspec.structs.replace(options, day_first=order)
 
 
-def typed(cells: Cells, options: ReadOptions, verbatim: bool) -> pl.DataFrame:
+def typed(
+    cells: Cells, options: ReadOptions, verbatim: bool, kept: Collection[str]
+) -> pl.DataFrame:
     """Make numbers of the columns that hold only numbers, and nulls of missing values."""
     layout.refuse_twins(cells.frame.columns)
     missing = Missing.of(options)
+
+    def as_written(column: pl.Series) -> pl.Series:
+        return (column if cells.padded is None else cells.padded[column.name]).cast(pl.String)
 
     def one(column: pl.Series) -> pl.Series:
         if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
@@ -49,15 +54,19 @@ def typed(cells: Cells, options: ReadOptions, verbatim: bool) -> pl.DataFrame:
             column = column.dt.total_microseconds() / 1e6
         if column.dtype == pl.Datetime:
             return column
+        if column.name in kept:
+            return as_written(column)
         if not column.dtype.is_numeric():
             text = column.cast(pl.String)
             numbers = _numbers(text, options, missing)
-            if numbers is None or (verbatim and text.str.contains(r"^0\d+$").any()):
-                return text if verbatim else _present(text, missing)
+            if verbatim and (numbers is None or text.str.contains(r"^0\d+$").any()):
+                return as_written(column)
+            if numbers is None:
+                return _present(text, missing)
             column = numbers
         if not (column.dtype.is_integer() and (column.cast(pl.Float64).abs() >= 2**53).any()):
             column = column.cast(pl.Float64).fill_nan(None)
-        if missing.numbers and not verbatim:
+        if missing.numbers:
             column = column.set(column.cast(pl.Float64).is_in(list(missing.numbers)), None)
         return column
 

@@ -24,6 +24,7 @@ class Cells:
     separator: str = ""
     unnamed: tuple[str, ...] = ()  # columns that may go, if they are empty
     passed_over: tuple[str, ...] = ()  # rows around the table
+    padded: pl.DataFrame | None = None  # the frame, with the spaces around its cells
 
 
 def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
@@ -49,7 +50,7 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
 
 
 def named(
-    cells: pl.DataFrame,
+    padded: pl.DataFrame,
     found: Layout,
     above: list[layout.Row],
     before: int = 0,
@@ -57,10 +58,13 @@ def named(
     separator: str = "",
 ) -> Cells:
     """Name the columns of a grid of text, and drop the rows that are not data."""
-    cells = cells.filter(pl.any_horizontal(pl.all().is_not_null()))
+    cells = padded.select(pl.all().str.strip_chars().replace("", None))
+    is_data = pl.any_horizontal(pl.all().is_not_null())
     if found.header and cells.height and found.header[0] in cells[:, 0]:  # files joined end to end
         same = (pl.nth(i).fill_null("") == name for i, name in enumerate(found.names))
-        cells = cells.filter(~pl.all_horizontal(same))
+        is_data &= ~pl.all_horizontal(same)
+    kept = cells.select(is_data).to_series()
+    cells, padded = cells.filter(kept), padded.filter(kept)
     passed = [row for row in above if row is not found.header]
     while last and cells.height > 1 and _is_footer(cells):
         passed.append([cell or "" for cell in cells.row(-1)])
@@ -73,11 +77,16 @@ def named(
                 f"Put quotes around values that contain {separator!r}.",
             )
     names = found.numbered()
+    cells, padded = (
+        pl.DataFrame([column.alias(name) for name, column in zip(names, grid, strict=False)])
+        for grid in (cells, padded[: cells.height])
+    )
     return Cells(
-        pl.DataFrame([column.alias(name) for name, column in zip(names, cells, strict=False)]),
+        cells,
         separator,
         tuple(name for name, given in zip(names, found.names, strict=True) if not given),
         tuple(" ".join(filter(None, row)) for row in passed),
+        padded,
     )
 
 
@@ -149,14 +158,13 @@ def _cells(text: str, separator: str, width: int) -> pl.DataFrame:
     # Polars takes the table's width from its first line, so that line is one of our own.
     names = separator.join(f"c{index}" for index in range(width))
     try:
-        cells = pl.read_csv(f"{names}\n{text}".encode(), separator=separator, infer_schema=False)
+        return pl.read_csv(f"{names}\n{text}".encode(), separator=separator, infer_schema=False)
     except pl.exceptions.PolarsError as error:
         cause = str(error).splitlines()[0][:200]
         raise InputError(
             f"its rows do not form one table ({cause})",
             "Look for a row with too many values, or a quote that is not closed.",
         ) from None
-    return cells.select(pl.all().str.strip_chars().replace("", None))
 
 
 def _objects(text: str) -> pl.DataFrame:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -134,12 +134,17 @@ def read_table(path: Path, options: ReadOptions = DEFAULTS) -> Table:
 
 
 def read_pieces(
-    path: Path, options: ReadOptions = DEFAULTS, *, size: int = PIECE, verbatim: bool = False
+    path: Path,
+    options: ReadOptions = DEFAULTS,
+    *,
+    size: int = PIECE,
+    verbatim: bool = False,
+    text: Collection[str] = (),
 ) -> Iterator[Table]:
     """Read a file of any length in flat memory, about `size` characters at a time.
 
-    With `verbatim`, a column of text keeps cells such as NA, a code such as 007 stays text, and
-    a declared missing number stays a number.
+    With `verbatim`, text stays as it was written, spaces and NA included. Codes such as 007 are
+    then text, and so are the columns named in `text`.
     """
     from hushfleet.data import columns, containers
 
@@ -163,7 +168,7 @@ def read_pieces(
             except Ambiguous:  # unclear dates matter only to a caller of Table.times
                 options, looked = options if looked else look_ahead(), True
                 options = columns.with_decimal(cells, options)
-            frame = columns.typed(cells, options, verbatim)
+            frame = columns.typed(cells, options, verbatim, text)
             empty = {name for name in cells.unnamed if not cells.frame[name].count()}
             blank = empty if blank is None else blank & empty
             yield Table(path, frame.drop(blank), options, first_row, cells.passed_over)

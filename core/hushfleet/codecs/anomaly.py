@@ -1,0 +1,116 @@
+"""Anomaly detection with no labels, from a few hundred rows of normal running.
+
+A window is reconstructed in two parts, and its score is the worse of their errors.
+
+- Its shape, the window less each channel's level, goes through a linear autoencoder.
+- Its levels are reconstructed from a baseline that follows slow drift. A smooth channel, such as a
+  temperature, wanders far beyond what a short recording shows, so most of its level passes through
+  as a latent. A channel that is noise around a set point has no such excuse.
+"""
+
+from typing import Annotated, Self
+
+import msgspec
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
+
+from hushfleet.arrays import Floats
+from hushfleet.codecs.autoencoders import fit_linear
+from hushfleet.codecs.stored import Stored
+from hushfleet.errors import InputError
+from hushfleet.formats import Document
+
+WINDOW = 16
+MAX_WIDTH = 4096  # channels times window
+_SIGMAS = 5.8  # a level's error that raises an alert, in deviations of the mean of white noise
+_MARGIN = 2.0  # the same for a shape, as a multiple of the worst in training
+_CLEARS = 0.7  # an alert ends below this share of the threshold
+_DRIFT = 0.01  # the share of a quiet channel's error that its baseline takes up in a row
+_TRAINING_WINDOWS = 2**14
+_BATCH = 1024
+
+
+class Detector(Document, frozen=True):
+    KIND = "anomaly detector"
+
+    window: Annotated[int, msgspec.Meta(ge=2)]
+    mean: tuple[float, ...]
+    spread: tuple[float, ...]
+    basis: Stored  # [channel and step, latent]
+    shape_limit: tuple[float, ...]
+    level_limit: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        sizes = set(map(len, (self.mean, self.spread, self.shape_limit, self.level_limit)))
+        if len(sizes) > 1 or self.basis.shape[:-1] != (len(self.mean) * self.window,):
+            raise ValueError("its parts do not fit together")
+
+    @classmethod
+    def fit(cls, normal: ArrayLike, window: int = WINDOW) -> Self:
+        """Learn from [row, channel]. A missing reading counts as the mean."""
+        rows = np.ma.masked_invalid(np.asarray(normal, np.float64))
+        if rows.ndim != 2 or window < 2 or not 0 < rows.shape[1] * window <= MAX_WIDTH:
+            raise InputError(
+                f"a detector takes [row, channel], and up to {MAX_WIDTH:,} in a window"
+            )
+        if len(rows) < 8 * window:
+            raise InputError(f"a detector needs {8 * window} normal rows, not {len(rows)}")
+        mean, spread = rows.mean(0).filled(0), rows.std(0).filled(0)
+        spread = np.maximum(spread, 1e-6 * np.abs(mean) + 1e-12)
+        scaled = ((rows - mean) / spread).filled(0)
+        windows = sliding_window_view(scaled, window, axis=0)[:: 1 + len(rows) // _TRAINING_WINDOWS]
+        shapes = (windows - windows.mean(2, keepdims=True)).reshape(len(windows), -1)
+        [(basis, _)] = fit_linear(shapes, max(shapes.shape[1] // 8, 1)).encoder
+        # The likeness of neighbouring rows tells drift from noise.
+        likeness = (1 - (np.diff(scaled, axis=0) ** 2).mean(0) / 2).clip(0, 0.999)
+        likeness[~scaled.any(0)] = 0
+        level = np.maximum(
+            _SIGMAS / np.sqrt(window) / (1 - likeness**2) ** 2, np.abs(windows.mean(2)).max(0)
+        )
+        shape = _MARGIN * np.maximum(_shape_errors(windows, basis).max(0), 1e-3)
+        mean, spread, shape, level = (tuple(part.tolist()) for part in (mean, spread, shape, level))
+        return cls(window, mean, spread, Stored.of(basis, "<f4"), shape, level)
+
+
+class Monitor:
+    """Scores a stream, the same however it is cut up. Scores are 0 until a window is full."""
+
+    def __init__(self, detector: Detector, threshold: float = 1) -> None:
+        self._threshold = threshold
+        self._detector, self._basis = detector, detector.basis.array()
+        self._recent = np.zeros((0, len(detector.mean)))
+        self._baseline = np.zeros(len(detector.mean))
+        self._alert = False
+
+    def feed(self, rows: ArrayLike) -> tuple[Floats, NDArray[np.bool_]]:
+        """Each row's score and alert. An alert begins above the threshold."""
+        values, detector = np.asarray(rows, np.float64), self._detector
+        if values.ndim != 2 or values.shape[1] != len(detector.mean):
+            raise InputError(f"the detector takes rows of {len(detector.mean)} channels")
+        scores, alerts = np.zeros(len(values)), np.zeros(len(values), bool)
+        limit = np.array(detector.level_limit)
+        begins, clears = self._threshold, _CLEARS * self._threshold
+        for start in range(0, len(values), _BATCH):
+            scaled = (values[start : start + _BATCH] - detector.mean) / detector.spread
+            joined = np.concatenate([self._recent, np.nan_to_num(scaled).clip(-1e9, 1e9)])
+            self._recent = joined[1 - detector.window :]
+            if len(joined) < detector.window:
+                continue
+            windows = sliding_window_view(joined, detector.window, axis=0)
+            shapes = (_shape_errors(windows, self._basis) / detector.shape_limit).max(1)
+            first = start + len(scaled) - len(windows)
+            for row, (level, shape) in enumerate(zip(windows.mean(2), shapes, strict=True), first):
+                error = level - self._baseline
+                shares = np.abs(error) / limit
+                self._baseline += _DRIFT * error * (shares < clears)
+                scores[row] = max(shares.max(), shape)
+                alerts[row] = self._alert = scores[row] > (clears if self._alert else begins)
+        return scores, alerts
+
+
+def _shape_errors(windows: Floats, basis: Floats) -> Floats:
+    """[window, channel, step] -> [window, channel], as root mean squares."""
+    shapes = (windows - windows.mean(2, keepdims=True)).reshape(len(windows), -1)
+    errors = (shapes - shapes @ basis @ basis.T).reshape(windows.shape)
+    return np.asarray(np.sqrt((errors**2).mean(2)))

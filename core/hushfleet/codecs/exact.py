@@ -1,0 +1,104 @@
+"""Columns that come back character for character: timestamps and text.
+
+Text that is a time is stored as a count and a pattern, which is far smaller. A cell counts as one
+only if the pattern writes it out again unchanged.
+"""
+
+import re
+
+import polars as pl
+
+from hushfleet.codecs import blocks, container
+from hushfleet.codecs.container import Exact
+from hushfleet.data.clock import NO_TIME
+from hushfleet.errors import IntegrityError
+
+_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y")
+_SHAPE = re.compile(
+    r"(\d{4}[-/]\d\d[-/]\d\d|\d\d[-/.]\d\d[-/.]\d{4})?([T ]?)"
+    r"(?:\d\d([:.])\d\d(\3\d\d(\.\d+)?)?(Z| UTC|[-+]\d\d:?\d\d)?)?"
+)
+_INTEGER = "integer"
+_WHOLE = {"int64": pl.Int64, "uint64": pl.UInt64}
+_TRIMMED = "~"  # before a pattern: the fraction of a second has no trailing zeros
+_DAY = "1970-01-01 "  # for a time of day, which Polars does not read without a date
+_TRIAL = 256  # cells
+
+
+def native_type(column: pl.Series) -> tuple[str, ...]:
+    if isinstance(column.dtype, pl.Datetime):
+        return "time", column.dtype.time_unit, column.dtype.time_zone or ""
+    return next(((name,) for name, dtype in _WHOLE.items() if column.dtype == dtype), ())
+
+
+def encode(column: pl.Series, jit: bool) -> Exact:
+    if column.dtype == pl.Datetime:
+        column = column.cast(pl.Int64)
+    text = column.cast(pl.String)
+    trial = text.drop_nulls().gather_every(1 + len(text) // _TRIAL)
+    scores = {p: _counts(trial, p).count() for p in _patterns(trial)}
+    pattern = max(scores, key=scores.__getitem__, default="")
+    if not pattern or 2 * scores[pattern] < len(trial):
+        return Exact("", b"", container.pack(text.to_list()))
+    counts = _counts(text, pattern)
+    rest = text.filter(counts.is_null()).to_list()
+    times = blocks.encode_integers(counts.fill_null(NO_TIME).to_numpy(), jit)
+    return Exact(pattern, times, container.pack(rest) if rest else b"")
+
+
+def decode(exact: Exact, rows: int, native: tuple[str, ...], jit: bool) -> pl.Series:
+    rest = container.unpack(exact.text, list[str | None]) if exact.text else []
+    try:
+        text = pl.Series(rest, dtype=pl.String)
+        if exact.pattern:
+            counts = pl.Series(blocks.decode_integers(exact.times, rows, jit)).replace(
+                NO_TIME, None
+            )
+            written = _written(counts, exact.pattern[:64])
+            text = written.scatter(counts.is_null().arg_true(), text) if rest else written
+        if len(text) != rows:
+            raise ValueError
+        match native:
+            case ("time", "ms" | "us" | "ns" as unit, zone):
+                return text.cast(pl.Int64).cast(pl.Datetime(unit, zone or None))
+        return text.cast(_WHOLE[native[0]]) if native else text
+    except (ValueError, KeyError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        raise IntegrityError(
+            "the file is damaged: a column of text does not fit its rows"
+        ) from None
+
+
+def _patterns(cells: pl.Series) -> list[str]:
+    cell = max(cells.head(16), key=len, default="")
+    if re.fullmatch(r"-?[1-9]\d*", cell):
+        return [_INTEGER]
+    if not cell or not (shape := _SHAPE.fullmatch(cell)):
+        return []
+    date, gap, colon, seconds, fraction, zone = shape.groups("")
+    clock = f"{gap}%H{colon}%M{f'{colon}%S' if seconds else ''}" if colon else ""
+    digits = min(-(-(len(fraction) - 1) // 3) * 3, 9)
+    whole = [day + clock for day in (_DATES if date else [""])]
+    if not fraction:
+        return [pattern + zone for pattern in whole]
+    fixed = [f"{pattern}%.{digits}f{zone}" for pattern in whole]
+    return fixed + [_TRIMMED + pattern for pattern in fixed]
+
+
+def _counts(text: pl.Series, pattern: str) -> pl.Series:
+    """Nanoseconds, or null where the pattern does not give the cell back."""
+    if pattern == _INTEGER:
+        counts = text.cast(pl.Int64, strict=False).replace(NO_TIME, None)
+    else:
+        loose = re.sub(r"%\.\df", "%.f", pattern.removeprefix(_TRIMMED))
+        dated, loose = (text, loose) if "%Y" in loose else (_DAY + text, f"%Y-%m-%d {loose}")
+        counts = dated.str.to_datetime(loose, time_unit="ns", strict=False).cast(pl.Int64)
+    return counts.set((_written(counts, pattern) != text).fill_null(True), None)
+
+
+def _written(counts: pl.Series, pattern: str) -> pl.Series:
+    if pattern == _INTEGER:
+        return counts.cast(pl.String)
+    text = counts.cast(pl.Datetime("ns")).dt.strftime(pattern.removeprefix(_TRIMMED))
+    if pattern.startswith(_TRIMMED):
+        return text.str.replace(r"(:\d\d)(?:(\.\d*[1-9])|\.)0*(\D|$)", "${1}${2}${3}")
+    return text

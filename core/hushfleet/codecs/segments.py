@@ -1,0 +1,58 @@
+"""A stretch of a device's signal as one value that describes itself, for the archive."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from hushfleet.arrays import Floats, Ints
+from hushfleet.codecs.blocks import MAX_VALUES, ROWS, Codec, Model, Settings
+from hushfleet.codecs.container import model_for
+from hushfleet.errors import InputError, IntegrityError
+from hushfleet.formats import Document
+
+
+class Segment(Document, frozen=True):
+    KIND = "signal"
+
+    channels: tuple[str, ...]
+    bounds: tuple[float, ...]
+    model: bytes | None  # the digest of the one that it needs
+    blocks: tuple[bytes, ...]
+
+    @classmethod
+    def of(
+        cls,
+        values: Floats,
+        times: Ints,
+        channels: Sequence[str],
+        max_error: float | Sequence[float],
+        model: Model | None = None,
+        *,
+        jit: bool = False,
+    ) -> Self:
+        """Take [row, channel], NaN where missing, and each row's time as a 64-bit integer."""
+        if np.ndim(max_error) and np.shape(max_error) != (len(channels),):
+            raise InputError(
+                f"max_error is one number, or one for each of {len(channels)} channels"
+            )
+        if not 0 < len(values) == len(times) or len(values) * len(channels) > MAX_VALUES:
+            raise InputError(f"a segment has a time for each row, and 1 to {MAX_VALUES:,} values")
+        bounds = tuple(np.broadcast_to(max_error, len(channels)).astype(float).tolist())
+        codec = Codec(Settings(bounds, model), jit=jit)
+        parts = (slice(start, start + ROWS) for start in range(0, len(values), ROWS))
+        blocks = tuple(codec.encode(values[part], times[part]) for part in parts)
+        return cls(tuple(channels), bounds, model.digest() if model else None, blocks)
+
+    def rows(self, model: Model | None = None, *, jit: bool = True) -> tuple[Floats, Ints]:
+        """The values and their times."""
+        size = len(self.blocks) * ROWS * len(self.channels)
+        if not 0 < size <= 2 * MAX_VALUES or len(self.bounds) != len(self.channels):
+            raise IntegrityError("a segment declares a size that it cannot have")
+        model = model_for(self.model, model, "the segment") if self.model else None
+        codec = Codec(Settings(self.bounds, model), jit=jit)
+        blocks = list(map(codec.decode, self.blocks))
+        times = [block.times for block in blocks if block.times is not None]
+        if len(times) < len(blocks):
+            raise IntegrityError("a segment has no times")
+        return np.concatenate([block.values for block in blocks]), np.concatenate(times)
