@@ -1,0 +1,1 @@
+"""Combined compression and encryption (CCE) of a line of sensors, by an autoencoder."""

@@ -1,0 +1,1 @@
+"""A conditional GAN with two generators and two discriminators (Palanisamy et al.)."""

@@ -1,0 +1,1 @@
+"""ACC-DTCN, hybrid encryption (OHEM) and the ladybug optimizer (ELBOA)."""

@@ -1,0 +1,107 @@
+"""ACC-DTCN and its rivals. Each reads a row as a sequence, [row, 1, measurement]."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hushfleet.arrays import Floats, Ints
+from hushfleet.data.recordings import Recording
+from hushfleet.data.schema import Schema
+from hushfleet.models.network import Network
+from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.models.training import answer, train_round
+
+FILTERS, BATCH = 64, 64
+_CHECK_STEPS, _PATIENCE = 10, 12
+
+
+class AccDtcn(nn.Module):
+    """The product's network, with kernel 2 and enough blocks to see the whole row."""
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        shape = Shape(
+            FILTERS, max(1, math.ceil(math.log2(columns + 1)) - 1), cloud_blocks=1, cloud_kernel=1
+        )
+        self.schema = Schema(("value",), "diagnosis", (0, 1), window=columns)
+        network = Network(Recipe(self.schema, shape))
+        self.encoder, self.head, self.cloud = network.encoder, network.head, network.cloud
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[row, class, side]: the device's scores, and the cloud's."""
+        latents = self.encoder(x)
+        return torch.cat([self.head(latents)[..., None], self.cloud(latents[..., None])], 2)
+
+
+def table_scores(seen: Recording, held: Recording, rounds: int) -> Floats:
+    """The product's own way with a table: a row is one step, and training is a device's."""
+    schema = Schema(tuple(map(str, range(seen.rows.shape[1]))), "diagnosis", (0, 1), window=1)
+    network = Network(Recipe(schema, training=Training(rounds=rounds)))
+    rng = np.random.default_rng(0)
+    for number in range(1, rounds + 1):
+        train_round(network, [seen], number, rng)
+    return answer(network, [held]).cloud_scores
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.RNN | nn.LSTM | nn.GRU], columns: int) -> None:
+        super().__init__()
+        self.cells, self.head = kind(1, FILTERS, batch_first=True), nn.Linear(FILTERS * columns, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores: Tensor = self.head(self.cells(x.mT)[0].flatten(1))
+        return scores
+
+
+def _convolutional(columns: int) -> nn.Module:
+    layers = [nn.Conv1d(inputs, FILTERS, 3, padding=1) for inputs in (1, FILTERS)]
+    return nn.Sequential(
+        layers[0], nn.ReLU(), layers[1], nn.ReLU(), nn.Flatten(), nn.Linear(FILTERS * columns, 2)
+    )
+
+
+def _dense(columns: int) -> nn.Module:
+    layers = [nn.Linear(inputs, FILTERS) for inputs in (columns, FILTERS)]
+    return nn.Sequential(
+        nn.Flatten(), layers[0], nn.ReLU(), layers[1], nn.ReLU(), nn.Linear(FILTERS, 2)
+    )
+
+
+RIVALS: dict[str, Callable[[int], nn.Module]] = {
+    "RNN": lambda columns: Recurrent(nn.RNN, columns),
+    "LSTM": lambda columns: Recurrent(nn.LSTM, columns),
+    "GRU": lambda columns: Recurrent(nn.GRU, columns),
+    "CNN": _convolutional,
+    "dense": _dense,
+}
+
+
+def fit(
+    model: nn.Module, x: Tensor, labels: Tensor, training: Ints, validation: Ints, steps: int
+) -> None:
+    """One recipe for every model: AdamW, keeping the weights with the least validation loss."""
+
+    def loss(rows: Ints) -> Tensor:
+        scores = model(x[rows]).reshape(len(rows), 2, -1)
+        return functional.cross_entropy(scores, labels[rows, None].expand(-1, scores.shape[2]))
+
+    optimizer = torch.optim.AdamW(model.parameters(), 0.003, weight_decay=0.05, fused=True)
+    least, best, idle, rng = math.inf, model.state_dict(), 0, np.random.default_rng(0)
+    for _ in range(steps // _CHECK_STEPS):
+        for batch in rng.choice(training, (_CHECK_STEPS, BATCH)):
+            optimizer.zero_grad()
+            loss(batch).backward()
+            optimizer.step()
+        with torch.no_grad():
+            latest = loss(validation).item()
+        if latest < least:
+            least, best, idle = latest, copy.deepcopy(model.state_dict()), 0
+        elif (idle := idle + 1) == _PATIENCE:
+            break
+    model.load_state_dict(best)
+    model.eval()

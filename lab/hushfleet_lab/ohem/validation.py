@@ -1,0 +1,113 @@
+"""Cross-validation of every model on one table, in plaintext and on ciphertext."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold, train_test_split
+from torch import Tensor, nn
+
+from hushfleet.arrays import Floats, Ints
+from hushfleet.data.recordings import Recording
+from hushfleet.data.schema import Scaling, moments
+from hushfleet.models import measures
+from hushfleet.models.training import Answers
+from hushfleet_lab.findings import Row
+from hushfleet_lab.ohem import encrypted, models
+from hushfleet_lab.ohem.encrypted import Remote, Traffic
+from hushfleet_lab.ohem.patients import Patients
+
+DEVICE, CLOUD, LOGISTIC = "ACC-DTCN, device", "ACC-DTCN, ciphertext", "logistic regression"
+TABLE = "product's table model"
+BATCH = 256  # rows in a request
+_VALIDATION = 0.15
+
+
+@dataclass(frozen=True)
+class Effort:
+    folds: int
+    steps: int
+    rounds: int  # for the product's table model
+    assisted_rows: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    patients: Patients
+    measured: dict[str, measures.Measures]  # by model, over every row as it was held out
+    on_ciphertext: list[Row]
+    remote: Remote  # the cloud stage of the last fold, and what it was made from
+    stage: nn.Module
+    latents: Tensor
+
+
+def cross_validate(patients: Patients, effort: Effort) -> Outcome:
+    labels, columns = torch.from_numpy(patients.labels), patients.rows.shape[1]
+    scores = defaultdict[str, Floats](lambda: np.zeros((len(labels), 2)))
+    expected, traffic = np.zeros((len(labels), 2)), Traffic()
+    folds = StratifiedKFold(effort.folds, shuffle=True, random_state=0)
+    for number, (seen, held) in enumerate(folds.split(patients.rows, patients.labels)):
+        scaling = Scaling.from_moments(moments([patients.rows[seen]]))
+        x = torch.from_numpy(scaling.apply(patients.rows))[:, None]
+        training, validation = train_test_split(
+            seen, test_size=_VALIDATION, stratify=patients.labels[seen], random_state=0
+        )
+        torch.manual_seed(number)
+        ours = models.AccDtcn(columns)
+        rivals = {name: make(columns) for name, make in models.RIVALS.items()}
+        for model in (ours, *rivals.values()):
+            models.fit(model, x, labels, training, validation, effort.steps)
+
+        with torch.no_grad():
+            scores[DEVICE][held], expected[held] = ours(x[held]).permute(2, 0, 1).numpy()
+            latents = ours.encoder(x)[..., None]
+            remote = encrypted.polynomial(ours.cloud, latents[seen], BATCH, traffic)
+            scores[CLOUD][held] = remote(latents[held])[..., 0].numpy()
+            for name, model in rivals.items():
+                scores[name][held] = model(x[held]).numpy()
+        table = Recording(x[:, 0].numpy(), patients.labels)
+        scores[TABLE][held] = models.table_scores(table[seen], table[held], effort.rounds)
+        logistic = LogisticRegression().fit(x[seen, 0].numpy(), patients.labels[seen])
+        scores[LOGISTIC][held, 1] = logistic.decision_function(x[held, 0].numpy())
+
+    # Round trips are slow, so they run on the last fold alone.
+    rows = [
+        _cost(
+            "polynomial cloud stage",
+            patients.labels,
+            scores[CLOUD],
+            expected,
+            traffic,
+            effort.folds,
+        )
+    ]
+    if some := np.random.default_rng(0).permutation(held)[: effort.assisted_rows].tolist():
+        device, traffic = nn.Sequential(ours.encoder, ours.head), Traffic()
+        found = encrypted.assisted(device, x[seen[:BATCH]], len(some), traffic)(x[some]).detach()
+        wanted = scores[DEVICE][some]
+        rows.append(_cost("exact ReLU", patients.labels[some], found.numpy(), wanted, traffic, 1))
+    measured = {name: _measures(ours, patients.labels, each) for name, each in scores.items()}
+    return Outcome(patients, measured, rows, remote, ours.cloud, latents)
+
+
+def _measures(model: models.AccDtcn, labels: Ints, scores: Floats) -> measures.Measures:
+    nothing = np.empty(0)
+    tallies = measures.tally(model.schema, Answers(labels, nothing, scores, scores, nothing))
+    found = measures.validation(model.schema, Scaling((), ()), tallies)
+    assert found
+    return found.edge
+
+
+def _cost(way: str, labels: Ints, found: Floats, wanted: Floats, sent: Traffic, runs: int) -> Row:
+    return {
+        "way": way,
+        "rows": len(labels),
+        "accuracy %": 100 * float(np.mean(found.argmax(1) == labels)),
+        "in plaintext %": 100 * float(np.mean(wanted.argmax(1) == labels)),
+        "largest error": float(abs(found - wanted).max()),
+        "round trips": sent.trips // runs,
+        "KB a row": sent.bytes / len(labels) / 1e3,
+        "ms a row": 1e3 * sent.seconds / len(labels),
+    }

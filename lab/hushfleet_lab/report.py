@@ -1,0 +1,47 @@
+"""Findings as a page, and as JSON."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from hushfleet import files, reports
+from hushfleet_lab.findings import Cell, Findings
+
+
+def write(findings: Findings, path: Path, quick: bool) -> None:
+    page = reports.render(__package__, "report.html", findings=findings, quick=quick, show=show)
+    files.write(path, page.encode(), replace=True)
+
+
+def summary(findings: Findings) -> dict[str, object]:
+    return {
+        "title": findings.title,
+        "data": findings.data,
+        "comparisons": findings.comparisons,
+        "tables": {section.title: section.rows for section in findings.sections if section.rows},
+        "readings": findings.readings,
+    }
+
+
+def show(cell: Cell) -> str:
+    match cell:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if cell else "no"
+        case str():
+            return cell
+    return f"{cell:,.0f}" if abs(cell) >= 1000 else f"{cell:.4g}"
+
+
+def side_by_side(panels: int, height: float) -> tuple[Figure, list[Axes]]:
+    made = Figure((9, height), layout="constrained")
+    return made, made.subplots(1, panels, squeeze=False)[0].tolist()
+
+
+def with_legend(made: Figure) -> str:
+    """The figure as the source of an <img>, with its first panel's legend above it."""
+    handles, labels = made.axes[0].get_legend_handles_labels()
+    made.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 5))
+    return reports.svg(made)

@@ -1,0 +1,1 @@
+"""A variational autoencoder that lengthens the life of a sensor network."""

@@ -1,0 +1,1 @@
+"""Vector quantisation of images, with codebooks refined by hummingbirds."""

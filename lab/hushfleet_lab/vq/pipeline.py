@@ -1,0 +1,62 @@
+"""The paper's way from a picture to ciphertext, and back.
+
+picture -> tiles -> codebook and indices -> Burrows-Wheeler coding -> Blowfish
+"""
+
+import bz2
+from collections.abc import Callable
+
+import numpy as np
+
+from hushfleet.arrays import Floats
+from hushfleet.codecs import vq
+from hushfleet.codecs.stored import Stored
+from hushfleet.formats import Document
+from hushfleet_lab.unsafe import blowfish
+from hushfleet_optim import Box, minimize
+
+SIDE = 4  # of a tile
+BIRDS = 10
+
+
+class Message(Document, frozen=True):
+    KIND = "quantised picture"
+
+    shape: tuple[int, int]
+    codebook: Stored
+    indices: Stored
+
+
+def hummingbirds(generations: int) -> vq.Optimizer:
+    """Section 3.1.2: one bird starts on the LBG codebook, and the others on random ones."""
+
+    def search(cost: Callable[[Floats], float], start: Floats, low: float, high: float) -> Floats:
+        box, budget = Box(low, high, start.shape), BIRDS * generations
+        return minimize(
+            cost, box, budget=budget, algorithm="hummingbird", population=BIRDS, start=[start]
+        ).best
+
+    return search
+
+
+def quantise(picture: Floats, codebook: Floats) -> Message:
+    stored = Stored.of(codebook, "u1")
+    indices = vq.nearest(vq.tiles(picture, SIDE, SIDE), stored.array())
+    height, width = picture.shape
+    return Message(
+        (height, width), stored, Stored.of(indices, "u1" if len(codebook) <= 256 else "<i2")
+    )
+
+
+def draw(message: Message) -> Floats:
+    tiles = message.codebook.array()[message.indices.array(np.int64)]
+    return vq.untile(tiles, SIDE, SIDE, message.shape)
+
+
+def send(message: Message, key: bytes) -> bytes:
+    """bzip2 is the Burrows-Wheeler transform, then move-to-front, run lengths and Huffman codes."""
+    return blowfish.encrypt(bz2.compress(message.to_bytes()), key)
+
+
+def receive(data: bytes, key: bytes) -> Message:
+    return Message.from_bytes(bz2.decompress(blowfish.decrypt(data, key)))
