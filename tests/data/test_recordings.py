@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from hushfleet.data.recordings import UNLABELLED, Recording, hold_out
+from hushfleet.data.options import ReadOptions
+from hushfleet.data.recordings import UNLABELLED, Recording, hold_out, read_recordings
 from hushfleet.data.schema import Scaling, Schema, moments
 from hushfleet.errors import InputError
 
@@ -43,3 +45,36 @@ def test_scaling_from_summed_moments_equals_pooling():
     np.testing.assert_allclose(scaling.mean, np.nanmean(rows, 0))
     np.testing.assert_allclose(scaling.deviation, [*np.nanstd(rows, 0)[:2], 1])
     assert scaling.apply(rows)[3, 0] == 0
+
+
+def test_a_label_file_names_rows(tmp_path):
+    (tmp_path / "walk.csv").write_text("x\n" + "1.5\n" * 6)
+    (tmp_path / "walk.labels.csv").write_text("start,end,label\n1,3,a\n3,4,B\n")
+    [recording] = read_recordings(tmp_path, TABLE)
+    assert recording.labels.tolist() == [0, 0, 1, 1, UNLABELLED, UNLABELLED]
+    for spans, fault in (("1,5,a\n2,6,b", "overlaps"), ("8,9,a", "no row"), ("1,,a", "no row")):
+        (tmp_path / "walk.labels.csv").write_text(f"start,end,label\n{spans}\n")
+        with pytest.raises(InputError, match=fault):
+            read_recordings(tmp_path, TABLE)
+    (tmp_path / "walk.csv").rename(tmp_path / "run.csv")
+    with pytest.raises(InputError, match="labels no recording"):
+        read_recordings(tmp_path, TABLE)
+
+
+@pytest.mark.parametrize("time", ["2026-01-05 10:00:{:02}", "{}.5"])
+def test_a_label_file_names_times_and_no_window_spans_a_gap(tmp_path, time):
+    rows = [f"{time.format(second)},{second}" for second in [*range(10), *range(30, 40)]]
+    (tmp_path / "a.csv").write_text("\n".join(["time,x", *rows]))
+    span = f"{time.format(8)},{time.format(31)},b"
+    (tmp_path / "a.labels.csv").write_text(f"start,end,label\n{span}\n")
+    schema = replace(SIGNAL, read=ReadOptions(time_unit="s"))
+    before, after = read_recordings(tmp_path, schema)
+    assert [r.rows[r.labels == 1, 0].tolist() for r in (before, after)] == [[8, 9], [30, 31]]
+
+
+def test_aliases_and_declared_missing_values(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n-200,0\n2,3\n")
+    schema = Schema(("x",), "y", (0, 1), 1, read=ReadOptions(missing=(-200,)), aliases={"3": 1})
+    recording = Recording.read(tmp_path / "a.csv", schema)
+    assert recording.labels.tolist() == [0, 1]
+    assert np.isnan(recording.rows[0, 0])

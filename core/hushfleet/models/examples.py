@@ -11,7 +11,7 @@ from hushfleet.data.schema import Schema
 # No two sensors sit or are calibrated alike, and no two people or machines keep the same pace.
 GAIN_JITTER, MIX_JITTER, OFFSET_JITTER, PACE_JITTER = 0.15, 0.15, 0.12, 0.15
 # A table has few rows, which a network would learn by heart.
-TABLE_NOISE, TABLE_BLANKS = 0.3, 0.1
+TABLE_NOISE, TABLE_BLANKS = 0.7, 0.1
 
 
 class Examples:

@@ -17,6 +17,8 @@ from hushfleet.models.settings import Recipe
 PATCHES = 32
 # The latent is read from this many stretches of the window, which keeps the signal's phase.
 STRETCHES = 4
+# The cloud stage starts as a moving average in which each window counts this much of the next.
+FADE = 0.4
 
 
 class CausalConv(nn.Conv1d):
@@ -89,11 +91,13 @@ class CloudBlock(nn.Module):
         self.linear = nn.Conv1d(width, width, kernel, dilation=dilation, groups=width)
         self.inner = nn.Conv1d(width, width, kernel, dilation=dilation)
         self.outer = nn.Conv1d(width, width, 1)
-        # Start as a moving average, which is already better than one window alone.
-        fading = 0.9 ** (dilation * torch.arange(kernel).flip(0))
+        fading = FADE ** (dilation * torch.arange(kernel).flip(0))
         with torch.no_grad():
             self.linear.weight.copy_(fading / fading.sum())
             self.outer.weight.mul_(0.1)
+            for bias in (self.linear.bias, self.outer.bias):
+                assert bias is not None
+                bias.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.linear(x) + self.outer(self.inner(x) ** 2)
@@ -123,12 +127,23 @@ class Network(nn.Module):
         self.head = nn.Linear(recipe.model.latent, recipe.data.outputs)
         self.decoder = Decoder(recipe)
         self.cloud = CloudStage(recipe)
+        self.lend_head()
+
+    def lend_head(self) -> None:
+        """End the cloud stage in a copy of the head, so that it refines the device's answer."""
+        head = {"weight": self.head.weight[..., None], "bias": self.head.bias}
+        self.cloud[-1].load_state_dict(head)
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The device stage: each window's latent, local scores and reconstruction error."""
         latents = self.encoder(windows)
         errors = (self.decoder(latents) - windows).square().mean((1, 2))
         return latents, self.head(latents), errors
+
+    def cloud_scores_if_steady(self, latents: Tensor) -> Tensor:
+        """[window, latent] -> [window, class], as if each latent filled its whole context."""
+        scores: Tensor = self.cloud(latents[..., None].expand(-1, -1, self.recipe.context + 1))
+        return scores[..., 0]
 
     def cloud_scores(self, latents: Tensor) -> Tensor:
         """[window, latent] -> [window, class], for a stream that starts from a blank context."""

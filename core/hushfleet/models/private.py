@@ -116,8 +116,7 @@ class _ExampleLoss(nn.Module):
 
     def forward(self, window: Tensor, label: Tensor) -> Tensor:
         latent, scores, error = self.network(window[None])
-        steady = latent.detach()[..., None].expand(-1, -1, self.network.recipe.context + 1)
-        both = torch.cat([scores, self.network.cloud(steady)[..., 0]])
+        both = torch.cat([scores, self.network.cloud_scores_if_steady(latent.detach())])
         wrong = 2 * training.label_loss(both, label.expand(2))
         total: Tensor = wrong + training.RECONSTRUCTION_WEIGHT * error[0]
         return total

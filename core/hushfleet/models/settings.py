@@ -20,7 +20,7 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Training(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    rounds: Annotated[int, Meta(ge=1, le=10_000)] = 40
+    rounds: Annotated[int, Meta(ge=1, le=10_000)] = 30
     steps: Annotated[int, Meta(ge=1, le=100_000)] = 24
     batch: Annotated[int, Meta(ge=1, le=4096)] = 32
     learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.003

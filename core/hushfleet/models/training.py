@@ -16,13 +16,16 @@ from hushfleet.models.settings import Training
 
 RECONSTRUCTION_WEIGHT = 0.5
 WEIGHT_DECAY, LABEL_SMOOTHING = 0.05, 0.05
-# Latents of the people in training are cleaner than a stranger's. Without this noise, the cloud
-# stage would learn that the newest window is all that it needs.
-LATENT_NOISE = 0.5
+# Latents of the people in training are cleaner than a stranger's.
+LATENT_NOISE = 0.1
+# While latents hold steady, the cloud should agree with the head. That leaves it to learn what only
+# it can see, which is time. Left free, it redraws the classes around the people in training.
+STEADY_WEIGHT, _STEADY = 0.5, 64
 # Each round, the cloud stage learns from a few made-up strangers, with a few runs of windows each.
 STRANGERS, RUNS, RUN_WINDOWS = 3, 8, 40
-CLOUD_RATE = 1.0
-EPOCHS = 1000
+# It sits out this share of the rounds: what it learnt while the latents still moved would be wrong.
+CLOUD_WAIT = 0.65
+CLOUD_RATE = 2.0  # times the learning rate
 _CHUNK = 128
 
 
@@ -48,9 +51,11 @@ def train_round(
 ) -> None:
     """Train in place on scaled recordings, for the round with this number (from 1)."""
     recipe, settings = network.recipe, network.recipe.training
-    examples, rate = Examples(recordings, recipe.data, rng), learning_rate(settings, number)
+    examples = Examples(recordings, recipe.data, rng)
     weights = torch.tensor(class_weights) if class_weights else None
-    steps = min(settings.steps, math.ceil(EPOCHS * len(examples) / settings.batch))
+    table, steps = recipe.data.window == 1, settings.steps
+    if table:
+        steps = min(steps, math.ceil(len(examples) / settings.batch))
 
     def descend(parts: Iterable[nn.Module], rate: float, loss: Callable[[], Tensor]) -> None:
         parameters = [parameter for part in parts for parameter in part.parameters()]
@@ -69,9 +74,13 @@ def train_round(
         return label_loss(scores, labels, weights) + RECONSTRUCTION_WEIGHT * torch.mean(errors)
 
     if not cloud_stage_only:
-        descend((network.encoder, network.head, network.decoder), rate, device_loss)
+        device_stage = network.encoder, network.head, network.decoder
+        descend(device_stage, learning_rate(settings, number), device_loss)
+        network.lend_head()
+    waited = 0 if cloud_stage_only else int(CLOUD_WAIT * settings.rounds)
+    if number <= waited:
+        return
 
-    table = recipe.data.window == 1
     with torch.no_grad():
         cuts = (
             [examples.batch(RUNS * RUN_WINDOWS)] if table else examples.runs(RUNS, RUN_WINDOWS)
@@ -87,13 +96,22 @@ def train_round(
         latents, labels = map(torch.cat, zip(*shuffled, strict=True))
         if not table:
             latents = (latents + LATENT_NOISE * examples.normal(*latents.shape)).clamp(-1, 1)
-        return label_loss(network.cloud_scores(latents), labels, weights)
+        loss = label_loss(network.cloud_scores(latents), labels, weights)
+        if cloud_stage_only:  # the head is out of date, which is the reason for the job
+            return loss
+        some = latents[rng.integers(len(latents), size=_STEADY)]
+        steady = network.cloud_scores_if_steady(some)
+        return loss + STEADY_WEIGHT * torch.mean((steady - network.head(some).detach()) ** 2)
 
-    descend([network.cloud], CLOUD_RATE * rate, cloud_loss)
+    descend(
+        list(network.cloud)[:-1], CLOUD_RATE * learning_rate(settings, number, waited), cloud_loss
+    )
 
 
-def learning_rate(settings: Training, number: int) -> float:
-    return settings.learning_rate * (1 + math.cos(math.pi * (number - 1) / settings.rounds)) / 2
+def learning_rate(settings: Training, number: int, waited: int = 0) -> float:
+    """A cosine schedule, over the rounds that follow the first `waited`."""
+    progress = (number - waited - 1) / (settings.rounds - waited)
+    return settings.learning_rate * (1 + math.cos(math.pi * progress)) / 2
 
 
 def proximal_pull(parameters: list[nn.Parameter], settings: Training) -> Callable[[], None]:

@@ -1,0 +1,183 @@
+"""Federated training: its accuracy beside pooling, its upload, and a round's overhead.
+
+Accuracy runs the real apps and secure sum in one thread, with default settings, on sites that
+never train or validate. Each figure is the mean of three seeds.
+"""
+
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+from msgspec.structs import replace
+
+import harness  # first: it sets the thread count
+import hushfleet as hf
+from harness import Row, at_least, at_most
+from hushfleet import logs
+from hushfleet.data.recordings import Recording, read_recordings
+from hushfleet.data.schema import Schema
+from hushfleet.data.tables import find_tables, read_table
+from hushfleet.federation import pooled, updates
+from hushfleet.federation.job import Model
+from hushfleet.models import cloud_plan, export, training
+from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.owner import members
+from hushfleet.owner.folder import Owner
+from hushfleet.owner.training import train
+from hushfleet_cli.demo.machines import Machines, free_address
+from hushfleet_cli.demo.run import devices
+from hushfleet_cli.demo.simulation import Simulation
+from hushfleet_cli.demo.study import SHOULDER
+from peers import superlink
+
+SEEDS, FOLDS = (0, 1, 2), 5
+AXES = ("ax", "ay", "az", "wx", "wy", "wz")
+EXERCISES = Schema(AXES, "exercise", ("ABD", "ER", "FEL", "IR", "PEN", "ROW", "TRAP"))
+ACTIVITIES = Schema(AXES, "activity", ("dws", "jog", "sit", "std", "ups", "wlk"))
+HEART = Schema(tuple(map(str, range(1, 14))), "14", (0, 1), 1, aliases=dict.fromkeys("234", 1))
+# About 100,000 parameters, and as little training as a job can ask for.
+IDLE = Recipe(EXERCISES, Shape(filters=70), Training(steps=1, batch=1, validation=0))
+
+
+def measure(data: Path | None) -> Iterator[Row]:
+    logs.start()
+    yield from upload()
+    yield from overhead()
+    yield from signals(data / "shoulder" if data else SHOULDER, EXERCISES, 2, 0.90)
+    if data:
+        yield from signals(data / "motionsense", ACTIVITIES, 6, 0.95)
+        yield from heart(data / "heart_hospitals")
+
+
+def federated(recipe: Recipe, sites: list[Path]) -> Model:
+    with tempfile.TemporaryDirectory() as folder:
+        return Simulation(Path(folder), sites).train(recipe)
+
+
+def accuracies(model: Model, sites: list[list[Recording]], encrypted: bool) -> list[float]:
+    """The device's and the cloud's. Each site is one stream, its recordings in a random order."""
+    network = export.network_from(model.recipe, model.weights)
+    rng = np.random.default_rng(model.recipe.training.seed)
+    streams = [
+        training.answer(
+            network, [site[i].scaled(model.scaling) for i in rng.permutation(len(site))]
+        )
+        for site in sites
+    ]
+    cloud = [stream.cloud_scores for stream in streams]
+    if encrypted:
+        plan, context = cloud_plan.compile_stage(network), model.recipe.context
+        key, steps = hf.SecretKey.generate(plan), plan.contract.request.shape[-1]
+        runner, cloud = hf.Runner(plan, key.evaluation_keys()), []
+        for stream in streams:
+            count, latents = (
+                len(stream.labels),
+                np.pad(stream.latents.T, ((0, 0), (context, steps))),
+            )
+            for start in range(0, count, steps - context):
+                reply = runner.run(key.encrypt(latents[None, :, start : start + steps]))
+                cloud.append(key.decrypt(reply)[0].T[: count - start])
+    truth = np.concatenate([stream.labels for stream in streams])
+    both = [stream.edge_scores for stream in streams], cloud
+    return [float((np.concatenate(scores).argmax(1) == truth).mean()) for scores in both]
+
+
+def signals(folder: Path, schema: Schema, held: int, target: float) -> Iterator[Row]:
+    people, name = sorted(path for path in folder.iterdir() if path.is_dir()), folder.name
+    seen, test = people[:-held], [read_recordings(path, schema) for path in people[-held:]]
+    recipes = [Recipe(schema, training=Training(seed=seed)) for seed in SEEDS]
+
+    def mean(runs: Iterator[Model], encrypted: bool) -> list[float]:
+        each = []
+        for model in runs:
+            each.append(accuracies(model, test, encrypted))
+            print(f"{name}, one seed: {each[-1]}", file=sys.stderr, flush=True)
+        return np.mean(each, 0).tolist()
+
+    edge, cloud = mean((federated(recipe, seen) for recipe in recipes), True)
+    yield Row(f"{name}: the device's accuracy", edge)
+    yield at_least(f"{name}: the cloud's accuracy, decrypted", cloud, target)
+    yield at_least(f"{name}: fewer errors in the cloud", 1 - (1 - cloud) / (1 - edge), 0.25)
+    pool = [recording for path in seen for recording in read_recordings(path, schema)]
+    _, local = mean((pooled.train(recipe, pool, sites=len(seen)) for recipe in recipes), False)
+    yield at_most(f"{name}: points behind train --local", 100 * (local - cloud), 2)
+
+
+def heart(folder: Path) -> Iterator[Row]:
+    """Each hospital is a device, and gives a fifth of its patients to each fold."""
+    frames, fleet, local = [read_table(path).frame for path in find_tables(folder)], [], []
+    for seed in SEEDS:
+        rng, recipe = np.random.default_rng(seed), Recipe(HEART, training=Training(seed=seed))
+        folds = [rng.permutation(len(frame)) % FOLDS for frame in frames]
+        for fold in range(FOLDS):
+            with tempfile.TemporaryDirectory() as scratch:
+                seen, unseen = Path(scratch, "seen"), Path(scratch, "unseen")
+                for side in (seen, unseen):
+                    side.mkdir()
+                    for index, frame in enumerate(frames):
+                        rows = frame.filter((folds[index] == fold) == (side is unseen))
+                        rows.write_parquet(side / f"{index}.parquet")
+                test, pool = [read_recordings(unseen, HEART)], read_recordings(seen, HEART)
+                fleet.append(accuracies(federated(recipe, find_tables(seen)), test, False))
+                local.append(accuracies(pooled.train(recipe, pool, sites=4), test, False))
+        print(f"heart so far: {np.mean(fleet, 0)}, pooled {np.mean(local, 0)}", file=sys.stderr)
+    (edge, cloud), (_, together) = np.mean(fleet, 0), np.mean(local, 0)
+    yield Row("heart_hospitals: the device's accuracy", float(edge))
+    yield at_least("heart_hospitals: the cloud's accuracy", cloud, 0.81)
+    yield at_most("heart_hospitals: points behind train --local", 100 * (together - cloud), 2)
+
+
+def upload() -> Iterator[Row]:
+    """All five of a device's messages in a round, as Flower serialises them."""
+    recipe, marks = replace(IDLE, training=replace(IDLE.training, rounds=1)), []
+    with tempfile.TemporaryDirectory() as folder:
+        fleet = Simulation(Path(folder), [SHOULDER / "s01" / "pen_left.csv.gz"] * 50)
+        model = fleet.train(recipe, lambda _: marks.append(fleet.upload_bytes))
+    parameters = len(updates.flatten(model.weights))
+    yield Row("parameters", parameters)
+    each = (marks[1] - marks[0]) / model.rounds[0].devices / parameters
+    yield at_most("upload with 50 devices, bytes a parameter", each, 4.2)
+
+
+def overhead() -> Iterator[Row]:
+    """Three devices, each a process. Ours also trains one step and saves a checkpoint."""
+    ends: list[float] = []
+    with tempfile.TemporaryDirectory() as scratch, Machines(Path(scratch)) as machines:
+        folder = Path(scratch)
+        owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
+        places = "--bundle", folder / "cloud.bundle", "--data", folder / "cloud-data"
+        machines.start("cloud", "cloud", "serve", *places, "--workers", 1)
+        for name in "abc":
+            members.enroll(owner, name, "role:reader", None, folder / f"{name}.bundle")
+            data = {"data": str(SHOULDER / "s01" / "pen_left.csv.gz")}
+            settings = folder / f"{name}.toml"
+            settings.write_text(tomli_w.dumps({"bundle": f"{name}.bundle", "training": data}))
+            machines.start(name, "edge", "run", settings)
+        machines.wait(lambda: sum(d.connected for d in devices(owner) or ()) == 3, "devices", 600)
+        train(owner, IDLE, lambda _: ends.append(time.monotonic()))
+    ours = statistics.median(np.diff(ends))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, out = Path(scratch), Path(scratch, "ends.json")
+        (folder / "app").mkdir()
+        shutil.copy(Path(superlink.__file__).with_name("plain_flower.py"), folder / "app")
+        apps = {"serverapp": "plain_flower:server", "clientapp": "plain_flower:client"}
+        nodes = [f"node={n}" for n in range(3)]
+        superlink.run(
+            folder, apps, {"out": str(out)}, nodes, lambda: out.exists() and out.read_text()
+        )
+        stock = statistics.median(np.diff(json.loads(out.read_text())))
+    yield Row("a round with secure aggregation, seconds", ours)
+    yield Row("a round on a stock SuperLink without it, seconds", stock)
+    yield at_most("round overhead, as a share of SuperLink's", ours / stock, 0.05)
+
+
+if __name__ == "__main__":
+    harness.main(__doc__, measure)

@@ -1,0 +1,177 @@
+"""Whole jobs, with the real apps and protocol in one thread."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from flwr.app import Message
+from msgspec.structs import replace
+
+import hushfleet as hf
+from hushfleet import files
+from hushfleet.data.schema import Schema
+from hushfleet.federation import protocol
+from hushfleet.federation.job import Fault, Model
+from hushfleet.federation.site import Site
+from hushfleet.models import export
+from hushfleet.models.settings import Privacy, Recipe, Shape, Training
+from hushfleet.owner.training import Withheld
+from hushfleet.release import Release
+from hushfleet_cli.demo.simulation import Simulation
+from hushfleet_cloud import server_app
+from support import RECIPE, SCHEMA, untrained_plan, write_site
+
+SMALL = Shape(filters=16, blocks=1)
+TABLE = Schema(("a", "b"), "y", ("no", "yes"), window=1)
+
+
+def quick(recipe=RECIPE, **settings):
+    return replace(recipe, training=replace(Training(rounds=4, steps=10), **settings))
+
+
+def tables(folder, label, sites=3):
+    rng, paths = np.random.default_rng(0), [folder / f"site{n}.csv" for n in range(sites)]
+    for n, path in enumerate(paths):
+        rows = [f"{a},{b},{label(n, a, b)}" for a, b in rng.normal(size=(400, 2))]
+        path.write_text("\n".join(["a,b,y", *rows]))
+    return paths
+
+
+def released(fleet, model):
+    release = Release.of(1, model, b"", untrained_plan())
+    files.write(fleet.owner.release_path(1), fleet.owner.sign(release))
+    return release
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    return Simulation(tmp_path, [write_site(tmp_path / f"s{n}", n, 400) for n in range(4)])
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedprox", "fedadam"])
+def test_each_strategy_learns_and_resumes_exactly(fleet, strategy):
+    saved = []
+    model = fleet.train(quick(strategy=strategy, rounds=5), saved.append)
+    assert model.validation.edge.score > 0.9
+    assert model.anomaly_threshold > 0
+    for ledger in fleet.folder.glob("*.state/training-ledger*"):
+        ledger.unlink()
+    assert server_app.run(fleet, saved[3], lambda _: None).model.weights == model.weights
+
+
+def test_sites_may_lack_a_class_or_all_labels(tmp_path):
+    sites = [write_site(tmp_path / f"s{n}", n, 400) for n in range(4)]
+    for site, name in zip(sites, SCHEMA.classes, strict=False):
+        (site / f"{name}.csv").unlink()
+    for path in sites[3].iterdir():
+        path.write_text("\n".join(line.rpartition(",")[0] for line in path.read_text().split()))
+    model = Simulation(tmp_path, sites).train(quick(rounds=8))
+    assert {report.devices for report in model.rounds} == {4}
+    assert model.validation.edge.figures["sensitivity"] > 0.9
+
+
+def test_a_rare_class_is_not_ignored(tmp_path):
+    fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: "yes" if a > 1.6 else "no"))
+    figures = fleet.train(quick(Recipe(TABLE, SMALL), rounds=8, validation=0.4)).validation
+    assert figures.edge.figures["sensitivity"] > 0.8
+    assert figures.edge.figures["specificity"] > 0.9
+
+
+def test_a_regression_answers_in_the_labels_unit(tmp_path):
+    fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: 5000 + 100 * (a - b)))
+    model = fleet.train(
+        quick(Recipe(replace(TABLE, classes=(), regression=True), SMALL), rounds=10)
+    )
+    assert min(model.validation.edge.score, model.validation.cloud.score) > 0.9
+    window = torch.tensor(model.scaling.apply(np.array([[1.0, 0.0]]))[..., None])
+    scores = export.network_from(model.recipe, model.weights)(window)[1].detach().numpy()
+    assert released(fleet, model).verdicts(scores) == [(pytest.approx(5100, abs=30), None)]
+
+
+def test_a_device_whose_update_is_nan_is_left_out(fleet, monkeypatch):
+    learn = Site.learn
+
+    def diverge(site, *arguments):
+        learn(site, *arguments)
+        if site.name == "pi2":
+            site.network.head.bias.data[0] = np.nan
+
+    monkeypatch.setattr(Site, "learn", diverge)
+    assert {report.devices for report in fleet.train(quick(rounds=2)).rounds} == {3}
+
+
+def test_when_no_device_has_examples_the_last_good_model_stays(fleet):
+    good = fleet.train(quick(rounds=1))
+    for path in fleet.folder.glob("s?/*.csv"):
+        path.write_text("x,y,z,activity\n1,2,3,rest\n")
+    with pytest.raises(hf.CloudError, match="4 could not use their data"):
+        fleet.train(quick())
+    assert Model.load(fleet.owner.model_path).weights == good.weights
+
+
+def test_a_model_that_is_worse_than_the_release_is_withheld(fleet):
+    good = fleet.train(quick())
+    released(fleet, good)
+    with pytest.raises(Withheld, match="current release"):
+        fleet.train(quick(rounds=1, learning_rate=1e-6))
+    assert Model.load(fleet.owner.model_path).weights == good.weights
+    assert Model.load(fleet.owner.path / "withheld-model").incumbent_validation == good.validation
+
+
+def test_retraining_the_cloud_stage_changes_nothing_else(fleet):
+    with pytest.raises(hf.InputError, match="no release"):
+        fleet.train(quick(), cloud_stage_only=True)
+    old = fleet.train(quick(rounds=2))
+    released(fleet, old)
+    write_site(fleet.folder / "s0" / "more", 9)
+    new = fleet.train(replace(quick(), model=Shape()), cloud_stage_only=True)
+    before, after = (safetensors.numpy.load(model.weights) for model in (old, new))
+    changed = {name for name in before if (before[name] != after[name]).any()}
+    assert changed == {name for name in before if name.startswith("cloud.")}
+    assert (new.scaling, new.recipe.model) == (old.scaling, old.recipe.model)
+
+
+def test_statistics_are_given_once_and_errors_are_codes(fleet):
+    saved = []
+    fleet.train(quick(rounds=1), saved.append)
+    for number, fault in ((0, Fault.ALREADY_CONTRIBUTED), (3, Fault.JOB_REFUSED)):
+        task = protocol.pack(protocol.Task(saved[0].signed_job, number, 4))
+        [reply] = fleet.send_and_receive([Message(task, 2, "query")])
+        assert reply.error.code == fault
+        assert not reply.error.reason
+
+
+def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path):
+    fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: "yes" if a > 0 else "no"))
+    data = replace(TABLE, ranges={"a": (-2, 2), "b": (-2, 2)})
+    recipe = Recipe(data, SMALL, Training(rounds=4, learning_rate=0.01), Privacy(4))
+    deliver, summed = fleet.deliver, set()
+
+    def watch(message):
+        reply = deliver(message)
+        if isinstance(protocol.request(message), protocol.Task) and reply.has_content():
+            _, advert = protocol.unpack(reply.content, protocol.Offer).open(
+                fleet.owner.admin.authority
+            )
+            summed.update(name for name, *_ in advert.layout)
+        return reply
+
+    fleet.deliver = watch
+    model = fleet.train(recipe)
+    assert summed == {"update", "weight"}
+    assert (model.scaling.deviation, model.validation, model.anomaly_threshold) == (
+        (1, 1),
+        None,
+        None,
+    )
+    scores = export.network_from(recipe, model.weights)(
+        torch.tensor([[[-1.5], [0]], [[1.5], [0]]])
+    )[1]
+    assert scores.argmax(1).tolist() == [0, 1]
+
+    with pytest.raises(hf.CloudError, match="3 would exceed their privacy budget"):
+        fleet.train(recipe)
+    again = fleet.train(replace(recipe, privacy=Privacy(4, budget=5.5)))
+    assert again.weights != model.weights  # no seed chooses the noise
+    with pytest.raises(hf.CloudError, match="privacy budget"):
+        fleet.train(replace(recipe, privacy=Privacy(4, budget=5.5)))

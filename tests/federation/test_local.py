@@ -1,0 +1,113 @@
+"""`train --local`, its audit and its measures, and DP-SGD's noise."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+from hushfleet.data.recordings import Recording
+from hushfleet.data.schema import Scaling, Schema
+from hushfleet.federation.job import Model
+from hushfleet.models import measures, private
+from hushfleet.models.network import Network
+from hushfleet.models.settings import Privacy, Recipe, Shape
+from hushfleet.models.training import Answers
+from support import hushfleet, json_lines, write_site
+
+JOB = """
+[data]
+channels = ["x", "y", "z"]
+label = "activity"
+classes = ["rest", "walk", "run"]
+window = 16
+[model]
+filters = 16
+blocks = 1
+[training]
+rounds = 3
+"""
+
+
+def test_local_training_pools_sites_and_needs_no_owner(tmp_path):
+    for seed in range(2):
+        write_site(tmp_path / "data" / f"s{seed}", seed)
+    (tmp_path / "job.toml").write_text(JOB)
+    command = "train", "job.toml", "--local", "--data", "data"
+    [result] = json_lines(hushfleet(*command, "-o", "m", "--json", cwd=tmp_path).stdout)
+    assert result["validation"]["edge"]["figures"]["mcc"] > 0.9
+    assert Model.load(tmp_path / "m").anomaly_threshold == result["anomaly_threshold"]
+    assert "[data.ranges]" in hushfleet(*command, "--epsilon", 3, cwd=tmp_path, check=False).stderr
+    (tmp_path / "job.toml").write_text(JOB + "min_devices = 2")
+    assert "min_devices" in hushfleet(*command, cwd=tmp_path, check=False).stderr
+
+
+def test_the_audit_finds_memorised_rows_and_dp_hides_them(tmp_path):
+    rng, names = np.random.default_rng(0), [f"c{n}" for n in range(40)]
+    rows = np.c_[rng.normal(size=(300, 40)), rng.integers(2, size=300)]
+    np.savetxt(tmp_path / "t.csv", rows, "%g", ",", header=",".join([*names, "y"]), comments="")
+    (tmp_path / "job.toml").write_text(
+        f'[data]\nchannels = {names}\nlabel = "y"\nclasses = [0, 1]\nwindow = 1\n'
+        "[model]\nblocks = 1\n[training]\nrounds = 30\nlearning_rate = 0.01\n[privacy]\nsteps = 1"
+    )
+    command = "train", "job.toml", "--local", "--data", "t.csv", "--audit", "--epsilon", 0.5
+    plain, noised = json_lines(hushfleet(*command, "--json", cwd=tmp_path).stdout)
+    assert (plain["epsilon"], noised["epsilon"]) == (None, 0.5)
+    assert plain["attack_auc"] > 0.68 > noised["attack_auc"]
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_measures_from_summed_tallies_match_scikit_learn(classes):
+    rng, schema = np.random.default_rng(0), Schema(("x",), "y", tuple(range(classes)))
+    labels = rng.integers(classes, size=3000)
+    scores, errors = rng.normal(size=(3000, classes)) + np.eye(classes)[labels], rng.random(3000)
+    parts = [
+        measures.tally(schema, Answers(labels[s], None, scores[s], -scores[s], errors[s]))
+        for s in (slice(1000), slice(1000, None))
+    ]
+    total = {
+        name: sum(p[name] for p in [*parts, measures.tally(schema, None)]) for name in parts[0]
+    }
+    found = measures.validation(schema, Scaling((0,), (1,)), total)
+    odds, said = torch.tensor(scores).softmax(1).numpy(), scores.argmax(1)
+    asked = [1] if classes == 2 else range(classes)
+
+    def mean(measure, answers=lambda c: said == c, **options):
+        return np.mean([measure(labels == c, answers(c), **options) for c in asked])
+
+    expected = {
+        "accuracy": metrics.accuracy_score(labels, said),
+        "sensitivity": mean(metrics.recall_score),
+        "specificity": mean(metrics.recall_score, pos_label=False),
+        "precision": mean(metrics.precision_score),
+        "npv": mean(metrics.precision_score, pos_label=False),
+        "fpr": 1 - mean(metrics.recall_score, pos_label=False),
+        "fnr": 1 - mean(metrics.recall_score),
+        "fdr": 1 - mean(metrics.precision_score),
+        "f1": mean(metrics.f1_score),
+        "mcc": mean(metrics.matthews_corrcoef),
+        "roc_auc": mean(metrics.roc_auc_score, lambda c: odds[:, c]),
+    }
+    assert found.edge.figures == pytest.approx(expected, abs=1e-3)
+    assert found.cloud.figures["roc_auc"] < 0.5
+    assert measures.anomaly_threshold(total) == pytest.approx(0.99, rel=0.06)
+
+
+@pytest.mark.parametrize("examples", [1, 150])
+def test_a_private_step_is_clipped_gradients_and_the_accounted_noise(monkeypatch, examples):
+    schema = Schema(("x",), "y", (0, 1), 1, ranges={"x": (0, 1)})
+    recipe = Recipe(schema, Shape(blocks=1), privacy=Privacy(3, sample_rate=1, steps=1))
+    steps, add_noise = [], private._SecureOptimizer.add_noise
+
+    def watch(optimizer):
+        clipped = torch.cat([p.summed_grad.ravel() for p in optimizer.params])
+        add_noise(optimizer)
+        steps.append((clipped, torch.cat([p.grad.ravel() for p in optimizer.params]) - clipped))
+
+    monkeypatch.setattr(private._SecureOptimizer, "add_noise", watch)
+    outliers = Recording(np.full((examples, 1), 8, np.float32), np.ones(examples, np.int64))
+    private.train_round(Network(recipe), [outliers], 1)
+    [(clipped, noise)] = steps
+    assert float(clipped.norm()) == pytest.approx(examples, rel=1e-3)
+    whole = private.spending(recipe, recipe.training.rounds)
+    assert float(noise.std()) == pytest.approx(whole[0], rel=0.05)
+    assert 2.9 < private.epsilon([whole], 1e-5) <= 3
