@@ -43,7 +43,7 @@ def test_local_training_pools_sites_and_needs_no_owner(tmp_path):
 
 def test_the_audit_finds_memorised_rows_and_dp_hides_them(tmp_path):
     rng, names = np.random.default_rng(0), [f"c{n}" for n in range(40)]
-    rows = np.c_[rng.normal(size=(300, 40)), rng.integers(2, size=300)]
+    rows = np.c_[rng.normal(size=(1000, 40)), rng.integers(2, size=1000)]
     np.savetxt(tmp_path / "t.csv", rows, "%g", ",", header=",".join([*names, "y"]), comments="")
     (tmp_path / "job.toml").write_text(
         f'[data]\nchannels = {names}\nlabel = "y"\nclasses = [0, 1]\nwindow = 1\n'
@@ -52,7 +52,7 @@ def test_the_audit_finds_memorised_rows_and_dp_hides_them(tmp_path):
     command = "train", "job.toml", "--local", "--data", "t.csv", "--audit", "--epsilon", 0.5
     plain, noised = json_lines(hushfleet(*command, "--json", cwd=tmp_path).stdout)
     assert (plain["epsilon"], noised["epsilon"]) == (None, 0.5)
-    assert plain["attack_auc"] > 0.68 > noised["attack_auc"]
+    assert plain["attack_auc"] > 0.6 > noised["attack_auc"]
 
 
 @pytest.mark.parametrize("classes", [2, 4])

@@ -59,9 +59,11 @@ def train(
         raise click.UsageError("--cloud-stage-only and --superlink need a fleet, so not --local.")
     if audit and out:
         raise click.UsageError("An audit trains on half of the data, and saves no model.")
+    if data and audit:
+        return _audit(_recipe(job, None), data, epsilon, as_json)
     recipe = _recipe(job, epsilon)
     if data:
-        return _train_here(recipe, data, audit, out, as_json)
+        return _train_here(recipe, data, out, as_json)
 
     from hushfleet.owner.folder import Owner
 
@@ -112,9 +114,7 @@ def _recipe(job: Path, epsilon: float | None) -> "Recipe":
         raise InputError(f"{job}: {error}") from None
 
 
-def _train_here(recipe: "Recipe", data: Path, audit: bool, out: Path | None, as_json: bool) -> None:
-    import dataclasses
-
+def _train_here(recipe: "Recipe", data: Path, out: Path | None, as_json: bool) -> None:
     from hushfleet import files
     from hushfleet.data.recordings import find_recordings, read_recordings
     from hushfleet.errors import InputError
@@ -122,22 +122,25 @@ def _train_here(recipe: "Recipe", data: Path, audit: bool, out: Path | None, as_
 
     if out and out.exists():
         raise InputError(f"{out} already exists", "Move it, or choose another path.")
-    recordings = read_recordings(data, recipe.data)
+    sites = {path.relative_to(data).parts[:1] for path in find_recordings(data)}
     report = functools.partial(show_round, recipe=recipe)
-    if not audit:
-        sites = {path.relative_to(data).parts[:1] for path in find_recordings(data)}
-        model = pooled.train(recipe, recordings, report, sites=len(sites))
-        if out:
-            files.write(out, model.to_bytes())
-        return _show_model(model, out, as_json)
+    model = pooled.train(recipe, read_recordings(data, recipe.data), report, sites=len(sites))
+    if out:
+        files.write(out, model.to_bytes())
+    _show_model(model, out, as_json)
 
-    from hushfleet.federation import audit as attacks
 
-    findings = attacks.audit(recipe, recordings, report)
+def _audit(recipe: "Recipe", data: Path, epsilon: float | None, as_json: bool) -> None:
+    from hushfleet.data.recordings import read_recordings
+    from hushfleet.federation.audit import audit
+
+    report = functools.partial(show_round, recipe=recipe)
+    plain, noised = audit(recipe, read_recordings(data, recipe.data), report, epsilon)
     if as_json:
-        return output.json_lines(findings)
-    rows = ([name, *(vars(f)[name] for f in findings)] for name in dataclasses.asdict(findings[0]))
-    return output.table(["", "without DP", "with DP"], rows)
+        output.json_lines([plain, noised])
+    else:
+        rows = ([name, value, vars(noised)[name]] for name, value in vars(plain).items())
+        output.table(["", "without DP", "with DP"], rows)
 
 
 def _show_model(model: "Model", path: Path | None, as_json: bool) -> None:

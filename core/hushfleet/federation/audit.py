@@ -35,14 +35,17 @@ class Finding:
 
 
 def audit(
-    recipe: Recipe, recordings: list[Recording], report: Callable[[RoundReport], None]
+    recipe: Recipe,
+    recordings: list[Recording],
+    report: Callable[[RoundReport], None],
+    epsilon: float | None = None,
 ) -> list[Finding]:
     """Train on a random half of the data, without and with differential privacy, and attack."""
     members, strangers = _halves(recordings, recipe.data)
     data = replace(recipe.data, ranges=_ranges(recordings, recipe.data) | recipe.data.ranges)
-    settings, epsilon = replace(recipe.training, validation=0), recipe.privacy.epsilon
+    settings = replace(recipe.training, validation=0)
     findings = []
-    for each in (None, epsilon or DEFAULT_EPSILON):
+    for each in (None, epsilon or recipe.privacy.epsilon or DEFAULT_EPSILON):
         privacy = replace(recipe.privacy, epsilon=each, budget=None)
         model = pooled.train(Recipe(data, recipe.model, settings, privacy), members, report)
         findings.append(attack(model, members, strangers))

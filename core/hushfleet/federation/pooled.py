@@ -29,13 +29,16 @@ def train(
         known = Census(Scaling.from_ranges(schema))
     else:
         known = census.conclude(site.statistics, 1, job)
-    rounds = []
+    rounds, turns = [], 1 if private else sites
+    if schema.window == 1:  # sites stop after one pass
+        each = recipe.training.steps * recipe.training.batch
+        turns = min(turns, max(1, round(sum(map(len, recordings)) / each)))
     for number in range(1, recipe.training.rounds + 1):
         began = time.monotonic()
         edge, cloud = measures.scores(
             measures.brief(site.tally(site.network, known.scaling, brief=True))
         )
-        for turn in range(1 if private else sites):
+        for turn in range(turns):
             site.learn(number, known, turn)
         rounds.append(RoundReport(number, 1, edge, cloud, 0, time.monotonic() - began))
         report(rounds[-1])

@@ -10,8 +10,9 @@ from hushfleet.data.schema import Schema
 
 # No two sensors sit or are calibrated alike, and no two people or machines keep the same pace.
 GAIN_JITTER, MIX_JITTER, OFFSET_JITTER, PACE_JITTER = 0.15, 0.15, 0.12, 0.15
-# A table has few rows, which a network would learn by heart.
-TABLE_NOISE, TABLE_BLANKS = 0.7, 0.1
+# A network would learn a small table by heart. Noise on its inputs acts as a ridge penalty, so like
+# one it fades as sqrt(columns / rows). This share of the noise's size is also blanked.
+TABLE_NOISE, TABLE_BLANKS = 2.5, 0.15
 
 
 class Examples:
@@ -59,8 +60,9 @@ class Examples:
         labels = self._labels[first + starts + window // 2]
         if window == 1:
             rows = self._rows[first + starts]
-            kept = torch.from_numpy(self._rng.random(rows.shape) >= TABLE_BLANKS)
-            return (kept * (rows + TABLE_NOISE * self.normal(*rows.shape)))[..., None], labels
+            noise = min(1, TABLE_NOISE * (channels / len(self._rows)) ** 0.5)
+            kept = torch.from_numpy(self._rng.random(rows.shape) >= TABLE_BLANKS * noise)
+            return (kept * (rows + noise * self.normal(*rows.shape)))[..., None], labels
 
         pace = np.exp(self._rng.normal(0, PACE_JITTER, (count, 1)))[strangers]
         steps = starts[:, None] + window // 2 + pace * (np.arange(window) - window // 2)

@@ -61,7 +61,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.privacy.epsilon and undeclared:
             raise ValueError(
                 "under differential privacy no statistics leave a device, so [data.ranges] "
-                f"must give the usual [low, high] of {', '.join(undeclared)}"
+                f"must give the usual [low, high] of {', '.join(undeclared[:8])}"
             )
 
     @property

@@ -90,6 +90,8 @@ def train_round(
             [(network.encoder(windows), labels) for windows, labels in cut] for cut in cuts
         ]
 
+    cloud_stage = list(network.cloud)[: None if cloud_stage_only else -1]
+
     def cloud_loss() -> Tensor:
         runs = strangers[rng.integers(STRANGERS)]
         shuffled = [runs[index] for index in rng.permutation(len(runs))]
@@ -103,9 +105,7 @@ def train_round(
         steady = network.cloud_scores_if_steady(some)
         return loss + STEADY_WEIGHT * torch.mean((steady - network.head(some).detach()) ** 2)
 
-    descend(
-        list(network.cloud)[:-1], CLOUD_RATE * learning_rate(settings, number, waited), cloud_loss
-    )
+    descend(cloud_stage, CLOUD_RATE * learning_rate(settings, number, waited), cloud_loss)
 
 
 def learning_rate(settings: Training, number: int, waited: int = 0) -> float:
