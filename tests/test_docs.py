@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import hushfleet as hf
 from hushfleet_cli.demo.machines import free_address
+from hushfleet_cli.main import hushfleet
 from support import ROOT, write_site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,6 +61,27 @@ def test_python_examples(page, tmp_path):
     code = "\n".join(blocks(page, "python"))
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
+
+
+def test_the_reference_has_every_command_and_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    groups = {"": hushfleet} | {
+        f"{n} ": c for n, c in hushfleet.commands.items() if hasattr(c, "commands")
+    }
+    commands = [prefix + name for prefix, group in groups.items() for name in group.commands]
+    names = [f"`{command}" for command in commands] + [f"`hf.{name}" for name in hf.__all__]
+    assert [name for name in names if name not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_in_examples_exist_and_take_their_options(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        for call in re.findall(r"\bhushfleet ([^|&#;]+)", line):
+            command, words = hushfleet, call.split()
+            while hasattr(command, "commands"):
+                command = command.commands[words.pop(0)]
+            known = {flag for p in command.params for flag in p.opts + p.secondary_opts}
+            assert {word for word in words if re.match(r"--?[a-z]", word)} <= known, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

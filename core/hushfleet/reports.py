@@ -15,6 +15,7 @@ matplotlib.rcParams.update(
         "axes.prop_cycle": cycler(color=_COLOURS),
         "text.parse_math": False,
         "svg.fonttype": "none",
+        "date.converter": "concise",
         "font.size": 9,
         "lines.linewidth": 1.3,
         "legend.frameon": False,

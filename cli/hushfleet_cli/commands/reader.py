@@ -1,5 +1,6 @@
 """Reading results."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime
 @click.option("--to", "end", metavar="TIME", callback=_moment, help="Up to, and not including.")
 @click.option("--release", type=click.IntRange(1, 2**62), help="[default: the newest for each]")
 @click.option("--summary", type=click.Choice(["day"]), help="Mean scores, added on ciphertext.")
+@click.option("--signal", is_flag=True, help="The archived readings, in place of answers.")
 @click.option("--follow", is_flag=True, help="Keep printing new answers.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @options.as_json
@@ -38,6 +40,7 @@ def read(
     end: datetime | None,
     release: int | None,
     summary: str | None,
+    signal: bool,
     follow: bool,
     as_csv: bool,
     as_json: bool,
@@ -50,15 +53,24 @@ def read(
     Example:
       hushfleet read physio.bundle --device home-1 --from 2027-03-01 -o march.parquet
     """
+    from polars import DataFrame
+
     from hushfleet.reader.frames import Reader
     from hushfleet_cli import frames
 
     if follow and (end or release or summary or out):
         raise click.UsageError("--follow cannot go with --to, --release, --summary or --out.")
+    if signal and (follow or release or summary):
+        raise click.UsageError("--signal cannot go with --follow, --release or --summary.")
     form = frames.form_of(out) if out else "csv" if as_csv else "jsonl" if as_json else "table"
     reader = Reader(bundle, cloud=cloud)
-    fetch = reader.daily if summary else reader.answers
-    parts = reader.follow(devices, start) if follow else [fetch(devices, start, end, release)]
+    parts: Iterable[DataFrame]
+    if follow:
+        parts = reader.follow(devices, start)
+    elif signal:
+        parts = [reader.signal(devices, start, end)]
+    else:
+        parts = [(reader.daily if summary else reader.answers)(devices, start, end, release)]
     printer = frames.Printer(form)
     for frame in parts:
         if out:

@@ -67,6 +67,18 @@ class Reader:
         download = self.download(query(devices, start, end, release), summed=True)
         return self.checked(answers.by_day(download), download)
 
+    def signal(
+        self,
+        devices: Sequence[str] = (),
+        start: datetime | None = None,
+        end: datetime | None = None,
+    ) -> pl.DataFrame:
+        """The archived readings, each within the error that its device was set to."""
+        from hushfleet.reader import signal  # the codec takes a moment to load
+
+        download = self.download(query(devices, start, end, signal=True))
+        return self.checked(signal.by_row(download), download)
+
     def follow(
         self, devices: Sequence[str] = (), start: datetime | None = None
     ) -> Iterator[pl.DataFrame]:
