@@ -31,7 +31,7 @@ SAVED = {
     "totals": CLEAN + "Total,1207,\n",
     "joined files": CLEAN.replace("3,7", "a,b,kind\n3,7"),
     "comment": "# made by a logger\n# " + CLEAN.replace(",,", ",?,").replace(",", " "),
-    "json lines": '{"a": 0.5, "b": 1200, "kind": "x"}\n{"a": -1.25, "kind": "y"}\n\n'
+    "json lines": '{"a": 0.5, "b": 1200, "kind": "x"}\n{"a": -1.25, "b": NaN, "kind": "y"}\n\n'
     '{"kind": "x", "a": 3, "b": "7"}',
     "order and case": "KIND,B,A\nx,1200,0.5\ny,,-1.25\nx,7,3\n",
 }
@@ -68,6 +68,9 @@ def test_columns_without_a_header_are_numbered(tmp_path):
         ("1,ERR,3\n1,2,3\n4,5,6\n", "--header"),
         ("left,right\na,b\n1,2\n3,4\n", "--skip"),
         ("a  b  c\n1  2  3\n4     6\n7  8  9\n", "lacks a value"),
+        ('[{"a": 1, "b": 2}]', "one JSON array"),
+        ("{}\n", "no columns"),
+        ('// made by hand\n{"a": 1, "b": 2}', "by hand' is not one JSON object"),
         ("a,A\n1,2\n", "2 columns are named"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "data row 2 has more values"),
         ("a,b\n1,2\noops,4\n5,6\n", "'oops' in data row 2"),

@@ -221,7 +221,8 @@ def _code_holes(state: Array, data: Array, x: Array, bits: Array, hole: Array) -
             if not writing:
                 x[t:end] = np.nan
         else:
-            exact = _code_bits(state, data, bits[t], 64)
+            idle = 29 * _code_uniform(state, data, int(bits[t] & 0x1FFFFFFF == 0), 2)  # a float32
+            exact = np.int64(_code_bits(state, data, bits[t] >> idle, 64 - idle)) << idle
             if not writing:
                 bits[t:end] = exact
         t = end

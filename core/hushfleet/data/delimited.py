@@ -1,7 +1,10 @@
 """Delimited text and JSON Lines, as pieces of cells."""
 
+import contextlib
 import io
 import itertools
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
@@ -35,7 +38,9 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
     sample = list(itertools.islice(lines, SAMPLE_LINES))
     if not sample:
         raise InputError("it is empty")
-    if sample[0].lstrip().startswith("{"):
+    if re.match(r"\s*\[\s*[{\[]", "".join(sample[:2])):
+        raise InputError("it is one JSON array", "Save it as JSON Lines, an object to a line.")
+    if any(line.lstrip().startswith('{"') for line in sample[:3]) or sample[0][0] == "{":
         yield from (Cells(_objects(text)) for text, _ in _texts(sample, file, size, quoted=False))
         return
     separator = layout.find_separator([line.rstrip("\n") for line in sample], options)
@@ -168,10 +173,14 @@ def _cells(text: str, separator: str, width: int) -> pl.DataFrame:
 
 
 def _objects(text: str) -> pl.DataFrame:
+    def read(lines: str) -> pl.DataFrame:
+        return flattened(pl.read_ndjson(io.StringIO(lines), infer_schema_length=None))
+
     try:
-        return flattened(pl.read_ndjson(io.StringIO(text), infer_schema_length=None))
-    except pl.exceptions.PolarsError as error:
-        raise InputError(
-            f"it is not JSON Lines ({str(error).splitlines()[0][:200]})",
-            "Each line must be one JSON object.",
-        ) from None
+        with contextlib.suppress(pl.exceptions.PolarsError):
+            return read(text)
+        # Python writes NaN, which is not JSON. This also finds the line at fault.
+        objects = (layout.json_object(line) for line in text.split("\n") if line.strip())
+        return read("\n".join(map(json.dumps, objects)))
+    except (pl.exceptions.PolarsError, RecursionError) as error:
+        raise InputError(f"its objects do not form a table ({str(error)[:200]})") from None

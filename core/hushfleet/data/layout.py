@@ -1,6 +1,7 @@
 """Finding the table among a file's first lines: its separator, its header and its first row."""
 
 import csv
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -49,6 +50,17 @@ def split(line: str, separator: str, width: int = 0) -> Row:
     except csv.Error as error:
         raise InputError(f"it is not a table: {error}") from None
     return [cell.strip() for cell in row]
+
+
+def json_object(line: str) -> dict[str, object]:
+    """NaN and Infinity are missing."""
+    try:
+        value = json.loads(line, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InputError(f"the line {line[:80]!r} is not one JSON object", "Correct or remove it.")
+    return value
 
 
 def find_separator(lines: Sequence[str], options: ReadOptions) -> str:

@@ -137,9 +137,9 @@ class LineParser:
     def _record(self, line: str) -> Record | None:
         try:
             if not self._separator:
-                return dict(_fields(msgspec.json.decode(line, type=dict), self._options))
+                return dict(_fields(layout.json_object(line), self._options))
             cells = layout.split(line, self._separator, len(self._names))
-        except (msgspec.DecodeError, RecursionError, InputError):
+        except InputError:
             cells = []
         if cells and cells == self._header:  # the sensor has started again
             return None

@@ -171,6 +171,8 @@ def read_pieces(
             frame = columns.typed(cells, options, verbatim, text)
             empty = {name for name in cells.unnamed if not cells.frame[name].count()}
             blank = empty if blank is None else blank & empty
+            if frame.width == len(blank):
+                raise InputError("it has no columns")
             yield Table(path, frame.drop(blank), options, first_row, cells.passed_over)
             first_row += frame.height
 
