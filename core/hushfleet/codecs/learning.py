@@ -24,7 +24,7 @@ CODECS: tuple[sketch.Name, ...] = ("linear", "vae", "vq")
 SAMPLE_VALUES = 2**20
 _TRIAL_VALUES = 2**17
 _TILES = 2**13  # that an autoencoder or a codebook learns from
-_WORTH = 0.99  # a codec costs time in every block, so it must save a hundredth of the bytes
+_WORTH = 0.95  # a sketch can triple the time of every block, so it must save a twentieth
 
 
 @dataclass(frozen=True)
