@@ -3,6 +3,8 @@
 import os
 import tempfile
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,23 +16,26 @@ T = TypeVar("T")
 
 
 def write(path: Path, data: bytes, *, replace: bool = False) -> None:
-    """Write atomically and durably, with mode 0600."""
+    with drafted(path, replace=replace) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """A scratch file that becomes `path` if all goes well: atomically, durably, with mode 0600."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            descriptor, draft = tempfile.mkstemp(dir=scratch)
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(descriptor)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+            draft = Path(scratch, path.name)
+            draft.touch(0o600)
+            yield draft
+            _sync(draft)
             (os.replace if replace else os.link)(draft, path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)
+        _sync(path.parent)
     except FileExistsError:
         raise InputError(f"{path} already exists", "Move it, or choose another path.") from None
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def read_settings(path: Path, kind: type[T]) -> T:
@@ -46,3 +51,11 @@ def read_settings(path: Path, kind: type[T]) -> T:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,11 +1,10 @@
 """A backup is a SQLite file, whichever database it came from or goes to."""
 
-import os
-import tempfile
 from pathlib import Path
 
 import sqlalchemy as sa
 
+from hushfleet import files
 from hushfleet.errors import InputError
 from hushfleet_cloud.store import tables
 from hushfleet_cloud.store.database import Database
@@ -17,16 +16,8 @@ def back_up(source: Database, out: Path) -> None:
     """One consistent moment, taken while the cloud runs."""
     if source.is_sqlite and not Path(str(source.url.database)).exists():
         raise InputError(f"there is no database at {source}", "Check --data.")
-    if out.exists():
-        raise InputError(f"{out} already exists", "Move it, or choose another path.")
-    try:
-        with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
-            draft = Path(scratch, "backup")
-            draft.touch(mode=0o600)
-            _copy(source, _file(draft))
-            os.link(draft, out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
+    with files.drafted(out) as draft:
+        _copy(source, _file(draft))
 
 
 def restore(backup: Path, target: Database) -> None:

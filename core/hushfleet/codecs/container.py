@@ -4,19 +4,18 @@ Each record is its length, its bytes, and a CRC-32 that runs on from the record 
 that is damaged, moved or missing is noticed, and a reader holds one frame at a time.
 """
 
-import contextlib
-import os
 import re
 import struct
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, BinaryIO, TypeVar
 
 import msgspec
 import zstandard
 
+from hushfleet import files
 from hushfleet.codecs.blocks import MAX_COLUMNS, MAX_ROWS, Model, Settings
 from hushfleet.errors import InputError, IntegrityError
 
@@ -114,21 +113,10 @@ def unpack(data: bytes, kind: type[T]) -> T:
         raise IntegrityError(f"the file is damaged: {error}") from None
 
 
-@contextlib.contextmanager
-def drafted(path: Path, *, replace: bool) -> Iterator[Path]:
-    """A scratch file that becomes `path` if all goes well. Like files.write, for long output."""
+def drafted(path: Path, *, replace: bool) -> AbstractContextManager[Path]:
+    """An empty file, such as `mktemp` makes, is not in the way."""
     refuse_existing(path, replace)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-            draft = Path(scratch, path.name)
-            draft.touch(0o600)
-            yield draft
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    return files.drafted(path, replace=True)
 
 
 def refuse_existing(path: Path, replace: bool) -> None:
