@@ -31,13 +31,14 @@ def write_tables(folder, sites=3):
 
 def test_the_demo_runs_on_a_users_tables(tmp_path):
     data, out = write_tables(tmp_path / "data"), tmp_path / "out"
-    arguments = "--data", data, "--label", "state", "--test-sites", "clinic 0", "--rounds", 6
+    arguments = "--data", data, "--label", "state", "--test-sites", "clinic 0", "--rounds", 12
     [summary] = json_lines(hushfleet("demo", *arguments, "--out", out, "--json").stdout)
     assert summary["windows"] == 200
     assert min(summary["edge_accuracy"], summary["cloud_accuracy"]) > 0.85
     assert summary["agreement"] >= 0.995
     assert summary["max_error"] < 0.005
     page = (out / "report.html").read_text()
+    assert "6 devices trained" in page  # two sites are too few for a secure sum
     assert "&lt;script&gt;" in page
     assert "<script" not in page
     assert "http" not in page.replace("http-equiv", "")

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from hushfleet.arrays import Floats, Ints
-from hushfleet.data.recordings import UNLABELLED, Recording
+from hushfleet.data.recordings import UNLABELLED, Recording, stretches
 from hushfleet.errors import Error
 from hushfleet.federation.job import Model
 from hushfleet.models import export, training
@@ -60,7 +60,9 @@ def compare(
     release: Release, site: Site, device: str, folder: Path, answers: pl.DataFrame
 ) -> Stream:
     schema = release.recipe.data
-    recordings = [Recording.read(path, schema).scaled(release.scaling) for path in site.recordings]
+    recordings = [
+        r.scaled(release.scaling) for path in site.recordings for r in stretches(path, schema)
+    ]
     plain = training.answer(export.network_from(release.recipe, release.weights), recordings)
     printed = msgspec.json.Decoder().decode_lines((folder / f"{device}.out").read_bytes())
     local = np.array([schema.class_names.index(line["label"]) for line in printed])

@@ -84,15 +84,18 @@ def find_recordings(path: Path) -> list[Path]:
 
 
 def read_recordings(path: Path, schema: Schema) -> list[Recording]:
-    """Every unbroken stretch in a file or folder that is long enough for a window."""
-    recordings = []
-    for file in find_recordings(path):
-        table = read_table(file, schema.read)
-        whole, cuts = Recording.of(table, schema), _gaps(table) if schema.window > 1 else []
-        recordings += [whole[start:end] for start, end in pairwise([0, *cuts, len(whole)])]
-    if long_enough := [recording for recording in recordings if len(recording) >= schema.window]:
-        return long_enough
+    """Every stretch in a file or folder."""
+    if found := [one for file in find_recordings(path) for one in stretches(file, schema)]:
+        return found
     raise InputError(f"{path} has no recording as long as the window of {schema.window} rows")
+
+
+def stretches(file: Path, schema: Schema) -> list[Recording]:
+    """The parts of a file that have no gap in time, and are long enough for a window."""
+    table = read_table(file, schema.read)
+    whole, cuts = Recording.of(table, schema), _gaps(table) if schema.window > 1 else []
+    bounds = pairwise([0, *cuts, len(whole)])
+    return [whole[start:end] for start, end in bounds if end - start >= schema.window]
 
 
 def _labels(table: Table, column: str, schema: Schema) -> Labels:

@@ -1,7 +1,6 @@
 """Training a model across the fleet."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from hushfleet.data.schema import Scaling, Schema
 from hushfleet.errors import CloudError, Error, InputError, Unreachable
 from hushfleet.federation import updates
 from hushfleet.federation.job import Checkpoint, Job, Model, RoundReport, digest
+from hushfleet.federation.retries import persistently
 from hushfleet.link import Link
 from hushfleet.models import export
 from hushfleet.models.settings import Recipe
@@ -21,9 +21,6 @@ from hushfleet.owner import releases
 from hushfleet.owner.folder import Owner
 from hushfleet.release import Release
 from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
-
-# How long the command waits for a cloud that has gone. The job itself outlives the command.
-PATIENCE_S, RETRY_S = 600, 0.25
 
 
 class Withheld(Error):
@@ -50,8 +47,9 @@ def train(
         files.write(pending, start.to_bytes(), replace=True)
     try:
         model = _follow(owner, start, report)
-    except Unreachable:
-        raise
+    except Unreachable as error:
+        hint = "The job carries on when the cloud does. Run this again to follow it."
+        raise Unreachable(error.fault, hint) from None
     except (Error, KeyboardInterrupt):
         pending.unlink(missing_ok=True)
         with contextlib.suppress(Error), Link(owner.admin) as cloud:
@@ -121,24 +119,18 @@ def _job(owner: Owner, checkpoint: Checkpoint) -> Job:
 
 
 def _follow(owner: Owner, start: Checkpoint, report: Callable[[RoundReport], None]) -> Model:
-    request, lost = TrainRequest(checkpoint=start.to_bytes()), None
-    while True:
-        began = time.monotonic()
-        try:
-            with Link(owner.admin) as cloud:
-                for progress in cloud.training.Train(request):
-                    if progress.model:
-                        return Model.from_bytes(progress.model)
-                    report(RoundReport.from_bytes(progress.round))
-                    request.reported, lost = request.reported + 1, None
-            raise CloudError("the job ended without a model", "See the cloud's log.")
-        except Unreachable as error:
-            now = time.monotonic()
-            lost = now if lost is None or now - began > PATIENCE_S else lost
-            if now - lost > PATIENCE_S:
-                hint = "The job carries on when the cloud does. Run this again to follow it."
-                raise Unreachable(error.fault, hint) from None
-            time.sleep(RETRY_S)
+    request = TrainRequest(checkpoint=start.to_bytes())
+
+    def listen() -> Model:
+        with Link(owner.admin) as cloud:
+            for progress in cloud.training.Train(request):
+                if progress.model:
+                    return Model.from_bytes(progress.model)
+                report(RoundReport.from_bytes(progress.round))
+                request.reported += 1
+        raise Unreachable("the cloud closed the stream before the job ended")
+
+    return persistently(listen)
 
 
 def _accept(owner: Owner, checkpoint: Checkpoint, model: Model) -> Model:
