@@ -43,5 +43,7 @@ def side_by_side(panels: int, height: float) -> tuple[Figure, list[Axes]]:
 def with_legend(made: Figure) -> str:
     """The figure as the source of an <img>, with its first panel's legend above it."""
     handles, labels = made.axes[0].get_legend_handles_labels()
-    made.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 5))
+    made.legend(
+        handles, labels, loc="outside upper center", ncols=len(labels) if len(labels) < 8 else 4
+    )
     return reports.svg(made)

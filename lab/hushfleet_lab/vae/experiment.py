@@ -101,11 +101,11 @@ def run(setup: Setup) -> Findings:
             ),
             *(
                 Comparison(
-                    f"Lifetime in s, {row['codec']} at {whose} ratio of {row['ratio']:.2f}",
+                    f"Lifetime in s, {row['codec']}, ratio {row['ratio']:.2f}{whose}",
                     row["paper"],
                     row["last death, s"],
                 )
-                for whose, section in (("the paper's", as_printed), ("our", lives))
+                for whose, section in ((" as in the paper", as_printed), ("", lives))
                 for row in section.rows
             ),
         ],
@@ -167,7 +167,7 @@ def _codecs(points: list[Point]) -> Section:
         axes.loglog(*np.transpose(curve), "o-", markersize=4, label=codec)
     for name, (ratio, quality, _) in PAPER.items():
         axes.plot(ratio, 1 - quality, "kx")
-        axes.annotate(f"  paper's {name}", (ratio, 1 - quality), va="center", fontsize=8)
+        axes.text(1.04 * ratio, 1.15 * (1 - quality), f"paper's {name}", fontsize=8)
     axes.set(xlabel="ratio", ylabel="1 - quality")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")

@@ -54,7 +54,7 @@ Trials = dict[tuple[str, int], list[Trial]]  # by method and codebook size, for 
 
 
 def run(setup: Setup) -> Findings:
-    paths = setup.find(*(f"{f}*.{kind}" for f in ("images/", "") for kind in ("png", "jp*g")))
+    paths = setup.find("images/*.png", "*.png", "*.jp*g")
     if len(paths) > MAX_PICTURES:
         raise InputError(
             f"{setup.data} holds {len(paths)} pictures", f"Give at most {MAX_PICTURES}."
