@@ -1,6 +1,7 @@
 """The agent. Sensing has the main thread, and waits for neither the network nor training."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import threading
@@ -16,7 +17,8 @@ from hushfleet_edge.health import Watchdog, warn
 from hushfleet_edge.orders import Orders
 from hushfleet_edge.outbox import Outbox
 from hushfleet_edge.pipeline import Pipeline
-from hushfleet_edge.sealing import Period, Sealer
+from hushfleet_edge.renewal import LeanSealer
+from hushfleet_edge.sealing import Period
 from hushfleet_edge.sensing import LocalAnswer
 from hushfleet_edge.settings import Settings
 from hushfleet_edge.sources import PATIENCE_S
@@ -25,12 +27,14 @@ from hushfleet_edge.supervisor import Supervisor
 Emit = Callable[[list[LocalAnswer]], None]
 
 _LAST_REPORT_S = 3
+_M_MMAP_THRESHOLD = -3
 
 log = logging.getLogger(__name__)
 
 
 class Agent:
     def __init__(self, settings_path: Path) -> None:
+        _return_large_blocks()
         self._settings_path = settings_path
         self._settings = settings = files.read_settings(settings_path, Settings)
         bundle = DeviceBundle.load(settings.bundle)
@@ -39,7 +43,7 @@ class Agent:
         self._lock = storage.claim(settings.state_folder)
         self._outbox = outbox = Outbox(settings.state_folder, settings.uplink.queue_mb * 1e6)
         outbox.open()
-        self._sealer = Sealer(bundle, outbox.load(Period), outbox.add_key)
+        self._sealer = LeanSealer(bundle, outbox.load(Period), outbox.add_key)
         self._orders = Orders(settings, bundle, outbox, self._sealer)
         self._stopped = threading.Event()
         self._stopping = False
@@ -72,7 +76,7 @@ class Agent:
                 pipeline = Pipeline(
                     settings, self._orders, self._outbox, self._sealer, emit, once=once
                 )
-                closing.callback(pipeline.flush)
+                closing.callback(pipeline.close)
             supervisor = closing.enter_context(contextlib.closing(Supervisor(self._settings_path)))
             self._connect(supervisor.want)
             return self._loop(pipeline, once)
@@ -93,9 +97,7 @@ class Agent:
                     # Waiting for the cloud would keep a supervisor from starting the sensor again.
                     self._wait(lambda: not outbox.backlog and self._courier.has_reported)
                     return True
-                time.sleep(PATIENCE_S)
-            else:
-                pipeline.step()
+            pipeline.step() if pipeline else time.sleep(PATIENCE_S)
         return False
 
     def _take_up_release(self, pipeline: Pipeline | None) -> bool:
@@ -120,6 +122,12 @@ class Agent:
         for work in (functools.partial(self._orders.listen, on_job), self._courier.deliver):
             arguments = lambda: self._orders.bundle.credentials, work, self._stopped
             threading.Thread(target=uplink.keep_connected, args=arguments, daemon=True).start()
+
+
+def _return_large_blocks() -> None:
+    """Unless told, glibc keeps blocks the size of a key once it has freed one."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def _tolerant(emit: Emit, answers: list[LocalAnswer]) -> None:

@@ -77,7 +77,7 @@ def time_fault(credentials: Credentials | None, now: datetime | None = None) -> 
     if end and now > end:
         return InputError(
             f"the certificate expired on {end:%Y-%m-%d}, and the clock says {now:%Y-%m-%d}",
-            "If the clock is right, ask the owner for a renewed bundle, and copy it here.",
+            "If the clock is right, have the owner enrol the device again, and copy its bundle.",
         )
     return None
 
@@ -136,9 +136,11 @@ def _disk(settings: Settings | None) -> str:
         needed += settings.uplink.queue_mb * 1e6 - _size(folder / "queue")
     if settings and settings.record:
         needed += settings.record.max_mb * 1e6 - _size(settings.record.folder)
+    if settings and settings.archive:
+        needed += settings.archive.spool_mb * 1e6 - _size(folder / "spool")
     found = f"{free / 1e6:,.0f} MB free in {nearest}"
     if free < needed:
-        hint = "Free some space, or lower queue_mb and max_mb."
+        hint = "Free some space, or lower queue_mb, spool_mb and max_mb."
         raise InputError(f"{found}, and the agent may need {needed / 1e6:,.0f} more", hint)
     return found
 
@@ -152,7 +154,7 @@ def _bundle(settings: Settings, credentials: Credentials) -> str:
         hint = f"Run `chmod 600 {settings.bundle}`."
         raise InputError(f"every user can read the key in {settings.bundle}", hint)
     if warning := credentials.identity.warning:
-        raise InputError(warning, "Ask the owner to renew it.")
+        raise InputError(warning, "Have the owner run `hushfleet renew`.")
     return f"{credentials.name}, until {credentials.identity.expires:%Y-%m-%d}"
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from hushfleet import release
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.ckks.secret import SecretKey
 from hushfleet.data.schema import CLIP
 from hushfleet.errors import CloudError, Error, InputError
 from hushfleet.formats import Document
@@ -19,6 +18,7 @@ from hushfleet.release import Release
 from hushfleet.rollout import Rollout
 from hushfleet_edge.inference import DeviceStage
 from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.renewal import try_keys
 from hushfleet_edge.sealing import Sealer
 from hushfleet_edge.settings import Settings
 from hushfleet_edge.storage import Twin
@@ -206,5 +206,5 @@ def try_out(offered: Release, *, with_key: bool) -> DeviceStage:
     if shape != (latents.shape[1], offered.recipe.context + offered.windows_per_request):
         raise InputError("its device stage does not fit its cloud stage")
     if with_key:
-        SecretKey.generate(offered.plan).encrypt(np.zeros((1, *shape)))
+        try_keys(offered.plan)
     return stage

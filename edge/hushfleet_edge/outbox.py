@@ -50,7 +50,6 @@ class Key(Document, frozen=True):
 
     first_record: int
     note: bytes
-    evaluation: bytes
 
 
 class Outbox:
@@ -59,6 +58,7 @@ class Outbox:
     def __init__(self, folder: Path, limit_bytes: float = math.inf) -> None:
         self._twin, self._limit = Twin(folder / "state"), limit_bytes
         self._records, self._keys = Shelf(folder / "queue"), Shelf(folder / "keys")
+        self._evaluations = Shelf(folder / "evaluation")  # megabytes, so not copied into a Key
         saved = self._twin.read()
         self._state = State.from_bytes(saved, str(self._twin.path)) if saved else State()
         self._lock = threading.RLock()
@@ -71,6 +71,7 @@ class Outbox:
         self._twin.mend()
         self._records.open()
         self._keys.open()
+        self._evaluations.open()
         if not self._twin.read():
             if self._keys.sizes:
                 log.warning("both copies of %s are lost: starting a new stream", self._twin.path)
@@ -78,11 +79,11 @@ class Outbox:
             self._state = State(records + 1, keys)
         for number in [n for n in self._records.sizes if n >= self._state.records]:
             self._records.remove(number)
-        for number in list(self._keys.sizes):
+        for number in sorted({*self._keys.sizes, *self._evaluations.sizes}):
             if number <= self._state.keys and (key := self.key(number)):
-                self._first_records[number] = key.first_record
+                self._first_records[number] = key[0].first_record
             else:
-                self._keys.remove(number)
+                self._forget_key(number)
         if self._state.keys not in self._first_records:  # the cloud may never have got it
             self._state.documents.pop(Period.KIND, None)
         self.save()
@@ -115,22 +116,24 @@ class Outbox:
     def add_key(self, key: NewKey) -> None:
         with self._lock:
             number, first = self._state.keys + 1, self._state.records
-            self._keys.put(number, Key(first, key.note, key.evaluation).to_bytes())
+            self._evaluations.put(number, key.evaluation)
+            self._keys.put(number, Key(first, key.note).to_bytes())
             self._first_records[number] = first
             self._state = replace(self._state, keys=number)
             self.save(key.period)
 
-    def key(self, number: int) -> Key | None:
-        data = self._keys.get(number)
-        return Key.from_bytes(data) if data else None
+    def key(self, number: int) -> tuple[Key, bytes] | None:
+        """A key's note and its evaluation keys, unless they are damaged."""
+        data, evaluation = self._keys.get(number), self._evaluations.get(number)
+        return (Key.from_bytes(data), evaluation) if data and evaluation else None
 
     def add(self, record: Sealed, *progress: Document) -> None:
         """Queue a record that was sealed under the newest key, with what it stands for."""
         with self._lock:
             number = self._state.records
             queued = Queued(number, self._state.keys, record.header, record.body)
-            self._keys.settle()
-            self._records.settle()
+            for shelf in (self._evaluations, self._keys, self._records):
+                shelf.settle()
             self._records.put(number, queued.to_bytes())
             if dropped := self._records.trim(self._limit):
                 warn("the queue is full, so its oldest records are being dropped")
@@ -188,12 +191,16 @@ class Outbox:
             self._records.remove(number)
             self.count_dropped()
 
+    def _forget_key(self, number: int) -> None:
+        self._keys.remove(number)
+        self._evaluations.remove(number)
+        self._first_records.pop(number, None)
+
     def _tidy(self) -> None:
         """A key can go once every record from before the next key has."""
         oldest = next(iter(self._records.sizes), self._state.records)
         for number, following in itertools.pairwise(list(self._first_records)):
             if self._first_records[following] <= oldest:
-                self._keys.remove(number)
-                del self._first_records[number]
+                self._forget_key(number)
         self._postponed = {n: at for n, at in self._postponed.items() if n in self._records.sizes}
         self._rejected &= self._postponed.keys()

@@ -32,9 +32,11 @@ class Pace:
             return self.quota
         if waited < self.max_delay or not waiting:
             return 0
-        if self._late or not self.quota:  # once may be a pause, and twice is a new rate
-            self.quota = max(1, int(0.99 * waiting))
-        self._late = not self._late
+        # A near miss is jitter. A wide one may be a pause, and a second is a new rate.
+        near = 0 < self.quota - waiting <= 1 + self.quota // 50
+        if learn := near or self._late or not self.quota:
+            self.quota = waiting
+        self._late = not learn
         return waiting
 
 

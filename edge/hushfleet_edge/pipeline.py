@@ -1,4 +1,4 @@
-"""The main thread's work: source -> timeline -> local answers and requests, and the recorder."""
+"""The main thread: source -> timeline -> local answers and requests, the recorder, the archive."""
 
 import functools
 import logging
@@ -19,8 +19,9 @@ from hushfleet_edge.recorder import Recorder
 from hushfleet_edge.sealing import Sealer
 from hushfleet_edge.sensing import Answerer, LocalAnswer, Progress, Requests
 from hushfleet_edge.settings import Settings
-from hushfleet_edge.sources import PATIENCE_S, Origin, Selection, Source, files, live
-from hushfleet_edge.timeline import Timeline
+from hushfleet_edge.settings import Source as SourceSettings
+from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Selection, Source, files, live
+from hushfleet_edge.timeline import Run, Timeline
 
 SUMMARY_S = 3600
 
@@ -39,13 +40,24 @@ class Pipeline:
         once: bool,
     ) -> None:
         assert settings.source
-        self._settings, self._read, self._orders = settings, settings.source.read, orders
+        self._settings, self._chosen, self._orders = settings, settings.source, orders
         self._outbox, self._sealer, self._emit = outbox, sealer, emit
+        self._once = once
         self._saved = saved = outbox.load(Progress) or Progress()
         self._counts, self._inference_s = Counter(saved.counts), saved.inference_s
         self._timeline = Timeline(self._counts, settings.source.gap)
         self._recorder = Recorder(settings.record) if settings.record else None
-        self._source = _source(settings, orders.bundle.credentials.name, saved, self._counts, once)
+        self._archive, self._archived = None, dict[str, Cursor]()
+        if settings.archive:
+            from hushfleet_edge.archive import Archive
+
+            folder = settings.state_folder
+            self._archive = Archive(settings.archive, folder, outbox, sealer, self._counts)
+            self._archived = self._archive.saved.cursors
+            log.info("%s", self._archive.cost())
+        cursors = [saved.cursors, self._archived] if self._archive else [saved.cursors]
+        device = orders.bundle.credentials.name
+        self._source = _source(settings.source, device, cursors, self._counts, once)
         self._answerer: Answerer | None = None
         self._requests: Requests | None = None
         self._summary_due = time.monotonic() + SUMMARY_S
@@ -69,42 +81,73 @@ class Pipeline:
         delay, before = self._settings.uplink.max_delay, self._answerer or self._saved.windows
         self._answerer = Answerer(release, stage, self._emit, self._counts, before)
         self._requests = Requests(release, self._outbox, self._sealer, delay, self._completed)
-        if self._settings.source and not self._settings.source.files:
+        if self._archive:
+            self._archive.use(release)
+        if not self._chosen.files:
             log.info("%s", pace.cost(release, delay))
 
     def step(self) -> None:
-        """Take what the source has, or wait a moment for it."""
-        if self._source.ended or not (self._answerer or self._recorder):
-            time.sleep(PATIENCE_S / 5)
-        elif piece := self._source.read():
-            for run in self._timeline.runs(piece):
-                if self._answerer and self._requests:
-                    self._requests.add(self._answerer.answer(run))
-                if self._recorder:
-                    self._recorder.add(run)
-        now = time.monotonic()
-        if self._requests and self._orders.may_seal:
-            self._requests.queue_due(now)
-        elif self._requests:
-            self._requests.shed()
-        if self._recorder:
-            self._recorder.write_due(now)
-        if self._source.ended:
-            self.flush()
-        if self.ended or now >= self._summary_due:
-            self._summary_due = now + SUMMARY_S
-            log.info("%s%s", "the source has ended: " * self.ended, summary(self._counts))
+        """Take what the source has, or wait a moment for it. Then do what has fallen due."""
+        wanted = self._answerer or self._recorder
+        patient = self._chosen.on_disk and self._archive and self._archive.behind
+        if self._source.ended or patient or not wanted:
+            time.sleep(PATIENCE_S if self._source.ended else PATIENCE_S / 5)
+        else:
+            if piece := self._source.read():
+                for run in self._timeline.runs(piece):
+                    self._take(run)
+            if self._source.ended:
+                log.info("the source has ended: %s", summary(self._counts))
+        self._attend(time.monotonic())
 
-    def flush(self) -> None:
+    def close(self) -> None:
+        """Put away all that is only in memory."""
         if self._requests and self._orders.may_seal:
             self._requests.flush()
         if self._recorder:
             self._recorder.flush()
+        if self._archive:
+            self._archive.flush()
+            log.info("%s", self._archive.summary())
+            if self._archive.spooled:
+                log.info("the spool will leave at its fixed rate, while the agent runs")
+
+    def _take(self, run: Run) -> None:
+        if self._recorder:
+            self._recorder.add(run)
+        if self._answerer and self._requests:
+            if fresh := run.after(self._saved.cursors):
+                self._requests.add(self._answerer.answer(fresh))
+            if self._archive and (fresh := run.after(self._archived)):
+                self._archive.add(fresh)
+
+    def _attend(self, now: float) -> None:
+        ended, archive = self._source.ended, self._archive
+        if self._requests and self._orders.may_seal:
+            self._requests.flush() if ended else self._requests.queue_due(now)
+            if archive and not (ended and self._once):
+                archive.queue_due(now)
+        elif self._requests:
+            self._requests.shed()
+        if self._recorder:
+            self._recorder.write_due(now)
+        if archive:
+            if ended:
+                archive.cut()
+            archive.compress_due(now)
+        if now >= self._summary_due:
+            self._summary_due = now + SUMMARY_S
+            log.info("%s%s", summary(self._counts), f"; {archive.summary()}" if archive else "")
 
     def _selection(self, release: Release | None) -> Selection:
         record, trained = self._settings.record, release.recipe.data.read if release else DEFAULTS
-        channels, options = release.recipe.data.channels if release else (), self._read or trained
+        channels, options = (
+            release.recipe.data.channels if release else (),
+            self._chosen.read or trained,
+        )
         options = replace(options, missing=tuple({*options.missing, *trained.missing}))
+        if release and self._settings.archive:
+            channels += tuple(self._settings.archive.bounds(channels))
         channels = tuple(dict.fromkeys(channels + (record.channels if record else ())))
         return Selection(channels, options, record.label if record else None)
 
@@ -120,14 +163,12 @@ def summary(counts: dict[str, int]) -> str:
 
 
 def _source(
-    settings: Settings, device: str, saved: Progress, counts: Counter[str], once: bool
+    source: SourceSettings, device: str, cursors: files.Cursors, counts: Counter[str], once: bool
 ) -> Source:
-    source = settings.source
-    assert source
     if source.files:
-        return files.Replay(recordings(source.files), saved.cursors)
+        return files.Replay(recordings(source.files), cursors)
     if source.follow:
-        return files.Follow(source.follow, saved.cursors, counts, once=once)
+        return files.Follow(source.follow, cursors, counts, once=once)
     receive: Callable[[live.Inlet], None] = live.from_stdin
     origin = Origin("stdin")
     if source.serial:
@@ -138,7 +179,8 @@ def _source(
 
         origin = Origin(source.mqtt.topic, punctual=True)
         receive = mqtt.Subscriber(source.mqtt, device)
-    return live.held(live.Live(origin, receive, counts), source.hold)
+    sensor = live.Live(origin, receive, counts)
+    return live.Held(sensor, source.hold) if source.hold else sensor
 
 
 def recordings(sources: tuple[Path, ...]) -> list[Path]:

@@ -15,6 +15,7 @@ from hushfleet_edge.storage import Twin
 
 Seconds = Annotated[float, Meta(ge=0.001, le=86_400)]
 Megabytes = Annotated[float, Meta(ge=1, le=1e6)]
+Bound = Annotated[float, Meta(ge=0, le=1e18)]
 Channels = Annotated[tuple[str, ...], Meta(min_length=1, max_length=1024)]
 
 
@@ -90,6 +91,22 @@ class Record(Table, frozen=True):
     max_mb: Megabytes = 200
 
 
+class Archive(Table, frozen=True):
+    max_error: Bound | dict[str, Bound]  # for the release's channels, or for each named one
+    every: Annotated[float, Meta(ge=0.1, le=86_400)] = 300  # seconds from one cell to the next
+    cell_bytes: Annotated[int, Meta(ge=1024, le=65_535)] = 32_768
+    spool_mb: Megabytes = 200
+
+    def __post_init__(self) -> None:
+        bounds = self.bounds(("any",)).values()
+        if not 0 < len(bounds) <= 1024 or any(0 < bound < 1e-18 for bound in bounds):
+            raise ValueError("max_error is 0 or at least 1e-18, for 1 to 1,024 channels")
+
+    def bounds(self, channels: tuple[str, ...]) -> dict[str, float]:
+        given = self.max_error
+        return given if isinstance(given, dict) else dict.fromkeys(channels, given)
+
+
 class Training(Table, frozen=True):
     data: Path  # a labelled recording, or a folder of them
 
@@ -101,9 +118,12 @@ class Settings(Table, frozen=True):
     answers: Answers = Answers()
     uplink: Uplink = Uplink()
     record: Record | None = None
+    archive: Archive | None = None
     training: Training | None = None
 
     def __post_init__(self) -> None:
+        if self.archive and not self.source:
+            raise ValueError("[archive] needs a [source]")
         if self.record and (not self.source or self.source.on_disk):
             raise ValueError(
                 "[record] is for stdin, mqtt and serial. To train on files, name them in [training]"

@@ -1,14 +1,19 @@
-"""Keeping a training process alive for as long as the cloud names a job."""
+"""The agent's child processes: a trainer while the cloud names a job, and others for one call."""
 
 import contextlib
 import logging
 import os
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import TypeVar
 
 from hushfleet import processes
+
+T = TypeVar("T")
 
 RETRY_S = 20
 
@@ -50,6 +55,13 @@ class Supervisor:
     def _stop(self) -> None:
         if self._process:
             processes.stop(self._process)
+
+
+def in_child(work: Callable[..., T], *arguments: object) -> Future[T]:
+    pool = ProcessPoolExecutor(1, processes.CONTEXT, processes.follow_parent)
+    future = pool.submit(work, *arguments)
+    pool.shutdown(wait=False)
+    return future
 
 
 def step_back() -> None:

@@ -3,13 +3,14 @@ looked at, so what follows from this tells of times alone."""
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hushfleet.arrays import Floats, Ints
 from hushfleet.data.timing import GAP
-from hushfleet_edge.sources import Origin, Piece
+from hushfleet_edge.sources import Cursor, Origin, Piece
 
 QUIET_US = 5_000_000  # rows that bring no time come in bursts, so a shorter silence is no gap
 _STEPS = 1024  # that the usual step is the median of
@@ -31,6 +32,14 @@ class Run:
 
     def __len__(self) -> int:
         return len(self.times)
+
+    def after(self, cursors: Mapping[str, Cursor]) -> "Run | None":
+        """The rows that a consumer with these cursors has not had, before a restart."""
+        cursor = cursors.get(self.origin.name)
+        if not cursor or (skip := cursor.row - self.row) <= 0 or cursor not in self.origin.resumed:
+            return self
+        values, times = self.values[skip:], self.times[skip:]
+        return replace(self, row=cursor.row, values=values, times=times, continues=False) or None
 
     def columns(self, names: tuple[str, ...]) -> Floats:
         if names == self.channels:

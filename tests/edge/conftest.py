@@ -33,7 +33,7 @@ class Pi:
         self.stem = fleet.folder / self.name
         self.toml, self.state = self.path(".toml"), self.path(".state")
         self.data = self.path(".csv")
-        fleet.enroll(self.name)
+        self.identity = fleet.enroll(self.name).credentials.identity
         self.configure(**settings)
 
     def path(self, suffix):
@@ -70,9 +70,14 @@ class Pi:
             os.kill(self.process.pid, how)
             self.process.join(60)
 
+    def run_until_released(self):
+        self.start()
+        self.until(lambda: "using release" in self.log)
+        self.stop()
+
     def run_once(self, code=0):
         self.start("--once")
-        self.process.join(120)
+        self.process.join(60)
         assert self.process.exitcode == code, self.log
 
     def until(self, done, timeout_s=30):

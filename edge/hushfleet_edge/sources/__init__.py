@@ -1,7 +1,7 @@
 """Where rows come from. Each source reads by the rules of `hushfleet.data`."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import msgspec
@@ -28,13 +28,11 @@ class Origin:
 
     name: str
     punctual: bool = False  # whether rows are read as they are measured
+    resumed: list[Cursor] = field(default_factory=list)  # saved cursors that fit it
 
     def cursor(self, row: int) -> Cursor | None:
         """How to come back to a row after a restart, if that is possible."""
         return None
-
-    def holds(self, cursor: Cursor) -> bool:
-        return False
 
 
 @dataclass(frozen=True)

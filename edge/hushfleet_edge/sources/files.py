@@ -16,6 +16,8 @@ from hushfleet_edge.health import warn
 from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Piece, Selection, now_us
 from hushfleet_edge.sources.feed import Feed
 
+Cursors = Sequence[Mapping[str, Cursor]]  # each consumer's, by file
+
 _START_BYTES = 4096
 _CHUNK_BYTES = 2**16
 
@@ -32,18 +34,21 @@ class FileOrigin(Origin):
         known, offset = next((line for line in reversed(self.lines) if line[0] <= row), (0, 0))
         return Cursor(len(self.start), _digest(self.start), row, offset, known)
 
-    def holds(self, cursor: Cursor) -> bool:
+    def _holds(self, cursor: Cursor) -> bool:
         return _digest(self.start[: cursor.length]) == cursor.digest
 
-    def place(self, cursors: Mapping[str, Cursor]) -> Cursor:
-        cursor = cursors.get(self.name)
-        return cursor if cursor and self.holds(cursor) else self.cursor(0)
+    def place(self, consumers: Cursors) -> Cursor:
+        """Where the consumer that is furthest behind needs to go on."""
+        self.resumed = [c for each in consumers if (c := each.get(self.name)) and self._holds(c)]
+        if self.resumed and len(self.resumed) == len(consumers):
+            return min(self.resumed, key=lambda cursor: cursor.row)
+        return self.cursor(0)
 
 
 class Replay:
     """Finished files of any format. One that cannot be read is an error, since it can be mended."""
 
-    def __init__(self, paths: Sequence[Path], cursors: Mapping[str, Cursor]) -> None:
+    def __init__(self, paths: Sequence[Path], cursors: Cursors) -> None:
         self._paths, self._cursors = deque(paths), cursors
         self._origin: FileOrigin | None = None  # of the first path, once it is begun
         self._row = 0
@@ -85,9 +90,7 @@ class Replay:
 class Follow:
     """A text file that grows, and may be rotated, emptied or not there yet."""
 
-    def __init__(
-        self, path: Path, cursors: Mapping[str, Cursor], counts: Counter[str], *, once: bool
-    ) -> None:
+    def __init__(self, path: Path, cursors: Cursors, counts: Counter[str], *, once: bool) -> None:
         self._path, self._cursors, self._counts, self._once = path, cursors, counts, once
         self._open: tuple[BinaryIO, FileOrigin, Feed] | None = None
         self._first_row = 0
@@ -141,7 +144,7 @@ class Follow:
             origin = FileOrigin(self._path, file)
             feed, cursor = Feed(origin, self._selection, self._counts), origin.place(self._cursors)
             if cursor.offset > os.fstat(file.fileno()).st_size:
-                cursor = origin.cursor(0)
+                cursor = origin.place(())
             if cursor.offset:  # the header, and then straight to the place
                 while not feed.found and (data := file.read(256)):
                     feed.take(data, 0)
@@ -155,7 +158,7 @@ class Follow:
     def _start_again(self) -> Piece | None:
         log.info("%s was replaced, and is read from its start", self._path)
         self._close()
-        self._cursors, self.ended = {}, False
+        self._cursors, self.ended = (), False
         return None
 
     def _close(self) -> None:

@@ -16,10 +16,11 @@ from hushfleet.data.stream import Rows
 from hushfleet.errors import InputError
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import Serial
-from hushfleet_edge.sources import PATIENCE_S, Origin, Piece, Selection, Source, now_us
+from hushfleet_edge.sources import PATIENCE_S, Origin, Piece, Selection, now_us
 from hushfleet_edge.sources.feed import Feed
 
 BUFFER_BYTES = 8 * 2**20
+_AHEAD_BYTES = 2**18  # of a source that can wait
 _OVERHEAD_BYTES = 200  # of a chunk in memory
 _CHUNK_BYTES = 2**16
 
@@ -40,12 +41,12 @@ class Inlet:
         self._lost = False
 
     @property
-    def full(self) -> bool:
-        return self._put - self._taken > BUFFER_BYTES
+    def held(self) -> int:
+        return self._put - self._taken
 
     def put(self, data: bytes) -> None:
         """Take whole lines, or lose them if there is no room."""
-        if self.full:
+        if self.held > BUFFER_BYTES:
             return self.lose()
         self._put += len(data) + _OVERHEAD_BYTES
         self._chunks.put(Chunk(data, now_us(), "loss" if self._lost else ""))
@@ -140,15 +141,11 @@ class Held:
         return Piece(self._origin, self._row - count, self._channels, rows, now_us())
 
 
-def held(live: Live, period_s: float | None) -> Source:
-    return Held(live, period_s) if period_s else live
-
-
 def from_stdin(inlet: Inlet) -> None:
     """A pipe can wait, so nothing is lost."""
     with contextlib.suppress(OSError):
         while data := os.read(0, _CHUNK_BYTES):
-            while inlet.full:
+            while inlet.held > _AHEAD_BYTES:
                 time.sleep(0.01)
             inlet.put(data)
     inlet.end()

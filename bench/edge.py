@@ -1,0 +1,203 @@
+"""The agent with the demo's model, which it trains first: speed, memory, bytes and start-up."""
+
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import tomli_w
+import torch
+
+import harness
+from harness import Row, at_least, at_most, cpu_ms
+from hushfleet import files
+from hushfleet.access.bundles import DeviceBundle
+from hushfleet.ckks import wire
+from hushfleet.data.stream import Rows
+from hushfleet.data.tables import read_table
+from hushfleet.federation.job import Model
+from hushfleet.models import export
+from hushfleet.owner import members, releases
+from hushfleet.owner.folder import Owner
+from hushfleet.records import Sidecar
+from hushfleet.release import Release
+from hushfleet_cli.demo import study
+from hushfleet_cli.demo.machines import Machines, free_address
+from hushfleet_cli.demo.run import devices
+from hushfleet_cli.demo.simulation import Simulation
+from hushfleet_edge.inference import DeviceStage
+from hushfleet_edge.pace import Pace
+from hushfleet_edge.sealing import KEY_LIFETIME_S, Place, Sealer
+from hushfleet_edge.sensing import Answerer
+from hushfleet_edge.settings import Uplink
+from hushfleet_edge.sources import Origin, Piece
+from hushfleet_edge.timeline import Timeline
+
+HUSHFLEET = sys.executable, "-m", "hushfleet_cli"
+RATE, SAMPLES = 50, 1_000_000  # the shoulder data's rows a second
+
+
+def trained(demo: study.Study, folder: Path) -> Model:
+    return Simulation(folder, [site.path for site in demo.training]).train(demo.recipe)
+
+
+def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
+    """From an array of readings to JSON lines, on both sides."""
+    schema, stage = release.recipe.data, DeviceStage(release)
+    network = export.network_from(release.recipe, release.weights)
+    mean, deviation = np.array(release.scaling.mean), np.array(release.scaling.deviation)
+    names, encode, lines = schema.class_names, msgspec.json.Encoder().encode_lines, []
+
+    def agent(step: int) -> None:
+        counts, origin = Counter(), Origin("sensor")
+        timeline = Timeline(counts)
+        answerer = Answerer(release, stage, lambda answers: lines.append(encode(answers)), counts)
+        for start in range(0, len(rows), step):
+            piece = Piece(origin, start, schema.channels, Rows(rows[start : start + step], None), 0)
+            for run in timeline.runs(piece):
+                answerer.answer(run)
+
+    @torch.inference_mode()
+    def eager(step: int) -> None:
+        for start in range(0, len(rows) - schema.window + 1, step):
+            some = rows[start : start + step + schema.window - schema.hop]
+            scaled = torch.from_numpy(((some - mean) / deviation).astype(np.float32)).clamp(-8, 8)
+            _, scores, errors = network(scaled.unfold(0, schema.window, schema.hop))
+            best = scores.softmax(1).max(1)
+            each = zip(best.indices.tolist(), best.values.tolist(), errors.tolist(), strict=True)
+            lines.append(encode([{"label": names[i], "p": p, "anomaly": e} for i, p, e in each]))
+
+    def labels(work) -> list[str]:
+        lines.clear()
+        work(schema.hop)
+        return [json.loads(line)["label"] for line in b"".join(lines).splitlines()]
+
+    windows = len(ours := labels(agent))
+    assert np.mean(np.array(ours) == labels(eager)) > 0.99
+    for name, step in (("window by window", schema.hop), ("in bulk", 64 * schema.hop)):
+        # In turns, so that a busy moment falls on both.
+        turns = [[cpu_ms(lambda: f(step), 1) for f in (agent, eager)] for _ in range(9)]  # noqa: B023
+        ours_ms, eager_ms = np.median(turns, 0) / windows
+        yield Row(f"samples to answer, {name}: agent, ms", ours_ms)
+        yield Row(f"samples to answer, {name}: eager PyTorch, ms", eager_ms)
+        yield at_least(f"samples to answer, {name}: times as fast", eager_ms / ours_ms, 5)
+
+
+def upload(release: Release, bundle: DeviceBundle) -> Iterator[Row]:
+    """A day of the default pace, with records as they are sent: header, padding and all."""
+    schema, pace = release.recipe.data, Pace(release.windows_per_request, Uplink().max_delay)
+    period, made, sent, requests = schema.hop / RATE, 0, 0, 0
+    for now in np.arange(0, 86_400, 0.1):
+        made = int(now / period) + 1
+        if count := pace.due(made - sent, now - sent * period):
+            sent, requests = sent + count, requests + 1
+    latents = np.zeros(release.plan.contract.request.shape)
+    sidecar = Sidecar(np.full(pace.quota, time.time()), np.zeros(pace.quota))
+    place = Place(bytes(16), 10**5, 10**7)
+    record = Sealer(bundle, None, lambda key: None).seal_latents(release, latents, place, sidecar)
+    size = len(record.header) + len(record.body)
+    keys = wire.keys_size(release.plan.contract) * 86_400 / KEY_LIFETIME_S
+    raw = 4 * len(schema.channels) * schema.hop * sent
+    yield Row("a request, KB", size / 1e3)
+    yield Row("windows in a request", pace.quota)
+    yield Row("a month of requests and keys, MB", (size * requests + keys) * 30 / 1e6)
+    yield at_most("requests and keys / raw float32 signal", (size * requests + keys) / raw, 0.5)
+
+
+class Device:
+    def __init__(self, owner: Owner, folder: Path, name: str, **settings: object) -> None:
+        members.enroll(owner, name, "role:physio", "role:owner", folder / f"{name}.bundle")
+        self.toml = folder / f"{name}.toml"
+        self.toml.write_text(tomli_w.dumps({"bundle": f"{name}.bundle", **settings}))
+
+    def start(self, text: bytes = b"") -> subprocess.Popen:
+        """The pipe stays open, as a sensor's would."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen([*HUSHFLEET, "edge", "run", self.toml], **pipes)
+        threading.Thread(target=lambda: (process.stdin.write(text), process.stdin.flush())).start()
+        return process
+
+    def first_answer_s(self, text: bytes) -> float:
+        began = time.perf_counter()
+        with self.start(text) as process:
+            assert process.stdout.readline()
+            seconds = time.perf_counter() - began
+            process.terminate()
+        return seconds
+
+    def memory(self, name: str, windows: int, text: bytes = b"") -> Iterator[Row]:
+        with self.start(text) as process:
+            began, resident = time.perf_counter(), []
+            for _ in range(10):
+                assert all(process.stdout.readline() for _ in range(windows // 10))
+                resident.append(megabytes(process.pid, "VmRSS"))
+            seconds, peak = time.perf_counter() - began, megabytes(process.pid, "VmHWM")
+            process.kill()
+        yield at_most(f"{name}: peak resident over a million rows, MB", peak, 150)
+        yield Row(f"{name}: resident at the end, MB", resident[-1])
+        growth = max(resident[5:]) - max(resident[:5])
+        yield at_most(f"{name}: growth from the first half to the second, MB", growth, 2)
+        yield Row(f"{name}: rows a second, to answers and sealed requests", SAMPLES / seconds)
+
+
+def megabytes(pid: int, field: str) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def help_s() -> float:
+    began = time.perf_counter()
+    subprocess.run([*HUSHFLEET, "--help"], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def measure(_: Path | None) -> Iterator[Row]:
+    torch.set_num_threads(1)
+    yield at_most("hushfleet --help, s", statistics.median(help_s() for _ in range(5)), 0.3)
+    demo = study.plan(None, None, [], None, None)
+    schema = demo.recipe.data
+    paths = [path for site in demo.test for path in site.recordings]
+    rows = np.concatenate([read_table(path).numbers(schema.channels) for path in paths])
+    lines = [",".join(map(str, row)).encode() + b"\n" for row in rows.tolist()]
+    header = ",".join(schema.channels).encode() + b"\n"
+    text = header + b"".join(itertools.islice(itertools.cycle(lines), SAMPLES))
+
+    with tempfile.TemporaryDirectory() as scratch, Machines(folder := Path(scratch)) as machines:
+        model = trained(demo, folder / "training")
+        owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
+        places = "--bundle", folder / "cloud.bundle", "--data", folder / "data", "--workers", 1
+        machines.start("cloud", "cloud", "serve", *places)
+        machines.wait(lambda: devices(owner) is not None, "the cloud", 120)
+        files.write(owner.model_path, model.to_bytes())
+        release = releases.release(owner)
+        yield from speed(release, rows[: 512 * schema.hop])
+
+        piped = Device(owner, folder, "piped", source={"stdin": True})
+        yield from upload(release, DeviceBundle.load(folder / "piped.bundle"))
+        little = header + b"".join(lines[: schema.window])
+        yield at_most("first answer, fetching the release, s", piped.first_answer_s(little), 2)
+        again = statistics.median(piped.first_answer_s(little) for _ in range(3))
+        yield at_most("first answer after a restart, s", again, 2)
+
+        (folder / "million.csv").write_bytes(text)
+        windows = (SAMPLES - schema.window) // schema.hop + 1
+        yield from piped.memory("pipe", windows, text)
+        for name, settings in {
+            "followed": {"source": {"follow": "million.csv"}},
+            "replayed": {"source": {"files": ["million.csv"]}},
+            "archived": {"source": {"follow": "million.csv"}, "archive": {"max_error": 0.01}},
+        }.items():
+            yield from Device(owner, folder, name, **settings).memory(name, windows)
+
+
+if __name__ == "__main__":
+    harness.main(__doc__, measure)

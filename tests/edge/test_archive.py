@@ -1,0 +1,73 @@
+import signal
+
+import numpy as np
+
+from hushfleet import records
+from hushfleet.codecs.cells import Unpacker
+from hushfleet.codecs.segments import Segment
+from hushfleet_edge.archive import Archived
+from hushfleet_edge.outbox import Outbox, Queued
+from hushfleet_edge.sealing import Period
+from hushfleet_edge.storage import Shelf
+
+T0 = 1_700_000_000
+
+
+def queued_cells(pi):
+    """The label and the plaintext of each cell that waits on a device whose link is cut."""
+    shelf, key = Shelf(pi.state / "queue"), Outbox(pi.state).load(Period).archive_key
+    signer, found = pi.identity, []
+    for number in shelf.listed():
+        record = Queued.from_bytes(shelf.get(number))
+        label = records.checked_header(record.header, signer, record.body).label
+        if label.kind is records.Kind.SIGNAL:
+            found.append((label, records.unwrap(label, record.body, key)))
+    return found
+
+
+def archived(pi):
+    return Outbox(pi.state).load(Archived) or Archived()
+
+
+def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
+    values = np.random.default_rng(0).normal(size=(3000, 3)).round(4)
+    values[7, 1] = np.nan
+    lines = [f"{T0 + n},{x},{y},{z}\n" for n, (x, y, z) in enumerate(values)]
+    pi.run_until_released()
+    cable.cut()
+    archive = {"max_error": {"z": 0.01, "y": 0}, "every": 0.1, "cell_bytes": 1024}
+    pi.configure(source={"files": [pi.data.name]}, archive=archive)
+
+    pi.data.write_text("timestamp,x,y,z\n" + "".join(lines[:2500]))
+    pi.start()
+    pi.until(lambda: pi.progress.records)  # the requests are now ahead of the archive
+    pi.stop(signal.SIGKILL)
+    pi.start()
+    pi.until(lambda: archived(pi).segments)
+    cells = archived(pi).cells
+    pi.until(lambda: archived(pi).cells > cells + 2)  # in the middle of a segment
+    pi.stop(signal.SIGKILL)
+    pi.data.write_text("timestamp,x,y,z\n" + "".join(lines))
+    pi.start()
+    pi.until(lambda: archived(pi).sent == 2)
+    cells = archived(pi).cells
+    pi.until(lambda: archived(pi).cells > cells + 2)  # dummies
+    pi.stop()
+
+    labels, cells = zip(*queued_cells(pi), strict=True)
+    assert [label.sequence for label in labels] == list(range(len(labels)))
+    assert {len(cell) for cell in cells} == {1024}
+    assert {label.stream for label in labels} == {archived(pi).stream} != {pi.progress.stream}
+    segments = [Segment.from_bytes(data) for data in Unpacker().blocks(cells)]
+    rows, times = map(np.concatenate, zip(*(s.rows(jit=False) for s in segments), strict=True))
+    assert {segment.channels for segment in segments} == {("z", "y")}
+    assert (times // 10**6 - T0).tolist() == list(range(3000))
+    np.testing.assert_allclose(rows[:, 0], values[:, 2], atol=0.01)
+    np.testing.assert_array_equal(rows[:, 1], values[:, 1])
+    assert pi.progress.windows == (3000 - 16) // 8 + 1
+    assert "queued with padding" in pi.log
+    assert "Suggested: every" in pi.log
+
+    cable.plugged = True
+    pi.run_once()
+    assert pi.status.records >= len(cells) + pi.progress.records
