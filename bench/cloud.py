@@ -1,6 +1,6 @@
 """The cloud through gRPC, envelopes and SQLite: throughput, two kills, and a growing history.
 
-It measures by the clock, so run it on a quiet machine. It takes about ten minutes and 4 GB of disk.
+It measures by the clock, so run it on a quiet machine. It takes about six minutes and 4 GB of disk.
 """
 
 import contextlib

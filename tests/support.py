@@ -52,7 +52,6 @@ def write_site(folder, seed, rows=800):
     return folder
 
 
-@functools.cache
 def untrained_model(recipe=RECIPE):
     from hushfleet.models import export
 
