@@ -27,7 +27,7 @@ from hushfleet_edge.supervisor import Supervisor
 Emit = Callable[[list[LocalAnswer]], None]
 
 _LAST_REPORT_S = 3
-_M_MMAP_THRESHOLD = -3
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +125,10 @@ class Agent:
 
 
 def _return_large_blocks() -> None:
-    """Unless told, glibc keeps blocks the size of a key once it has freed one."""
+    """Unless told, glibc keeps freed blocks the size of a key, and a heap for each thread."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _tolerant(emit: Emit, answers: list[LocalAnswer]) -> None:

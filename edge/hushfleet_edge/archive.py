@@ -151,7 +151,7 @@ class Archive:
         if seconds := sum(seconds for _, seconds in self._sample):
             sizes, size = [size for size, _ in self._sample], self._settings.cell_bytes
             every = cells.suggest_interval(sizes, seconds / len(sizes), cell_bytes=size)
-            text += f". Suggested: every = {every:.3g}"
+            text += f". Suggested: every = {max(every, 0.1):.3g}"
         return text
 
     def cut(self) -> None:

@@ -26,6 +26,7 @@ def _session(release: Release, windows: int | None) -> onnxruntime.InferenceSess
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = bool(windows)  # it keeps a pattern for every size that it meets
+    options.enable_cpu_mem_arena = bool(windows)
     if windows:
         options.add_free_dimension_override_by_name("window", windows)
     return onnxruntime.InferenceSession(

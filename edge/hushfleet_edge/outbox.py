@@ -9,6 +9,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,6 +51,7 @@ class Key(Document, frozen=True):
 
     first_record: int
     note: bytes
+    evaluation_bytes: int
 
 
 class Outbox:
@@ -80,8 +82,9 @@ class Outbox:
         for number in [n for n in self._records.sizes if n >= self._state.records]:
             self._records.remove(number)
         for number in sorted({*self._keys.sizes, *self._evaluations.sizes}):
-            if number <= self._state.keys and (key := self.key(number)):
-                self._first_records[number] = key[0].first_record
+            sound = number <= self._state.keys and self._evaluations.get(number) is not None
+            if sound and (key := self.key(number)):
+                self._first_records[number] = key.first_record
             else:
                 self._forget_key(number)
         if self._state.keys not in self._first_records:  # the cloud may never have got it
@@ -117,15 +120,18 @@ class Outbox:
         with self._lock:
             number, first = self._state.keys + 1, self._state.records
             self._evaluations.put(number, key.evaluation)
-            self._keys.put(number, Key(first, key.note).to_bytes())
+            self._keys.put(number, Key(first, key.note, len(key.evaluation)).to_bytes())
             self._first_records[number] = first
             self._state = replace(self._state, keys=number)
             self.save(key.period)
 
-    def key(self, number: int) -> tuple[Key, bytes] | None:
-        """A key's note and its evaluation keys, unless they are damaged."""
-        data, evaluation = self._keys.get(number), self._evaluations.get(number)
-        return (Key.from_bytes(data), evaluation) if data and evaluation else None
+    def key(self, number: int) -> Key | None:
+        data = self._keys.get(number)
+        return Key.from_bytes(data) if data else None
+
+    def evaluation_keys(self, number: int, piece_bytes: int) -> Iterator[bytes]:
+        """The cloud checks them against their note."""
+        return self._evaluations.pieces(number, piece_bytes)
 
     def add(self, record: Sealed, *progress: Document) -> None:
         """Queue a record that was sealed under the newest key, with what it stands for."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import io
 import logging
 import os
 import shutil
 import struct
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -129,6 +131,17 @@ class Shelf:
     def get(self, number: int) -> bytes | None:
         """None if it is damaged or gone."""
         return self._memory.get(number) or _read(self._path(number))
+
+    def pieces(self, number: int, size: int) -> Iterator[bytes]:
+        """A large value a piece at a time, unchecked. It ends early if it cannot be read."""
+        held = self._memory.get(number)
+        with (
+            contextlib.suppress(OSError),
+            io.BytesIO(held) if held else self._path(number).open("rb") as file,
+        ):
+            file.seek(0 if held else _FRAME.size)
+            while piece := file.read(size):
+                yield piece
 
     def remove(self, number: int) -> None:
         self.total -= self.sizes.pop(number, 0)

@@ -130,9 +130,10 @@ class Courier:
 
         fault = _rejection(cloud, submit)
         if isinstance(fault, UnknownKey) and (key := self._outbox.key(record.key)):
-            self._allowance.spend(len(key[0].note) + len(key[1]))
+            self._allowance.spend(len(key.note) + key.evaluation_bytes)
+            parts = _parts(key, self._outbox.evaluation_keys(record.key, KEY_CHUNK_BYTES // 4))
             fault = _rejection(
-                cloud, lambda: cloud.devices.PutKey(_parts(*key), timeout=KEY_TIMEOUT_S)
+                cloud, lambda: cloud.devices.PutKey(parts, timeout=KEY_TIMEOUT_S)
             ) or _rejection(cloud, submit)
         self._backoff = min(2 * self._backoff, MAX_BACKOFF_S) if fault else _BEAT_S
         if isinstance(fault, Overloaded):
@@ -163,7 +164,6 @@ def _rejection(cloud: Link, call: Callable[[], object]) -> CloudError | None:
     return None
 
 
-def _parts(key: Key, evaluation: bytes) -> Iterator[KeyPart]:
+def _parts(key: Key, evaluation: Iterator[bytes]) -> Iterator[KeyPart]:
     yield KeyPart(note=key.note)
-    for start in range(0, len(evaluation), KEY_CHUNK_BYTES):
-        yield KeyPart(evaluation_keys=evaluation[start : start + KEY_CHUNK_BYTES])
+    yield from (KeyPart(evaluation_keys=piece) for piece in evaluation)

@@ -19,7 +19,7 @@ from hushfleet_edge.sources.feed import Feed
 Cursors = Sequence[Mapping[str, Cursor]]  # each consumer's, by file
 
 _START_BYTES = 4096
-_CHUNK_BYTES = 2**16
+_CHUNK_BYTES = 2**14
 
 log = logging.getLogger(__name__)
 

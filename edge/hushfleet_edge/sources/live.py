@@ -22,7 +22,7 @@ from hushfleet_edge.sources.feed import Feed
 BUFFER_BYTES = 8 * 2**20
 _AHEAD_BYTES = 2**18  # of a source that can wait
 _OVERHEAD_BYTES = 200  # of a chunk in memory
-_CHUNK_BYTES = 2**16
+_CHUNK_BYTES = 2**14
 
 
 @dataclass(frozen=True, slots=True)
