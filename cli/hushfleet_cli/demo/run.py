@@ -93,7 +93,7 @@ def _fresh_folder(folder: Path) -> Path:
 def _enroll(owner: Owner, study: Study, folder: Path) -> tuple[dict[str, Site], dict[str, Site]]:
     """Return the training and the test sites, by the names of their devices."""
     trainers, testers = {}, {}
-    sites = shared_out(study, folder / "parts")
+    sites = shared_out(study, folder.resolve() / "parts")
     if sites != study.training:
         output.progress("A secure sum needs three devices, so three share each training site.")
     for number, site in enumerate(sites + study.test, 1):
