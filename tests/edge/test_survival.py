@@ -20,6 +20,7 @@ from hushfleet.models import cloud_plan, export, training
 from hushfleet.owner import changes, releases
 from hushfleet_edge.orders import MAX_CRASHES, Trial
 from hushfleet_edge.outbox import Outbox, Queued
+from hushfleet_edge.sealing import Period
 from hushfleet_edge.settings import Settings
 from hushfleet_edge.storage import Shelf
 from hushfleet_protos.releases_pb2 import SignedRelease
@@ -147,6 +148,22 @@ def test_it_starts_from_the_good_copy_of_each_state_file(pi, cable, left):
     cable.plugged = True
     pi.run_once()
     assert windows(pi.read()) == [answer["window"] for answer in pi.answers] == list(range(9))
+
+
+def test_a_record_that_waited_past_its_keys_renewal_is_answered(pi, cable):
+    pi.run_until_released()
+    cable.cut()
+    for turn in (1, 2):
+        pi.grow(2)
+        pi.start()
+        pi.until(lambda: len(pi.answers) == 2 * turn)  # noqa: B023
+        pi.stop()
+        outbox = Outbox(pi.state)
+        outbox.save(replace(outbox.load(Period), began=0))
+    assert len(list(pi.state.glob("keys/*"))) == 2
+    cable.plugged = True
+    pi.run_once()
+    assert windows(pi.read()) == list(range(4))
 
 
 def test_a_damaged_or_rejected_record_does_not_block_the_others(pi, cable, full):
