@@ -88,3 +88,10 @@ def test_commands_in_examples_exist_and_take_their_options(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_security_page_cites_tests_that_exist():
+    defined = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    cited = re.findall(r"`([a-z]+(?:_[a-z]+){3,})`", (ROOT / "docs/security.md").read_text())
+    assert len(cited) > 20
+    assert [name for name in cited if f"def test_{name}(" not in defined] == []
