@@ -14,6 +14,8 @@ from hushfleet.errors import InputError
 
 T = TypeVar("T")
 
+DRAFT_PREFIX = ".draft-"  # of the scratch folder that a kill may leave behind
+
 
 def write(path: Path, data: bytes, *, replace: bool = False) -> None:
     with drafted(path, replace=replace) as draft:
@@ -25,7 +27,7 @@ def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """A scratch file that becomes `path` if all goes well: atomically, durably, with mode 0600."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as scratch:
             draft = Path(scratch, path.name)
             draft.touch(0o600)
             yield draft

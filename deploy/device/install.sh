@@ -8,9 +8,7 @@
 # With --root, files go under DIR, and the system's users and services are left alone.
 set -eu
 
-TORCH=torch==2.13.0
-# PyPI's build for ARM needs several GB of CUDA libraries.
-TORCH_INDEX=${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
+TORCH=torch==2.9.1  # later builds for ARM need several GB of CUDA libraries
 
 fail() { echo "Error: $1" >&2; exit 1; }
 
@@ -47,7 +45,7 @@ if [ ! -e "$version/complete" ]; then
   "$version/bin/python" -I -c 'import hushfleet_edge.agent'
   if [ -n "$training" ]; then
     add --requirement "$here/requirements-training.txt"
-    add --index-url "$TORCH_INDEX" "$TORCH"
+    add "$TORCH"
     "$version/bin/python" -I -c 'import hushfleet_edge.trainer'
   fi
   sync

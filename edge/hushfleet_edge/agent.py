@@ -17,8 +17,8 @@ from hushfleet_edge.health import Watchdog, warn
 from hushfleet_edge.orders import Orders
 from hushfleet_edge.outbox import Outbox
 from hushfleet_edge.pipeline import Pipeline
-from hushfleet_edge.renewal import LeanSealer
-from hushfleet_edge.sealing import Period
+from hushfleet_edge.renewal import make_key_apart
+from hushfleet_edge.sealing import Period, Sealer
 from hushfleet_edge.sensing import LocalAnswer
 from hushfleet_edge.settings import Settings
 from hushfleet_edge.sources import PATIENCE_S
@@ -43,7 +43,7 @@ class Agent:
         self._lock = storage.claim(settings.state_folder)
         self._outbox = outbox = Outbox(settings.state_folder, settings.uplink.queue_mb * 1e6)
         outbox.open()
-        self._sealer = LeanSealer(bundle, outbox.load(Period), outbox.add_key)
+        self._sealer = Sealer(bundle, outbox.load(Period), outbox.add_key, make=make_key_apart)
         self._orders = Orders(settings, bundle, outbox, self._sealer)
         self._stopped = threading.Event()
         self._stopping = False

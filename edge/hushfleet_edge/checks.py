@@ -77,7 +77,7 @@ def time_fault(credentials: Credentials | None, now: datetime | None = None) -> 
     if end and now > end:
         return InputError(
             f"the certificate expired on {end:%Y-%m-%d}, and the clock says {now:%Y-%m-%d}",
-            "If the clock is right, have the owner enrol the device again, and copy its bundle.",
+            "If the clock is right, have the owner run `hushfleet renew --carry DIR`.",
         )
     return None
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hushfleet import records
 from hushfleet.access import envelope, signing
 from hushfleet.access.bundles import DeviceBundle
+from hushfleet.access.credentials import Credentials
 from hushfleet.access.terms import Acknowledgement, Charter
 from hushfleet.arrays import Floats
 from hushfleet.ckks.plan import Plan
@@ -59,6 +60,49 @@ class Sealed:
     body: bytes
 
 
+@dataclass(frozen=True)
+class Order:
+    """All that a period's keys are made from, besides chance."""
+
+    credentials: Credentials
+    charter: Charter
+    plan: Plan
+    now: float
+
+    def tags(self, *kinds: str) -> tuple[str, ...]:
+        access = self.charter.access
+        return access.tagged(time.gmtime(self.now).tm_year, *kinds) if access.tags else ()
+
+    @property
+    def locks(self) -> bytes:
+        access = self.charter.access
+        readers = self.charter.public.id, access.read, access.signal, self.tags()
+        return records.digest(
+            repr((self.credentials.key, readers, self.plan.contract.digest)).encode()
+        )
+
+
+def make_key(order: Order) -> NewKey:
+    public, access, key = order.charter.public, order.charter.access, SecretKey.generate(order.plan)
+    envelope_keys = secrets.token_bytes(32), secrets.token_bytes(32)
+    period = Period(order.now, order.locks, key.to_bytes(), *envelope_keys)
+
+    def copies(secret: bytes, policy: str, *kinds: str) -> tuple[bytes, ...]:
+        sealed, tags = envelope.seal(secret, policy, public), order.tags(*kinds)
+        return (sealed, envelope.seal_tagged(secret, tags, public)) if tags else (sealed,)
+
+    evaluation = key.evaluation_keys()
+    note = records.KeyNote(
+        order.credentials.name,
+        key.id,
+        copies(period.secret_key, access.for_answers, "answer", "signal"),
+        copies(period.request_key, access.for_requests, "signal"),
+        copies(period.archive_key, access.signal, "signal"),
+        records.digest(evaluation),
+    )
+    return NewKey(period, key.id, signing.sign(note, order.credentials.key), evaluation)
+
+
 class Sealer:
     def __init__(
         self,
@@ -66,9 +110,10 @@ class Sealer:
         period: Period | None,
         keep: Callable[[NewKey], None],
         clock: Callable[[], float] = time.time,
+        make: Callable[[Order], NewKey] = make_key,
     ) -> None:
         self._credentials, self._charter = bundle.credentials, bundle.charter
-        self._period, self._keep, self._clock = period, keep, clock
+        self._period, self._keep, self._clock, self._make = period, keep, clock, make
         self._lock = threading.Lock()
         self._key = functools.lru_cache(1)(SecretKey.from_bytes)
 
@@ -116,37 +161,13 @@ class Sealer:
         return Sealed(label, header, body)
 
     def _current(self, plan: Plan) -> tuple[Period, SecretKey]:
-        now, charter, period = self._clock(), self._charter, self._period
-        year = time.gmtime(now).tm_year
-        tags = charter.access.tagged(year) if charter.access.tags else ()
-        readers = charter.public.id, charter.access.read, charter.access.signal, tags
-        locks = records.digest(
-            repr((self._credentials.key, readers, plan.contract.digest)).encode()
-        )
-        if not period or period.locks != locks or abs(now - period.began) >= KEY_LIFETIME_S:
-            period = self._period = self._renew(plan, now, year, locks)
+        order, period = Order(self._credentials, self._charter, plan, self._clock()), self._period
+        if (
+            not period
+            or period.locks != order.locks
+            or abs(order.now - period.began) >= KEY_LIFETIME_S
+        ):
+            self._key.cache_clear()  # so that the new key takes the old one's memory
+            self._keep(made := self._make(order))
+            period = self._period = made.period
         return period, self._key(period.secret_key)
-
-    def _renew(self, plan: Plan, now: float, year: int, locks: bytes) -> Period:
-        public, access, key = self._charter.public, self._charter.access, SecretKey.generate(plan)
-        period = Period(
-            now, locks, key.to_bytes(), secrets.token_bytes(32), secrets.token_bytes(32)
-        )
-
-        def copies(secret: bytes, policy: str, *kinds: str) -> tuple[bytes, ...]:
-            sealed = envelope.seal(secret, policy, public)
-            if not access.tags:
-                return (sealed,)
-            return sealed, envelope.seal_tagged(secret, access.tagged(year, *kinds), public)
-
-        evaluation = key.evaluation_keys()
-        note = records.KeyNote(
-            self._credentials.name,
-            key.id,
-            copies(period.secret_key, access.for_answers, "answer", "signal"),
-            copies(period.request_key, access.for_requests, "signal"),
-            copies(period.archive_key, access.signal, "signal"),
-            records.digest(evaluation),
-        )
-        self._keep(NewKey(period, key.id, signing.sign(note, self._credentials.key), evaluation))
-        return period

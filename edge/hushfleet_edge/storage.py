@@ -110,7 +110,7 @@ class Shelf:
 
     def open(self) -> None:
         """Take stock, and clear away writes that were cut short."""
-        for scratch in self._folder.glob("tmp*"):
+        for scratch in self._folder.glob(f"{files.DRAFT_PREFIX}*"):
             shutil.rmtree(scratch, ignore_errors=True)
         self.sizes = {n: on_disk(self._path(n).stat().st_size) for n in self.listed()}
         self.total = sum(self.sizes.values())

@@ -52,11 +52,12 @@ def test_keys_and_encryptions_are_fresh(plan, key):
 
 def test_a_request_carries_the_noise_that_makes_it_secure(plan, key):
     """Swapping in the seeded part must leave SEAL's error as it was."""
-    ring, level = key._ring, len(plan.contract.parameters.primes)
+    keyed = key._under(plan.contract.parameters.primes)
+    ring, level = keyed.ring, len(keyed.ring.primes)
     message = wire.parse(wire.Kind.REQUEST, plan.contract, key.encrypt(np.zeros((1, 32))))
     ciphertext, q = ring.blank(2, level), ring.primes[0]
     wire.unpack_fresh(message.body, 0, ring.primes[:level], ring.view(ciphertext))
-    error = ring.to_coefficients(key._decrypted(ciphertext))[0].astype(np.int64)
+    error = ring.to_coefficients(keyed.decrypted(ciphertext))[0].astype(np.int64)
     assert np.where(error > q // 2, error - q, error).std() == pytest.approx(3.2, abs=0.2)
     assert np.mean(ring.view(ciphertext)[:, 0] / q, axis=1) == pytest.approx([0.5, 0.5], abs=0.03)
 

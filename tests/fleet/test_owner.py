@@ -144,6 +144,21 @@ def test_renewal_and_a_move_reach_members_with_no_visit(tmp_path, monkeypatch):
         assert served_identity(fleet, new).warning is None
 
 
+def test_a_fleet_whose_certificates_have_all_expired_can_be_revived(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(certificates, "LIFETIME", timedelta(hours=-1))
+        fleet = Fleet(tmp_path)
+        fleet.enroll("pi")
+    changes.renew_by_hand(fleet.owner, tmp_path / "carried")
+    shutil.copy(tmp_path / "carried/cloud.terms", tmp_path)
+    with fleet:
+        with pytest.raises(Unreachable):
+            Device(DeviceBundle.load(tmp_path / "pi.bundle"), None).catch_up()
+        shutil.copy(tmp_path / "carried/pi.terms", tmp_path)
+        Device(DeviceBundle.load(tmp_path / "pi.bundle"), None).catch_up()
+        assert not fleet.devices()[0].lagging
+
+
 def served_identity(fleet, address):
     admin, pair = fleet.owner.admin, fleet.folder / "admin.pem"
     pair.write_bytes(admin.certificate + admin.key)

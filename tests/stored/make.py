@@ -38,7 +38,7 @@ def main(folder):
     (site / "walk.csv").rename(folder / "walk.csv")
     with Fleet(folder) as fleet:
         files.write(fleet.owner.model_path, untrained_model(RECIPE).to_bytes())
-        release = releases.release(fleet.owner)
+        releases.release(fleet.owner)
         fleet.enroll("pi", source={"files": ["recordings"]})
         physio = fleet.grant("physio", "role:physio", "site:test")
         fleet.grant("leaver", "role:physio")

@@ -125,8 +125,9 @@ def revoke(name: str, folder: Path) -> None:
 @click.option(
     "--cloud", metavar="HOST:PORT", help="A new address, where the cloud already answers."
 )
+@click.option("--carry", type=options.PATH, help="Write files here, for expired members.")
 @options.owner
-def renew(cloud: str | None, folder: Path) -> None:
+def renew(cloud: str | None, carry: Path | None, folder: Path) -> None:
     """Give every member a fresh certificate, through the cloud.
 
     \b
@@ -137,8 +138,15 @@ def renew(cloud: str | None, folder: Path) -> None:
     from hushfleet.owner import changes
     from hushfleet.owner.folder import Owner
 
-    changes.renew(Owner.open(folder), Address.parse(cloud) if cloud else None)
-    output.say("Renewed. `hushfleet status` shows which devices have yet to hear of it.")
+    owner, address = Owner.open(folder), Address.parse(cloud) if cloud else None
+    if carry:
+        changes.renew_by_hand(owner, carry, address)
+        output.say(
+            f"Put each file in {carry} beside its member's bundle, named alike, and restart it."
+        )
+    else:
+        changes.renew(owner, address)
+        output.say("Renewed. `hushfleet status` shows which devices have yet to hear of it.")
 
 
 @click.command()

@@ -1,11 +1,13 @@
 """The one file that the owner hands to each party."""
 
+from pathlib import Path
 from typing import ClassVar, Self
 
 from msgspec.structs import replace
 
 from hushfleet.access import abe, certificates
 from hushfleet.access.credentials import Address, Credentials
+from hushfleet.access.signing import Signed
 from hushfleet.access.terms import Charter, Grant, Terms
 from hushfleet.errors import IntegrityError
 from hushfleet.formats import Document
@@ -18,6 +20,12 @@ class Bundle(Document, frozen=True):
 
     credentials: Credentials
     signed_terms: bytes
+
+    @classmethod
+    def load(cls, path: Path | str) -> Self:
+        """With any newer terms that were carried by hand to a file beside it."""
+        bundle, carried = super().load(path), Path(path).with_suffix(".terms")
+        return bundle.updated(Signed.load(carried).to_bytes()) if carried.exists() else bundle
 
     @property
     def terms(self) -> Terms:

@@ -25,7 +25,10 @@ Plaintext: TypeAlias = Any
 class Ring:
     """Polynomials modulo X^degree + 1 and the first `level` of the primes."""
 
-    def __init__(self, degree: int, primes: Sequence[int], special: int | None = None) -> None:
+    def __init__(
+        self, degree: int, primes: Sequence[int], special: int | None = None, *, levels: bool = True
+    ) -> None:
+        """Without `levels` it has only the one with every prime, which takes far less memory."""
         self.degree, self.primes = degree, tuple(primes)
         # SEAL sets its last prime aside for key switching, so it needs one even where no key is.
         last = special or next_prime(degree, MAX_PRIME_BITS, primes)
@@ -33,16 +36,16 @@ class Ring:
         settings.set_poly_modulus_degree(degree)
         settings.set_coeff_modulus([seal.Modulus(q) for q in (*primes, last)])
         # `Parameters` enforces a stricter limit than SEAL's, which would also count that spare.
-        self.context = seal.SEALContext(settings, True, seal.SEC_LEVEL_TYPE.NONE)
+        self.context = seal.SEALContext(settings, levels, seal.SEC_LEVEL_TYPE.NONE)
         self.evaluator = seal.Evaluator(self.context)
         self._encoder = seal.CKKSEncoder(self.context)
 
         self.level_ids = {}
         data = self.context.first_context_data()
-        for level in range(len(primes), 0, -1):
+        for level in range(len(primes), 0, -1) if levels else [len(primes)]:
             self.level_ids[level], data = data.parms_id(), data.next_context_data()
 
-        self._transformed = self.blank(2, 1, transformed=False)
+        self._transformed = self.blank(2, min(self.level_ids), transformed=False)
         self.view(self._transformed)[:] = 1
         self.evaluator.transform_to_ntt_inplace(self._transformed)
 

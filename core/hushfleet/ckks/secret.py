@@ -1,5 +1,6 @@
 """The side that holds the key: it encrypts requests and decrypts replies."""
 
+import functools
 import math
 import secrets
 from collections.abc import Iterable
@@ -30,16 +31,7 @@ class SecretKey:
 
     def __init__(self, saved: _Saved) -> None:
         self._saved, self.id, self.contract = saved, saved.id, saved.contract
-        parameters = saved.contract.parameters
-        # Here the special prime is an ordinary one, so evaluation keys are ordinary ciphertexts.
-        self._ring = ring = Ring(parameters.degree, parameters.key_primes)
-        carrier = ring.blank(2, len(ring.primes), transformed=False)
-        ring.view(carrier)[:] = np.frombuffer(saved.coefficients, np.int8) % np.c_[[*ring.primes]]
-        ring.evaluator.transform_to_ntt_inplace(carrier)
-        self._residues = ring.view(carrier)[0]
-        key = self._key_in(ring)
-        self._encryptor = seal.Encryptor(ring.context, key)
-        self._decryptor = seal.Decryptor(ring.context, key)
+        self._under = functools.cache(functools.partial(_Keyed, saved.coefficients))
         self._contents = self.contract.request.spread.contents(self.contract.positions)
 
     @classmethod
@@ -71,32 +63,29 @@ class SecretKey:
     def evaluation_keys(self) -> bytes:
         """What a `Runner` needs: only the keys that the plan uses. They decrypt nothing."""
         parameters = self.contract.parameters
-        ring = Ring(parameters.degree, parameters.primes, parameters.special)
-        generator = seal.KeyGenerator(ring.context, self._key_in(ring))
+        ring = Ring(parameters.degree, parameters.primes, parameters.special, levels=False)
+        # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
+        keyed = _Keyed(self._saved.coefficients, parameters.key_primes)
+        generator = seal.KeyGenerator(ring.context, keyed.key_in(ring))
         relinearization, rotation = seal.RelinKeys(), seal.GaloisKeys()
         if self.contract.relinearizes:
             generator.create_relin_keys(relinearization)
         if elements := [ring.galois_element(step) for step in self.contract.rotations]:
             generator.create_galois_keys(elements, rotation)
         digits = ring.key_digits(self.contract.rotations, relinearization, rotation)
-        return self._fresh(wire.Kind.KEYS, 0, digits)
+        return self._fresh(wire.Kind.KEYS, 0, keyed, digits)
 
     def encrypt(self, x: ArrayLike) -> bytes:
         """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""
         contract, rows = self.contract, self._checked(x)
-        level = len(contract.parameters.primes)
         # Spare lanes repeat rows, which keeps them in range. Index -1, a spare position, is zero.
         lanes = np.resize(rows, (wire.groups(contract, len(rows)), contract.lanes, rows.shape[1]))
         padded = np.pad(lanes, ((0, 0), (0, 0), (0, 1)))
 
-        def encrypted(slots: Floats) -> Ciphertext:
-            ciphertext = seal.Ciphertext()
-            plaintext = self._ring.encode(slots.ravel(), contract.request.scale, level)
-            self._encryptor.encrypt_symmetric(plaintext, ciphertext)
-            return ciphertext
-
-        ciphertexts = (encrypted(group.T[held]) for group in padded for held in self._contents)
-        return self._fresh(wire.Kind.REQUEST, len(rows), ciphertexts)
+        keyed, scale = self._under(contract.parameters.primes), contract.request.scale
+        slots = (group.T[held].ravel() for group in padded for held in self._contents)
+        ciphertexts = (keyed.encrypted(vector, scale) for vector in slots)
+        return self._fresh(wire.Kind.REQUEST, len(rows), keyed, ciphertexts)
 
     def decrypt(self, reply: bytes) -> Floats:
         """Return the outputs, rounded to the plan's precision.
@@ -135,29 +124,19 @@ class SecretKey:
             )
         return rows.reshape(len(rows), math.prod(request.shape))
 
-    def _fresh(self, kind: wire.Kind, rows: int, ciphertexts: Iterable[Ciphertext]) -> bytes:
+    def _fresh(
+        self, kind: wire.Kind, rows: int, keyed: "_Keyed", ciphertexts: Iterable[Ciphertext]
+    ) -> bytes:
         seed = secrets.token_bytes(wire.SEED_BYTES)
-        parts = (self._seeded(c, seed, index) for index, c in enumerate(ciphertexts))
+        parts = (keyed.seeded(c, seed, index) for index, c in enumerate(ciphertexts))
         return wire.frame(kind, self.contract, self.id, rows, seed, *parts)
-
-    def _seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> bytes:
-        """Swap SEAL's uniform part a for the seed's a', and pack the part that goes with it.
-
-        SEAL gives (m + e - a s, a). Decrypting (m + e - a s, a - a') leaves m + e - a' s.
-        """
-        ring = self._ring
-        primes = ring.primes[: ciphertext.coeff_modulus_size()]
-        uniform = ring.view(ciphertext)[1]
-        seeded = np.empty_like(uniform)
-        wire.expand(seed, index, primes, seeded)
-        uniform -= seeded
-        np.minimum(uniform, uniform + np.array(primes, np.uint64)[:, None], out=uniform)
-        return wire.pack_polynomial(self._decrypted(ciphertext), primes)
 
     def _open(self, *parts: torus.Fractions) -> Floats:
         """One ciphertext of a reply -> [sheet, coefficient], as fractions of the modulus."""
-        ring, form = self._ring, self.contract.reply
-        primes, finest = ring.primes[: form.level], max(form.bits)
+        form = self.contract.reply
+        primes, finest = self.contract.parameters.primes[: form.level], max(form.bits)
+        keyed = self._under(primes)
+        ring = keyed.ring
         first, *others = (
             torus.to_residues(part, primes, bits, finest)
             for part, bits in zip(parts, form.bits, strict=True)
@@ -169,16 +148,50 @@ class SecretKey:
         coefficients = view[0]
         if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
             ring.evaluator.transform_to_ntt_inplace(ciphertext)
-            coefficients = ring.to_coefficients(self._decrypted(ciphertext))
+            coefficients = ring.to_coefficients(keyed.decrypted(ciphertext))
         return torus.to_signed(torus.real_half(coefficients[:, powers], primes), primes, finest)
 
-    def _decrypted(self, ciphertext: Ciphertext) -> Words:
-        plaintext = seal.Plaintext()
-        self._decryptor.decrypt(ciphertext, plaintext)
-        residues: Words = self._ring.view(plaintext)[0]
-        return residues
 
-    def _key_in(self, ring: Ring) -> Any:
+class _Keyed:
+    """The secret key in SEAL, under one list of primes."""
+
+    def __init__(self, coefficients: bytes, primes: tuple[int, ...]) -> None:
+        self.ring = ring = Ring(len(coefficients), primes, levels=False)
+        carrier = ring.blank(2, len(primes), transformed=False)
+        ring.view(carrier)[:] = np.frombuffer(coefficients, np.int8) % np.c_[[*primes]]
+        ring.evaluator.transform_to_ntt_inplace(carrier)
+        self._residues = ring.view(carrier)[0]
+        key = self.key_in(ring)
+        self._encryptor = seal.Encryptor(ring.context, key)
+        self._decryptor = seal.Decryptor(ring.context, key)
+
+    def key_in(self, ring: Ring) -> Any:
         key = seal.KeyGenerator(ring.context).secret_key()
         ring.view(key.data())[0, : len(self._residues)] = self._residues
         return key
+
+    def encrypted(self, slots: Floats, scale: float) -> Ciphertext:
+        ciphertext, plaintext = (
+            seal.Ciphertext(),
+            self.ring.encode(slots, scale, len(self.ring.primes)),
+        )
+        self._encryptor.encrypt_symmetric(plaintext, ciphertext)
+        return ciphertext
+
+    def decrypted(self, ciphertext: Ciphertext) -> Words:
+        plaintext = seal.Plaintext()
+        self._decryptor.decrypt(ciphertext, plaintext)
+        residues: Words = self.ring.view(plaintext)[0]
+        return residues
+
+    def seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> bytes:
+        """Swap SEAL's uniform part a for the seed's a', and pack the part that goes with it.
+
+        SEAL gives (m + e - a s, a). Decrypting (m + e - a s, a - a') leaves m + e - a' s.
+        """
+        primes, uniform = self.ring.primes, self.ring.view(ciphertext)[1]
+        seeded = np.empty_like(uniform)
+        wire.expand(seed, index, primes, seeded)
+        uniform -= seeded
+        np.minimum(uniform, uniform + np.array(primes, np.uint64)[:, None], out=uniform)
+        return wire.pack_polynomial(self.decrypted(ciphertext), primes)

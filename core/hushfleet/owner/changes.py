@@ -7,13 +7,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hushfleet import files
 from hushfleet.access import abe, terms
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address
 from hushfleet.errors import InputError, Unreachable
 from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet.owner import members
-from hushfleet.owner.folder import Owner
+from hushfleet.owner.folder import Owner, refuse_occupied
 from hushfleet.owner.ledger import Member
 from hushfleet_protos.members_pb2 import DeviceName, Update
 from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
@@ -46,20 +47,22 @@ def renew(owner: Owner, address: Address | None = None) -> None:
     # Through the new address, so that devices are never sent to one that does not answer.
     with Link(replace(owner.admin, cloud=address or owner.ledger.cloud)) as cloud:
         owner.sync(cloud)
-        renewed = tuple(
-            replace(m, certificate=owner.keys.certify(m.name, m.role, m.public_key))
-            for m in owner.ledger.active()
-        )
-        detail = f"the cloud moves to {address}" if address else ""
-        owner.ledger.record(
-            "renew", f"{len(renewed)} members", detail, members=renewed, cloud=address
-        )
+        _recertify(owner, address)
         _publish(owner, cloud)
         # A cloud that was restored from a backup may lack these.
         for path in owner.path.glob("releases/[0-9]*"):
             cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=CALL_TIMEOUT_S)
         rollout = SignedRollout(rollout=owner.sign(owner.ledger.rollout))
         cloud.releases.RollOut(rollout, timeout=CALL_TIMEOUT_S)
+
+
+def renew_by_hand(owner: Owner, folder: Path, address: Address | None = None) -> None:
+    """Write each member's renewed terms to a file, for those that can no longer connect."""
+    refuse_occupied(folder)
+    owner.try_to_sync()
+    _recertify(owner, address)
+    for member in owner.ledger.active():
+        files.write(folder / f"{member.name}.terms", owner.terms_for(member))
 
 
 def erase(owner: Owner, name: str) -> int:
@@ -100,3 +103,12 @@ def _publish(owner: Owner, cloud: Link) -> None:
     roster = owner.sign(terms.Roster(len(ledger.entries), int(time.time()), *keys))
     updates = [Update(terms=owner.terms_for(member)) for member in ledger.active()]
     cloud.members.PublishTerms(iter([Update(roster=roster), *updates]), timeout=10 * CALL_TIMEOUT_S)
+
+
+def _recertify(owner: Owner, address: Address | None) -> None:
+    renewed = tuple(
+        replace(m, certificate=owner.keys.certify(m.name, m.role, m.public_key))
+        for m in owner.ledger.active()
+    )
+    detail = f"the cloud moves to {address}" if address else ""
+    owner.ledger.record("renew", f"{len(renewed)} members", detail, members=renewed, cloud=address)
