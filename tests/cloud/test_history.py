@@ -18,8 +18,10 @@ import hushfleet as hf
 from circuits import head, in_torch, uniform
 from hushfleet import files
 from hushfleet.ckks import sums
+from hushfleet.data.schema import Schema
 from hushfleet.errors import Overloaded
 from hushfleet.models import cloud_plan, export
+from hushfleet.models.settings import Recipe, Shape
 from hushfleet.owner import changes, releases
 from hushfleet_cloud import summaries
 from hushfleet_cloud.store import Store, backup, tables
@@ -160,6 +162,21 @@ def test_the_commands(fleet):
     assert "physio" in run("audit")
     run("status", "--check")
     run("status", "--check", "--silent-after", 0, check=False)
+
+
+def test_a_regression_is_read_in_its_labels_units(tmp_path):
+    recipe = Recipe(Schema(("x",), "y", regression=True, window=1), Shape(latent=2, cloud_blocks=1))
+    model = untrained_model(recipe)
+    model = replace(model, scaling=replace(model.scaling, label_mean=100, label_deviation=10))
+    with Fleet(tmp_path) as fleet:
+        files.write(fleet.owner.model_path, model.to_bytes())
+        device = Device(fleet.enroll("pi"), release := releases.release(fleet.owner))
+        device.send(), fleet.settle()
+        physio = fleet.grant("physio", "role:physio", "site:test")
+        answers, daily = physio.answers(), physio.daily()
+    assert_scored_by(release, answers, [device.latents])
+    np.testing.assert_allclose(answers["answer"], 100 + 10 * answers["score"])
+    assert daily["score"].item() == pytest.approx(answers["answer"].mean())
 
 
 def test_a_sum_stays_within_the_plans_headroom():

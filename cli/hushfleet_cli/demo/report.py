@@ -11,6 +11,7 @@ from hushfleet import files, reports
 from hushfleet.ckks import wire
 from hushfleet.errors import InputError
 from hushfleet.models import export, measures, training
+from hushfleet_cli import plots
 from hushfleet_cli.demo.outcome import Outcome
 from hushfleet_cloud.store import Store, tables
 from hushfleet_edge.outbox import Outbox
@@ -53,24 +54,13 @@ def write(outcome: Outcome, out: Path) -> Path:
             confusion=measured.cloud.confusion,
             measured=measured,
             roc=_roc(measured.cloud),
-            rounds=_rounds(outcome),
+            rounds=plots.rounds(outcome.model.rounds),
             reconstruction=_reconstruction(outcome),
             stages=_stages(outcome, database),
             stored=[_stored(database, column, what) for column, what in _STORED.items()],
         )
     files.write(out / "report.html", page.encode(), replace=True)
     return out / "report.html"
-
-
-def _rounds(outcome: Outcome) -> str:
-    figure, [axes] = reports.figure(1, height=2.8)
-    rounds = outcome.model.rounds
-    numbers = [report.number for report in rounds]
-    axes.plot(numbers, [report.edge_accuracy or np.nan for report in rounds], label="device")
-    axes.plot(numbers, [report.cloud_accuracy or np.nan for report in rounds], label="cloud")
-    axes.set(xlabel="round", ylabel="validation accuracy")
-    axes.legend()
-    return reports.svg(figure)
 
 
 def _roc(measured: measures.Measures) -> str:
