@@ -76,7 +76,7 @@ def test_the_reference_has_every_command_and_name():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_in_examples_exist_and_take_their_options(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        for call in re.findall(r"\bhushfleet ([^|&#;]+)", line):
+        for call in re.findall(r"(?<!-[ou] )\bhushfleet ([^|&#;]+)", line):
             command, words = hushfleet, call.split()
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]

@@ -31,7 +31,7 @@ def test_the_owners_folder_and_its_backup(folder):
     ):
         assert [member.name for member in owner.ledger.active()] == ["cloud", "pi", "physio"]
         assert len(owner.ledger.generations) == 2
-        release, model = releases.newest(owner), Model.load(owner.model_path)
+        release, model = releases.in_use(owner), Model.load(owner.model_path)
         assert release.weights == model.weights
         assert export.network_from(release.recipe, release.weights).recipe == model.recipe
 

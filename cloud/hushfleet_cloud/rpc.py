@@ -132,8 +132,8 @@ class Gate:
             finally:
                 del self._open[cut_off]
         revoked = self._roster.refuses(caller)
-        reason = "the certificate is revoked" if revoked else f"{caller.role}s may not call it"
+        reason = "the certificate is revoked" if revoked else f"{caller.role}s may not call {name}"
         await asyncio.to_thread(
             self._store.fleet.note_event, caller.name, f"refused {name}: {reason}"
         )
-        raise Refused(f"{name} is refused: {reason}")
+        raise Refused(f"{caller.name} is refused: {reason}")

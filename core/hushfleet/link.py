@@ -1,5 +1,6 @@
 """A party's connection to the cloud. gRPC's errors become Hushfleet's here, and nowhere else."""
 
+import re
 from types import TracebackType
 from typing import Self
 
@@ -71,7 +72,8 @@ class Link:
         code, details = error.code(), error.details()
         if code in STATUS_ERRORS:
             return STATUS_ERRORS[code](f"the cloud answered: {details}")
+        cause = re.sub(r"^.*last error: \w+: \S+ ", "", details or "")  # less gRPC's preamble
         return Unreachable(
-            f"no answer from the cloud at {self._address} ({details})",
+            f"no answer from the cloud at {self._address} ({cause})",
             "Check that `hushfleet cloud serve` runs there, with this fleet's bundle.",
         )

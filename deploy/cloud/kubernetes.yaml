@@ -35,7 +35,7 @@ spec:
             - {name: grpc, containerPort: 7450}
             - {name: metrics, containerPort: 9450}
           resources:
-            requests: {cpu: "2", memory: 1Gi}
+            requests: {cpu: "2", memory: 2Gi}
             limits: {memory: 3Gi}
           startupProbe:
             httpGet: {path: /livez, port: metrics}

@@ -85,6 +85,7 @@ class Agent:
         watchdog, outbox, source = Watchdog(), self._outbox, self._settings.source
         if not self._take_up_release(pipeline):
             log.info("waiting for the first release")
+        told = False
         while not self._stopping:
             watchdog.beat()
             self._take_up_release(pipeline)
@@ -93,6 +94,9 @@ class Agent:
             if not pipeline or pipeline.ended:
                 if once and outbox.backlog == outbox.rejected:
                     return self._finish()
+                if once and not told:
+                    told = True
+                    log.info("sending what is queued. If you stop now, the next run sends it.")
                 if not once and source and source.stdin:
                     # Waiting for the cloud would keep a supervisor from starting the sensor again.
                     self._wait(lambda: not outbox.backlog and self._courier.has_reported)

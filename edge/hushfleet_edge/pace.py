@@ -51,6 +51,7 @@ def cost(release: Release, max_delay: float) -> str:
     keys = wire.keys_size(release.plan.contract)
     return (
         f"max_delay = {max_delay:g} costs {(size * MONTH_S / max_delay + keys) / 1e6:,.0f} MB a "
-        f"month, in requests of {size / 1e3:.0f} KB. Above {rate:.3g} rows a second, requests fill "
+        f"month, in requests of {size / 1e3:.0f} KB. "
+        f"Above {round(rate, 3):,g} rows a second, requests fill "
         "sooner and the cost grows with the rate"
     )

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import shutil
 import time
 from collections import namedtuple
 from datetime import UTC, datetime
@@ -104,6 +105,10 @@ def test_rescoring_with_the_device_away(fleet):
     assert_scored_by(second, fleet.physio.answers(), fleet.latents)
     assert_scored_by(fleet.release, fleet.physio.answers(release=1), fleet.latents)
     assert releases.rescore(fleet.owner, None, ()) == (2, 0, [])
+
+    # Neither releasing it again nor losing the release files cuts off the history.
+    shutil.rmtree(fleet.owner.path / "releases")
+    assert releases.release(fleet.owner).plan == second.plan
 
     retrain(fleet, "encoder.")
     fleet.release_model()

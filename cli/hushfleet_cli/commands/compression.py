@@ -46,7 +46,7 @@ _force = click.option("--force", is_flag=True, help="Replace files that exist.")
 @click.option(
     "--codec",
     type=click.Choice(_CODECS),
-    help="Only this one. temporal is the owner's newest release.  [default: the best]",
+    help="Only this one. temporal is the fleet's release.  [default: the best]",
 )
 @click.option("--optimizer", metavar="NAME", help="Refine codebooks, with hummingbird or another.")
 @options.owner
@@ -233,7 +233,7 @@ def _drafts(
         from hushfleet.owner import releases
         from hushfleet.owner.folder import Owner
 
-        release = releases.newest(Owner.open(folder))
+        release = releases.in_use(Owner.open(folder))
     if codec in ("plain", "predictor"):
         return []
     return learning.draft(blocks, names, [codec] if codec else learning.CODECS, release, optimizer)

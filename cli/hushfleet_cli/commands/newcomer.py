@@ -69,6 +69,8 @@ def inspect(file: Path, as_json: bool, reading: "ReadOptions") -> None:
     from hushfleet.data.tables import read_table
     from hushfleet.data.timing import Timing
 
+    if file.is_dir():
+        raise click.UsageError(f"{file} is a folder. Name one file in it.")
     table = read_table(file, reading)
     columns, timing = table.describe(), Timing.of(table.times())
     for row in table.passed_over:

@@ -75,6 +75,9 @@ def read(
     for frame in parts:
         if out:
             frames.save(frame, out)
+            output.progress(f"Wrote {len(frame):,} rows to {out}.")
+        elif frame.is_empty() and not follow and form == "table":
+            output.progress("There is nothing to read yet, for those devices and times.")
         else:
             printer.show(frame)
         for line in dict.fromkeys(map(str, reader.unread)):

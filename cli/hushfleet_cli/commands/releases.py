@@ -32,9 +32,9 @@ def release(to: str | None, use: int | None, folder: Path, as_json: bool) -> Non
         releases.switch(owner, use)
         version, text = use, f"All devices are told to run release {use}."
     else:
-        output.progress("Compiling the cloud stage, and trying it under real encryption")
         made = releases.release(owner, to.replace(",", " ").split() if to else (), output.progress)
-        version, text = made.version, f"{made.plan}\nPublished release {made.version}."
+        version, windows = made.version, made.windows_per_request
+        text = f"{made.plan}\nPublished release {version}, with {windows} windows to a request."
     if as_json:
         output.json_lines([{"version": version, "file": str(owner.release_path(version))}])
     else:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option(
     "--epsilon", type=click.FloatRange(0.2, 100), help="Train with DP-SGD, to this bound."
 )
-@click.option("--cloud-stage-only", is_flag=True, help="Retrain the newest release's cloud stage.")
+@click.option("--cloud-stage-only", is_flag=True, help="Retrain the fleet's release's cloud stage.")
 @click.option("--local", is_flag=True, help="Pool the files in --data on this machine instead.")
 @click.option("--data", type=options.PATH, help="With --local: a folder or a file for each site.")
 @click.option("--audit", is_flag=True, help="With --local: test for membership inference.")
@@ -154,7 +154,9 @@ def _show_model(model: "Model", path: Path | None, as_json: bool) -> None:
             [name, value, validation.cloud.figures[name]]
             for name, value in validation.edge.figures.items()
         )
-        output.table([f"On {validation.windows:,} validation windows", "device", "cloud"], rows)
+        unit = "rows" if model.recipe.data.window == 1 else "windows"
+        output.table([f"On {validation.windows:,} validation {unit}", "device", "cloud"], rows)
+        output.progress("These come from the sites that trained it. Expect less at a new site.")
     elif privacy.epsilon:
         unit = "row" if model.recipe.data.window == 1 else "window"
         output.say(

@@ -78,6 +78,8 @@ class Reading:
         known, asked = self.store.fleet.names(), list(dict.fromkeys(query.devices))
         if strangers := set(asked).difference(known):
             raise InputError(f"no device named {min(strangers)!r} has been in touch")
+        if query.release:
+            self.store.published.release(query.release)  # or it is refused
         names = ", ".join(asked[:20]) + (f" and {len(asked) - 20} more" if asked[20:] else "")
         self.store.fleet.note_event(reader, f"fetched {what} of {names or 'all devices'}")
         if query.HasField("finished_after"):

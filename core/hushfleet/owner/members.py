@@ -129,7 +129,8 @@ def _check_names(owner: Owner, names: list[str]) -> None:
         if name.casefold() in taken:
             raise InputError(
                 f"the name {name!r} is taken",
-                "Choose another or, for a device whose card has died, use `enroll --replace`.",
+                "A name is never used twice, even once revoked. "
+                "For a device whose card has died, use `enroll --replace`.",
             )
         taken.add(name.casefold())
 

@@ -1,6 +1,5 @@
 """Releasing the model that was last trained, choosing who runs it, and re-scoring history."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
 from hushfleet import files
@@ -10,7 +9,7 @@ from hushfleet.federation.job import Model
 from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet.owner.changes import find
 from hushfleet.owner.folder import Owner
-from hushfleet.release import Release
+from hushfleet.release import Release, fetch
 from hushfleet.rollout import Rollout
 from hushfleet_protos import releases_pb2 as pb
 
@@ -24,15 +23,19 @@ def release(
     if not owner.model_path.exists():
         raise InputError("there is no model to release", "Run `hushfleet train` first.")
     model = Model.load(owner.model_path)
+    note("Compiling the cloud stage and trying it under real encryption, in under a minute")
     network = export.network_from(model.recipe, model.weights)
     stage, plan = export.device_stage(network), None
     with Link(owner.admin) as cloud:
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
-        last = newest(owner)
+        last = in_use(owner)
         if cloud_plan.is_tuned(owner.path, network):
             note("It uses the tuned plan, whose keys and requests are its own.")
-        elif last and last.device_stage == stage and last.weights != model.weights:
+        elif last and last.weights == model.weights:
+            plan = last.plan
+            note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
+        elif last and last.device_stage == stage:
             try:
                 plan = cloud_plan.recompile_stage(last.plan, network)
                 note(f"It fits the keys and stored latents of release {last.version}.")
@@ -74,16 +77,23 @@ def rescore(
         for older, reason in sorted(done.misfits.items())
     ]
     if left and not done.queued:
-        raise InputError("; ".join(left), "Train with --cloud-stage-only, and release that.")
+        hint = (
+            "Go back to that one with `release --use`, train with --cloud-stage-only, and release."
+        )
+        raise InputError("; ".join(left), hint)
     owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
     return version, done.queued, left
 
 
-def newest(owner: Owner) -> Release | None:
-    with contextlib.suppress(ValueError):
-        version = max(int(path.name) for path in owner.path.glob("releases/[0-9]*"))
-        return owner.admin.from_owner(Release, owner.release_path(version).read_bytes())
-    return None
+def in_use(owner: Owner) -> Release | None:
+    """The fleet's release. A folder that was restored without it gets it from the cloud."""
+    rollout, admin = owner.ledger.rollout, owner.admin
+    if not (version := rollout.release or rollout.trial):
+        return None
+    if not (path := owner.release_path(version)).exists():
+        with Link(admin) as cloud:
+            files.write(path, fetch(cloud, admin, version)[1])
+    return admin.from_owner(Release, path.read_bytes())
 
 
 def _roll_out(

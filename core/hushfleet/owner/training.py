@@ -19,7 +19,6 @@ from hushfleet.models import export
 from hushfleet.models.settings import Recipe
 from hushfleet.owner import releases
 from hushfleet.owner.folder import Owner
-from hushfleet.release import Release
 from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
 
 
@@ -80,9 +79,7 @@ def take_back(owner: Owner, path: Path) -> Model:
 
 def _draft(owner: Owner, recipe: Recipe, cloud_stage_only: bool) -> tuple[Job, bytes, bytes]:
     """A job with no version yet, its first weights, and the model that it must match."""
-    release = releases.newest(owner)
-    if not cloud_stage_only and (used := owner.release_path(owner.ledger.rollout.release)).exists():
-        release = owner.admin.from_owner(Release, used.read_bytes())
+    release = releases.in_use(owner)
     incumbent = b""
     if release and _comparable(release.recipe.data, recipe.data):
         fixed = release.recipe, release.scaling, release.weights

@@ -31,8 +31,13 @@ def by_row(download: Download) -> pl.DataFrame:
     frames = [pl.DataFrame(schema={"device": pl.String, "time": TIME})]
     for (device, _), cells in streams.items():
         try:
-            for block in Unpacker().blocks(cell for _, cell in sorted(cells.items())):
-                frames.append(within(_frame(device, Segment.from_bytes(block)), download))
+            blocks = list(Unpacker().blocks(cell for _, cell in sorted(cells.items())))
+            if not blocks:
+                raise Error(
+                    f"its {len(cells)} cells hold no whole stretch of signal yet",
+                    "A device sends its signal a cell at a time, for as long as its agent runs.",
+                )
+            frames += [within(_frame(device, Segment.from_bytes(b)), download) for b in blocks]
         except Error as error:
             download.note(device, error)
     return pl.concat(frames, how="diagonal")
