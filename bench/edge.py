@@ -19,7 +19,7 @@ import torch
 
 import harness
 from harness import Row, at_least, at_most, cpu_ms
-from hushfleet import files
+from hushfleet import files, logs
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks import wire
 from hushfleet.data.stream import Rows
@@ -47,6 +47,7 @@ RATE, SAMPLES = 50, 1_000_000  # the shoulder data's rows a second
 
 
 def trained(demo: study.Study, folder: Path) -> Model:
+    logs.start()
     return Simulation(folder, [site.path for site in demo.training]).train(demo.recipe)
 
 
