@@ -17,6 +17,7 @@ from hushfleet.models import export
 from hushfleet.models.settings import Privacy, Recipe, Shape, Training
 from hushfleet.owner.training import Withheld
 from hushfleet.release import Release
+from hushfleet.rollout import Rollout
 from hushfleet_cli.demo.simulation import Simulation
 from hushfleet_cloud import server_app
 from support import RECIPE, SCHEMA, untrained_plan, write_site
@@ -40,6 +41,7 @@ def tables(folder, label, sites=3):
 def released(fleet, model):
     release = Release.of(1, model, b"", untrained_plan())
     files.write(fleet.owner.release_path(1), fleet.owner.sign(release))
+    fleet.owner.ledger.record("roll out", "release 1", rollout=Rollout(1, 1))
     return release
 
 
