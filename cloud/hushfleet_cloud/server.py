@@ -127,9 +127,17 @@ async def serve(bundle: CloudBundle, settings: Settings) -> None:
 
 
 def _listen(server: grpc.aio.Server, news: presence.Presence, listen: Address | None) -> Address:
+    served = set[bytes]()
+
+    def renewed() -> grpc.ServerCertificateConfiguration | None:
+        """Asked at each handshake. gRPC rebuilds its shared TLS state unless the answer is None."""
+        if news.bundle.credentials.certificate in served:
+            return None
+        return certificate()
+
     def certificate() -> grpc.ServerCertificateConfiguration:
-        """Asked for at each handshake, so a renewal needs no restart."""
         mine = news.bundle.credentials
+        served.add(mine.certificate)
         return grpc.ssl_server_certificate_configuration(
             [(mine.key, mine.certificate)], mine.authority
         )
@@ -137,7 +145,7 @@ def _listen(server: grpc.aio.Server, news: presence.Presence, listen: Address | 
     public = news.bundle.credentials.cloud
     address = listen or (public if public.is_loopback else Address("::", public.port))
     try:
-        tls = grpc.dynamic_ssl_server_credentials(certificate(), certificate, True)
+        tls = grpc.dynamic_ssl_server_credentials(certificate(), renewed, True)  # type: ignore[arg-type]
         server.add_secure_port(str(address), tls)
     except RuntimeError:
         raise InputError(
