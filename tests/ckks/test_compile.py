@@ -61,6 +61,9 @@ MODULES = {
     "view and mean": lambda: Apply(lambda x: (1 - x.view(x.size(0), 6, -1).mean(-1)) ** 2),
     "gate": lambda: Apply(lambda x, a: a(x) * x[:, :1] - x, nn.Conv1d(3, 3, 1)),
     "concatenation": lambda: Apply(lambda x: torch.cat([x, x * x, -x], dim=1)),
+    "two dimensions": lambda: nn.Sequential(
+        nn.Unflatten(2, (4, 5)), nn.Conv2d(3, 2, 2, padding=1), square(), nn.AvgPool2d(2)
+    ),
     "one number": lambda: Apply(lambda x: (x * x).sum((1, 2))),
     "learned polynomial": lambda: nn.Sequential(nn.Conv1d(3, 4, 2), Polynomial(4)),
 }

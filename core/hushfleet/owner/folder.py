@@ -111,10 +111,9 @@ class Owner:
         return False
 
     def next_version(self, cloud: Link, verb: str) -> int:
-        """A version is recorded before it is signed, so that none is ever signed twice."""
+        """The next one that neither this folder nor the cloud's copy of it has used."""
         self.sync(cloud)
-        version = 1 + sum(action.verb == verb for action in self.ledger.actions)
-        self.ledger.record(verb, str(version))
+        version = self.ledger.take_version(verb)
         self.sync(cloud)
         return version
 

@@ -85,6 +85,12 @@ class Ledger:
         signed = signing.sign(action, self._keys.signing_key)
         self.append(envelope.encrypt(self._keys.ledger_key, signed, b""))
 
+    def take_version(self, verb: str) -> int:
+        """A version is recorded before it is signed, so that none is ever signed twice."""
+        version = 1 + sum(action.verb == verb for action in self.actions)
+        self.record(verb, str(version))
+        return version
+
     def append(self, entry: bytes) -> None:
         self._apply(entry)
         files.write(self._path(len(self.entries)), entry)  # of two writers at once, one fails here

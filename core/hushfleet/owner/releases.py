@@ -23,7 +23,7 @@ def release(
     if not owner.model_path.exists():
         raise InputError("there is no model to release", "Run `hushfleet train` first.")
     model = Model.load(owner.model_path)
-    note("Compiling the cloud stage and trying it under real encryption, in under a minute")
+    note("Compiling the cloud stage, and trying it under real encryption")
     network = export.network_from(model.recipe, model.weights)
     stage, plan = export.device_stage(network), None
     with Link(owner.admin) as cloud:

@@ -63,8 +63,7 @@ def train(
 def hand_over(owner: Owner, recipe: Recipe, path: Path, *, cloud_stage_only: bool = False) -> None:
     """Write a signed job to a file, for a SuperLink to run."""
     job, weights, incumbent = _draft(owner, recipe, cloud_stage_only)
-    version = 1 + sum(action.verb == "train" for action in owner.ledger.actions)
-    owner.ledger.record("train", str(version))
+    version = owner.ledger.take_version("train")
     start = _signed(owner, replace(job, version=version), weights, incumbent)
     files.write(path, start.to_bytes())
 
