@@ -1,6 +1,8 @@
 """Writing files that are whole or absent, and reading settings."""
 
+import difflib
 import os
+import re
 import tempfile
 import tomllib
 from collections.abc import Iterator
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import msgspec.inspect
 
 from hushfleet.errors import InputError
 
@@ -52,7 +55,24 @@ def read_settings(path: Path, kind: type[T]) -> T:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}", _suggestion(str(error), kind)) from None
+
+
+def _suggestion(fault: str, kind: type) -> str:
+    """For a key that is misspelt, or in the wrong table."""
+    if not (unknown := re.match(r"Object contains unknown field `(.*?)`", fault)):
+        return ""
+    known = list(_keys(msgspec.inspect.type_info(kind), ""))
+    close = difflib.get_close_matches(unknown[1].lower(), [key for key, _ in known], 1)
+    meant = [f"{key} in [{table}]" if table else key for key, table in known if key in close]
+    return f"Did you mean {' or '.join(meant)}?" if meant else ""
+
+
+def _keys(info: msgspec.inspect.Type, table: str) -> Iterator[tuple[str, str]]:
+    for option in getattr(info, "types", [info]):
+        for field in getattr(option, "fields", []):
+            yield field.encode_name, table
+            yield from _keys(field.type, f"{table}.{field.encode_name}".lstrip("."))
 
 
 def _sync(path: Path) -> None:

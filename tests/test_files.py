@@ -1,0 +1,23 @@
+import pytest
+
+import hushfleet as hf
+from hushfleet import files
+from hushfleet.models.settings import Recipe
+from hushfleet_edge.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "hint"),
+    [
+        (Recipe, "[training]\nRouds = 3", "Did you mean rounds in [training]?"),
+        (Recipe, "rounds = 3", "Did you mean rounds in [training]?"),
+        (Recipe, "[trainng]", "Did you mean training?"),
+        (Recipe, "zzz = 3", ""),
+        (Settings, "[uplink]\nmax_dely = 5", "Did you mean max_delay in [uplink]?"),
+    ],
+)
+def test_an_unknown_key_is_refused_with_the_nearest_known_one(tmp_path, kind, text, hint):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(hf.InputError, match="unknown field") as caught:
+        files.read_settings(tmp_path / "a.toml", kind)
+    assert caught.value.hint == hint
