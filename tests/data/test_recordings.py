@@ -78,3 +78,5 @@ def test_aliases_and_declared_missing_values(tmp_path):
     recording = Recording.read(tmp_path / "a.csv", schema)
     assert recording.labels.tolist() == [0, 1]
     assert np.isnan(recording.rows[0, 0])
+    with pytest.raises(ValueError, match="missing value for 'z'"):
+        Schema(("x",), "y", (0, 1), read=ReadOptions(missing=("X=0", "z=0")))

@@ -237,3 +237,15 @@ def test_a_stream_needs_no_table_library():
         "assert len(LineParser(['a']).feed(b'a,b\\n1,2\\n')) == 1 and 'polars' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_value_can_be_missing_in_one_column_only(tmp_path):
+    text = "sex,Chol,kind\n0,0,0\n1,240,9\n-9,ERR,<=LOD\n9,0.0,1\n"
+    (path := tmp_path / "a.csv").write_text(text)
+    options = ReadOptions(missing=(-9, "chol=0", "chol = ERR", "kind=9", "<=LOD"))
+    [whole] = read_rows(path, ["sex", "chol"], options, "kind")
+    for rows in (whole, LineParser(["sex", "chol"], options, "kind").feed(text.encode())):
+        np.testing.assert_equal(rows.values.T, [[0, 1, np.nan, 9], [np.nan, 240, np.nan, np.nan]])
+        assert rows.labels == ["0", None, None, "1"]
+    with pytest.raises(InputError, match="no column 'col'"):
+        read_table(path, ReadOptions(missing=("col=0",))).describe()

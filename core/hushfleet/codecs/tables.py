@@ -93,11 +93,13 @@ class Source:
 
     def bounds(self, asked: Bounds, names: Iterable[str]) -> tuple[float, ...]:
         named = {clock.find_column(n, list(self.columns)): b for n, b in asked.named.items()}
+        for name in filter(None, self.options.missing_by_column()):
+            clock.find_column(name, list(self.columns))  # a misspelt one would have no effect
         for name in named:
             if self.columns[name] is not None:
                 raise InputError(f"column {name!r} is not all numbers, so it takes no bound")
         time = self.options.time
-        clocks = set(map(notation.key, [time] if isinstance(time, str) else time or ()))
+        clocks = set(map(notation.key, self.options.time_columns))
 
         def one(name: str) -> float:
             guessed = time is None and clock.NAME.fullmatch(name) and name != "T"  # a temperature

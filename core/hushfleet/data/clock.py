@@ -96,8 +96,7 @@ def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | Non
 
 
 def _declared(examples: Mapping[str, str], options: ReadOptions) -> Clock | None:
-    wanted = (options.time,) if isinstance(options.time, str) else options.time or ()
-    names = tuple(find_column(name, list(examples)) for name in wanted)
+    names = tuple(find_column(name, list(examples)) for name in options.time_columns)
     if len(names) != 1 or not notation.is_number(examples[names[0]]):
         return Clock(names, None) if names else None
     if unit := _unit(names[0], examples[names[0]], options):

@@ -40,7 +40,6 @@ def typed(
 ) -> pl.DataFrame:
     """Make numbers of the columns that hold only numbers, and nulls of missing values."""
     layout.refuse_twins(cells.frame.columns)
-    missing = Missing.of(options)
 
     def as_written(column: pl.Series) -> pl.Series:
         return (column if cells.padded is None else cells.padded[column.name]).cast(pl.String)
@@ -56,6 +55,7 @@ def typed(
             return column
         if column.name in kept:
             return as_written(column)
+        missing = Missing.of(options, column.name)
         if not column.dtype.is_numeric():
             text = column.cast(pl.String)
             numbers = _numbers(text, options, missing)

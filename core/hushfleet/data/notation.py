@@ -78,8 +78,14 @@ class Missing:
     numbers: frozenset[float]
 
     @classmethod
-    def of(cls, options: ReadOptions) -> Self:
-        words = {str(value).strip().lower() for value in options.missing}
+    def of(cls, options: ReadOptions, column: str | None = None) -> Self:
+        """Without a column, all that is missing in any. That serves to find the table."""
+        words = {
+            value.lower()
+            for name, values in options.missing_by_column().items()
+            if column is None or key(name) in ("", key(column))
+            for value in values
+        }
         numbers = {number(word, "," if "," in word else ".") for word in words}
         return cls(MISSING | words, frozenset(n for n in numbers if n is not None))
 

@@ -1,5 +1,6 @@
 """What a user can tell the reader, where a file does not say it."""
 
+import re
 import zoneinfo
 from typing import Annotated, Literal
 
@@ -14,7 +15,7 @@ TimeUnit = Literal["s", "ms", "us", "ns", "excel"]
 class ReadOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """None means that the file must show it. Each field is a TOML key and a command-line flag."""
 
-    missing: tuple[str | float, ...] = ()  # beside the usual ones, such as -200
+    missing: tuple[str | float, ...] = ()  # beside the usual ones, such as -200 or "chol=0"
     decimal: Mark | None = None
     separator: Literal[",", ";", "\t", "|", " "] | None = None
     header: bool | None = None
@@ -36,6 +37,19 @@ class ReadOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_on
                 raise InputError(
                     f"there is no time zone {self.time_zone!r}", "Use a name like Europe/London."
                 ) from None
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        return (self.time,) if isinstance(self.time, str) else self.time or ()
+
+    def missing_by_column(self) -> dict[str, list[str]]:
+        """The declared values. Those for every column are under "", and <=LOD is one of them."""
+        found = dict[str, list[str]]()
+        for entry in map(str, self.missing):
+            column, _, value = entry.rpartition("=")
+            column, value = (column, value) if re.search(r"\w", column) else ("", entry)
+            found.setdefault(column.strip(), []).append(value.strip())
+        return found
 
 
 DEFAULTS = ReadOptions()

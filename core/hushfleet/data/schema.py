@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hushfleet.arrays import Floats
+from hushfleet.data.notation import key
 from hushfleet.data.options import DEFAULTS, ReadOptions
 
 # Scaled readings stop here, in standard deviations, so that a stuck sensor cannot swamp a window.
@@ -40,6 +41,10 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for alias, name in self.aliases.items():
             if str(name) not in self.class_names:
                 raise ValueError(f"the alias {alias!r} stands for {name!r}, which is not a class")
+        used = set(map(key, ("", *self.channels, self.label, *self.read.time_columns)))
+        for name in self.read.missing_by_column():
+            if key(name) not in used:
+                raise ValueError(f"there is a missing value for {name!r}, which is not a channel")
         for name, (low, high) in self.ranges.items():
             if name not in self.scaled_columns:
                 raise ValueError(f"there is a range for {name!r}, which is not a channel")

@@ -58,7 +58,9 @@ class LineParser:
         self._channels, self._options = channels, options
         self._keys = [notation.key(name) for name in channels]
         self._label = label and notation.key(label)
-        self._missing = notation.Missing.of(options)
+        self._missing = {
+            key: notation.Missing.of(options, key) for key in (*self._keys, self._label or "")
+        }
         self._skip = options.skip or 0
         self._rest = b""
         self._waiting = list[str]()
@@ -163,22 +165,23 @@ class LineParser:
     def _rows(self, records: list[Record]) -> Rows:
         with contextlib.suppress(InputError):  # line noise, which the counts will show
             self._learn_mark(records)
-        values = [self._reading(record.get(name, "")) for record in records for name in self._keys]
+        values = [self._reading(record, name) for record in records for name in self._keys]
         labels = None
         if self._labelled:
-            labels = [self._class(record.get(self._label or "", "")) for record in records]
+            labels = [self._class(record, self._label or "") for record in records]
         return Rows(np.reshape(values, (-1, len(self._keys))), self._times(records), labels)
 
-    def _class(self, cell: str) -> str | None:
+    def _class(self, record: Record, name: str) -> str | None:
         """As in Table.labels."""
-        value = self._missing.reading(cell, self._options.decimal or ".")
+        cell = record.get(name, "")
+        value = self._missing[name].reading(cell, self._options.decimal or ".")
         if value is None:
             return unicodedata.normalize("NFC", cell)
         return None if math.isnan(value) else repr(value).removesuffix(".0")
 
-    def _reading(self, cell: str) -> float:
-        mark = self._options.decimal
-        value = self._missing.reading(cell, mark or ".") if mark or "," not in cell else None
+    def _reading(self, record: Record, name: str) -> float:
+        cell, mark = record.get(name, ""), self._options.decimal
+        value = self._missing[name].reading(cell, mark or ".") if mark or "," not in cell else None
         if value is None:
             self.counts["unreadable_values"] += 1
         return math.nan if value is None else value

@@ -48,6 +48,8 @@ class Table:
         return self.frame.height
 
     def describe(self) -> list[Column]:
+        for name in filter(None, self.options.missing_by_column()):
+            self.column(name)  # a misspelt one would have no effect
         timed, times = self.time_columns(), self.times()
         known = np.empty(0, np.int64) if times is None else times[times != clock.NO_TIME]
         ends = (known.min(), known.max()) if len(known) else ()
@@ -76,7 +78,7 @@ class Table:
 
     def not_a_number(self, name: str) -> InputError:
         """The error that points to the first word in a column."""
-        missing, mark = notation.Missing.of(self.options), self.options.decimal or "."
+        missing, mark = notation.Missing.of(self.options, name), self.options.decimal or "."
         cells = enumerate(self.column(name).cast(str), self.first_row + 1)
         words = ((row, cell) for row, cell in cells if cell and missing.reading(cell, mark) is None)
         row, cell = next(words, (self.first_row + 1, ""))
