@@ -8,7 +8,8 @@ from sklearn import metrics
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation.job import Model
-from hushfleet.models import measures, private
+from hushfleet.models import export, measures, private
+from hushfleet.models.descent import Descent
 from hushfleet.models.network import Network
 from hushfleet.models.settings import Privacy, Recipe, Shape
 from hushfleet.models.training import Answers
@@ -92,22 +93,36 @@ def test_measures_from_summed_tallies_match_scikit_learn(classes):
     assert measures.anomaly_threshold(total) == pytest.approx(0.99, rel=0.06)
 
 
-@pytest.mark.parametrize("examples", [1, 150])
-def test_a_private_step_is_clipped_gradients_and_the_accounted_noise(monkeypatch, examples):
+def private_gradient(monkeypatch, rows, sample_rate=1):
     schema = Schema(("x",), "y", (0, 1), 1, ranges={"x": (0, 1)})
-    recipe = Recipe(schema, Shape(blocks=1), privacy=Privacy(3, sample_rate=1, steps=1))
-    steps, add_noise = [], private._SecureOptimizer.add_noise
+    recipe = Recipe(schema, Shape(blocks=1), privacy=Privacy(3, sample_rate=sample_rate, steps=1))
+    steps, rows = [], np.array(rows, np.float32)[:, None]
+    monkeypatch.setattr(Descent, "step", lambda _, gradient: steps.append(gradient))
+    network = export.network_from(recipe, export.initial_weights(recipe))
+    private.train_round(network, [Recording(rows, np.ones(len(rows), np.int64))], 1)
+    [gradient] = steps
+    return gradient, private.spending(recipe, recipe.training.rounds)
 
-    def watch(optimizer):
-        clipped = torch.cat([p.summed_grad.ravel() for p in optimizer.params])
-        add_noise(optimizer)
-        steps.append((clipped, torch.cat([p.grad.ravel() for p in optimizer.params]) - clipped))
 
-    monkeypatch.setattr(private._SecureOptimizer, "add_noise", watch)
-    outliers = Recording(np.full((examples, 1), 8, np.float32), np.ones(examples, np.int64))
-    private.train_round(Network(recipe), [outliers], 1)
-    [(clipped, noise)] = steps
-    assert float(clipped.norm()) == pytest.approx(examples, rel=1e-3)
-    whole = private.spending(recipe, recipe.training.rounds)
-    assert float(noise.std()) == pytest.approx(whole[0], rel=0.05)
+@pytest.mark.parametrize(("rows", "length"), [([8], 1), ([8] * 150, 150), ([8, np.nan], 1)])
+def test_each_example_moves_a_private_step_by_at_most_one(monkeypatch, rows, length):
+    monkeypatch.setattr(private, "_normal", torch.zeros)
+    assert float(private_gradient(monkeypatch, rows)[0].norm()) == pytest.approx(length, rel=1e-3)
+
+
+@pytest.mark.parametrize("sample_rate", [1, 1e-3])
+def test_a_private_step_has_the_accounted_noise_even_with_no_example(monkeypatch, sample_rate):
+    gradient, whole = private_gradient(monkeypatch, [8], sample_rate)
+    assert float(gradient.std()) == pytest.approx(whole[0], rel=0.05)
     assert 2.9 < private.epsilon([whole], 1e-5) <= 3
+
+
+@pytest.mark.parametrize("window", [1, 16])
+def test_the_short_cuts_give_what_the_convolutions_do(window):
+    recipe = Recipe(Schema(("x", "y"), "z", (0, 1, 2), window))
+    network, latents = Network(recipe), torch.rand(5, recipe.model.latent)
+    held = network.cloud(latents[..., None].expand(-1, -1, recipe.context + 1))[..., 0]
+    torch.testing.assert_close(network.cloud_scores_if_steady(latents), held)
+    conv, x = network.encoder[2].branch[1], torch.rand(5, recipe.model.filters, window)
+    expected = torch.conv1d(x, conv.weight, conv.bias, padding=conv.kernel_size[0] - 1)
+    torch.testing.assert_close(conv(x), expected[..., :window])

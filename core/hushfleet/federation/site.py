@@ -1,5 +1,6 @@
 """One site's data, and what it adds to each of a job's sums."""
 
+import functools
 import logging
 
 import numpy as np
@@ -26,14 +27,15 @@ class Site:
     def __init__(self, name: str, job: Job, recordings: list[Recording]) -> None:
         recipe = job.recipe
         self.name, self.job, self.network = name, job, Network(recipe)
-        self._training, held = recordings, list[Recording]()
+        kept, held = recordings, list[Recording]()
         if not recipe.privacy.epsilon:
-            self._training, held = hold_out(recordings, recipe.data, recipe.training.validation)
-        if not self._training:
+            kept, held = hold_out(recordings, recipe.data, recipe.training.validation)
+        if not kept:
             raise InputError("nothing is left to train on", "Shorten the window, or validate less.")
+        self._scaled = functools.lru_cache(1)(lambda scaling: [r.scaled(scaling) for r in kept])
         # In order of name, recordings with one label would follow each other.
         self._validation = [held[i] for i in np.random.default_rng(0).permutation(len(held))]
-        self.statistics = census.count(self._training, recipe.data)
+        self.statistics = census.count(kept, recipe.data)
         if not self.statistics["classes"].any():
             fault = f"no recording has a label in a column {recipe.data.label!r} or a label file"
             if recipe.privacy.epsilon:  # no count would tell the owner of a misspelt column
@@ -63,7 +65,7 @@ class Site:
     def learn(self, number: int, known: Census, turn: int = 0) -> None:
         """Train the network in place, for one round."""
         recipe, only = self.job.recipe, self.job.cloud_stage_only
-        scaled = [recording.scaled(known.scaling) for recording in self._training]
+        scaled = self._scaled(known.scaling)
         if recipe.privacy.epsilon:
             from hushfleet.models import private
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hushfleet.arrays import Ints
+from hushfleet.arrays import Floats, Ints
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Schema
 
@@ -17,11 +17,8 @@ TABLE_NOISE, TABLE_BLANKS = 2.5, 0.15
 
 class Examples:
     def __init__(self, recordings: list[Recording], schema: Schema, rng: np.random.Generator):
-        self._schema, self._rng = schema, rng
-        self._rows = torch.from_numpy(np.concatenate([r.rows for r in recordings]))
-        self._labels = torch.from_numpy(np.concatenate([r.labels for r in recordings]))
-        lengths = np.array([len(recording) for recording in recordings])
-        self._first, self._choices = lengths.cumsum() - lengths, lengths - schema.window + 1
+        self._recordings, self._schema, self._rng = recordings, schema, rng
+        self._choices = np.array([len(recording) for recording in recordings]) - schema.window + 1
 
     def __len__(self) -> int:
         """As many as the windows that a device would answer."""
@@ -56,19 +53,25 @@ class Examples:
     def _cut(self, sources: Ints, starts: Ints, strangers: Ints) -> tuple[Tensor, Tensor]:
         """Windows with the same number in `strangers` are varied alike."""
         window, channels = self._schema.window, len(self._schema.channels)
-        first, count = self._first[sources], int(strangers[-1]) + 1
-        labels = self._labels[first + starts + window // 2]
+        count = int(strangers[-1]) + 1
+        labels = _take([self._recordings[s].labels for s in sources], starts + window // 2)
+        signals = [self._recordings[source].rows for source in sources]
         if window == 1:
-            rows = self._rows[first + starts]
-            noise = min(1, TABLE_NOISE * (channels / len(self._rows)) ** 0.5)
+            rows = _take(signals, starts)
+            noise = min(1, TABLE_NOISE * (channels / self._choices.sum()) ** 0.5)
             kept = torch.from_numpy(self._rng.random(rows.shape) >= TABLE_BLANKS * noise)
             return (kept * (rows + noise * self.normal(*rows.shape)))[..., None], labels
 
         pace = np.exp(self._rng.normal(0, PACE_JITTER, (count, 1)))[strangers]
         steps = starts[:, None] + window // 2 + pace * (np.arange(window) - window // 2)
         last = self._choices[sources, None] + window - 2
-        rows = self._rows[first[:, None] + np.clip(steps.round().astype(np.int64), 0, last)]
+        rows = _take(signals, np.clip(steps.round().astype(np.int64), 0, last))
         gain = torch.diag_embed(1 + GAIN_JITTER * self.normal(count, channels))
         blend = MIX_JITTER * (6 / channels) ** 0.5 * self.normal(count, channels, channels)
         offset = OFFSET_JITTER * self.normal(count, channels, 1)
         return (gain + blend)[strangers] @ rows.mT + offset[strangers], labels
+
+
+def _take(arrays: list[Floats], places: Ints) -> Tensor:
+    """From each array in turn, so that a round costs the same however much data there is."""
+    return torch.from_numpy(np.array([a[at] for a, at in zip(arrays, places, strict=True)]))

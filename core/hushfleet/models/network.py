@@ -6,6 +6,7 @@ window -> Encoder -> latent in [-1, 1] -+-> head        the device's answer
 """
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,18 @@ STRETCHES = 4
 FADE = 0.4
 
 
+def _held(conv: nn.Conv1d, x: Tensor) -> Tensor:
+    """[window, channel]: what a convolution gives once its input has stopped changing."""
+    weight = conv.weight.sum(2)
+    return functional.linear(x, weight if conv.groups == 1 else weight[:, 0].diag(), conv.bias)
+
+
 class CausalConv(nn.Conv1d):
     """A convolution whose output at a step reads only that step and earlier ones."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.kernel_size == (1,):  # a table's, where a convolution would be mostly overhead
+            return _held(self, input[..., 0])[..., None]
         reach = self.dilation[0] * (self.kernel_size[0] - 1)
         return super().forward(functional.pad(input, (reach, 0)))
 
@@ -87,7 +96,6 @@ class CloudBlock(nn.Module):
 
     def __init__(self, width: int, kernel: int, dilation: int) -> None:
         super().__init__()
-        self.reach = dilation * (kernel - 1)
         self.linear = nn.Conv1d(width, width, kernel, dilation=dilation, groups=width)
         self.inner = nn.Conv1d(width, width, kernel, dilation=dilation)
         self.outer = nn.Conv1d(width, width, 1)
@@ -102,6 +110,9 @@ class CloudBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.linear(x) + self.outer(self.inner(x) ** 2)
         return y
+
+    def steady(self, x: Tensor) -> Tensor:
+        return _held(self.linear, x) + _held(self.outer, _held(self.inner, x) ** 2)
 
 
 class CloudStage(nn.Sequential):
@@ -142,10 +153,14 @@ class Network(nn.Module):
 
     def cloud_scores_if_steady(self, latents: Tensor) -> Tensor:
         """[window, latent] -> [window, class], as if each latent filled its whole context."""
-        scores: Tensor = self.cloud(latents[..., None].expand(-1, -1, self.recipe.context + 1))
-        return scores[..., 0]
+        *blocks, last = self.cloud
+        for block in blocks:
+            latents = cast(CloudBlock, block).steady(latents)
+        return _held(cast(nn.Conv1d, last), latents)
 
     def cloud_scores(self, latents: Tensor) -> Tensor:
         """[window, latent] -> [window, class], for a stream that starts from a blank context."""
+        if not self.recipe.context:
+            return self.cloud_scores_if_steady(latents)
         scores: Tensor = self.cloud(functional.pad(latents.T, (self.recipe.context, 0))[None])
         return scores[0].T

@@ -1,4 +1,4 @@
-"""DP-SGD (Abadi et al. 2016). Opacus clips and accounts, and the operating system gives the noise.
+"""DP-SGD (Abadi et al. 2016). Opacus does the accounting, and the operating system gives the noise.
 
 The sampling rate is the job's, and nothing is divided by the number of examples, so that number
 stays private too.
@@ -14,19 +14,19 @@ import scipy.special
 import torch
 from opacus.accountants import RDPAccountant
 from opacus.accountants.utils import get_noise_multiplier
-from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
 from hushfleet.arrays import Floats
 from hushfleet.data.recordings import Recording
 from hushfleet.models import training
+from hushfleet.models.descent import Descent
 from hushfleet.models.network import Network
 from hushfleet.models.settings import Recipe
 
 # Noise multiplier, sampling rate and steps.
 Spending = tuple[float, float, int]
 
-MAX_GRADIENT_NORM = 1.0
+WEIGHT_DECAY = 0.01
 _ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 80, 128, 256]
 _CHUNK = 64  # examples whose gradients are in memory at once
 
@@ -71,33 +71,30 @@ def train_round(
         for name, parameter in loss.named_parameters()
         if not cloud_stage_only or name.startswith("network.cloud.")
     }
-    parameters = list(trained.values())
-    optimizer = _SecureOptimizer(
-        torch.optim.AdamW(parameters, training.learning_rate(recipe.training, number), fused=True),
-        noise_multiplier=spending(recipe, 1)[0],
-        max_grad_norm=MAX_GRADIENT_NORM,
-        expected_batch_size=None,
-        loss_reduction="sum",
-    )
-    pull = training.proximal_pull(parameters, recipe.training)
-    optimizer.attach_step_hook(lambda _: pull())
+    rate, (noise, _, _) = training.learning_rate(recipe.training, number), spending(recipe, 1)
+    descent = Descent(list(trained.values()), rate, WEIGHT_DECAY, recipe.training)
+    values = {name: parameter.detach() for name, parameter in trained.items()}
+    size = sum(value.numel() for value in values.values())
     gradients = torch.func.vmap(
         torch.func.grad(lambda values, *one: torch.func.functional_call(loss, values, one)),
         in_dims=(None, 0, 0),
     )
     for _ in range(privacy.steps):
-        sampled = torch.from_numpy(np.flatnonzero(_uniform(len(labels)) < privacy.sample_rate))
-        chunks = sampled.split(_CHUNK)  # an empty batch is one empty chunk, and is still noised
-        for chunk in chunks:
-            values = {name: parameter.detach() for name, parameter in trained.items()}
-            each = gradients(values, windows[chunk], labels[chunk]) if len(chunk) else {}
-            for name, parameter in trained.items():
-                gradient = each[name] if each else torch.zeros(1, *parameter.shape)
-                # A NaN would get past the clipping, and show that its example was there.
-                vars(parameter)["grad_sample"] = gradient.nan_to_num(0, 0, 0)
-            optimizer.signal_skip_step(chunk is not chunks[-1])
-            optimizer.step()
-            optimizer.zero_grad()
+        sampled = np.flatnonzero(_uniform(len(labels)) < privacy.sample_rate)
+        total = noise * _normal(size)  # even if nothing was sampled
+        for start in range(0, len(sampled), _CHUNK):
+            chunk = sampled[start : start + _CHUNK]
+            each = gradients(values, windows[chunk], labels[chunk]).values()
+            total += _clipped_sum(torch.cat([gradient.flatten(1) for gradient in each], 1))
+        descent.step(total.float())
+
+
+def _clipped_sum(gradients: Tensor) -> Tensor:
+    """[example, parameter] -> [parameter], to which no example adds a length of more than 1."""
+    # A NaN would get past the clipping, and show that its example was there.
+    gradients.nan_to_num_(0, 0, 0)
+    total: Tensor = torch.linalg.vector_norm(gradients, dim=1).clamp(min=1).reciprocal() @ gradients
+    return total
 
 
 def separate_windows(recordings: list[Recording], window: int) -> tuple[Tensor, Tensor]:
@@ -122,15 +119,10 @@ class _ExampleLoss(nn.Module):
         return total
 
 
-class _SecureOptimizer(DPOptimizer):  # type: ignore[misc]
-    """Opacus's own secure mode needs torchcsprng, which is abandoned."""
-
-    def add_noise(self) -> None:
-        for parameter in self.params:
-            # Summing draws fills the gaps between floats (Holohan and Braghin 2021).
-            draws = scipy.special.ndtri(_uniform(4 * parameter.numel())).reshape(4, -1)
-            noise = torch.from_numpy(draws.sum(0) / 2 * self.noise_multiplier * self.max_grad_norm)
-            parameter.grad = (parameter.summed_grad + noise.view_as(parameter)).float()
+def _normal(count: int) -> Tensor:
+    """Opacus's own secure noise needs torchcsprng, which is abandoned."""
+    # Summing draws fills the gaps between floats (Holohan and Braghin 2021).
+    return torch.from_numpy(scipy.special.ndtri(_uniform(4 * count)).reshape(4, -1).sum(0) / 2)
 
 
 def _uniform(count: int) -> Floats:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from hushfleet.arrays import Floats
 from hushfleet.data.recordings import UNLABELLED, Labels, Recording
+from hushfleet.models.descent import Descent
 from hushfleet.models.examples import Examples
 from hushfleet.models.network import Network
 from hushfleet.models.settings import Training
@@ -26,7 +28,7 @@ STRANGERS, RUNS, RUN_WINDOWS = 3, 8, 40
 # It sits out this share of the rounds: what it learnt while the latents still moved would be wrong.
 CLOUD_WAIT = 0.65
 CLOUD_RATE = 2.0  # times the learning rate
-_CHUNK = 128
+_CHUNK_ROWS = 16_384  # that are answered at once
 
 
 @dataclass(frozen=True)
@@ -57,17 +59,6 @@ def train_round(
     if table:
         steps = min(steps, math.ceil(len(examples) / settings.batch))
 
-    def descend(parts: Iterable[nn.Module], rate: float, loss: Callable[[], Tensor]) -> None:
-        parameters = [parameter for part in parts for parameter in part.parameters()]
-        optimizer = torch.optim.AdamW(parameters, rate, weight_decay=WEIGHT_DECAY, fused=True)
-        pull = proximal_pull(parameters, settings)
-        for _ in range(steps):
-            optimizer.zero_grad()
-            loss().backward()
-            nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-            pull()
-            optimizer.step()
-
     def device_loss() -> Tensor:
         windows, labels = examples.batch(settings.batch)
         _, scores, errors = network(windows)
@@ -75,7 +66,7 @@ def train_round(
 
     if not cloud_stage_only:
         device_stage = network.encoder, network.head, network.decoder
-        descend(device_stage, learning_rate(settings, number), device_loss)
+        _descend(device_stage, device_loss, steps, learning_rate(settings, number), settings)
         network.lend_head()
     waited = 0 if cloud_stage_only else int(CLOUD_WAIT * settings.rounds)
     if number <= waited:
@@ -105,25 +96,28 @@ def train_round(
         steady = network.cloud_scores_if_steady(some)
         return loss + STEADY_WEIGHT * torch.mean((steady - network.head(some).detach()) ** 2)
 
-    descend(cloud_stage, CLOUD_RATE * learning_rate(settings, number, waited), cloud_loss)
+    rate = CLOUD_RATE * learning_rate(settings, number, waited)
+    _descend(cloud_stage, cloud_loss, steps, rate, settings)
+
+
+def _descend(
+    parts: Iterable[nn.Module],
+    loss: Callable[[], Tensor],
+    steps: int,
+    rate: float,
+    settings: Training,
+) -> None:
+    parameters = [parameter for part in parts for parameter in part.parameters()]
+    descent = Descent(parameters, rate, WEIGHT_DECAY, settings)
+    for _ in range(steps):
+        gradient = parameters_to_vector(torch.autograd.grad(loss(), parameters))
+        descent.step(gradient / gradient.norm().clamp(min=1))
 
 
 def learning_rate(settings: Training, number: int, waited: int = 0) -> float:
     """A cosine schedule, over the rounds that follow the first `waited`."""
     progress = (number - waited - 1) / (settings.rounds - waited)
     return settings.learning_rate * (1 + math.cos(math.pi * progress)) / 2
-
-
-def proximal_pull(parameters: list[nn.Parameter], settings: Training) -> Callable[[], None]:
-    """Return what adds the gradient of FedProx's term, mu/2 |w - w0|^2, if the job has one."""
-    anchors = [(p, p.detach().clone()) for p in parameters if settings.strategy == "fedprox"]
-
-    def pull() -> None:
-        for parameter, anchor in anchors:
-            assert parameter.grad is not None
-            parameter.grad += settings.proximal_mu * (parameter.detach() - anchor)
-
-    return pull
 
 
 def label_loss(scores: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
@@ -149,10 +143,10 @@ def label_losses(
 @torch.no_grad()
 def answer(network: Network, recordings: list[Recording]) -> Answers:
     """Run scaled recordings through the whole model, as one stream."""
-    windows, labels = zip(*(r.windows(network.recipe.data) for r in recordings), strict=True)
-    chunks = (w[start : start + _CHUNK] for w in windows for start in range(0, len(w), _CHUNK))
-    outputs = (network(torch.tensor(chunk)) for chunk in chunks)
-    latents, scores, errors = map(torch.cat, zip(*outputs, strict=True))
+    schema = network.recipe.data
+    windows, labels = zip(*(r.windows(schema) for r in recordings), strict=True)
+    chunks = torch.from_numpy(np.concatenate(windows)).split(_CHUNK_ROWS // schema.window)
+    latents, scores, errors = map(torch.cat, zip(*map(network, chunks), strict=True))
     cloud = network.cloud_scores(latents)
     return Answers(
         np.concatenate(labels), latents.numpy(), scores.numpy(), cloud.numpy(), errors.numpy()
