@@ -21,3 +21,10 @@ def test_an_unknown_key_is_refused_with_the_nearest_known_one(tmp_path, kind, te
     with pytest.raises(hf.InputError, match="unknown field") as caught:
         files.read_settings(tmp_path / "a.toml", kind)
     assert caught.value.hint == hint
+
+
+def test_of_two_writers_at_once_the_first_to_finish_keeps_the_name(tmp_path):
+    path = tmp_path / "new" / "folder" / "file"
+    with pytest.raises(hf.InputError, match="already exists"), files.drafted(path):
+        files.write(path, b"first")
+    assert [found.read_bytes() for found in path.parent.iterdir()] == [b"first"]

@@ -1,6 +1,7 @@
 """Writing files that are whole or absent, and reading settings."""
 
 import difflib
+import fcntl
 import os
 import re
 import tempfile
@@ -29,18 +30,41 @@ def write(path: Path, data: bytes, *, replace: bool = False) -> None:
 def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
     """A scratch file that becomes `path` if all goes well: atomically, durably, with mode 0600."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if not replace:
+            refuse_existing(path)
+        make_folder(path.parent)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as scratch:
             draft = Path(scratch, path.name)
             draft.touch(0o600)
             yield draft
-            _sync(draft)
-            (os.replace if replace else os.link)(draft, path)
-        _sync(path.parent)
-    except FileExistsError:
-        raise InputError(f"{path} already exists", "Move it, or choose another path.") from None
+            sync(draft)
+            with _opened(path.parent) as folder:
+                # A hard link would refuse an existing name by itself, but USB sticks have none.
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                if not replace:
+                    refuse_existing(path)
+                draft.replace(path)
+                os.fsync(folder)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def make_folder(path: Path) -> None:
+    """With its parents, so that a power cut loses none of them."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists", "Move it, or choose another path.")
 
 
 def read_settings(path: Path, kind: type[T]) -> T:
@@ -75,9 +99,10 @@ def _keys(info: msgspec.inspect.Type, table: str) -> Iterator[tuple[str, str]]:
             yield from _keys(field.type, f"{table}.{field.encode_name}".lstrip("."))
 
 
-def _sync(path: Path) -> None:
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)
