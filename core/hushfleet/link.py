@@ -6,8 +6,8 @@ from typing import Self
 
 import grpc
 
-from hushfleet.access.bundles import Credentials
 from hushfleet.access.certificates import CLOUD_NAME
+from hushfleet.access.credentials import Credentials
 from hushfleet.errors import CloudError, Overloaded, Refused, UnknownKey, Unreachable
 from hushfleet_protos.devices_pb2_grpc import DevicesStub
 from hushfleet_protos.inference_pb2_grpc import InferenceStub
@@ -20,18 +20,24 @@ PROTOCOL = 1
 KEY_CHUNK_BYTES = 2**20
 MAX_MESSAGE_BYTES = 64 * 2**20
 CALL_TIMEOUT_S = 120
+BULK_TIMEOUT_S = 3600  # for a release or a set of keys, on a slow link
 
 # For both ends. Pings keep a quiet stream alive through routers, and find one that has died.
 OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 120_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.ping_timeout_ms", 120_000),  # the one that gRPC's core really applies to a ping
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 60_000),
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
 )
+
+# gRPC's bandwidth probe lets megabytes be in flight. On a device's slow link, pings would time out
+# behind them. Without it, a stream has 64 KiB in flight.
+NARROW = ("grpc.http2.bdp_probe", 0)
 
 STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
     grpc.StatusCode.FAILED_PRECONDITION: UnknownKey,
@@ -44,12 +50,13 @@ STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
 class Link:
     """Use as `with Link(credentials) as cloud`. Leaving the block ends every call made in it."""
 
-    def __init__(self, credentials: Credentials) -> None:
+    def __init__(self, credentials: Credentials, *, narrow: bool = True) -> None:
         self._address = credentials.cloud
         tls = grpc.ssl_channel_credentials(
             credentials.authority, credentials.key, credentials.certificate
         )
-        options = (*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME))
+        options = [*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME)]
+        options += [NARROW] if narrow else []
         self._channel = grpc.secure_channel(f"dns:///{self._address}", tls, options)
         self.devices = DevicesStub(self._channel)
         self.inference = InferenceStub(self._channel)

@@ -11,7 +11,7 @@ from hushfleet.data.schema import Scaling
 from hushfleet.errors import IntegrityError
 from hushfleet.federation.job import Model, RoundReport
 from hushfleet.formats import Document
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import BULK_TIMEOUT_S, Link
 from hushfleet.models.settings import Recipe
 from hushfleet_protos.releases_pb2 import ReleaseQuery
 
@@ -60,7 +60,7 @@ class Release(Document, frozen=True):
 
 def fetch(cloud: Link, credentials: Credentials, version: int) -> tuple[Release, bytes]:
     """Return the release, and the signed bytes that it was verified from."""
-    signed = cloud.releases.Fetch(ReleaseQuery(version=version), timeout=CALL_TIMEOUT_S).release
+    signed = cloud.releases.Fetch(ReleaseQuery(version=version), timeout=BULK_TIMEOUT_S).release
     release = credentials.from_owner(Release, signed)
     if release.version != version:
         raise IntegrityError(f"the cloud sent release {release.version} in place of {version}")

@@ -12,7 +12,7 @@ from hushfleet.access import abe, terms
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address
 from hushfleet.errors import InputError, Unreachable
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet.owner import members
 from hushfleet.owner.folder import Owner, refuse_occupied
 from hushfleet.owner.ledger import Member
@@ -51,7 +51,7 @@ def renew(owner: Owner, address: Address | None = None) -> None:
         _publish(owner, cloud)
         # A cloud that was restored from a backup may lack these.
         for path in owner.path.glob("releases/[0-9]*"):
-            cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=CALL_TIMEOUT_S)
+            cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=BULK_TIMEOUT_S)
         rollout = SignedRollout(rollout=owner.sign(owner.ledger.rollout))
         cloud.releases.RollOut(rollout, timeout=CALL_TIMEOUT_S)
 
@@ -102,7 +102,7 @@ def _publish(owner: Owner, cloud: Link) -> None:
     keys = frozenset(member.public_key for member in ledger.active()), frozenset(ledger.revoked)
     roster = owner.sign(terms.Roster(len(ledger.entries), int(time.time()), *keys))
     updates = [Update(terms=owner.terms_for(member)) for member in ledger.active()]
-    cloud.members.PublishTerms(iter([Update(roster=roster), *updates]), timeout=10 * CALL_TIMEOUT_S)
+    cloud.members.PublishTerms(iter([Update(roster=roster), *updates]), timeout=BULK_TIMEOUT_S)
 
 
 def _recertify(owner: Owner, address: Address | None) -> None:

@@ -6,7 +6,7 @@ from hushfleet import files
 from hushfleet.access.certificates import Role
 from hushfleet.errors import CompileError, InputError
 from hushfleet.federation.job import Model
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet.owner.changes import find
 from hushfleet.owner.folder import Owner
 from hushfleet.release import Release, fetch
@@ -30,6 +30,8 @@ def release(
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
         last = in_use(owner)
+        if last and stage == export.device_stage(export.network_from(last.recipe, last.weights)):
+            stage = last.device_stage  # the same function, as whichever version made it wrote it
         if cloud_plan.is_tuned(owner.path, network):
             note("It uses the tuned plan, whose keys and requests are its own.")
         elif last and last.weights == model.weights:
@@ -47,7 +49,7 @@ def release(
         made = Release.of(version, model, stage, plan)
         signed = owner.sign(made)
         files.write(owner.release_path(version), signed)
-        cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=CALL_TIMEOUT_S)
+        cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=BULK_TIMEOUT_S)
         if trial_devices:
             _roll_out(owner, cloud, owner.ledger.rollout.release, version, trial_devices)
         else:

@@ -150,7 +150,8 @@ class Reader:
     @contextlib.contextmanager
     def _link(self) -> Iterator[Link]:
         credentials = self._bundle.credentials
-        with Link(replace(credentials, cloud=self._address or credentials.cloud)) as cloud:
+        moved = replace(credentials, cloud=self._address or credentials.cloud)
+        with Link(moved, narrow=False) as cloud:
             newest = cloud.members.GetTerms(TermsQuery(), timeout=CALL_TIMEOUT_S).terms
             if (bundle := self._bundle.updated(newest)) is not self._bundle:
                 self._bundle = bundle
