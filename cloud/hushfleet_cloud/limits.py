@@ -1,7 +1,9 @@
 """What one device, and all of them together, may ask. Past a limit they are told to come back."""
 
 import asyncio
+import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ MAX_KEY_BYTES = 256 * 2**20
 MAX_KEYS_A_DAY = 100
 RECORDS_A_SECOND, RECORD_BURST = 20, 1000  # for each device, on each replica
 MAX_WAITING = 100_000
+OPEN_CALLS = 32  # of any kind, for each caller
 CALLS_AT_ONCE, UPLOADS_AT_ONCE = (64, 8), (16, 1)  # in all, and for one device
 UPLOAD_IDLE_S = 300
 
@@ -21,19 +24,22 @@ UPLOAD_IDLE_S = 300
 class Slots:
     """Refuses where a semaphore would queue, since each waiting call holds its bytes."""
 
-    total: int
-    each: int
-    _held: list[str] = field(default_factory=list)
+    total: float = math.inf
+    each: float = math.inf
+    _taken: int = 0
+    _held: Counter[str] = field(default_factory=Counter)
 
     @contextmanager
-    def taken(self, device: str) -> Iterator[None]:
-        if len(self._held) >= self.total or self._held.count(device) >= self.each:
+    def taken(self, caller: str) -> Iterator[None]:
+        if self._taken >= self.total or self._held[caller] >= self.each:
             raise Overloaded("it is busy")
-        self._held.append(device)
+        self._taken += 1
+        self._held[caller] += 1
         try:
             yield
         finally:
-            self._held.remove(device)
+            self._taken -= 1
+            self._held[caller] -= 1
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from hushfleet import processes
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.errors import InputError
 from hushfleet_cloud import metrics, worker
-from hushfleet_cloud.store import Store
+from hushfleet_cloud.store import Store, tasks
 
 IDLE_S = 1  # between looks for records that came through another replica
 
@@ -43,15 +43,15 @@ class Pool:
             with ProcessPoolExecutor(1, processes.CONTEXT, worker.start, arguments) as executor:
                 try:
                     while True:
-                        if not await self._next(executor):
+                        if not await self._next(executor, name):
                             await self._rest()
                 except BrokenProcessPool:
                     log.warning("a worker died, and is being replaced")
                     metrics.WORKER_DEATHS.inc()
             with contextlib.suppress(Exception):  # its lease will run out by itself
-                await asyncio.to_thread(self._store.tasks.release_all, name)
+                await asyncio.to_thread(self._store.tasks.hold, name, 0)
 
-    async def _next(self, executor: Executor) -> bool:
+    async def _next(self, executor: Executor, name: str) -> bool:
         """Do one thing, if there is any. Direct calls go first, since their callers are waiting."""
         self._work.clear()
         if self._direct:
@@ -59,7 +59,10 @@ class Pool:
             return True
         began = time.monotonic()
         try:
-            busy = await asyncio.wrap_future(executor.submit(worker.answer_next))
+            running = asyncio.wrap_future(executor.submit(worker.answer_next))
+            while not (await asyncio.wait([running], timeout=tasks.LEASE_S / 3))[0]:
+                await asyncio.to_thread(self._store.tasks.hold, name, tasks.LEASE_S)
+            busy = running.result()
         except BrokenProcessPool:
             raise
         except Exception:

@@ -6,19 +6,21 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import Message
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from hushfleet import link
 from hushfleet.access import certificates
 from hushfleet.access.certificates import Identity, Role
 from hushfleet.access.terms import NO_ROSTER, Roster
-from hushfleet.errors import Error, Refused, Unreachable
+from hushfleet.errors import Error, InputError, Refused, Unreachable
 from hushfleet_cloud import metrics
+from hushfleet_cloud.limits import OPEN_CALLS, Slots
 from hushfleet_cloud.store import Store
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
@@ -30,12 +32,8 @@ _CODES: dict[type[Error], grpc.StatusCode] = {
     Unreachable: grpc.StatusCode.UNAVAILABLE,
     **{kind: code for code, kind in link.STATUS_ERRORS.items()},
 }
-_FACTORIES: dict[tuple[bool, bool], Callable[..., Any]] = {
-    (False, False): grpc.unary_unary_rpc_method_handler,
-    (False, True): grpc.unary_stream_rpc_method_handler,
-    (True, False): grpc.stream_unary_rpc_method_handler,
-    (True, True): grpc.stream_stream_rpc_method_handler,
-}
+# Characters. Each can take 12 bytes in a trailer, and clients drop trailers of over 8 KiB.
+_MAX_DETAILS = 600
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,7 @@ class Gate:
         self._authority, self._store = authority, store
         self._roster = NO_ROSTER
         self._open: dict[asyncio.Timeout, Identity] = {}  # each call's cut-off, and its caller
+        self._slots = Slots(each=OPEN_CALLS)
 
     def enforce(self, roster: Roster) -> None:
         self._roster = roster
@@ -69,51 +68,36 @@ class Gate:
                 cut_off.reschedule(0)
 
     def handlers(
-        self, service: ServiceDescriptor, methods: object, active: Callable[[], bool] = lambda: True
+        self, proto: ModuleType, methods: object, active: Callable[[], bool] = lambda: True
     ) -> Any:
         """Serve each RPC with the method of the same name in snake case, while `active`."""
 
         def bind(method: MethodDescriptor) -> Any:
             handler = getattr(methods, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
-            roles = handler.roles
+            roles, kind = handler.roles, GetMessageClass(method.input_type)
 
-            async def serve(request: object, context: Context) -> Any:
-                return await self._serve(method.name, handler, roles, active, request, context)
+            async def serve(received: AsyncIterator[bytes], context: Context) -> Any:
+                async with _answering(method.name, context):
+                    [certificate] = context.auth_context()["x509_pem_cert"]
+                    caller = certificates.identify(certificate, self._authority)
+                    async with self._admitted(caller, method.name, roles):
+                        if not active():
+                            raise Unreachable("another replica serves this")
+                        requests = (_parsed(kind, data) async for data in received)
+                        request = requests if method.client_streaming else await _first(requests)
+                        return await handler(request, Call(caller, context.write))
 
-            return _FACTORIES[method.client_streaming, method.server_streaming](
-                serve,
-                GetMessageClass(method.input_type).FromString,
-                GetMessageClass(method.output_type).SerializeToString,
-            )
+            # To gRPC every request is a stream, which is the same on the wire. It would take in
+            # the whole of a unary request before we could refuse the caller.
+            return (
+                grpc.stream_stream_rpc_method_handler
+                if method.server_streaming
+                else grpc.stream_unary_rpc_method_handler
+            )(serve, None, GetMessageClass(method.output_type).SerializeToString)
 
+        [service] = proto.DESCRIPTOR.services_by_name.values()
         bound = {method.name: bind(method) for method in service.methods}
         return grpc.method_handlers_generic_handler(service.full_name, bound)
-
-    async def _serve(
-        self,
-        name: str,
-        handler: Callable[..., Awaitable[Any]],
-        roles: tuple[Role, ...],
-        active: Callable[[], bool],
-        request: object,
-        context: Context,
-    ) -> Any:
-        code, details = grpc.StatusCode.OK, ""
-        try:
-            [certificate] = context.auth_context()["x509_pem_cert"]
-            caller = certificates.identify(certificate, self._authority)
-            async with self._admitted(caller, name, roles):
-                if not active():
-                    raise Unreachable("another replica serves this")
-                return await handler(request, Call(caller, context.write))
-        except Error as error:
-            code, details = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT), str(error)
-        except Exception:
-            log.exception("%s failed", name)
-            code, details = grpc.StatusCode.INTERNAL, "it failed; see its log"
-        finally:
-            metrics.CALLS.labels(name, code.name).inc()
-        return await context.abort(code, details)
 
     @asynccontextmanager
     async def _admitted(
@@ -124,7 +108,8 @@ class Gate:
             try:
                 async with cut_off:
                     self._open[cut_off] = caller
-                    yield
+                    with self._slots.taken(caller.name):
+                        yield
                 return
             except TimeoutError:
                 if not cut_off.expired():
@@ -137,3 +122,33 @@ class Gate:
             self._store.fleet.note_event, caller.name, f"refused {name}: {reason}"
         )
         raise Refused(f"{caller.name} is refused: {reason}")
+
+
+@asynccontextmanager
+async def _answering(name: str, context: Context) -> AsyncIterator[None]:
+    """Count the call, and turn an error into its status."""
+    code = grpc.StatusCode.CANCELLED
+    try:
+        yield
+        code = grpc.StatusCode.OK
+    except Error as error:
+        code = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
+        await context.abort(code, str(error)[:_MAX_DETAILS])
+    except Exception:
+        log.exception("%s failed", name)
+        await context.abort(code := grpc.StatusCode.INTERNAL, "it failed; see its log")
+    finally:
+        metrics.CALLS.labels(name, code.name).inc()
+
+
+def _parsed(kind: type[Message], data: bytes) -> Message:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InputError(f"the request is not a {kind.__name__}") from None
+
+
+async def _first(requests: AsyncIterator[Message]) -> Message:
+    if (request := await anext(requests, None)) is None:
+        raise InputError("the call has no request")
+    return request

@@ -11,13 +11,12 @@ from pathlib import Path
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from hushfleet import link
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.credentials import Address
-from hushfleet.errors import InputError
 from hushfleet_cloud import metrics, presence
 from hushfleet_cloud.coordinator import LEASE_S, Coordinator
 from hushfleet_cloud.limits import Limits
+from hushfleet_cloud.listener import Listener
 from hushfleet_cloud.pool import Pool
 from hushfleet_cloud.rpc import Gate
 from hushfleet_cloud.services.devices import Devices
@@ -35,7 +34,6 @@ from hushfleet_protos import (
     training_pb2,
 )
 
-GRACE_S = 5  # for calls under way at shutdown
 SWEEP_S = 3600
 
 log = logging.getLogger(__name__)
@@ -53,30 +51,25 @@ class Settings:
 async def serve(bundle: CloudBundle, settings: Settings) -> None:
     credentials, store = bundle.credentials, Store(settings.data)
     store.migrate()
+    store.belong_to(credentials.authority)
     news, pool = presence.Presence(bundle, store), Pool(bundle, store)
     gate, training = Gate(credentials.authority, store), Training(credentials, store, news)
     news.on_roster = gate.enforce
     await news.refresh()
-    coordinator, devices = (
-        Coordinator(store, training.coordinate),
-        Devices(store, news, pool, Limits()),
-    )
+    coordinator = Coordinator(store, training.coordinate)
+    devices, checks = Devices(store, news, pool, Limits()), health.aio.HealthServicer()
+    handlers = [
+        gate.handlers(devices_pb2, devices),
+        gate.handlers(inference_pb2, devices),
+        gate.handlers(members_pb2, Members(credentials, store, news, pool)),
+        gate.handlers(reading_pb2, Reading(credentials, store, news)),
+        gate.handlers(releases_pb2, Releases(credentials, store, news, pool)),
+        gate.handlers(training_pb2, training, active=coordinator.leads),
+    ]
 
-    server = grpc.aio.server(options=[*link.OPTIONS, ("grpc.so_reuseport", 0)])
-    for module, methods in {
-        devices_pb2: devices,
-        inference_pb2: devices,
-        members_pb2: Members(credentials, store, news),
-        reading_pb2: Reading(credentials, store, news),
-        releases_pb2: Releases(credentials, store, news, pool),
-        training_pb2: training,
-    }.items():
-        [service] = module.DESCRIPTOR.services_by_name.values()
-        active = coordinator.leads if methods is training else lambda: True
-        server.add_generic_rpc_handlers([gate.handlers(service, methods, active)])
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    address = _listen(server, news, settings.listen)
+    def add_services(server: grpc.aio.Server) -> None:
+        server.add_generic_rpc_handlers(handlers)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
     stop, ready = asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -105,12 +98,17 @@ async def serve(bundle: CloudBundle, settings: Settings) -> None:
             if count := await asyncio.to_thread(store.history.expire, before):
                 log.info("%d records have expired", count)
 
+    async def renew() -> None:
+        await listener.renew(news.bundle.credentials)
+
     await coordinator.campaign()
-    await server.start()
-    log.info("listening on %s", address)
+    public = news.bundle.credentials.cloud
+    address = settings.listen or (public if public.is_loopback else Address("::", public.port))
+    listener = await Listener.open(address, add_services, news.bundle.credentials)
     async with asyncio.TaskGroup() as group:
         chores = [
             _every(presence.POLL_S, poll),
+            _every(presence.POLL_S, renew),
             _every(presence.HEARTBEAT_S, news.heartbeat),
             _every(LEASE_S / 8, coordinator.campaign),
             _every(SWEEP_S, sweep),
@@ -120,38 +118,10 @@ async def serve(bundle: CloudBundle, settings: Settings) -> None:
         await stop.wait()
         await checks.enter_graceful_shutdown()
         news.close()
-        await server.stop(GRACE_S)
+        await listener.close()
         for task in running:
             task.cancel()
     await coordinator.resign()
-
-
-def _listen(server: grpc.aio.Server, news: presence.Presence, listen: Address | None) -> Address:
-    served = set[bytes]()
-
-    def renewed() -> grpc.ServerCertificateConfiguration | None:
-        """Asked at each handshake. gRPC rebuilds its shared TLS state unless the answer is None."""
-        if news.bundle.credentials.certificate in served:
-            return None
-        return certificate()
-
-    def certificate() -> grpc.ServerCertificateConfiguration:
-        mine = news.bundle.credentials
-        served.add(mine.certificate)
-        return grpc.ssl_server_certificate_configuration(
-            [(mine.key, mine.certificate)], mine.authority
-        )
-
-    public = news.bundle.credentials.cloud
-    address = listen or (public if public.is_loopback else Address("::", public.port))
-    try:
-        tls = grpc.dynamic_ssl_server_credentials(certificate(), renewed, True)  # type: ignore[arg-type]
-        server.add_secure_port(str(address), tls)
-    except RuntimeError:
-        raise InputError(
-            f"cannot listen on {address}", "Stop what is using that port, or pass --listen."
-        ) from None
-    return address
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -11,9 +11,9 @@ from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.certificates import Identity
 from hushfleet.ckks import wire
 from hushfleet.ckks.runner import Program, Runner
-from hushfleet.errors import Error, UnknownKey
+from hushfleet.errors import AccessDenied, Error, UnknownKey
 from hushfleet.release import Release
-from hushfleet_cloud.store import Store
+from hushfleet_cloud.store import Store, tasks
 
 ATTEMPTS = 4
 # For each cached release, runners for this many keys. A miss costs a tenth of an evaluation.
@@ -39,6 +39,8 @@ class Worker:
                 label = records.checked_header(record.header, signer).label
                 request = records.unwrap(label, record.body, envelope_key)
                 outcome = self._runner(task.release, record.key_id).run(request)
+            except AccessDenied:
+                outcome = tasks.NO_KEY
             except Error as error:
                 outcome = error.fault
         self._store.tasks.finish(task, time.process_time() - began, outcome)

@@ -124,6 +124,7 @@ def test_backup_retention_and_erasure(fleet):
         backup.restore(saved, fleet.store)
 
     fleet.device.release = fleet.release_untrained()
+    fleet.grant("leaver", "x"), changes.revoke(fleet.owner, "leaver"), fleet.device.catch_up()
 
     old = tables.records.update().where(tables.records.c.sequence < 3)
     fleet.store.run(
@@ -140,14 +141,19 @@ def test_backup_retention_and_erasure(fleet):
 
     fleet.stop("cloud")
     fleet.store.run(*(table.delete() for table in reversed(tables.metadata.sorted_tables)))
+    untouched = saved.read_bytes(), saved.stat().st_mtime_ns
     hushfleet("cloud", "restore", saved, "--data", fleet.data)
+    assert (saved.read_bytes(), saved.stat().st_mtime_ns) == untouched
     fleet.start_cloud()
     with pytest.raises(Overloaded, match="lacks release 2"):
         fleet.device.send(later := fleet.device.seal())
+    fleet.device.release = fleet.release  # but under a generation that the cloud has never seen
+    fleet.device.send(), fleet.settle()
+    assert fleet.devices()[0].failed == 1
     changes.renew(fleet.owner)
     fleet.device.send(later), fleet.settle()
     assert fleet.physio.answers()[:12].equals(before)
-    assert fleet.physio.answers()["release"].to_list() == [1] * 12 + [2] * 3
+    assert fleet.physio.answers()["release"].to_list() == [1] * 15 + [2] * 3
 
 
 @pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)

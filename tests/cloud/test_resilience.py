@@ -95,7 +95,7 @@ def test_a_record_that_keeps_stopping_workers_is_set_aside(fleet):
 
     for _ in range(worker.ATTEMPTS):  # a worker takes the first, and dies
         assert store.tasks.claim("doomed").record == 1
-        store.tasks.release_all("doomed")
+        store.tasks.hold("doomed", 0)
     survivor = worker.Worker("next", CloudBundle.load(fleet.folder / "cloud.bundle"), store)
     assert [survivor.answer_next() for _ in range(3)] == [True, True, False]
 

@@ -133,6 +133,8 @@ def test_renewal_and_a_move_reach_members_with_no_visit(tmp_path, monkeypatch):
         fleet.start_cloud("--listen", new, name="moved")
         fleet.wait(lambda: "listening" in fleet.log("moved"), "the new address", 60)
         changes.renew(fleet.owner, new)
+        for name in ("cloud", "moved"):
+            fleet.wait(lambda name=name: "renewed certificate" in fleet.log(name), "a renewal", 60)
         device.catch_up(), reader.fleet()
         fleet.stop("cloud")
 

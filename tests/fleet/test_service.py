@@ -2,6 +2,7 @@ import alembic.autogenerate
 import alembic.migration
 import grpc
 import pytest
+import sqlalchemy as sa
 from msgspec.structs import replace
 
 import hushfleet as hf
@@ -9,7 +10,7 @@ from hushfleet.access.certificates import Role
 from hushfleet.errors import Unreachable
 from hushfleet.link import Link
 from hushfleet.owner.folder import Owner
-from hushfleet_cloud.store import Store, tables
+from hushfleet_cloud.store import Store, backup, tables
 from hushfleet_edge.outbox import Outbox
 from hushfleet_protos.reading_pb2 import StatusQuery
 from hushfleet_protos.reading_pb2_grpc import ReadingStub
@@ -87,3 +88,20 @@ def test_a_mistake_gets_its_cause_and_remedy(tmp_path, arguments, message):
     assert message in hushfleet(*arguments, cwd=tmp_path, check=False).stderr
     assert sorted(tmp_path.rglob("*")) == before
     assert {path.stat().st_mode & 0o077 for path in before} == {0}
+
+
+def test_commits_are_durable_whatever_the_servers_default(tmp_path, postgres):
+    with Store(tmp_path).migrating() as connection:
+        assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
+    with Store(postgres).migrating() as connection:
+        name = connection.engine.url.database
+        connection.exec_driver_sql(f"ALTER DATABASE {name} SET synchronous_commit = off")
+    assert Store(postgres).value(sa.text("SHOW synchronous_commit")) == "on"
+
+
+def test_a_file_that_is_no_backup_is_refused(tmp_path):
+    for name, data in {"text": b"x" * 5000, "empty": b""}.items():
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(hf.InputError, match=name):
+            backup.restore(tmp_path / name, Store(tmp_path / "data"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "text"]

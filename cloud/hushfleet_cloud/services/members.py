@@ -11,9 +11,10 @@ from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Credentials
 from hushfleet.access.terms import Charter, Grant, Roster, Terms
 from hushfleet.errors import InputError
+from hushfleet_cloud.pool import Pool
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
-from hushfleet_cloud.store import Store
+from hushfleet_cloud.store import Store, tasks
 from hushfleet_protos import members_pb2 as pb
 
 
@@ -22,6 +23,7 @@ class Members:
     credentials: Credentials
     store: Store
     presence: Presence
+    pool: Pool
 
     @allow(Role.OWNER)
     async def publish_terms(self, updates: AsyncIterator[pb.Update], call: Call) -> pb.Done:
@@ -38,6 +40,8 @@ class Members:
         if by_key:  # in one transaction, so that no device is ahead of the cloud or its readers
             await to_thread(published.add_terms, by_key, time.time_ns())
             await self.presence.refresh()
+            await to_thread(self.store.tasks.retry, tasks.NO_KEY)
+            self.pool.wake()
         return pb.Done()
 
     @allow(Role.READER, Role.DEVICE)

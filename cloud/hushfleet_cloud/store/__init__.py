@@ -4,6 +4,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from hushfleet.errors import InputError
 from hushfleet_cloud.store.database import Database, url_of
 from hushfleet_cloud.store.fleet import Fleet
 from hushfleet_cloud.store.history import History
@@ -18,6 +19,15 @@ class Store(Database):
         self.location = location
         self.published, self.fleet = Published(self), Fleet(self)
         self.history, self.tasks = History(self, self.fleet), Tasks(self)
+
+    def belong_to(self, authority: bytes) -> None:
+        """The first fleet to use a database keeps it. Another's data would only be mixed in."""
+        self.published.announce("fleet", 1, authority)
+        if self.published.news("fleet") != authority:
+            raise InputError(
+                f"{self} holds another fleet's data",
+                "Pass that fleet's --bundle, or another --data.",
+            )
 
     def save_checkpoint(self, version: int, checkpoint: bytes) -> None:
         """Only the newest job's is kept."""

@@ -1,16 +1,33 @@
 """SQLite or PostgreSQL, behind one way of running statements."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
+from hushfleet import files
 from hushfleet.errors import InputError
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
 _MIGRATION_LOCK = 0x48555348
+# Without these, a database host that vanishes holds every thread for a quarter of an hour.
+_PATIENCE = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
+
+# A commit must be on disk before its record is acknowledged, whatever the defaults are.
+_DURABLE_SQLITE = (
+    "PRAGMA journal_mode = WAL",
+    "PRAGMA synchronous = FULL",
+    "PRAGMA journal_size_limit = 67108864",  # the log grows during a backup, and should not stay so
+    "PRAGMA foreign_keys = ON",
+    "PRAGMA secure_delete = ON",
+)
+_DURABLE_POSTGRESQL = (
+    "SELECT set_config('synchronous_commit', 'on', false)"
+    " WHERE current_setting('synchronous_commit') = 'off'",
+)
 
 
 def url_of(location: Path | str) -> sa.URL:
@@ -20,37 +37,61 @@ def url_of(location: Path | str) -> sa.URL:
     if not str(location).startswith(("postgresql://", "postgres://")):
         raise InputError("a database URL must start with postgresql://")
     try:
-        return sa.make_url(str(location)).set(drivername="postgresql+psycopg")
+        url = sa.make_url(str(location))
     except (ValueError, sa.exc.ArgumentError):
         raise InputError("the database URL is not postgresql://USER@HOST:PORT/NAME") from None
+    return url.set(drivername="postgresql+psycopg", query={**_PATIENCE, **url.query})
 
 
 class Database:
-    def __init__(self, url: sa.URL) -> None:
+    def __init__(self, url: sa.URL, *, durable: bool = True) -> None:
         self.url, self.is_sqlite = url, url.get_backend_name() == "sqlite"
         options = {"connect_args": {"timeout": 60}} if self.is_sqlite else {"pool_pre_ping": True}
         self.engine = sa.create_engine(url, hide_parameters=True, **options)
-        if self.is_sqlite:
-            sa.event.listen(self.engine, "connect", _make_durable)
+        if durable:
+            sa.event.listen(self.engine, "connect", self._make_durable)
+
+    def _make_durable(self, connection: Any, _: object) -> None:
+        for statement in _DURABLE_SQLITE if self.is_sqlite else _DURABLE_POSTGRESQL:
+            connection.execute(statement)
+        connection.commit()
+
+    @contextmanager
+    def migrating(self, to: str = "head") -> Iterator[sa.Connection]:
+        """A transaction that first brings the tables up to a revision. One runs at a time."""
+        lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+        with self.explained():
+            if self.is_sqlite:
+                files.make_folder(Path(str(self.url.database)).parent)
+            with self.engine.begin() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else lock)
+                self._upgrade(connection, to)
+                yield connection
 
     def migrate(self) -> None:
+        with self.migrating():
+            pass
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sa.exc.DatabaseError) as error:
+            raise InputError(f"cannot use {self}: {getattr(error, 'orig', error)}") from None
+
+    def _upgrade(self, connection: sa.Connection, revision: str) -> None:
         import alembic.command
         import alembic.config
         import alembic.util
 
-        config = alembic.config.Config()
+        config = alembic.config.Config(attributes={"connection": connection})
         config.set_main_option("script_location", "hushfleet_cloud.store:migrations")
         try:
-            if self.is_sqlite:
-                Path(str(self.url.database)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self.engine.begin() as connection:
-                # One replica at a time, and all of a migration or none.
-                lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else lock)
-                config.attributes["connection"] = connection
-                alembic.command.upgrade(config, "head")
-        except (OSError, sa.exc.DatabaseError, alembic.util.CommandError) as error:
-            raise InputError(f"cannot use {self}: {getattr(error, 'orig', error)}") from None
+            alembic.command.upgrade(config, revision)
+        except alembic.util.CommandError:
+            raise InputError(
+                f"the tables for {self} come from a newer Hushfleet", "Upgrade Hushfleet."
+            ) from None
 
     def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         """An insert that can say what to do on a conflict."""
@@ -68,10 +109,3 @@ class Database:
 
     def __str__(self) -> str:
         return str(self.url.database if self.is_sqlite else self.url.set(query={}))
-
-
-def _make_durable(connection: Any, _: object) -> None:
-    connection.executescript(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-        "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON"
-    )

@@ -22,7 +22,7 @@ def _table(name: str, /, *extras: sa.schema.SchemaItem, **columns: Any) -> sa.Ta
 
 Key, Bytes, Number = sa.PrimaryKeyConstraint, sa.LargeBinary, sa.BigInteger
 
-# The newest roster, rollout and job number.
+# The fleet's authority, and its newest roster, rollout and job number.
 news = _table("news", Key("name"), name=sa.Text, version=Number, signed=Bytes)
 leases = _table("leases", Key("name"), name=sa.Text, holder=sa.Text, until=sa.Double)
 terms = _table("terms", Key("public_key"), public_key=Bytes, version=Number, signed=Bytes)

@@ -12,6 +12,8 @@ from hushfleet_cloud.store.tables import records, results, tasks
 
 # A task whose worker has vanished is offered again after this long.
 LEASE_S = 30
+# As when the cloud was restored from a backup that is older than a revocation.
+NO_KEY = "the cloud has no key for it until the owner runs `renew`"
 
 
 def new_tasks(
@@ -40,8 +42,10 @@ class Tasks:
         mine = lease.where(sa.tuple_(*identity).in_(oldest.with_for_update(skip_locked=True)))
         return next(iter(self.database.run(mine.returning(*identity, tasks.c.attempts))), None)
 
-    def release_all(self, worker: str) -> None:
-        self.database.run(tasks.update().filter_by(worker=worker).values(leased_until=0))
+    def hold(self, worker: str, seconds: float) -> None:
+        """Extend a worker's lease. Zero seconds gives it up."""
+        until = time.time() + seconds if seconds else 0
+        self.database.run(tasks.update().filter_by(worker=worker).values(leased_until=until))
 
     def finish(self, task: Row, seconds: float, outcome: bytes | str) -> None:
         """The outcome is a reply, or the reason that there is none."""
@@ -69,6 +73,14 @@ class Tasks:
         which = [records.c.kind == Kind.LATENTS, records.c.release.in_(earlier), ~answered]
         which += [records.c.device.in_(devices)] if devices else []
         return len(self.database.run(new_tasks(self.database, release, True, *which)))
+
+    def retry(self, failure: str) -> None:
+        """Queue again whatever failed for this reason."""
+        fixed = map(sa.literal, (False, 0, "", 0.0))
+        failed = sa.select(*results.c["record", "release"], *fixed)
+        failed = failed.where(results.c.failure == failure)
+        insert = self.database.insert(tasks).from_select(tasks.c.keys(), failed)
+        self.database.run(insert.on_conflict_do_nothing())
 
     def releases_in_use(self) -> list[int]:
         query = sa.select(records.c.release).where(records.c.kind == Kind.LATENTS).distinct()
