@@ -1,14 +1,12 @@
 """A network as weights and as ONNX."""
 
-import io
-import warnings
-
 import safetensors
 import safetensors.torch
 import torch
 
 from hushfleet.errors import IntegrityError
 from hushfleet.models.network import Network
+from hushfleet.models.onnx_graph import device_stage as device_stage
 from hushfleet.models.settings import Recipe
 
 
@@ -25,20 +23,3 @@ def network_from(recipe: Recipe, weights: bytes) -> Network:
     except (RuntimeError, safetensors.SafetensorError):
         raise IntegrityError("the weights do not fit the model's shape") from None
     return network.eval()
-
-
-def device_stage(network: Network) -> bytes:
-    data, file = network.recipe.data, io.BytesIO()
-    names = ["windows", "latents", "scores", "errors"]
-    with warnings.catch_warnings(action="ignore"):
-        # The tracing exporter: it takes a tenth of a second, where the newer one takes several.
-        torch.onnx.export(
-            network,
-            (torch.zeros(2, len(data.channels), data.window),),
-            file,  # type: ignore[arg-type]
-            input_names=names[:1],
-            output_names=names[1:],
-            dynamic_axes={name: {0: "window"} for name in names},
-            dynamo=False,
-        )
-    return file.getvalue()

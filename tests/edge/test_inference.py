@@ -1,0 +1,32 @@
+import numpy as np
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from hushfleet.data.schema import CLIP, Schema
+from hushfleet.models import onnx_graph
+from hushfleet.models.network import Network
+from hushfleet.models.settings import Recipe, Shape
+from hushfleet_edge.inference import DeviceStage
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 20), st.integers(1, 300), st.integers(4, 40), st.integers(1, 8))
+@example(13, 1, 48, 4)
+@example(6, 128, 48, 4)
+@example(1, 4096, 16, 8)
+@example(17, 33, 32, 8)
+def test_the_graph_computes_what_the_network_does(released, channels, window, filters, blocks):
+    schema = Schema(tuple(f"c{n}" for n in range(channels)), "label", ("a", "b"), window)
+    torch.manual_seed(0)
+    network = Network(Recipe(schema, Shape(filters, blocks, latent=5))).requires_grad_(False)
+    for weight in network.parameters():  # so that no scale is 1 and no shift is 0
+        weight += 0.05 * torch.randn_like(weight)
+    graph = onnx_graph.device_stage(network)
+    stage = DeviceStage(replace(released.release, device_stage=graph))
+    windows = torch.randn(4, channels, window)
+    windows[1], windows[2] = 0, CLIP
+    for some in (windows, windows[:1]):
+        for ours, theirs in zip(stage(some.numpy()), network(some), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
