@@ -26,7 +26,7 @@ from hushfleet_edge.supervisor import Supervisor
 
 Emit = Callable[[list[LocalAnswer]], None]
 
-_LAST_REPORT_S = 3
+_LAST_REPORT_S, _IN_TOUCH_S = 3, 30  # the second is for a cloud that is known to answer
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 log = logging.getLogger(__name__)
@@ -102,6 +102,8 @@ class Agent:
                     self._wait(lambda: not outbox.backlog and self._courier.has_reported)
                     return True
             pipeline.step() if pipeline else time.sleep(PATIENCE_S)
+        if pipeline:
+            pipeline.stop()
         return False
 
     def _take_up_release(self, pipeline: Pipeline | None) -> bool:
@@ -111,15 +113,18 @@ class Agent:
         return bool(switched)
 
     def _finish(self) -> bool:
-        self._wait(lambda: self._courier.has_reported)
+        courier = self._courier
+        self._wait(
+            lambda: courier.has_reported, _IN_TOUCH_S if courier.in_touch else _LAST_REPORT_S
+        )
         if rejected := self._outbox.rejected:
             hint = "The lines above say why. They stay queued, and the next run tries them again."
             raise CloudError(f"the cloud rejected {rejected} records", hint)
         return True
 
-    def _wait(self, done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + _LAST_REPORT_S
-        while not done() and time.monotonic() < deadline:
+    def _wait(self, done: Callable[[], bool], patience_s: float = _LAST_REPORT_S) -> None:
+        deadline = time.monotonic() + patience_s
+        while not done() and not self._stopping and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def _connect(self, on_job: Callable[[int], None]) -> None:

@@ -1,10 +1,10 @@
 """What `hushfleet doctor` looks at. Each check says what it found, or raises with the remedy."""
 
+import contextlib
 import importlib.util
 import os
 import platform
 import shutil
-import socket
 import struct
 import tempfile
 from collections.abc import Callable, Iterator
@@ -47,6 +47,8 @@ def examine(settings_path: Path | None) -> Iterator[Finding]:
             settings = files.read_settings(settings_path, Settings)
             check = "bundle"
             credentials = settings.current_bundle().credentials
+    except OSError as error:
+        yield _unusable("state", error)
     except Error as error:
         remedy = "Correct the file." if check == "settings" else "Copy it again from the owner."
         yield Finding(check, False, error.fault, error.hint or remedy)
@@ -99,6 +101,13 @@ def _finding(check: str, look: Callable[[], str]) -> Finding:
         return Finding(check, True, look())
     except Error as error:
         return Finding(check, False, error.fault, error.hint)
+    except OSError as error:
+        return _unusable(check, error)
+
+
+def _unusable(check: str, error: OSError) -> Finding:
+    fault = f"cannot use {error.filename}: {error.strerror}"
+    return Finding(check, False, fault, "Run as the agent's user, and check the path.")
 
 
 def _architecture() -> str:
@@ -146,7 +155,11 @@ def _disk(settings: Settings | None) -> str:
 
 
 def _size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*"))
+    total = 0
+    for path in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # a running agent has just sent it
+            total += path.stat().st_size
+    return total
 
 
 def _bundle(settings: Settings, credentials: Credentials) -> str:
@@ -186,9 +199,7 @@ def _source(settings: Settings) -> str:
 
 
 def _broker(broker: Broker) -> str:
-    try:
-        socket.create_connection((broker.host, broker.address.port), TIMEOUT_S).close()
-    except OSError as error:
-        fault = f"no answer from the broker at {broker.address}: {error.strerror or error}"
-        raise InputError(fault, "Start it, or correct host and port.") from None
+    from hushfleet_edge import mqtt
+
+    mqtt.probe(broker, TIMEOUT_S)
     return f"{broker.topic} at {broker.address}"

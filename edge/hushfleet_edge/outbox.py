@@ -104,6 +104,10 @@ class Outbox:
     def dropped(self) -> int:
         return self._state.dropped
 
+    def has_room(self, size: int) -> bool:
+        """For a record of about this size. Those that are set aside are not worth waiting for."""
+        return self._records.total + 1.1 * size <= self._limit or self.backlog == self.rejected
+
     def load(self, kind: type[D]) -> D | None:
         data = self._state.documents.get(kind.KIND)
         return kind.from_bytes(data) if data else None

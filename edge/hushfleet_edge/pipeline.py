@@ -1,6 +1,5 @@
 """The main thread: source -> timeline -> local answers and requests, the recorder, the archive."""
 
-import functools
 import logging
 import time
 from collections import Counter
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from hushfleet.data.options import DEFAULTS
 from hushfleet.release import Release
 from hushfleet_edge import pace
+from hushfleet_edge.health import warn
 from hushfleet_edge.inference import DeviceStage
 from hushfleet_edge.orders import Orders
 from hushfleet_edge.outbox import Outbox
@@ -20,8 +20,8 @@ from hushfleet_edge.sealing import Sealer
 from hushfleet_edge.sensing import Answerer, LocalAnswer, Progress, Requests
 from hushfleet_edge.settings import Settings
 from hushfleet_edge.settings import Source as SourceSettings
-from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Selection, Source, files, live
-from hushfleet_edge.timeline import Run, Timeline
+from hushfleet_edge.sources import PATIENCE_S, Cursor, Piece, Selection, Source, files, live
+from hushfleet_edge.timeline import Timeline
 
 SUMMARY_S = 3600
 
@@ -43,8 +43,10 @@ class Pipeline:
         self._settings, self._chosen, self._orders = settings, settings.source, orders
         self._outbox, self._sealer, self._emit = outbox, sealer, emit
         self._once = once
+        # A source that can wait does so, where a sensor would push records out of the queue.
+        self._waits = bool(self._chosen.files) or (once and not self._chosen.punctual)
         self._saved = saved = outbox.load(Progress) or Progress()
-        self._counts, self._inference_s = Counter(saved.counts), saved.inference_s
+        self._counts, self._inference_s = Counter[str](), saved.inference_s
         self._timeline = Timeline(self._counts, settings.source.gap)
         self._recorder = Recorder(settings.record) if settings.record else None
         self._archive, self._archived = None, dict[str, Cursor]()
@@ -88,22 +90,25 @@ class Pipeline:
 
     def step(self) -> None:
         """Take what the source has, or wait a moment for it. Then do what has fallen due."""
-        wanted = self._answerer or self._recorder
-        patient = self._chosen.on_disk and self._archive and self._archive.behind
-        if self._source.ended or patient or not wanted:
+        if self._source.ended or self._held_up or not self._wanted:
             time.sleep(PATIENCE_S if self._source.ended else PATIENCE_S / 5)
         else:
             if piece := self._source.read():
-                for run in self._timeline.runs(piece):
-                    self._take(run)
+                self._take(piece)
             if self._source.ended:
-                log.info("the source has ended: %s", summary(self._counts))
+                log.info("the source has ended. %s", self._summary())
         self._attend(time.monotonic())
+
+    def stop(self) -> None:
+        """Answer what a sensor has sent already."""
+        for piece in self._source.rest() if self._wanted else ():
+            self._take(piece)
 
     def close(self) -> None:
         """Put away all that is only in memory."""
         if self._requests and self._orders.may_seal:
-            self._requests.flush()
+            # Files are read again after a restart, so they need push nothing out of the queue.
+            self._requests.flush(if_room=self._waits and self._chosen.on_disk)
         if self._recorder:
             self._recorder.flush()
         if self._archive:
@@ -112,19 +117,34 @@ class Pipeline:
             if self._archive.spooled:
                 log.info("the spool will leave at its fixed rate, while the agent runs")
 
-    def _take(self, run: Run) -> None:
-        if self._recorder:
-            self._recorder.add(run)
-        if self._answerer and self._requests:
-            if fresh := run.after(self._saved.cursors):
-                self._requests.add(self._answerer.answer(fresh))
-            if self._archive and (fresh := run.after(self._archived)):
-                self._archive.add(fresh)
+    @property
+    def _wanted(self) -> bool:
+        return bool(self._answerer or self._recorder)
+
+    @property
+    def _held_up(self) -> bool:
+        if self._waits and self._requests and self._requests.blocked:
+            warn("the queue is full, so the source waits for the cloud")
+            return True
+        return bool(self._chosen.on_disk and self._archive and self._archive.behind)
+
+    def _take(self, piece: Piece) -> None:
+        for run in self._timeline.runs(piece):
+            if self._recorder:
+                self._recorder.add(run)
+            if self._answerer and self._requests:
+                if fresh := run.after(self._saved.cursors):
+                    self._requests.add(self._answerer.answer(fresh))
+                if self._archive and (fresh := run.after(self._archived)):
+                    self._archive.add(fresh)
 
     def _attend(self, now: float) -> None:
         ended, archive = self._source.ended, self._archive
         if self._requests and self._orders.may_seal:
-            self._requests.flush() if ended else self._requests.queue_due(now)
+            if ended:
+                self._requests.flush(if_room=self._waits)
+            else:
+                self._requests.queue_due(now, if_room=self._waits)
             if archive and not (ended and self._once):
                 archive.queue_due(now)
         elif self._requests:
@@ -137,7 +157,13 @@ class Pipeline:
             archive.compress_due(now)
         if now >= self._summary_due:
             self._summary_due = now + SUMMARY_S
-            log.info("%s%s", summary(self._counts), f"; {archive.summary()}" if archive else "")
+            log.info("%s%s", self._summary(), f"; {archive.summary()}" if archive else "")
+
+    def _summary(self) -> str:
+        counts = {"rows": 0, "windows": 0, **self._counts}
+        found = (f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+        text = f"This run: {', '.join(found) or 'no rows'}"
+        return f"{text}. Earlier runs: {n:,} windows" if (n := self._saved.windows) else text
 
     def _selection(self, release: Release | None) -> Selection:
         record, trained = self._settings.record, release.recipe.data.read if release else DEFAULTS
@@ -154,12 +180,7 @@ class Pipeline:
     def _completed(self, progress: Progress) -> Progress:
         assert self._answerer
         seconds = self._inference_s + self._answerer.seconds
-        return replace(progress, counts=dict(self._counts), inference_s=seconds)
-
-
-def summary(counts: dict[str, int]) -> str:
-    found = (f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
-    return ", ".join(found) or "no rows"
+        return replace(progress, inference_s=seconds)
 
 
 def _source(
@@ -169,17 +190,12 @@ def _source(
         return files.Replay(recordings(source.files), cursors)
     if source.follow:
         return files.Follow(source.follow, cursors, counts, once=once)
-    receive: Callable[[live.Inlet], None] = live.from_stdin
-    origin = Origin("stdin")
     if source.serial:
-        origin = Origin(str(source.serial.port), punctual=True)
-        receive = functools.partial(live.from_serial, source.serial)
+        sensor = live.from_serial(source.serial, counts)
     elif source.mqtt:
-        from hushfleet_edge import mqtt
-
-        origin = Origin(source.mqtt.topic, punctual=True)
-        receive = mqtt.Subscriber(source.mqtt, device)
-    sensor = live.Live(origin, receive, counts)
+        sensor = live.from_broker(source.mqtt, device, counts)
+    else:
+        sensor = live.from_stdin(counts)
     return live.Held(sensor, source.hold) if source.hold else sensor
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from hushfleet.records import Sidecar
 from hushfleet.release import Release
 from hushfleet_edge.inference import DeviceStage
 from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.pace import Pace
+from hushfleet_edge.pace import Pace, request_bytes
 from hushfleet_edge.sealing import Place, Sealer
 from hushfleet_edge.sources import Cursor, Origin
 from hushfleet_edge.timeline import Run
@@ -49,7 +49,6 @@ class Progress(Document, frozen=True):
     release: int = 0
     context: bytes = b""  # the last latents of that release
     quota: int = 0  # its windows in a request
-    counts: dict[str, int] = {}  # noqa: RUF012  These never leave the device.
     inference_s: float = 0
     sealing_s: float = 0
 
@@ -149,6 +148,7 @@ class Answerer:
             ]
         )
         self._window += len(times)
+        self._counts["windows"] += len(times)
         next_rows = range(row + hop, row + hop * (len(times) + 1), hop)
         return Batch(origin, next_rows, latents, times, anomaly, time.monotonic())
 
@@ -171,21 +171,27 @@ class Requests:
             blank = bytes(4 * release.recipe.context * release.plan.contract.request.shape[0])
             saved = replace(saved, release=release.version, context=blank, quota=0)
         self._saved, self._pace = saved, Pace(release.windows_per_request, max_delay, saved.quota)
-        self._batches, self._waiting = list[Batch](), 0
+        self._batches, self._waiting = deque[Batch](), 0
+        self._bytes = request_bytes(release)
 
     @property
     def waiting(self) -> int:
         return self._waiting
 
+    @property
+    def blocked(self) -> bool:
+        """Whether a full request waits, and would push a record out of the queue."""
+        return self._waiting >= self._pace.capacity and not self._outbox.has_room(self._bytes)
+
     def add(self, batches: list[Batch]) -> None:
         self._batches += batches
         self._waiting += sum(map(len, batches))
 
-    def queue_due(self, now: float) -> None:
-        while self._batches and (
-            n := self._pace.due(self._waiting, now - self._batches[0].answered)
-        ):
-            self._queue(n)
+    def queue_due(self, now: float, *, if_room: bool = False) -> None:
+        while self._may_queue(if_room):
+            if not (count := self._pace.due(self._waiting, now - self._batches[0].answered)):
+                break
+            self._queue(count)
 
     def shed(self) -> None:
         """While nothing may be sealed, latents wait in memory, and the oldest go."""
@@ -195,9 +201,12 @@ class Requests:
             self._saved = replace(saved, records=saved.records + 1, windows=saved.windows + count)
             self._outbox.count_dropped(self._saved)
 
-    def flush(self) -> None:
-        while self._waiting:
+    def flush(self, *, if_room: bool = False) -> None:
+        while self._may_queue(if_room):
             self._queue(min(self._waiting, self._pace.capacity))
+
+    def _may_queue(self, if_room: bool) -> bool:
+        return bool(self._waiting) and (not if_room or self._outbox.has_room(self._bytes))
 
     def _queue(self, count: int) -> None:
         began, saved, batches = time.thread_time(), self._saved, self._taken(count)
@@ -231,8 +240,9 @@ class Requests:
     def _taken(self, count: int) -> list[Batch]:
         self._waiting, taken = self._waiting - count, []
         while count:
-            taken.append(self._batches[0][:count])
-            rest = self._batches[0][count:]
-            self._batches[:1] = [rest] if len(rest) else []
+            batch = self._batches.popleft()
+            taken.append(batch[:count])
+            if len(batch) > count:
+                self._batches.appendleft(batch[count:])
             count -= len(taken[-1])
         return taken

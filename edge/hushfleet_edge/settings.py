@@ -1,6 +1,7 @@
 """A device's TOML file."""
 
 import contextlib
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,9 @@ Megabytes = Annotated[float, Meta(ge=1, le=1e6)]
 Bound = Annotated[float, Meta(ge=0, le=1e18)]
 Channels = Annotated[tuple[str, ...], Meta(min_length=1, max_length=1024)]
 
+_FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
+_HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
+
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A misspelt key is an error, and not a default."""
@@ -32,6 +36,14 @@ class Broker(Table, frozen=True):
     username: str | None = None
     password: str | None = None
 
+    def __post_init__(self) -> None:
+        if not _FILTER.fullmatch(self.topic) or not self.topic.isprintable():
+            raise ValueError("in a topic, + stands for one whole level, and # for all the last")
+        if not _HOST.fullmatch(self.host):
+            raise ValueError("host is a name or an IP address, with no scheme and no port")
+        if self.password and not self.username:
+            raise ValueError("a password needs a username")
+
     @property
     def secure(self) -> bool:
         """Readings and answers are private, so they leave this machine under TLS."""
@@ -42,6 +54,14 @@ class Broker(Table, frozen=True):
     @property
     def address(self) -> Address:
         return Address(self.host, self.port or (8883 if self.secure else 1883))
+
+    def hears(self, other: "Broker") -> bool:
+        """Whether a subscriber here gets what is published there."""
+        from paho.mqtt.client import topic_matches_sub
+
+        ends = self.address, other.address
+        same = ends[0].host == ends[1].host or all(end.is_loopback for end in ends)
+        return same and ends[0].port == ends[1].port and topic_matches_sub(self.topic, other.topic)
 
 
 class Serial(Table, frozen=True):
@@ -68,6 +88,11 @@ class Source(Table, frozen=True):
     @property
     def on_disk(self) -> bool:
         return bool(self.files or self.follow)
+
+    @property
+    def punctual(self) -> bool:
+        """Whether rows come on the sensor's own beat, and cannot be made to wait."""
+        return bool(self.serial or self.mqtt or self.hold)
 
 
 class Answers(Table, frozen=True):
@@ -124,6 +149,9 @@ class Settings(Table, frozen=True):
     def __post_init__(self) -> None:
         if self.archive and not self.source:
             raise ValueError("[archive] needs a [source]")
+        heard, said = self.source and self.source.mqtt, self.answers.mqtt
+        if heard and said and heard.hears(said):
+            raise ValueError(f"answers would come back as readings. Move them out of {heard.topic}")
         if self.record and (not self.source or self.source.on_disk):
             raise ValueError(
                 "[record] is for stdin, mqtt and serial. To train on files, name them in [training]"

@@ -11,17 +11,18 @@ import grpc
 from hushfleet.access.bundles import Credentials
 from hushfleet.errors import CloudError, Error, Overloaded, UnknownKey, Unreachable
 from hushfleet.formats import Document
-from hushfleet.link import CALL_TIMEOUT_S, KEY_CHUNK_BYTES, Link
+from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet_edge import checks
 from hushfleet_edge.health import warn
 from hushfleet_edge.outbox import Key, Outbox, Queued
 from hushfleet_protos.devices_pb2 import KeyPart, Record, Report
 
-KEY_TIMEOUT_S = 3600
+SLOWEST_BYTES_A_SECOND = 1000  # a call's deadline allows for this. Pings find a dead link.
 MAX_BACKOFF_S = 60
 MONTH_S = 30 * 86_400
 REPORT_S = 60  # between reports, while a backlog drains
 _BEAT_S = 0.25
+_KEY_PIECE_BYTES = 2**14  # the reply to a ping waits behind the piece that is being written
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +96,12 @@ class Courier:
         self._backoff = _BEAT_S
 
     @property
+    def in_touch(self) -> bool:
+        return self._reported is not None
+
+    @property
     def has_reported(self) -> bool:
-        return self._reported is not None and self._reported == self._report()
+        return self.in_touch and self._reported == self._report()
 
     def deliver(self, cloud: Link) -> None:
         # Each connection starts with a report, so no allowance is spent on a link that is down.
@@ -124,17 +129,18 @@ class Courier:
     def _send(self, cloud: Link, record: Queued) -> None:
         message = Record(header=record.header, body=record.body)
 
-        def submit() -> None:
-            self._allowance.spend(message.ByteSize())
-            cloud.devices.Submit(message, timeout=CALL_TIMEOUT_S)
+        def submit() -> CloudError | None:
+            return self._call(cloud, cloud.devices.Submit, message, message.ByteSize())
 
-        fault = _rejection(cloud, submit)
-        if isinstance(fault, UnknownKey) and (key := self._outbox.key(record.key)):
-            self._allowance.spend(len(key.note) + key.evaluation_bytes)
-            parts = _parts(key, self._outbox.evaluation_keys(record.key, KEY_CHUNK_BYTES // 4))
-            fault = _rejection(
-                cloud, lambda: cloud.devices.PutKey(parts, timeout=KEY_TIMEOUT_S)
-            ) or _rejection(cloud, submit)
+        try:
+            fault = submit()
+            if isinstance(fault, UnknownKey) and (key := self._outbox.key(record.key)):
+                parts = _parts(key, self._outbox.evaluation_keys(record.key, _KEY_PIECE_BYTES))
+                size = len(key.note) + key.evaluation_bytes
+                fault = self._call(cloud, cloud.devices.PutKey, parts, size) or submit()
+        except grpc.RpcError:
+            self._outbox.postpone(record)  # in case it is this record that the cloud fails on
+            raise
         self._backoff = min(2 * self._backoff, MAX_BACKOFF_S) if fault else _BEAT_S
         if isinstance(fault, Overloaded):
             warn(fault)
@@ -145,23 +151,25 @@ class Courier:
         else:
             self._outbox.remove(record)
 
+    def _call(
+        self, cloud: Link, method: Callable[..., object], request: object, size: int
+    ) -> CloudError | None:
+        """What the cloud has against this one message. Any other trouble is raised."""
+        self._allowance.spend(size)
+        try:
+            method(request, timeout=CALL_TIMEOUT_S + size / SLOWEST_BYTES_A_SECOND)
+        except grpc.RpcError as error:
+            fault = cloud.translate(error)
+            if type(fault) not in (CloudError, UnknownKey, Overloaded):
+                raise
+            return fault
+        return None
+
 
 def _urgent(report: Report, last: Report | None) -> bool:
     return (
         not last or report.acknowledgement != last.acknowledgement or report.release != last.release
     )
-
-
-def _rejection(cloud: Link, call: Callable[[], object]) -> CloudError | None:
-    """What the cloud has against this one message. Any other trouble is raised."""
-    try:
-        call()
-    except grpc.RpcError as error:
-        fault = cloud.translate(error)
-        if type(fault) not in (CloudError, UnknownKey, Overloaded):
-            raise
-        return fault
-    return None
 
 
 def _parts(key: Key, evaluation: Iterator[bytes]) -> Iterator[KeyPart]:

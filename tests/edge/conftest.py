@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 import pytest
@@ -23,6 +23,7 @@ from support import SCHEMA, Fleet, json_lines
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["hushfleet_edge.agent", "hushfleet_cli.main", machines.__name__])
 NUMBERS = itertools.count()
+PATIENCE_S = 150  # only a failure waits this long. It outlasts the agent's longest backoff.
 
 
 class Pi:
@@ -68,7 +69,8 @@ class Pi:
     def stop(self, how=signal.SIGTERM):
         if self.process and self.process.is_alive():
             os.kill(self.process.pid, how)
-            self.process.join(60)
+            self.process.join(PATIENCE_S)
+            assert not self.process.is_alive(), self.log
 
     def run_until_released(self):
         self.start()
@@ -77,11 +79,11 @@ class Pi:
 
     def run_once(self, code=0):
         self.start("--once")
-        self.process.join(60)
+        self.process.join(PATIENCE_S)
         assert self.process.exitcode == code, self.log
 
-    def until(self, done, timeout_s=30):
-        deadline = time.monotonic() + timeout_s
+    def until(self, done):
+        deadline = time.monotonic() + PATIENCE_S
         while not done():
             assert time.monotonic() < deadline, self.log
             assert not self.process or self.process.is_alive() or done(), self.log
@@ -116,17 +118,18 @@ class Pi:
 
 
 class Cable:
-    """A link to the test's cloud that can be cut, or stalled after so many more bytes."""
+    """A link to one of the test's servers that can be cut, or stalled after so many more bytes."""
 
     def __init__(self, cloud):
-        self._cloud, self._ends = cloud, []
+        self._cloud, self._ends, self._lock = cloud, [], threading.Lock()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = Address(*self._listener.getsockname())
         self.plugged, self.stall_after, self.sent = True, float("inf"), 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
-        self.plugged, ends, self._ends = False, self._ends, []
+        with self._lock:  # or a connection that is being made would outlive the cut
+            self.plugged, ends, self._ends = False, self._ends, []
         for end in ends:
             with suppress(OSError), end:
                 end.shutdown(socket.SHUT_RDWR)
@@ -139,11 +142,12 @@ class Cable:
     def _accept(self):
         with suppress(OSError):
             while near := self._listener.accept()[0]:
-                if not self.plugged:
-                    near.close()
-                    continue
-                far = socket.create_connection((self._cloud.host, self._cloud.port))
-                self._ends += [near, far]
+                with self._lock:
+                    if not self.plugged:
+                        near.close()
+                        continue
+                    far = socket.create_connection((self._cloud.host, self._cloud.port))
+                    self._ends += [near, far]
                 for ends in ((near, far, True), (far, near, False)):
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
@@ -174,11 +178,16 @@ def pi(released):
 
 
 @pytest.fixture
-def cable(released, pi):
-    link = Cable(released.owner.admin.cloud)
+def cable_to():
+    with ExitStack() as cables:
+        yield lambda address: cables.enter_context(closing(Cable(address)))
+
+
+@pytest.fixture
+def cable(released, pi, cable_to):
+    link = cable_to(released.owner.admin.cloud)
     pi.connect_through(link.address)
-    yield link
-    link.close()
+    return link
 
 
 @pytest.fixture

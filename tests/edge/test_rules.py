@@ -85,7 +85,7 @@ def test_answers_and_counts_do_not_depend_on_how_rows_arrive(answered, cuts):
     whole, cut = answered(runs(values))[0], answered(runs(values, cuts=cuts), counts)[0]
     assert [(a.window, a.row, a.time) for a in cut] == [(a.window, a.row, a.time) for a in whole]
     np.testing.assert_allclose([a.anomaly for a in cut], [a.anomaly for a in whole], atol=1e-4)
-    assert +counts == {"missing_values": 2, "out_of_range_values": 3}
+    assert +counts == {"windows": 11, "missing_values": 2, "out_of_range_values": 3}
 
 
 @pytest.mark.parametrize("cuts", [(), range(100)])
@@ -227,6 +227,11 @@ def test_a_broker_on_another_machine_gets_tls_unless_told_otherwise():
         ("[uplink]\nmax_delay = 0", "max_delay"),
         ("[uplink]\nmax_dely = 5", "unknown field"),
         ("[answers.mqtt]\ntopic = 'a/#'", "one topic"),
+        ("[source.mqtt]\ntopic = 'a/#/b'", "whole level"),
+        ("[source.mqtt]\ntopic = 'a'\nhost = 'mqtt://hub'", "no scheme"),
+        ("[source.mqtt]\ntopic = 'a'\nhost = 'hub:1883'", "no port"),
+        ("[source.mqtt]\ntopic = 'a'\npassword = 'b'", "needs a username"),
+        ("[source.mqtt]\ntopic = 'a/#'\n[answers.mqtt]\ntopic = 'a/b'", "come back as readings"),
     ],
 )
 def test_a_wrong_setting_is_named(tmp_path, text, message):

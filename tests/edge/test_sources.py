@@ -2,23 +2,18 @@
 
 import json
 import os
-import queue
 import shutil
 import socket
 import subprocess
 import sys
-import time
 import tty
 
 import numpy as np
-import pytest
 
 from hushfleet.data.recordings import read_recordings
-from hushfleet_cli.demo.machines import free_address
+from hushfleet_edge import checks
 from hushfleet_optim.profile import Profile
 from support import SCHEMA, Fleet, hushfleet, json_lines
-
-MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
 def piped(pi, text, *, code=0, command=("-m", "hushfleet_cli"), **options):
@@ -96,13 +91,8 @@ class Port:
         link.unlink(missing_ok=True)
         link.symlink_to(os.ttyname(self._agent))
 
-    def wait_for(self, pi):
-        def is_open():
-            names = [f"/proc/{pi.process.pid}/fd/{n}" for n in range(64)]
-            return os.ttyname(self._agent) in map(os.path.realpath, names)
-
-        pi.until(is_open)
-        time.sleep(0.5)
+    def wait_for(self, pi, times=1):
+        pi.until(lambda: pi.log.count("listening to") == times)
 
     def send(self, text):
         os.write(self.sensor, text.replace("\n", "\r\n").encode())
@@ -115,7 +105,7 @@ class Port:
 
 def test_a_serial_port_may_be_unplugged_and_no_window_spans_that(pi):
     port = Port(pi.path(".tty"))
-    pi.configure(source={"serial": {"port": port.link.name, "baud": 9600}})
+    pi.configure(source={"serial": {"port": port.link.name, "baud": 9600}, "gap": 3600})
     pi.start()
     port.wait_for(pi)
     port.send("x,y,z\n" + pi.lines(20) + "1.5,2")
@@ -123,7 +113,7 @@ def test_a_serial_port_may_be_unplugged_and_no_window_spans_that(pi):
     port.unplug()
     pi.until(lambda: "Check the cable" in pi.log)
     port = Port(port.link)
-    port.wait_for(pi)
+    port.wait_for(pi, 2)
     port.send("x,y,z\n" + pi.lines(20))
     pi.until(lambda: len(pi.answers) == 2)
     assert verdicts(pi.answers[:1]) == verdicts(pi.answers[1:])
@@ -137,9 +127,8 @@ def test_a_held_sensor_gives_rows_though_it_is_silent(pi):
     port.wait_for(pi)
     pi.until(lambda: pi.answers)
     port.send('{"x": 1, "y": 2, "z": 3}\n{"x": 4}\n')
-    pi.until(lambda: len({*verdicts(pi.answers[-5:])} - {*verdicts(pi.answers[:1])}) == 1)
-    pi.until(lambda: len({*verdicts(pi.answers[-5:])}) == 1)
-    assert pi.answers[-1]["anomaly"] > 5  # x, y and z are all held
+    # The untrained decoder draws about 0, so only 4, 2 and 3 together give such an error.
+    pi.until(lambda: pi.answers[-1]["anomaly"] > 8)
     port.unplug()
 
 
@@ -148,18 +137,17 @@ def test_before_the_first_release_it_records_and_waits(pi, tmp_path):
         young = type(pi)(fleet)
         port = Port(young.path(".tty"))
         record = {"folder": "kept", "channels": ["z", "y", "x"], "label": "activity"}
-        source = {"serial": {"port": port.link.name}}
+        source = {"serial": {"port": port.link.name}, "gap": 3600}
         young.configure(source=source, record=record, training={"data": "kept"})
         young.start()
         try:
             port.wait_for(young)
             port.send("x,y,z,activity\n" + pi.lines(40).replace("\n", ",walk\n"))
-            time.sleep(0.5)
-            assert "waiting for the first release" in young.log
+            young.until(lambda: "waiting for the first release" in young.log)
             fleet.release_untrained()
             young.until(lambda: "using release" in young.log)
             port.send(pi.lines(16).replace("\n", ",run\n"))
-            young.until(lambda: young.answers)
+            young.until(lambda: 41 in [answer["row"] for answer in young.answers])
         finally:
             young.stop()
             port.unplug()
@@ -168,46 +156,11 @@ def test_before_the_first_release_it_records_and_waits(pi, tmp_path):
     assert recording.rows[0].tolist() == json.loads(f"[{pi.lines(1)}]")
 
 
-@pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
-def test_mqtt_in_and_out_with_a_broker_that_starts_late_and_an_agent_that_restarts(pi, tmp_path):
-    from paho.mqtt import client as paho
-
-    port = free_address().port
-    broker = {"host": "127.0.0.1", "port": port}
-    pi.configure(
-        source={"mqtt": broker | {"topic": "sensor/#"}},
-        answers={"mqtt": broker | {"topic": "answers"}},
-    )
-    pi.start()
-    pi.until(lambda: "no answer from the broker" in pi.log)
-    (tmp_path / "conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\nlog_type all")
-    log = tmp_path / "log"
-    server = subprocess.Popen([MOSQUITTO, "-c", tmp_path / "conf"], stderr=log.open("w"))
-    client, heard = paho.Client(paho.CallbackAPIVersion.VERSION2), queue.SimpleQueue()
-
-    def send(count):
-        for line in pi.lines(count).splitlines():
-            reading = dict(zip("xyz", json.loads(f"[{line}]"), strict=True))
-            client.publish("sensor/wrist", json.dumps(reading, indent=1), qos=1)
-
-    try:
-        pi.until(lambda: "Sending SUBACK to hushfleet" in log.read_text())
-        client.on_message = lambda _, __, message: heard.put(json.loads(message.payload))
-        client.connect("127.0.0.1", port)
-        client.subscribe("answers", qos=1)
-        client.loop_start()
-        send(16)
-        first = heard.get(timeout=60)
-        pi.stop()
-        send(16)
-        pi.start()
-        second = heard.get(timeout=60)
-    finally:
-        client.disconnect()
-        server.terminate()
-        server.wait()
-    assert (first["window"], second["window"], pi.answers) == (0, 1, [])
-    assert verdicts([first]) == verdicts([second])
+def test_the_log_counts_this_run_apart_from_earlier_ones(pi):
+    for windows in (5, 2):
+        pi.grow(windows)
+        pi.run_once()
+    assert pi.log.split("This run: ")[-1].startswith("24 rows, 2 windows. Earlier runs: 5 windows")
 
 
 def test_a_cloud_of_another_protocol_says_which_side_to_upgrade(pi):
@@ -234,3 +187,9 @@ def test_the_doctor_gives_a_remedy_for_each_fault(pi, cable):
     faults = {finding["check"] for finding in findings if not finding["ok"] and finding["remedy"]}
     assert faults - {"disk"} == {"bundle", "connection", "source"}
     assert ("disk" in faults) == (shutil.disk_usage(pi.toml).free < 1e12)
+
+
+def test_the_doctor_names_a_folder_that_it_may_not_look_in(pi):
+    pi.configure(state="x" * 300)  # root may look anywhere, but not at such a name
+    [disk] = [finding for finding in checks.examine(pi.toml) if finding.check == "disk"]
+    assert (disk.ok, bool(disk.remedy)) == (False, True)

@@ -46,25 +46,23 @@ def roll_out(released):
 
 
 def test_fifty_kills_lose_nothing_and_store_nothing_twice(released, pi, full):
-    rng, total, began = random.Random(0), full + 5, time.monotonic()
+    rng, total = random.Random(0), full + 5
     pi.grow(total)
     pi.start()
     pi.until(lambda: pi.progress.records)
-    life = time.monotonic() - began  # from the start until a record is queued
     pi.stop(signal.SIGKILL)
-    marks = set()
     for turn in range(50):
         pi.grow(more := full // 2 + rng.randrange(full // 4))
         total, printed = total + more, pi.path(".out").stat().st_size
         pi.start()
         if turn % 5:  # most come while records are being made and sent
             pi.until(lambda: pi.path(".out").stat().st_size > printed)  # noqa: B023
-        time.sleep(rng.random() ** 2 * min(life, 0.35))
+        if turn % 5 == 4:  # so the kills are spread over the stream, however slow the machine
+            pi.until(lambda: pi.progress.records == total // full)  # noqa: B023
+        time.sleep(0.25 * rng.random() ** 2)
         pi.stop(signal.SIGKILL)
-        marks.add(pi.progress.records)
     pi.run_once()
 
-    assert len(marks) > 10
     frame = pi.read()
     assert not released.physio.unread
     assert sorted(windows(frame)) == list(range(total))
@@ -106,10 +104,23 @@ def test_a_full_queue_drops_its_oldest_and_says_so(released, pi, cable, full):
     assert sum(path.stat().st_size for path in pi.queue) <= 1e6
 
     cable.plugged = True
-    pi.until(lambda: (pi.status.records, pi.status.backlog) == (kept, 0))
-    assert pi.status.dropped == 12 - kept
+    pi.until(lambda: (pi.status.records, pi.status.dropped) == (kept, 12 - kept))
     assert windows(pi.read()) == list(range((12 - kept) * full, 12 * full))
     assert "there is a gap" in str(released.physio.unread[0].cause)
+
+
+def test_a_replay_waits_for_room_in_the_queue_and_loses_nothing(pi, cable, full):
+    pi.run_until_released()
+    cable.cut()
+    pi.grow(8 * full)
+    pi.configure(source={"files": [pi.data.name]}, uplink={"queue_mb": 1})
+    pi.start()
+    pi.until(lambda: pi.progress.records)
+    pi.stop()
+    assert len(pi.queue) == pi.progress.records < 8
+    cable.plugged = True
+    pi.run_once()
+    assert windows(pi.read()) == list(range(8 * full))
 
 
 def test_a_disk_that_takes_no_record_loses_none(pi, cable, full):
@@ -209,7 +220,8 @@ def test_a_lost_charter_is_never_replaced_by_the_bundles_older_one(released, pi,
     pi.grow(full + 1)
     pi.start()
     pi.until(lambda: len(pi.answers) == full + 1)
-    time.sleep(0.5)
+    pi.grow(1)  # by this answer, it has had its turn to seal
+    pi.until(lambda: len(pi.answers) == full + 2)
     assert not pi.queue
     assert not (pi.state / "keys").exists()
     cable.plugged = True
@@ -255,15 +267,17 @@ def test_a_release_that_keeps_killing_the_agent_is_given_up(released, pi, roll_o
     pi.until(lambda: "died 3 times" in pi.log)
     pi.grow(1)
     pi.until(lambda: len(pi.answers) == 2)
-    assert pi.status.release == released.release.version
+    pi.until(lambda: pi.status.release == released.release.version)
 
 
 def test_a_byte_cap_holds_records_back_and_outlives_a_restart(pi, full):
     pi.configure(uplink={"monthly_mb": 3})
     pi.grow(3 * full)
-    for _ in range(2):
-        pi.start()
-        pi.until(lambda: (pi.status.records, pi.status.backlog) == (1, 2))
-        time.sleep(0.7)
-        pi.stop()
+    pi.start()
+    pi.until(lambda: (pi.status.records, pi.status.backlog) == (1, 2))
+    pi.stop()
+    pi.start()
+    for backlog in (3, 4):  # after its first report, it reports only while it may not send
+        pi.grow(full)
+        pi.until(lambda: pi.status.backlog == backlog)  # noqa: B023
     assert pi.status.records == 1

@@ -1,6 +1,7 @@
 """Where rows come from. Each source reads by the rules of `hushfleet.data`."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -71,6 +72,10 @@ class Source(Protocol):
 
     def read(self) -> Piece | None:
         """The next rows, or None if none came within PATIENCE_S."""
+
+    def rest(self) -> Iterator[Piece]:
+        """At a stop: the rows that have come already, and that a restart would not bring back."""
+        return iter(())
 
 
 def now_us() -> int:

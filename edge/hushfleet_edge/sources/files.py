@@ -13,7 +13,7 @@ from typing import BinaryIO
 from hushfleet.data.stream import read_rows
 from hushfleet.errors import InputError
 from hushfleet_edge.health import warn
-from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Piece, Selection, now_us
+from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Piece, Selection, Source, now_us
 from hushfleet_edge.sources.feed import Feed
 
 Cursors = Sequence[Mapping[str, Cursor]]  # each consumer's, by file
@@ -45,7 +45,7 @@ class FileOrigin(Origin):
         return self.cursor(0)
 
 
-class Replay:
+class Replay(Source):
     """Finished files of any format. One that cannot be read is an error, since it can be mended."""
 
     def __init__(self, paths: Sequence[Path], cursors: Cursors) -> None:
@@ -87,7 +87,7 @@ class Replay:
             self._origin = None
 
 
-class Follow:
+class Follow(Source):
     """A text file that grows, and may be rotated, emptied or not there yet."""
 
     def __init__(self, path: Path, cursors: Cursors, counts: Counter[str], *, once: bool) -> None:

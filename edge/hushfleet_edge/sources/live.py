@@ -1,12 +1,14 @@
 """Sensors that do not wait: a pipe, a serial port or a broker. A thread takes their bytes."""
 
 import contextlib
+import logging
+import math
 import os
 import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,14 +17,17 @@ import numpy as np
 from hushfleet.data.stream import Rows
 from hushfleet.errors import InputError
 from hushfleet_edge.health import warn
-from hushfleet_edge.settings import Serial
-from hushfleet_edge.sources import PATIENCE_S, Origin, Piece, Selection, now_us
+from hushfleet_edge.settings import Broker, Serial
+from hushfleet_edge.sources import PATIENCE_S, Origin, Piece, Selection, Source, now_us
 from hushfleet_edge.sources.feed import Feed
 
 BUFFER_BYTES = 8 * 2**20
 _AHEAD_BYTES = 2**18  # of a source that can wait
 _OVERHEAD_BYTES = 200  # of a chunk in memory
 _CHUNK_BYTES = 2**14
+_BURST_US = 10_000  # chunks that came within this of each other may be read as one
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +40,22 @@ class Chunk:
 class Inlet:
     """A bounded buffer between the thread that receives and the one that answers."""
 
-    def __init__(self) -> None:
-        self._chunks = queue.SimpleQueue[Chunk]()
+    def __init__(self, limit_bytes: int = BUFFER_BYTES) -> None:
+        self._chunks, self._limit = queue.SimpleQueue[Chunk](), limit_bytes
+        self._next: Chunk | None = None  # out of the queue, and not yet read
         self._put = self._taken = 0  # bytes; each has one writer
         self._lost = False
 
-    @property
-    def held(self) -> int:
-        return self._put - self._taken
+    def __len__(self) -> int:
+        return self._chunks.qsize() + bool(self._next)
 
-    def put(self, data: bytes) -> None:
-        """Take whole lines, or lose them if there is no room."""
-        if self.held > BUFFER_BYTES:
-            return self.lose()
+    def put(self, data: bytes, patience_s: float = 0) -> None:
+        """Take whole lines, or lose them if no room comes in time. After a loss, none wait."""
+        deadline = time.monotonic() + patience_s
+        while self._put - self._taken > self._limit:
+            if self._lost or time.monotonic() >= deadline:
+                return self.lose()
+            time.sleep(0.01)
         self._put += len(data) + _OVERHEAD_BYTES
         self._chunks.put(Chunk(data, now_us(), "loss" if self._lost else ""))
         self._lost = False
@@ -60,6 +68,19 @@ class Inlet:
         self._chunks.put(Chunk(b"", now_us(), "end"))
 
     def get(self, timeout: float) -> Chunk | None:
+        """A burst comes as one chunk, since reading costs more for each chunk than for each row."""
+        first, self._next = self._next or self._take(timeout), None
+        if not first or not self._chunks.qsize():
+            return first
+        data = bytearray(first.data)
+        while len(data) < _CHUNK_BYTES and (chunk := self._take(0)):
+            if chunk.after or not 0 <= chunk.arrived - first.arrived < _BURST_US:
+                self._next = chunk
+                break
+            data += chunk.data
+        return Chunk(bytes(data), first.arrived, first.after)
+
+    def _take(self, timeout: float) -> Chunk | None:
         with contextlib.suppress(queue.Empty):
             chunk = self._chunks.get(timeout=timeout)
             self._taken += len(chunk.data) + _OVERHEAD_BYTES
@@ -67,13 +88,15 @@ class Inlet:
         return None
 
 
-class Live:
+class Live(Source):
     def __init__(
-        self, origin: Origin, receive: Callable[[Inlet], None], counts: Counter[str]
+        self,
+        origin: Origin,
+        inlet: Inlet,
+        counts: Counter[str],
+        hang_up: Callable[[], None] = lambda: None,
     ) -> None:
-        self._origin, self._counts, self._inlet = origin, counts, Inlet()
-        self._receiver = threading.Thread(target=receive, args=[self._inlet], daemon=True)
-        self._receiver.start()
+        self._origin, self._inlet, self._counts, self._hang_up = origin, inlet, counts, hang_up
         self._feed: Feed | None = None
         self.ended = False
 
@@ -106,8 +129,16 @@ class Live:
         self._feed = None
         return None
 
+    def rest(self) -> Iterator[Piece]:
+        self._hang_up()
+        for _ in range(len(self._inlet)):  # a pipe or a port may go on without end
+            if not self._inlet:
+                break
+            if piece := self.read(0):
+                yield piece
 
-class Held:
+
+class Held(Source):
     """The sensor's latest row, on the device's own beat.
 
     A sensor that speaks only when its reading changes would otherwise show that to the cloud, in
@@ -117,8 +148,10 @@ class Held:
     def __init__(self, live: Live, period_s: float) -> None:
         self._live, self._period, self._origin = live, period_s, Origin("held")
         self._row, self._due = 0, 0.0
-        self.check = live.check
         self.ended = False
+
+    def check(self, selection: Selection) -> None:
+        self._live.check(selection)
 
     def select(self, selection: Selection) -> None:
         self._live.select(selection)
@@ -141,17 +174,35 @@ class Held:
         return Piece(self._origin, self._row - count, self._channels, rows, now_us())
 
 
-def from_stdin(inlet: Inlet) -> None:
+def from_stdin(counts: Counter[str]) -> Live:
     """A pipe can wait, so nothing is lost."""
+    inlet = Inlet(_AHEAD_BYTES)
+    threading.Thread(target=_read_stdin, args=[inlet], daemon=True).start()
+    return Live(Origin("stdin"), inlet, counts)
+
+
+def from_serial(settings: Serial, counts: Counter[str]) -> Live:
+    inlet = Inlet()
+    threading.Thread(target=_read_serial, args=[settings, inlet], daemon=True).start()
+    return Live(Origin(str(settings.port), punctual=True), inlet, counts)
+
+
+def from_broker(broker: Broker, device: str, counts: Counter[str]) -> Live:
+    from hushfleet_edge.mqtt import Subscriber
+
+    inlet = Inlet()
+    hang_up = Subscriber(broker, device, inlet).close
+    return Live(Origin(broker.topic, punctual=True), inlet, counts, hang_up)
+
+
+def _read_stdin(inlet: Inlet) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, _CHUNK_BYTES):
-            while inlet.held > _AHEAD_BYTES:
-                time.sleep(0.01)
-            inlet.put(data)
+            inlet.put(data, math.inf)
     inlet.end()
 
 
-def from_serial(settings: Serial, inlet: Inlet) -> None:
+def _read_serial(settings: Serial, inlet: Inlet) -> None:
     import serial
 
     while True:
@@ -159,6 +210,7 @@ def from_serial(settings: Serial, inlet: Inlet) -> None:
             with serial.Serial(str(settings.port), settings.baud, timeout=0.05) as port:
                 # A sensor that is already talking is in the middle of a line.
                 torn, rest, port.timeout = port.read(1) not in (b"", b"\n", b"\r"), b"", None
+                log.info("listening to %s", settings.port)
                 while True:
                     data = (rest + port.read(port.in_waiting or 1)).replace(b"\r", b"\n")
                     lines, ended, rest = data.rpartition(b"\n")

@@ -1,0 +1,221 @@
+"""MQTT's delivery rules, against Mosquitto."""
+
+import contextlib
+import json
+import os
+import queue
+import shutil
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+from paho.mqtt import client as paho
+
+from hushfleet.data.options import DEFAULTS
+from hushfleet.errors import InputError
+from hushfleet_cli.demo.machines import free_address
+from hushfleet_edge import mqtt
+from hushfleet_edge.settings import Broker
+from hushfleet_edge.sources import Selection, live
+
+MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
+pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
+
+
+def until(done):
+    deadline = time.monotonic() + 150
+    while not done():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+class Mosquitto:
+    """`port` is open to all. `tls_port` wants TLS, and pi's password."""
+
+    def __init__(self, folder):
+        self.folder, self.process, self.client = folder, None, None
+        self.port, self.tls_port = free_address().port, free_address().port
+        self.heard, self.authority = queue.SimpleQueue(), folder / "ca.pem"
+        for command in (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub "
+            "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out ca.pem",
+            "mosquitto_passwd -b -c passwords pi secret",
+        ):
+            subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        (folder / "conf").write_text(
+            "per_listener_settings true\nuser root\nlog_type all\nmax_queued_messages 0\n"
+            f"listener {self.port} 127.0.0.1\nallow_anonymous true\n"
+            f"listener {self.tls_port} 127.0.0.1\npassword_file passwords\n"
+            "certfile ca.pem\nkeyfile key.pem\n"
+        )
+
+    def start(self):
+        """With a client of the test's own, which hears the answers."""
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen([MOSQUITTO, "-c", "conf"], cwd=self.folder, stderr=log)
+        self.logs(" running")
+        self.client = paho.Client(paho.CallbackAPIVersion.VERSION2, "test")
+        self.client.on_message = lambda _, __, message: self.heard.put(json.loads(message.payload))
+        self.client.connect("127.0.0.1", self.port)
+        self.client.subscribe("answers", qos=1)
+        self.client.loop_start()
+        self.logs("SUBACK to test")
+
+    def stop(self):
+        if self.process:
+            self.client.disconnect()
+            self.process.kill()
+            self.process.wait()
+
+    def logs(self, text, times=1):
+        until(lambda: (self.folder / "log").read_text().count(text) >= times)
+
+    def send(self, *payloads, topic="sensor", **options):
+        for sent in [self.client.publish(topic, each, qos=1, **options) for each in payloads]:
+            sent.wait_for_publish(150)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    yield (server := Mosquitto(tmp_path))
+    server.stop()
+
+
+@contextlib.contextmanager
+def subscribed(port, topic="sensor"):
+    source = live.from_broker(Broker(topic, port=port), "pi", Counter())
+    source.select(Selection(("x",), DEFAULTS))
+    try:
+        yield source
+    finally:
+        list(source.rest())
+
+
+def readings(*values):
+    return [json.dumps({"x": value}) for value in values]
+
+
+def read_through(source, last):
+    """Each value by the number of its row. A number that is left out is a break."""
+    found = {}
+
+    def more():
+        if piece := source.read():
+            found.update(enumerate(piece.rows.values[:, 0].tolist(), piece.row))
+        return last in found.values()
+
+    until(more)
+    return found
+
+
+def test_an_agent_under_tls_waits_for_its_broker_and_misses_nothing_in_a_restart(pi, hub):
+    broker = {"port": hub.tls_port, "authority": str(hub.authority)}
+    broker |= {"username": "pi", "password": "secret"}
+    pi.configure(
+        source={"mqtt": broker | {"topic": "sensor/#"}, "gap": 3600},
+        answers={"mqtt": broker | {"topic": "answers"}},
+    )
+    rows = (json.loads(f"[{line}]") for line in pi.lines(16).splitlines())
+    window = [json.dumps(dict(zip("xyz", row, strict=True)), indent=1) for row in rows]
+    pi.start()
+    pi.until(lambda: "does not answer" in pi.log)
+    hub.start()
+    hub.logs("SUBACK to hushfleet")
+    hub.send(*window, topic="sensor/wrist")
+    first = hub.heard.get(timeout=150)
+    pi.stop()
+    hub.send(*window, topic="sensor/wrist")
+    pi.start()
+    second = hub.heard.get(timeout=150)
+    assert (first["window"], second["window"], pi.answers) == (0, 1, [])
+    assert first["anomaly"] == second["anomaly"]
+
+
+def test_a_retained_reading_and_an_earlier_topic_are_ignored(hub):
+    hub.start()
+    hub.send(*readings(-1), topic="sensor/new", retain=True)
+    with subscribed(hub.port, "sensor/#"):
+        hub.logs("SUBACK to hushfleet")
+    with subscribed(hub.port, "sensor/new") as source:
+        hub.logs("SUBACK to hushfleet", 2)
+        hub.send(*readings(-2), topic="sensor/old")
+        hub.send(*readings(1, 2), topic="sensor/new")
+        assert read_through(source, 2) == {0: 1, 1: 2}
+
+
+def test_a_reading_whose_acknowledgement_is_lost_counts_once(hub, cable_to):
+    hub.start()
+    cable = cable_to(Broker("t", port=hub.port).address)
+    with subscribed(cable.address.port) as source:
+        hub.logs("SUBACK to hushfleet")
+        cable.stall_after = cable.sent
+        hub.send(*readings(1, 2))
+        assert read_through(source, 2) == {0: 1, 1: 2}
+        cable.cut()
+        cable.plugged = True
+        hub.send(*readings(2, 3))
+        assert read_through(source, 3) == {3: 2, 4: 3}
+    hub.logs("Sending PUBLISH to hushfleet-pi-in (d1")
+
+
+def test_it_subscribes_again_at_a_broker_that_has_forgotten_it(hub):
+    hub.start()
+    with subscribed(hub.port) as source:
+        for value, row in ((1, 0), (2, 2)):
+            hub.logs("SUBACK to hushfleet")
+            hub.send(*readings(value))
+            assert read_through(source, value) == {row: value}
+            hub.stop()
+            hub.start()
+
+
+def test_what_was_acknowledged_is_read_despite_a_full_buffer_and_a_stop(hub, monkeypatch):
+    monkeypatch.setattr(live.Inlet.__init__, "__defaults__", (2000,))
+    hub.start()
+    with subscribed(hub.port) as source:
+        hub.logs("SUBACK to hushfleet")
+        hub.send(*readings(*range(100)))
+        assert read_through(source, 99) == {n: n for n in range(100)}
+        hub.send(*readings(100, 101))
+        hub.logs("PUBACK from hushfleet", 102)
+        assert [value for piece in source.rest() for [value] in piece.rows.values] == [100, 101]
+
+
+def test_answers_queue_up_to_a_limit_for_an_absent_broker_and_wait_for_a_slow_one(
+    hub, cable_to, monkeypatch, caplog
+):
+    monkeypatch.setattr(mqtt, "MAX_WAITING_ANSWERS", 30)
+    monkeypatch.setattr(mqtt, "_CONFIRM_S", 150)
+    hub.start()
+    (cable := cable_to(Broker("t", port=hub.port).address)).cut()
+    with contextlib.closing(
+        mqtt.Publisher(Broker("answers", port=cable.address.port), "pi")
+    ) as say:
+        say(range(40))
+        assert "misses answers" in caplog.text
+        cable.plugged = True
+        assert [hub.heard.get(timeout=150) for _ in range(30)] == list(range(30))
+        say(range(500))
+    assert [hub.heard.get(timeout=150) for _ in range(500)] == list(range(500))
+
+
+def test_the_doctor_logs_in_and_names_what_stops_it(hub):
+    hub.start()
+    sound = {
+        "port": hub.tls_port,
+        "authority": hub.authority,
+        "username": "pi",
+        "password": "secret",
+    }
+    mqtt.probe(Broker("t", **sound), 150)
+    for change, message in [
+        ({"password": "wrong"}, "username and password"),
+        ({"authority": None, "tls": True}, "is not trusted"),
+        ({"host": "localhost"}, "is not trusted: Hostname mismatch"),
+        ({"authority": None}, "without TLS"),
+        ({"port": hub.port}, "with TLS"),
+        ({"authority": hub.folder / "passwords"}, "in PEM"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            mqtt.probe(Broker("t", **sound | change), 150)
