@@ -10,7 +10,7 @@ from PIL import Image
 import hushfleet as hf
 from hushfleet.codecs import container, images, tables
 from hushfleet.codecs.container import Field, Frame, Header
-from hushfleet.codecs.tables import Bounds, Percent
+from hushfleet.codecs.source import Bounds, Percent
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.tables import read_table
 from support import hushfleet, json_lines
@@ -92,6 +92,8 @@ def test_a_model_is_fitted_plotted_used_and_required(tmp_path):
         lambda t: t.isoformat(),
         lambda t: f"{t:%Y-%m-%dT%H:%M:%S.%f}"[:-3] + "Z",
         lambda t: f"{t:%H:%M:%S.%f}".rstrip("0").rstrip("."),
+        lambda t: f"{t.month}/{t.day}/{t.year} {t.hour % 12 or 12}:{t:%M:%S.%f %p}",
+        lambda t: f"{t:%d %b %y %H:%M:%S.%f} +0100",
         lambda t: str(int(t.timestamp() * 1000) * 10**6 + 1),
     ],
 )
@@ -105,7 +107,15 @@ def test_timestamps_keep_their_spelling_and_shrink(tmp_path, write):
 
 
 @pytest.mark.parametrize(
-    "text", ["1,2\n3,4\n", "a,b\n", "a,b\nx,y\nz,w\n", "a,b\n1,2\nNaN,NaN\n3,4\n", "a\n0.1\ninf\n"]
+    "text",
+    [
+        "1,2\n3,4\n",
+        "a,b\n",
+        "a,b\nx,y\nz,w\n",
+        "a,b\n1,2\nNaN,NaN\n3,4\n",
+        "a\n0.1\ninf\n",
+        "at,x\n9999-12-31 23:59,1\n0001-01-01 00:00,2\n",
+    ],
 )
 def test_small_and_odd_tables_come_back_as_they_were(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
@@ -146,6 +156,14 @@ def test_damage_anywhere_is_refused_and_leaves_no_output(tmp_path):
         with pytest.raises(hf.Error):
             tables.decompress(bad, tmp_path / "out.csv")
     assert {path.name for path in tmp_path.iterdir()} == {"log.csv", "small", "back.csv", "bad"}
+
+
+@pytest.mark.parametrize("name", ["a.parquet.gz", "a.json", "a.xlsx", "a.jpg"])
+def test_an_output_is_never_another_format_than_its_name_says(tmp_path, name):
+    with pytest.raises(hf.InputError, match="cannot be written as"):
+        round_trip(write_log(tmp_path / "log.csv", rows=20), Bounds(0.1), name)
+    with pytest.raises(hf.InputError, match="holds a table"):
+        images.decompress(tmp_path / "small", tmp_path / "a.png")
 
 
 def test_an_absurd_size_is_refused(tmp_path):

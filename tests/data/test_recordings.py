@@ -80,3 +80,11 @@ def test_aliases_and_declared_missing_values(tmp_path):
     assert np.isnan(recording.rows[0, 0])
     with pytest.raises(ValueError, match="missing value for 'z'"):
         Schema(("x",), "y", (0, 1), read=ReadOptions(missing=("X=0", "z=0")))
+
+
+def test_the_label_column_is_found_as_any_other_is(tmp_path):
+    (tmp_path / "a.csv").write_text("x,E\u0301tat\n1,a\n2,b\n")  # the accent as macOS writes it
+    assert Recording.read(tmp_path / "a.csv", replace(TABLE, label="état")).labels.tolist() == [
+        0,
+        1,
+    ]

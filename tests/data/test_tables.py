@@ -7,9 +7,12 @@ import numpy as np
 import polars as pl
 import pytest
 
+from hushfleet.data.clock import Clock
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.stream import LineParser, read_rows
+from hushfleet.data.summary import Summary
 from hushfleet.data.tables import find_tables, read_pieces, read_table
+from hushfleet.data.timing import Timing
 from hushfleet.errors import InputError
 from support import hushfleet, json_lines
 
@@ -248,4 +251,56 @@ def test_a_value_can_be_missing_in_one_column_only(tmp_path):
         np.testing.assert_equal(rows.values.T, [[0, 1, np.nan, 9], [np.nan, 240, np.nan, np.nan]])
         assert rows.labels == ["0", None, None, "1"]
     with pytest.raises(InputError, match="no column 'col'"):
-        read_table(path, ReadOptions(missing=("col=0",))).describe()
+        Summary.of(path, ReadOptions(missing=("col=0",)))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "%Y-%m-%dT%H:%M:%S%.3f+01:00",
+        "%Y/%m/%d %H:%M:%S UTC",
+        "%Y-%m-%d %H:%M:%S,%3f",
+        "%-m/%-d/%y %-I:%M %p",
+        "%d.%m.%Y %H.%M.%S",
+        "%d-%b-%y, %H:%M -0530",
+        "%B %-d, %Y %H:%M:%S%.9fZ",
+        "%d/%m/%Y",
+    ],
+)
+def test_a_column_of_times_reads_as_its_cells_do(tmp_path, pattern):
+    counts = np.random.default_rng(0).integers(-(10**15), 4 * 10**15, 300)
+    cells = pl.Series(counts).cast(pl.Datetime).dt.strftime(pattern).to_list()
+    cells[7:9] = "2024-10-27 01:30", "2024-03-31T01:30:00.5"  # twice, and never, in London
+    pl.DataFrame({"time": cells, "x": 1}).write_csv(tmp_path / "a.csv", separator=";")
+    table = read_table(tmp_path / "a.csv", ReadOptions(time_zone="Europe/London"))
+    one_by_one = [Clock(("time",), None).read(cell, table.options) for cell in cells]
+    assert table.times().tolist() == one_by_one
+
+
+def test_a_whole_table_and_its_summary_do_not_depend_on_the_pieces(tmp_path, monkeypatch):
+    rows = [f"2024-03-13 16:{i // 60:02}:{i % 60:02},{i / 2},,{i % 3:02}," for i in range(600)]
+    rows[500:] = [f"{row.replace(',,', ',5,')[:-3]}rest,late" for row in rows[500:]]
+    (path := tmp_path / "a.csv").write_text("\n".join(["time,x,,kind,note", *rows]))
+    whole, summary = read_table(path), Summary.of(path)
+    for module in ("tables", "summary"):
+        monkeypatch.setattr(f"hushfleet.data.{module}.PIECE", 500)
+    assert read_table(path).frame.equals(whole.frame)
+    assert whole.frame.row(1)[1:] == (0.5, None, "01", None)
+    assert set(Summary.of(path).columns) == set(summary.columns) == set(whole.describe())
+    assert Summary.of(path).timing == summary.timing == Timing(1, 0, 0, 0)
+    monkeypatch.setattr("hushfleet.data.tables.MAX_BYTES", 10_000)
+    with pytest.raises(InputError, match="Split it"):
+        read_table(path)
+
+
+@pytest.mark.parametrize("end", ["", "\n\n,\n"])
+def test_totals_are_passed_over_wherever_a_piece_ends(tmp_path, end):
+    (path := tmp_path / "a.csv").write_text("a,b\n" + "1,2\n" * 202 + "Total,404" + end)
+    for size in range(1, 24, 2):
+        assert sum(map(len, read_pieces(path, size=size))) == 202
+
+
+def test_one_decimal_mark_holds_for_every_piece(tmp_path):
+    (path := tmp_path / "a.tsv").write_text("a\tb\n" + "1.234\t1\n" * 300 + "0,5\t1\n")
+    with pytest.raises(InputError, match="'0,5' in data row 301"):
+        [piece.numbers(["a"]) for piece in read_pieces(path, size=100)]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hushfleet.codecs.blocks import Name
     from hushfleet.codecs.job import Report
     from hushfleet.codecs.sketch import Sketcher
-    from hushfleet.codecs.tables import Bounds
+    from hushfleet.codecs.source import Bounds
     from hushfleet.codecs.vq import Optimizer
     from hushfleet.data.options import ReadOptions
 
@@ -80,6 +80,7 @@ def compress(
     from hushfleet import files
     from hushfleet.codecs import images, learning, tables
     from hushfleet.codecs.blocks import Model
+    from hushfleet.codecs.source import Source
 
     if not (out or fit or plot):
         raise click.UsageError("Name an output with -o, --fit or --plot.")
@@ -97,7 +98,7 @@ def compress(
             names, limits = tuple[str, ...](), (_grey_levels(bounds),) * pixels.shape[1]
             blocks = learning.sample(learning.cut(pixels, block))
         else:
-            source = tables.Source.survey(file, reading)
+            source = Source.survey(file, reading)
             names, limits = source.numeric(), source.bounds(bounds, source.numeric())
             blocks = learning.sample(source.blocks(block))
     if fit:
@@ -177,7 +178,7 @@ def _check_outputs(inputs: list[Path | None], outputs: list[Path | None], force:
 
 
 def _bounds(errors: Sequence[str]) -> Bounds:
-    from hushfleet.codecs.tables import Bound, Bounds, Percent
+    from hushfleet.codecs.source import Bound, Bounds, Percent
 
     found = dict[str, Bound]()
     for error in errors:

@@ -66,20 +66,18 @@ def inspect(file: Path, as_json: bool, reading: "ReadOptions") -> None:
     Example:
       hushfleet inspect air_quality.csv --missing -200
     """
-    from hushfleet.data.tables import read_table
-    from hushfleet.data.timing import Timing
+    from hushfleet.data.summary import Summary
 
     if file.is_dir():
         raise click.UsageError(f"{file} is a folder. Name one file in it.")
-    table = read_table(file, reading)
-    columns, timing = table.describe(), Timing.of(table.times())
-    for row in table.passed_over:
+    found = Summary.of(file, reading)
+    for row in found.passed_over:
         output.progress(f"Passed over: {row[:100]}")
     if as_json:
-        output.json_lines([{"rows": len(table), "columns": columns, "timing": timing}])
+        output.json_lines([{"rows": found.rows, "columns": found.columns, "timing": found.timing}])
         return
-    output.say(f"{len(table):,} rows" + (f", {timing}" if timing else ""))
-    rows = ([c.name, c.kind, c.missing, c.min, c.max] for c in columns)
+    output.say(f"{found.rows:,} rows" + (f", {found.timing}" if found.timing else ""))
+    rows = ([c.name, c.kind, c.missing, c.min, c.max] for c in found.columns)
     output.table(["column", "kind", "missing", "min", "max"], rows)
 
 

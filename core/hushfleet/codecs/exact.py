@@ -10,18 +10,16 @@ import polars as pl
 
 from hushfleet.codecs import blocks, container
 from hushfleet.codecs.container import Exact
+from hushfleet.data import clock
 from hushfleet.data.clock import NO_TIME
 from hushfleet.errors import IntegrityError
 
-_DATES = ("%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y")
-_SHAPE = re.compile(
-    r"(\d{4}[-/]\d\d[-/]\d\d|\d\d[-/.]\d\d[-/.]\d{4})?([T ]?)"
-    r"(?:\d\d([:.])\d\d(\3\d\d(\.\d+)?)?(Z| UTC|[-+]\d\d:?\d\d)?)?"
-)
 _INTEGER = "integer"
 _WHOLE = {"int64": pl.Int64, "uint64": pl.UInt64}
 _TRIMMED = "~"  # before a pattern: the fraction of a second has no trailing zeros
 _DAY = "1970-01-01 "  # for a time of day, which Polars does not read without a date
+_UNPADDED = ("-", "dmHI", "dm", "HI")  # the fields that may lack a leading zero, as in 3/1/2024
+_LONGEST = 64  # pattern
 _TRIAL = 256  # cells
 
 
@@ -54,7 +52,7 @@ def decode(exact: Exact, rows: int, native: tuple[str, ...], jit: bool) -> pl.Se
             counts = pl.Series(blocks.decode_integers(exact.times, rows, jit)).replace(
                 NO_TIME, None
             )
-            written = _written(counts, exact.pattern[:64])
+            written = _written(counts, exact.pattern[:_LONGEST])
             text = written.scatter(counts.is_null().arg_true(), text) if rest else written
         if len(text) != rows:
             raise ValueError
@@ -72,16 +70,15 @@ def _patterns(cells: pl.Series) -> list[str]:
     cell = max(cells.head(16), key=len, default="")
     if re.fullmatch(r"-?[1-9]\d*", cell):
         return [_INTEGER]
-    if not cell or not (shape := _SHAPE.fullmatch(cell)):
-        return []
-    date, gap, colon, seconds, fraction, zone = shape.groups("")
-    clock = f"{gap}%H{colon}%M{f'{colon}%S' if seconds else ''}" if colon else ""
-    digits = min(-(-(len(fraction) - 1) // 3) * 3, 9)
-    whole = [day + clock for day in (_DATES if date else [""])]
-    if not fraction:
-        return [pattern + zone for pattern in whole]
-    fixed = [f"{pattern}%.{digits}f{zone}" for pattern in whole]
-    return fixed + [_TRIMMED + pattern for pattern in fixed]
+    day = _DAY if clock.is_time_of_day(cell) else ""
+    patterns = []
+    for spelling in filter(None, (clock.Spelling.of(day + cell, first) for first in (True, False))):
+        digits = min(-(-spelling.decimals // 3) * 3, 9)
+        fixed = spelling.pattern.replace("%.f", f"%.{digits}f" if digits else "") + spelling.zone
+        fixed = fixed.removeprefix("%Y-%m-%d " if day else "")
+        patterns += [re.sub(f"%(?=[{codes}])", "%-", fixed) for codes in _UNPADDED]
+        patterns += [_TRIMMED + fixed] if digits else []
+    return [pattern for pattern in dict.fromkeys(patterns) if len(pattern) <= _LONGEST]
 
 
 def _counts(text: pl.Series, pattern: str) -> pl.Series:
@@ -89,8 +86,8 @@ def _counts(text: pl.Series, pattern: str) -> pl.Series:
     if pattern == _INTEGER:
         counts = text.cast(pl.Int64, strict=False).replace(NO_TIME, None)
     else:
-        loose = re.sub(r"%\.\df", "%.f", pattern.removeprefix(_TRIMMED))
-        dated, loose = (text, loose) if "%Y" in loose else (_DAY + text, f"%Y-%m-%d {loose}")
+        loose = re.sub(r"%\.\df", "%.f", pattern.removeprefix(_TRIMMED)).replace("%-", "%")
+        dated, loose = (text, loose) if "%d" in loose else (_DAY + text, f"%Y-%m-%d {loose}")
         counts = dated.str.to_datetime(loose, time_unit="ns", strict=False).cast(pl.Int64)
     return counts.set((_written(counts, pattern) != text).fill_null(True), None)
 

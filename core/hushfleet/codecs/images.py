@@ -85,6 +85,8 @@ def decompress(path: Path, out: Path, model: Model | None = None, *, replace: bo
     if out.suffix.lower() not in _FORMATS:
         raise InputError(f"{path} holds an image", f"End the name in {', '.join(_FORMATS)}.")
     header, frames = container.read(path)
+    if header.fields:
+        raise InputError(f"{path} holds a table, not an image")
     codec, strips, size = Codec(header.settings(model, path)), [], 0
     with container.drafted(out, replace=replace) as draft:
         for block in (block for frame in frames for block in frame.blocks):

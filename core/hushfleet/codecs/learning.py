@@ -14,7 +14,7 @@ from hushfleet.codecs.predictor import PLAIN
 from hushfleet.codecs.regression import fit_predictor
 from hushfleet.codecs.sketch import Layer, Sketcher
 from hushfleet.codecs.stored import Stored
-from hushfleet.data import clock
+from hushfleet.data.names import find_columns
 from hushfleet.errors import InputError
 
 if TYPE_CHECKING:
@@ -212,7 +212,7 @@ def _temporal(release: "Release | None", columns: Sequence[str]) -> Sketcher:
     decoder = network_from(release.recipe, release.weights).decoder
     return Sketcher(
         "temporal",
-        tuple(columns.index(clock.find_column(name, columns)) for name in data.channels),
+        tuple(map(columns.index, find_columns(data.channels, columns))),
         len(data.channels),
         data.window,
         Stored.of(np.array(scaling.mean)[:, None], "<f4"),

@@ -2,12 +2,14 @@
 
 import re
 import zoneinfo
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from functools import lru_cache
+from typing import Self
 
 from hushfleet.data import notation
+from hushfleet.data.names import find_columns
 from hushfleet.data.options import Ambiguous, ReadOptions, TimeUnit, setting
 from hushfleet.errors import InputError
 
@@ -61,6 +63,29 @@ def day_first(cells: Iterable[str]) -> bool | None:
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """How a timestamp is written, so that Polars can read or write a column of its like."""
+
+    pattern: str  # as for strftime, with %.f for any fraction of a second
+    decimals: int
+    zone: str  # what follows the pattern: an offset, UTC or nothing
+
+    @classmethod
+    def of(cls, cell: str, day_first: bool) -> Self | None:
+        if not (found := _STAMP.fullmatch(cell)):
+            return None
+        day, _, _, _, fraction, half, zone = found.groups("")
+        parts = _parts(day, day_first)
+        year = "%Y" if len(parts["Y"]) == 4 else "%y"
+        month = "%m" if parts["m"].isdecimal() else "%b" if len(parts["m"]) == 3 else "%B"
+        codes = [{"Y": year, "m": month, "d": "%d"}[part] for part in parts]
+        codes += ["%I" if half else "%H", "%M", "%S%.f", ""]
+        rest = cell[len(day) :].removesuffix(zone)
+        blanks = re.sub(r"\w+", "{}", day) + re.sub(r"\d+", "{}", re.sub("(?i)[ap]m", "%p", rest))
+        return cls(re.sub(r"%\.f[.,]", "%.f", blanks.format(*codes)), len(fraction), zone)
+
+
+@dataclass(frozen=True)
 class Clock:
     columns: tuple[str, ...]  # one, or a date and a time of day
     unit: TimeUnit | None  # None for text
@@ -82,9 +107,9 @@ def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | Non
         return _declared(examples, options)
     names = list(examples)
     dates = [name for name in names if is_date(examples[name])]
+    times = [name for name in names if is_time_of_day(examples[name])]
     for name in sorted(dates, key=lambda name: not NAME.fullmatch(name)):
         whole = _STAMP.fullmatch(examples[name])
-        times = [other for other in names if is_time_of_day(examples[other])]
         if times and whole and not any(int(part or 0) for part in whole.groups()[1:4]):
             return Clock((name, times[0]), None)
         if (whole and whole[2]) or NAME.fullmatch(name):  # a date of birth is no clock
@@ -96,24 +121,12 @@ def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | Non
 
 
 def _declared(examples: Mapping[str, str], options: ReadOptions) -> Clock | None:
-    names = tuple(find_column(name, list(examples)) for name in options.time_columns)
+    names = find_columns(options.time_columns, examples)
     if len(names) != 1 or not notation.is_number(examples[names[0]]):
         return Clock(names, None) if names else None
     if unit := _unit(names[0], examples[names[0]], options):
         return Clock(names, unit)
     raise _unclear_unit(names[0], examples[names[0]])
-
-
-def find_column(name: str, names: Sequence[str]) -> str:
-    for candidate in names:
-        if notation.key(candidate) == notation.key(name):
-            return candidate
-    numbered = all(map(str.isdecimal, names))
-    raise InputError(
-        f"there is no column {name!r}",
-        f"Its columns are: {', '.join(names[:50])}."
-        + (f" It has no header. {setting('columns', 'their names')}" if numbered else ""),
-    )
 
 
 def _unit(name: str, cell: str, options: ReadOptions) -> TimeUnit | None:
@@ -155,13 +168,16 @@ def _stamp(cell: str, day_first: bool, zone: str) -> int | None:
     return _microseconds(datetime.combine(_date(day, day_first), of_day, _zone(offset or zone)))
 
 
+def _parts(text: str, day_first: bool) -> dict[str, str]:
+    """A date's Y, m and d, in the order in which it has them."""
+    first, second, _ = parts = re.findall(r"\w+", text)
+    order = "dmY" if second.isalpha() or (day_first and first.isdecimal()) else "mdY"
+    return dict(zip("Ymd" if first.isdecimal() and len(first) == 4 else order, parts, strict=True))
+
+
 @lru_cache(maxsize=64)
 def _date(text: str, day_first: bool) -> date:
-    first, second, year = re.findall(r"\w+", text)
-    if first.isdecimal() and len(first) == 4:
-        return date(int(first), int(second), int(year))
-    swap = second.isalpha() or (day_first and first.isdecimal())
-    month, day = (second, first) if swap else (first, second)
+    year, month, day = map(_parts(text, day_first).__getitem__, "Ymd")
     century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
     number = int(month) if month.isdecimal() else _MONTHS.index(month[:3]) + 1
     return date(century + int(year), number, int(day))

@@ -9,20 +9,21 @@ import numpy as np
 import polars as pl
 
 from hushfleet.data import delimited, layout
-from hushfleet.data.delimited import MAX_CHARACTERS, Cells
+from hushfleet.data.delimited import ROW_CHARACTERS, Cells
 from hushfleet.data.options import ReadOptions, setting
 from hushfleet.errors import InputError
 
 _CHARACTERS_IN_A_CELL = 8
+_MAX_WORKBOOK = 2**30  # bytes, unpacked
 
 
 def pieces(path: Path, options: ReadOptions, size: int) -> Iterator[Cells]:
     """At least one piece, each about as large as `size` characters of text."""
     match path.suffix.lower():
         case ".parquet":
-            yield from _parquet(path, size // _CHARACTERS_IN_A_CELL)
+            yield from _parquet(path, size)
         case ".npy":
-            yield from _array(path, options, size // _CHARACTERS_IN_A_CELL)
+            yield from _array(path, options, size)
         case ".xlsx":
             yield _sheet(path, options)
         case suffix:
@@ -31,28 +32,25 @@ def pieces(path: Path, options: ReadOptions, size: int) -> Iterator[Cells]:
                 yield from delimited.pieces(file, options, size)
 
 
-def _slices(rows: int, columns: int, cells: int) -> Iterator[slice]:
-    if columns > layout.MAX_COLUMNS:
-        raise InputError(f"it has {columns:,} columns, and the limit is {layout.MAX_COLUMNS:,}")
-    step = max(1, cells // max(1, columns))
-    if rows > step and cells >= MAX_CHARACTERS // _CHARACTERS_IN_A_CELL:
-        raise InputError(f"it holds more than {cells:,} values", "Split it into recordings.")
+def _slices(rows: int, columns: int, size: int) -> Iterator[slice]:
+    layout.check_width(columns)
+    step = max(1, size // min(_CHARACTERS_IN_A_CELL * max(1, columns), ROW_CHARACTERS))
     return (slice(start, start + step) for start in range(0, max(rows, 1), step))
 
 
-def _parquet(path: Path, cells: int) -> Iterator[Cells]:
+def _parquet(path: Path, size: int) -> Iterator[Cells]:
     path.open("rb").close()  # for the system's own word on a file that cannot be opened
     try:
         scan = pl.scan_parquet(path.absolute(), glob=False)
         for rows in _slices(
-            scan.select(pl.len()).collect().item(), len(scan.collect_schema()), cells
+            scan.select(pl.len()).collect().item(), len(scan.collect_schema()), size
         ):
             yield Cells(delimited.flattened(scan[rows].collect()))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise InputError(f"it is not sound Parquet ({str(error).splitlines()[0]})") from None
 
 
-def _array(path: Path, options: ReadOptions, cells: int) -> Iterator[Cells]:
+def _array(path: Path, options: ReadOptions, size: int) -> Iterator[Cells]:
     try:
         array = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
@@ -63,7 +61,7 @@ def _array(path: Path, options: ReadOptions, cells: int) -> Iterator[Cells]:
             f"it holds {array.dtype} in the shape {array.shape}", "Save numbers as [row, column]."
         )
     width = len(fields) if fields else int(np.prod(array.shape[1:]))
-    slices = _slices(len(array), width, cells)
+    slices = _slices(len(array), width, size)
     names = fields or options.columns or [str(number + 1) for number in range(width)]
     if len(names) != width:
         raise InputError(f"columns has {len(names)} names, but the rows have {width} values")
@@ -79,7 +77,7 @@ def _sheet(path: Path, options: ReadOptions) -> Cells:
 
     try:
         with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_CHARACTERS:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_WORKBOOK:
                 raise InputError("it unpacks to more than 1 GiB", "Save it as CSV or Parquet.")
         book = fastexcel.read_excel(path)
         names = book.sheet_names

@@ -1,7 +1,6 @@
 """Delimited text and JSON Lines, as pieces of cells."""
 
 import contextlib
-import io
 import itertools
 import json
 import re
@@ -16,7 +15,8 @@ from hushfleet.data.layout import MAX_LINE, SAMPLE_LINES, Layout
 from hushfleet.data.options import ReadOptions
 from hushfleet.errors import InputError
 
-MAX_CHARACTERS = 2**30
+# Each column of each piece has a fixed cost, so pieces grow with rows that are longer than this.
+ROW_CHARACTERS = 2**11
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
     """Each piece comes from about `size` characters."""
     for _ in range(options.skip or 0):
         _line(file)
-    lines = itertools.filterfalse(layout.is_blank, _records(iter(lambda: _line(file), "")))
-    sample = list(itertools.islice(lines, SAMPLE_LINES))
+    sample = list(itertools.islice(_rows(file), SAMPLE_LINES))
     if not sample:
         raise InputError("it is empty")
+    size *= 1 + min(map(len, sample[-3:])) // ROW_CHARACTERS
     if re.match(r"\s*\[\s*[{\[]", "".join(sample[:2])):
         raise InputError("it is one JSON array", "Save it as JSON Lines, an object to a line.")
     if any(line.lstrip().startswith('{"') for line in sample[:3]) or sample[0][0] == "{":
@@ -63,7 +63,8 @@ def named(
     separator: str = "",
 ) -> Cells:
     """Name the columns of a grid of text, and drop the rows that are not data."""
-    cells = padded.select(pl.all().str.strip_chars().replace("", None))
+    cells = padded.select(pl.all().str.strip_chars())
+    cells = cells.select(pl.when(pl.all() != "").then(pl.all()))
     is_data = pl.any_horizontal(pl.all().is_not_null())
     if found.header and cells.height and found.header[0] in cells[:, 0]:  # files joined end to end
         same = (pl.nth(i).fill_null("") == name for i, name in enumerate(found.names))
@@ -71,7 +72,7 @@ def named(
     kept = cells.select(is_data).to_series()
     cells, padded = cells.filter(kept), padded.filter(kept)
     passed = [row for row in above if row is not found.header]
-    while last and cells.height > 1 and _is_footer(cells):
+    while last and cells.height > (0 if before else 1) and _is_footer(cells):
         passed.append([cell or "" for cell in cells.row(-1)])
         cells = cells[:-1]
     for column in cells.get_columns()[len(found.names) :]:
@@ -118,6 +119,10 @@ def _line(file: TextIO) -> str:
     return line
 
 
+def _rows(file: TextIO) -> Iterator[str]:
+    return itertools.filterfalse(layout.is_blank, _records(iter(lambda: _line(file), "")))
+
+
 def _records(lines: Iterator[str]) -> Iterator[str]:
     """Join the lines of a quoted value."""
     for line in lines:
@@ -134,13 +139,11 @@ def _texts(sample: list[str], file: TextIO, size: int, quoted: bool) -> Iterator
     text = "".join(sample)
     while True:
         text += file.read(size) + _line(file)
-        if len(text) > MAX_CHARACTERS:
-            raise InputError("it holds more than 1 GiB of text", "Split it into recordings.")
         if "\0" in text:
             raise UnicodeError
         if quoted and text.count('"') % 2:
             text += next(_records(itertools.chain('"', iter(lambda: _line(file), ""))))[1:]
-        following = next(_records(iter(lambda: _line(file), "")), "")
+        following = next(_rows(file), "")
         yield text, not following
         if not (text := following):
             return
@@ -174,7 +177,9 @@ def _cells(text: str, separator: str, width: int) -> pl.DataFrame:
 
 def _objects(text: str) -> pl.DataFrame:
     def read(lines: str) -> pl.DataFrame:
-        return flattened(pl.read_ndjson(io.StringIO(lines), infer_schema_length=None))
+        frame = flattened(pl.read_ndjson(lines.encode(), infer_schema_length=None))
+        layout.check_width(frame.width)
+        return frame
 
     try:
         with contextlib.suppress(pl.exceptions.PolarsError):

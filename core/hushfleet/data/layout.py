@@ -4,10 +4,11 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hushfleet.data import clock, notation
+from hushfleet.data.names import refuse_twins
 from hushfleet.data.options import Ambiguous, ReadOptions, setting
 from hushfleet.errors import InputError
 
@@ -89,8 +90,7 @@ def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
 
 def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout:
     """Pass over titles, export details, and the rows of groups and units around the header."""
-    if (widest := max(map(len, rows))) > MAX_COLUMNS:
-        raise InputError(f"it has {widest:,} columns, and the limit is {MAX_COLUMNS:,}")
+    check_width(max(map(len, rows)))
     sample = _Sample(rows, notation.Missing.of(options).words)
     index = None if options.header is False else sample.header(options)
     if index is None:
@@ -107,10 +107,9 @@ def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout:
     return Layout(rows[index], _checked(_uncommented(rows[index], sample.usual)), start)
 
 
-def refuse_twins(names: Iterable[str]) -> None:
-    for name, uses in Counter(map(notation.key, filter(None, names))).most_common(1):
-        if uses > 1:
-            raise InputError(f"{uses} columns are named {name!r}", "Rename all but one.")
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"it has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
 
 
 class _Sample:
@@ -173,7 +172,8 @@ class _Sample:
             fits = _extent(row) <= max(map(len, self.body))
             return fits, len(set(row) - {""}), not units
 
-        best = [i for i in candidates if merit(i) == max(map(merit, candidates))]
+        most = max(map(merit, candidates))
+        best = [i for i in candidates if merit(i) == most]
         if len({tuple(self.rows[i]) for i in best}) > 1:
             first, second = (", ".join(self.rows[i][:4]) for i in best[:2])
             raise InputError(

@@ -2,11 +2,11 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from hushfleet.data.names import key
 from hushfleet.data.options import Ambiguous, Mark, ReadOptions, setting
 from hushfleet.errors import InputError
 
@@ -95,8 +95,3 @@ class Missing:
         if value is None:
             return math.nan if cell.lower() in self.words else None
         return value if math.isfinite(value) and value not in self.numbers else math.nan
-
-
-def key(name: str) -> str:
-    """What two spellings of a column's name have in common."""
-    return unicodedata.normalize("NFC", name.strip().casefold())

@@ -42,6 +42,11 @@ class ReadOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_on
     def time_columns(self) -> tuple[str, ...]:
         return (self.time,) if isinstance(self.time, str) else self.time or ()
 
+    @property
+    def missing_columns(self) -> list[str]:
+        """Those with missing values of their own. A misspelt one would have no effect."""
+        return list(filter(None, self.missing_by_column()))
+
     def missing_by_column(self) -> dict[str, list[str]]:
         """The declared values. Those for every column are under "", and <=LOD is one of them."""
         found = dict[str, list[str]]()

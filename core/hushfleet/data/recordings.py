@@ -45,7 +45,7 @@ class Recording:
         labels: Labels = np.full(len(rows), np.nan if schema.regression else UNLABELLED)
         if label_file(table.path).exists():
             _label_spans(labels, table, schema)
-        elif schema.label.casefold() in map(str.casefold, table.frame.columns):
+        elif schema.label in table:
             labels = _labels(table, schema.label, schema)
         return cls(rows, labels)
 

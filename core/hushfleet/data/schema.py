@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hushfleet.arrays import Floats
-from hushfleet.data.notation import key
+from hushfleet.data.names import key
 from hushfleet.data.options import DEFAULTS, ReadOptions
 
 # Scaled readings stop here, in standard deviations, so that a stuck sensor cannot swamp a window.
@@ -36,13 +36,13 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             ("channels and label", (*self.channels, self.label)),
             ("classes and aliases", (*self.class_names, *self.aliases)),
         ):
-            if len({name.casefold() for name in names}) < len(names):
+            if len({key(name) for name in names}) < len(names):
                 raise ValueError(f"a name occurs twice in {what}")
         for alias, name in self.aliases.items():
             if str(name) not in self.class_names:
                 raise ValueError(f"the alias {alias!r} stands for {name!r}, which is not a class")
-        used = set(map(key, ("", *self.channels, self.label, *self.read.time_columns)))
-        for name in self.read.missing_by_column():
+        used = set(map(key, (*self.channels, self.label, *self.read.time_columns)))
+        for name in self.read.missing_columns:
             if key(name) not in used:
                 raise ValueError(f"there is a missing value for {name!r}, which is not a channel")
         for name, (low, high) in self.ranges.items():

@@ -13,6 +13,7 @@ import numpy as np
 
 from hushfleet.arrays import Floats, Ints
 from hushfleet.data import clock, layout, notation
+from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import read_pieces
 from hushfleet.errors import InputError
@@ -38,8 +39,7 @@ def read_rows(
 ) -> Iterator[Rows]:
     """Read a finished file of any format, piece by piece. This loads Polars."""
     for table in read_pieces(path, options, size=2**18):
-        labelled = label and notation.key(label) in map(notation.key, table.frame.columns)
-        labels = table.labels(label).to_list() if label and labelled else None
+        labels = table.labels(label).to_list() if label and label in table else None
         yield Rows(table.numbers(channels), table.times(), labels)
 
 
@@ -56,10 +56,10 @@ class LineParser:
     ) -> None:
         self.counts = Counter[str]()  # damaged_lines, unreadable_values, unreadable_times
         self._channels, self._options = channels, options
-        self._keys = [notation.key(name) for name in channels]
-        self._label = label and notation.key(label)
+        self._keys = [key(name) for name in channels]
+        self._label = label and key(label)
         self._missing = {
-            key: notation.Missing.of(options, key) for key in (*self._keys, self._label or "")
+            name: notation.Missing.of(options, name) for name in (*self._keys, self._label or "")
         }
         self._skip = options.skip or 0
         self._rest = b""
@@ -119,14 +119,13 @@ class LineParser:
             rows = [layout.split(line, self._separator) for line in lines]
             found = layout.find_layout(rows, self._options)
             start, self._header = found.start, found.header
-            self._names = [notation.key(name) for name in found.numbered()]
+            self._names = [key(name) for name in found.numbered()]
         counts = self.counts.copy()
         records = [record for line in lines[start:] if (record := self._record(line))]
         self.counts = counts
         examples = {name: cell for record in records for name, cell in record.items() if cell}
         names = self._names if self._separator else list({n: 0 for r in records for n in r})
-        for channel in self._channels:
-            clock.find_column(channel, names)
+        find_columns(self._channels, names)
         if not any(notation.is_number(examples.get(name, "")) for name in self._keys):
             if len(lines) < PATIENCE:
                 return None
@@ -205,10 +204,10 @@ def _fields(
 ) -> Iterator[tuple[str, str]]:
     """A JSON object's values as cells. The field x of an object acc is the column acc.x."""
     for name, field in value.items():
-        key = prefix + notation.key(name)
-        if isinstance(field, dict) and key.count(".") < _MAX_DEPTH:
-            yield from _fields(field, options, f"{key}.")
+        column = prefix + key(name)
+        if isinstance(field, dict) and column.count(".") < _MAX_DEPTH:
+            yield from _fields(field, options, f"{column}.")
         elif isinstance(field, float):
-            yield key, repr(field).replace(".", options.decimal or ".")
+            yield column, repr(field).replace(".", options.decimal or ".")
         else:
-            yield key, "" if field is None else str(field).strip()
+            yield column, "" if field is None else str(field).strip()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, cast
 
@@ -14,15 +15,19 @@ import numpy as np
 
 from hushfleet.arrays import Floats, Ints
 from hushfleet.data import clock, notation
+from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, Ambiguous, ReadOptions, setting
 from hushfleet.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl
 
+    from hushfleet.data.delimited import Cells
+
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".dat", ".jsonl", ".ndjson")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx", ".npy")
 PIECE = 2**20  # characters
+MAX_BYTES = 2**30  # of a whole table, in memory
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,10 @@ class Table:
     def __len__(self) -> int:
         return self.frame.height
 
+    def __contains__(self, name: str) -> bool:
+        return key(name) in map(key, self.frame.columns)
+
     def describe(self) -> list[Column]:
-        for name in filter(None, self.options.missing_by_column()):
-            self.column(name)  # a misspelt one would have no effect
         timed, times = self.time_columns(), self.times()
         known = np.empty(0, np.int64) if times is None else times[times != clock.NO_TIME]
         ends = (known.min(), known.max()) if len(known) else ()
@@ -69,7 +75,7 @@ class Table:
     def numbers(self, names: Sequence[str]) -> Floats:
         """Return [row, name], with NaN for a value that is missing or infinite."""
         rows = np.empty((len(names), len(self)))
-        for index, column in enumerate(map(self.column, names)):
+        for index, column in enumerate(self._columns(names)):
             if not column.dtype.is_numeric():
                 raise self.not_a_number(column.name)
             rows[index] = column.to_numpy()
@@ -96,25 +102,31 @@ class Table:
         return column.cast(str).str.normalize("NFC")
 
     def column(self, name: str) -> pl.Series:
-        with _blaming(f"{self.path}: "):
-            return self.frame[clock.find_column(name, self.frame.columns)]
+        return self._columns([name])[0]
 
     def time_columns(self) -> tuple[str, ...]:
         """None, one, or a date and a time of day."""
-        found = self._clock()
-        return found.columns if found else ()
+        return self._clock.columns if self._clock else ()
 
     def times(self) -> Ints | None:
         """Each row's microseconds since 1970 UTC, or NO_TIME. None without a time column."""
+        return self._times
+
+    def _columns(self, names: Sequence[str]) -> list[pl.Series]:
+        with _blaming(f"{self.path}: "):
+            return [self.frame[name] for name in find_columns(names, self.frame.columns)]
+
+    @cached_property
+    def _times(self) -> Ints | None:
         from hushfleet.data import columns
 
-        if not (found := self._clock()):
+        if not self._clock:
             return None
         with _blaming(f"{self.path}: "):
-            options = columns.with_date_order(self.frame[list(found.columns)], self.options)
-            counts = columns.microseconds(self.frame, found, options)
+            counts = columns.microseconds(self.frame, self._clock, self.options)
         return counts.fill_null(clock.NO_TIME).to_numpy()
 
+    @cached_property
     def _clock(self) -> clock.Clock | None:
         from hushfleet.data import columns
 
@@ -129,10 +141,26 @@ class Table:
 
 def read_table(path: Path, options: ReadOptions = DEFAULTS) -> Table:
     """Read a whole file. Its name tells Parquet, xlsx, .npy and gzip; anything else is text."""
-    from hushfleet.data.delimited import MAX_CHARACTERS
+    import polars as pl
 
-    [table] = read_pieces(path, options, size=MAX_CHARACTERS)
-    return table
+    def read(text: Collection[str]) -> Iterator[Table]:
+        room = float(MAX_BYTES)
+        for piece in read_pieces(path, options, size=4 * PIECE, text=text):
+            if (room := room - piece.frame.estimated_size()) < 0:
+                raise InputError(f"{path} holds more than 1 GiB", "Split it into recordings.")
+            yield piece
+
+    pieces = list(read(text=()))
+    if len(pieces) == 1:
+        return pieces[0]
+    filled = [column for piece in pieces for column in piece.frame if column.count()]
+    words = {column.name for column in filled if column.dtype == pl.String}
+    if words & {column.name for column in filled if column.dtype != pl.String} and path.is_file():
+        pieces = list(read(text=words))
+    widest = max((piece.frame for piece in pieces), key=lambda frame: frame.width)
+    frame = pl.concat([widest.clear(), *(piece.frame for piece in pieces)], how="diagonal_relaxed")
+    passed_over = tuple(row for piece in pieces for row in piece.passed_over)
+    return Table(path, frame, pieces[-1].options, 0, passed_over)
 
 
 def read_pieces(
@@ -145,31 +173,31 @@ def read_pieces(
 ) -> Iterator[Table]:
     """Read a file of any length in flat memory, about `size` characters at a time.
 
-    With `verbatim`, text stays as it was written, spaces and NA included. Codes such as 007 are
-    then text, and so are the columns named in `text`.
+    The columns named in `text` are text. With `verbatim`, so are codes such as 007, and text stays
+    as it was written, spaces and NA included.
     """
     from hushfleet.data import columns, containers
 
-    def look_ahead() -> ReadOptions:
+    def shown(learn: Callable[[Cells, ReadOptions], ReadOptions], cells: Cells) -> ReadOptions:
         """What one piece leaves unclear, a later one may show."""
-        shown = options
-        for cells in containers.pieces(path, given, size):
-            with contextlib.suppress(Ambiguous):
-                shown = columns.with_decimal(cells, shown)
-            with contextlib.suppress(Ambiguous):
-                shown = columns.with_date_order(cells.frame, shown)
-        return shown
+        try:
+            return learn(cells, options)
+        except Ambiguous:
+            for later in containers.pieces(path, given, size) if path.is_file() else ():
+                with contextlib.suppress(Ambiguous):
+                    if (learned := learn(later, options)) != options:
+                        return learned
+            raise
 
-    given, looked, first_row = options, size >= 2**30 or not path.is_file(), 0
+    given, first_row, dated = options, 0, not verbatim
     blank: set[str] | None = None
     with _blaming(f"cannot read {path}: "):
         for cells in containers.pieces(path, given, size):
+            options = shown(columns.with_decimal, cells)
             try:
-                options = columns.with_decimal(cells, options)
-                options = columns.with_date_order(cells.frame, options)
+                options = shown(columns.with_date_order, cells) if dated else options
             except Ambiguous:  # unclear dates matter only to a caller of Table.times
-                options, looked = options if looked else look_ahead(), True
-                options = columns.with_decimal(cells, options)
+                dated = False
             frame = columns.typed(cells, options, verbatim, text)
             empty = {name for name in cells.unnamed if not cells.frame[name].count()}
             blank = empty if blank is None else blank & empty

@@ -1,0 +1,35 @@
+"""Columns match by name, in any case."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+from hushfleet.data.options import setting
+from hushfleet.errors import InputError
+
+
+def key(name: str) -> str:
+    """What two spellings of a column's name have in common."""
+    return unicodedata.normalize("NFC", name.strip().casefold())
+
+
+def find_columns(wanted: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
+    """The wanted columns, as `names` spells them."""
+    known = {key(name): name for name in names}
+    found = []
+    for name in wanted:
+        if key(name) not in known:
+            numbered = all(map(str.isdecimal, known))
+            raise InputError(
+                f"there is no column {name!r}",
+                f"Its columns are: {', '.join(list(known.values())[:50])}."
+                + (f" It has no header. {setting('columns', 'their names')}" if numbered else ""),
+            )
+        found.append(known[key(name)])
+    return tuple(found)
+
+
+def refuse_twins(names: Iterable[str]) -> None:
+    for name, uses in Counter(map(key, filter(None, names))).most_common(1):
+        if uses > 1:
+            raise InputError(f"{uses} columns are named {name!r}", "Rename all but one.")
