@@ -8,7 +8,7 @@
 # With --root, files go under DIR, and the system's users and services are left alone.
 set -eu
 
-TORCH=torch==2.9.1  # later builds for ARM need several GB of CUDA libraries
+TORCH=torch==2.10.0  # the last whose ARM wheel on PyPI needs no CUDA libraries, which take several GB
 
 fail() { echo "Error: $1" >&2; exit 1; }
 

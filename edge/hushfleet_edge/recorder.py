@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hushfleet import files
 from hushfleet.errors import InputError
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import Record
@@ -26,7 +27,7 @@ class Recorder:
     def __init__(self, settings: Record) -> None:
         self._settings, self._limit = settings, settings.max_mb * 1e6
         try:
-            settings.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.make_folder(settings.folder)
             paths = sorted(settings.folder.glob(_PATTERN))
             if paths:  # a power cut may have left half a line
                 os.truncate(paths[-1], paths[-1].read_bytes().rfind(b"\n") + 1)
@@ -95,6 +96,8 @@ class Recorder:
                 file.write(data)
                 file.flush()
                 os.fdatasync(file.fileno())
+            if not size:
+                files.sync(path.parent)
             self._sizes[path] = size + len(data)
         except OSError as error:
             warn(f"cannot record in {path.parent}: {error.strerror}")

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def claim(folder: Path) -> IO[str]:
     """Hold a state folder while the result is open. Two agents would number records alike."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folder(folder)
         lock = (folder / "lock").open("a")
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -37,6 +37,7 @@ def claim(folder: Path) -> IO[str]:
         raise InputError(f"another agent is using {folder}", "Stop it first.") from None
     except OSError as error:
         raise InputError(f"cannot use {folder}: {error.strerror}") from None
+    _clear_drafts(folder)
     return lock
 
 
@@ -109,9 +110,7 @@ class Shelf:
         return sorted(int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdigit())
 
     def open(self) -> None:
-        """Take stock, and clear away writes that were cut short."""
-        for scratch in self._folder.glob(f"{files.DRAFT_PREFIX}*"):
-            shutil.rmtree(scratch, ignore_errors=True)
+        _clear_drafts(self._folder)
         self.sizes = {n: on_disk(self._path(n).stat().st_size) for n in self.listed()}
         self.total = sum(self.sizes.values())
 
@@ -167,6 +166,12 @@ class Shelf:
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number:012}"
+
+
+def _clear_drafts(folder: Path) -> None:
+    """Of writes that were cut short."""
+    for scratch in folder.glob(f"{files.DRAFT_PREFIX}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _framed(data: bytes) -> bytes:

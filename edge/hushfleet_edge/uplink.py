@@ -22,7 +22,7 @@ MAX_BACKOFF_S = 60
 MONTH_S = 30 * 86_400
 REPORT_S = 60  # between reports, while a backlog drains
 _BEAT_S = 0.25
-_KEY_PIECE_BYTES = 2**14  # the reply to a ping waits behind the piece that is being written
+_KEY_PIECE_BYTES = 2**16  # the cloud gives up on an upload if one piece takes minutes
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,17 @@ DEVICE = ROOT / "deploy/device"
 
 def pinned(name):
     lines = (DEVICE / name).read_text().splitlines()
-    return {Requirement(line).name for line in lines if not line.startswith("#")}
+    return dict(line.split("==") for line in lines if not line.startswith("#"))
+
+
+def test_a_device_gets_the_versions_that_were_tested():
+    device = pinned("requirements.txt") | pinned("requirements-training.txt")
+    tested = pinned(ROOT / "constraints.txt")
+    assert {name: tested.get(name, version) for name, version in device.items()} == device
 
 
 def test_the_list_for_inference_is_whole_and_has_no_torch():
-    names = pinned("requirements.txt")
+    names = set(pinned("requirements.txt"))
     needs = [Requirement(text) for name in names for text in metadata.requires(name) or ()]
     needed = {n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})}
     assert {canonicalize_name(name) for name in needed} <= names

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from hushfleet_edge import checks, pace, storage
 from hushfleet_edge.inference import DeviceStage
 from hushfleet_edge.outbox import Outbox
 from hushfleet_edge.recorder import Recorder
-from hushfleet_edge.sealing import Sealer
+from hushfleet_edge.sealing import Sealed, Sealer
 from hushfleet_edge.sensing import Answerer, Requests
 from hushfleet_edge.settings import Broker, Record, Settings
 from hushfleet_edge.sources import Origin, Piece
@@ -188,6 +189,30 @@ def test_a_twin_has_its_value_whichever_write_is_torn(tmp_path, monkeypatch):
         with pytest.raises(InputError):
             twin.write(b"new")
     assert twin.read() == b"old"
+
+
+@pytest.fixture
+def synced(monkeypatch):
+    """The names of the files and folders that are made durable, in order."""
+    names = []
+    note = lambda fd: names.append(Path(f"/proc/self/fd/{fd}").resolve().name)  # noqa: E731
+    for call in ("fsync", "fdatasync"):
+        monkeypatch.setattr(storage.os, call, note)
+    return names
+
+
+def test_a_record_and_its_name_are_durable_before_the_state_counts_it(tmp_path, synced):
+    (outbox := Outbox(tmp_path)).open()
+    synced.clear()
+    outbox.add(Sealed(None, b"header", b"body"))
+    assert synced == [tmp_path.name, "000000000000", "queue", "state.copy", "state"]
+
+
+def test_a_recording_and_its_name_are_durable(tmp_path, synced):
+    recorder = Recorder(Record(tmp_path / "kept", ("x",)))
+    recorder.add(next(runs(noise(5))))
+    recorder.flush()
+    assert synced == [tmp_path.name, "signal-000000001.csv", "kept"]
 
 
 def test_the_recorder_is_bounded_mends_a_torn_line_and_spares_labelled_files(tmp_path):
