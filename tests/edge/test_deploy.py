@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+import sys
 from importlib import metadata
 
 import pytest
@@ -30,6 +31,24 @@ def test_the_list_for_inference_is_whole_and_has_no_torch():
     needed = {n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})}
     assert {canonicalize_name(name) for name in needed} <= names
     assert not names & {"torch", "flwr"}
+
+
+def test_all_that_a_device_runs_imports_from_its_lists_alone():
+    names = {
+        *pinned("requirements.txt"),
+        *pinned("requirements-training.txt"),
+        "torch",
+        "hushfleet",
+    }
+    absent = [
+        module
+        for module, owners in metadata.packages_distributions().items()
+        if not names & {*map(canonicalize_name, owners)} and module not in sys.stdlib_module_names
+    ]
+    modules = [f"hushfleet_edge.{name}" for name in ("agent", "archive", "mqtt", "trainer")]
+    modules += ["hushfleet.models.private", "hushfleet.data.containers", "hushfleet_cli.main"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_example_settings_load():

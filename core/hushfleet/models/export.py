@@ -6,7 +6,6 @@ import torch
 
 from hushfleet.errors import IntegrityError
 from hushfleet.models.network import Network
-from hushfleet.models.onnx_graph import device_stage as device_stage
 from hushfleet.models.settings import Recipe
 
 
@@ -23,3 +22,9 @@ def network_from(recipe: Recipe, weights: bytes) -> Network:
     except (RuntimeError, safetensors.SafetensorError):
         raise IntegrityError("the weights do not fit the model's shape") from None
     return network.eval()
+
+
+def device_stage(network: Network) -> bytes:
+    from hushfleet.models import onnx_graph  # devices train with this module, and have no onnx
+
+    return onnx_graph.device_stage(network)
