@@ -32,6 +32,9 @@ class Coordinator:
             )
             self._until = asked + LEASE_S if won else 0
         finally:
+            if self._task and self._task.done():  # as when the database restarts
+                log.error("coordinating failed, and starts again: %r", self._task.exception())
+                self._task = None
             if self.leads() and not self._task:
                 log.info("this replica coordinates")
                 self._task = asyncio.create_task(self._duty())

@@ -1,12 +1,19 @@
-"""A Flower Grid over one open stream for each device, so that nothing polls."""
+"""A Flower Grid over one open stream for each device, so that nothing polls.
+
+As on a SuperLink, a message outlives a timeout until its TTL, and one whose node has gone gets an
+error for its reply. Unlike there, the TTL runs on the cloud's clock alone, since a device's may be
+wrong, and a node that is still at work is not listed.
+"""
 
 import itertools
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from hushfleet.federation import flower
@@ -20,7 +27,14 @@ class Closed(Exception):
 class _Node:
     device: str
     send: Callable[[bytes | None], object]  # None ends the stream
-    busy: bool = False  # with a message, so it is not asked into another round
+    unanswered: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Question:
+    message: Message  # without its content
+    expires: float
+    reply: Message | None = None
 
 
 class StreamGrid(Grid):
@@ -32,8 +46,7 @@ class StreamGrid(Grid):
         self._change = threading.Condition()
         self._ids = itertools.count(flower.SERVER_NODE + 1)
         self._nodes: dict[int, _Node] = {}
-        self._asked: dict[str, int] = {}  # message id -> node
-        self._replies: dict[str, Message] = {}
+        self._asked: dict[str, _Question] = {}  # by message id
         self._closed = False
 
     @contextmanager
@@ -42,6 +55,7 @@ class StreamGrid(Grid):
         with self._change:
             for earlier in [n for n, node in self._nodes.items() if node.device == device]:
                 self._nodes.pop(earlier).send(None)
+                self._change.notify_all()
             number = next(self._ids)
             self._nodes[number] = _Node(device, send)
             if self._closed:
@@ -53,14 +67,18 @@ class StreamGrid(Grid):
                 self._nodes.pop(number, None)
                 self._change.notify_all()
 
-    def receive(self, node: int, data: bytes) -> None:
+    def receive(self, number: int, data: bytes) -> None:
+        """Only a node's first reply to its own message counts."""
         reply = flower.from_bytes(data)
         asked = reply.metadata.reply_to_message_id
         with self._change:
-            if node in self._nodes:
-                self._nodes[node].busy = False
-            if self._asked.get(asked) == node == reply.metadata.src_node_id:
-                self._replies[asked] = reply
+            if not (node := self._nodes.get(number)) or asked not in node.unanswered:
+                return
+            node.unanswered.remove(asked)
+            if (question := self._asked.get(asked)) and not self._outcome(question):
+                # Who answered is known from the stream, so none of the reply's metadata is kept.
+                body = reply.error if reply.has_error() else reply.content
+                question.reply = Message(body, reply_to=question.message)
                 self._change.notify_all()
 
     def devices(self) -> set[str]:
@@ -98,39 +116,51 @@ class StreamGrid(Grid):
     def get_node_ids(self) -> list[int]:
         with self._change:
             self.check_open()
-            return [number for number, node in self._nodes.items() if not node.busy]
+            return [number for number, node in self._nodes.items() if not node.unanswered]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
+        ids, now = [], time.monotonic()
+        with self._change:
+            self._asked = {i: q for i, q in self._asked.items() if q.expires > now}
         for message in messages:
-            ids.append(flower.stamp(message))
-            data, number = flower.to_bytes(message), message.metadata.dst_node_id
+            asked, data = flower.stamp(message), flower.to_bytes(message)
             with self._change:
-                self._asked[ids[-1]] = number
-                if number in self._nodes and not self._closed:
-                    self._nodes[number].busy = True
-                    self._nodes[number].send(data)
+                self._asked[asked] = _Question(flower.emptied(message), now + message.metadata.ttl)
+                if (node := self._nodes.get(message.metadata.dst_node_id)) and not self._closed:
+                    node.unanswered.add(asked)
+                    node.send(data)
+            ids.append(asked)
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        replies = []
         with self._change:
-            ready = [asked for asked in message_ids if asked in self._replies]
-            for asked in ready:
-                del self._asked[asked]
-            return [self._replies.pop(asked) for asked in ready]
+            for asked in message_ids:
+                if asked in self._asked and (reply := self._outcome(self._asked[asked])):
+                    del self._asked[asked]
+                    replies.append(reply)
+        return replies
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         ids = self.push_messages(messages)
-
-        def settled() -> bool:
-            return all(i in self._replies or self._asked[i] not in self._nodes for i in ids)
-
         with self._change:
-            self._change.wait_for(lambda: self._closed or settled(), timeout)
+            for question in [self._asked[asked] for asked in ids]:
+                while not (self._closed or self._outcome(question) or time.monotonic() > deadline):
+                    self._change.wait(min(deadline, question.expires) - time.monotonic())
             self.check_open()
-            replies = self.pull_messages(ids)
-            for late in ids:
-                self._asked.pop(late, None)
-        return replies
+            return self.pull_messages(ids)
+
+    def _outcome(self, question: _Question) -> Message | None:
+        """The reply, or an error once there can be none."""
+        if question.reply:
+            return question.reply
+        if question.message.metadata.dst_node_id not in self._nodes:
+            error = Error(flower.ErrorCode.NODE_UNAVAILABLE, "the node has gone")
+        elif time.monotonic() > question.expires:
+            error = Error(flower.ErrorCode.MESSAGE_UNAVAILABLE, "the message has expired")
+        else:
+            return None
+        return Message(error, reply_to=question.message)

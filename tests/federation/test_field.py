@@ -1,8 +1,10 @@
 """The real cloud and the real trainer's loop, over gRPC, with devices as threads."""
 
+import contextlib
+import multiprocessing
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import pytest
 from flwr.app import Message
@@ -13,7 +15,9 @@ from hushfleet import link
 from hushfleet.federation import protocol
 from hushfleet.models.settings import Shape, Training
 from hushfleet.owner.training import train
-from hushfleet_edge import client_app, trainer
+from hushfleet_cli.demo.machines import free_address
+from hushfleet_cloud.store import Store, tables
+from hushfleet_edge import client_app, supervisor, trainer
 from support import RECIPE, write_site
 
 TINY = replace(RECIPE, model=Shape(filters=4, blocks=1))
@@ -46,15 +50,27 @@ class Devices:
             )
             self.threads[-1].start()
 
-    def run(self, numbers, settings, report=lambda report: None):
-        starts = self.fleet.log("cloud").count("starts at")
-        with ThreadPoolExecutor() as pool:
-            job = pool.submit(train, self.fleet.owner, replace(TINY, training=settings), report)
-            self.fleet.wait(
-                lambda: self.fleet.log("cloud").count("starts at") > starts, "the job", 60
-            )
-            self.start(numbers)
-            return job.result()
+    def submit(self, numbers, settings, report=lambda report: None):
+        starts, job = self.fleet.log("cloud").count("starts at"), Future()
+
+        def follow():
+            try:
+                job.set_result(train(self.fleet.owner, replace(TINY, training=settings), report))
+            except BaseException as error:
+                job.set_exception(error)
+
+        threading.Thread(target=follow, daemon=True).start()
+        self.wait(job, lambda: self.fleet.log("cloud").count("starts at") > starts)
+        self.start(numbers)
+        return job
+
+    def wait(self, job, done=lambda: False):
+        """The owner and the devices would wait ten minutes for a dead cloud. This fails at once."""
+        self.fleet.wait(lambda: job.done() or done(), "the job", 300)
+        return job.result() if job.done() else None
+
+    def run(self, *arguments):
+        return self.wait(self.submit(*arguments))
 
     def have_left(self):
         for thread in self.threads:
@@ -71,7 +87,7 @@ def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, m
         protocol.Survivors,
         protocol.Signatures,
     )
-    restarted, awake = threading.Lock(), threading.Event()
+    reached, killed = threading.Event(), threading.Event()
 
     def before(n, step):
         if isinstance(step, protocol.Task):
@@ -79,16 +95,20 @@ def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, m
         if n < 5 and rounds[n] == 1 and isinstance(step, steps[n]):
             raise Died("unplugged")
         if n == 5 and rounds[n] == 2:
-            awake.wait()
-        if rounds[n] == 3 and isinstance(step, protocol.Survivors) and restarted.acquire(False):
-            fleet.kill("cloud")
-            awake.set()
-            fleet.start_cloud()
-            devices.start([50])  # it joins late
+            killed.wait()
+        if rounds[n] == 3 and isinstance(step, protocol.Survivors):
+            reached.set()
+            killed.wait()
 
     devices.before, reports = before, []
     settings = Training(rounds=4, steps=1, batch=4, min_devices=40, round_timeout_s=DEADLINE_S)
-    model = devices.run(range(50), settings, reports.append)
+    job = devices.submit(range(50), settings, reports.append)
+    devices.wait(job, reached.is_set)
+    fleet.kill("cloud")
+    killed.set()
+    fleet.start_cloud()
+    devices.start([50])  # it joins late
+    model = devices.wait(job)
     assert [report.number for report in reports] == [1, 2, 3, 4]
     first, second, third, fourth = (report.devices for report in model.rounds)
     assert 40 <= first <= 47
@@ -96,6 +116,48 @@ def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, m
     assert fourth >= 44
     assert model.validation.windows
     assert devices.have_left()
+
+
+def pause_in_round_2(devices, numbers, start_others=lambda: None):
+    """Start a job, and return it with what lets it go on."""
+    reached, go_on = threading.Event(), threading.Event()
+
+    def before(n, step):
+        if getattr(step, "number", 0) == 2:
+            reached.set()
+            go_on.wait()
+
+    devices.before = before
+    job = devices.submit(numbers, Training(rounds=3, steps=1))
+    start_others()
+    devices.wait(job, reached.is_set)
+    return job, go_on.set
+
+
+def test_a_job_moves_to_another_replica(fleet, monkeypatch):
+    devices, other, connect = Devices(fleet, 3, monkeypatch), free_address(), link.Link.__init__
+    fleet.start_cloud("--listen", other, name="other")
+    job, go_on = pause_in_round_2(devices, range(3))
+    fleet.wait(lambda: "listening" in fleet.log("other"), "the other replica", 60)
+    assert "starts at" not in fleet.log("other")
+    fleet.kill("cloud")
+    # As a balancer would, and as the lease would in a few seconds.
+    monkeypatch.setattr(link.Link, "__init__", lambda to, c: connect(to, replace(c, cloud=other)))
+    Store(fleet.data).run(tables.leases.update().values(until=0))
+    go_on()
+    assert [report.devices for report in devices.wait(job).rounds] == [3, 3, 3]
+    assert "starts at round 2" in fleet.log("other")
+
+
+def test_a_trainer_that_dies_is_started_again(fleet, monkeypatch):
+    monkeypatch.setattr(supervisor, "RETRY_S", 0.1)
+    devices, others = Devices(fleet, 3, monkeypatch), set(multiprocessing.active_children())
+    with contextlib.closing(supervisor.Supervisor(fleet.folder / "pi2.toml")) as third:
+        job, go_on = pause_in_round_2(devices, range(2), lambda: third.want(1))
+        [process] = set(multiprocessing.active_children()) - others
+        process.kill()
+        go_on()
+        assert [report.devices for report in devices.wait(job).rounds] == [3, 3, 3]
 
 
 def test_training_may_outlast_the_keepalive(fleet, monkeypatch):

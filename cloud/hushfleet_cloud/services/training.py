@@ -19,7 +19,7 @@ from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_protos.training_pb2 import FlowerMessage, Progress, StopRequest, TrainRequest
 
-# How long a job waits for enough devices to attach, and then for them all to load torch.
+# How long a job waits for enough devices to attach, and then for them all to start a trainer.
 ATTACH_TIMEOUT_S, JOIN_TIMEOUT_S = 20, 120
 
 log = logging.getLogger(__name__)
@@ -100,6 +100,8 @@ class Training:
             try:
                 async for reply in replies:
                     run.grid.receive(node, reply.message)
+            except Error as error:
+                log.warning("%s leaves the job: %s", call.caller.name, error)
             finally:
                 tasks.put_nowait(None)
 

@@ -1,18 +1,29 @@
 """Every private Flower name that Hushfleet uses, so that an upgrade breaks in one place."""
 
+import contextlib
 import secrets
 
 from flwr.app import Message
+from flwr.app.message.message import remove_content_from_message as emptied
 from flwr.common import serde
+from flwr.common.constant import SUPERLINK_NODE_ID as SERVER_NODE
+from flwr.common.constant import ErrorCode
 from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from hushfleet.errors import IntegrityError
 
-__all__ = ["Run", "act_as", "from_bytes", "stamp", "to_bytes"]
-
-SERVER_NODE = 1
+__all__ = [
+    "SERVER_NODE",
+    "ErrorCode",
+    "Run",
+    "act_as",
+    "emptied",
+    "from_bytes",
+    "stamp",
+    "to_bytes",
+]
 
 
 def act_as(run: int, node: int) -> None:
@@ -31,7 +42,8 @@ def to_bytes(message: Message) -> bytes:
 
 
 def from_bytes(data: bytes) -> Message:
-    try:
-        return serde.message_from_proto(MessageProto.FromString(data))
-    except Exception:  # Flower has no one type for these
-        raise IntegrityError("a training message is damaged") from None
+    with contextlib.suppress(Exception):  # Flower has no one type for these
+        message = serde.message_from_proto(MessageProto.FromString(data))
+        if message.has_content() != message.has_error():
+            return message
+    raise IntegrityError("a training message is damaged")
