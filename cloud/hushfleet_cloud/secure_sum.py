@@ -2,34 +2,39 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from flwr.app import Message
+from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from hushfleet.access import signing
 from hushfleet.errors import CloudError, Error
-from hushfleet.federation import masking, protocol
+from hushfleet.federation import flower, masking, protocol
 from hushfleet.federation.job import Fault, digest
 from hushfleet.federation.protocol import Advert, Offer
 
 T = TypeVar("T")
 
-_FAULTS: dict[int, str] = {
+# Asking the same device again would not help.
+_LASTING: dict[int, str] = {
     Fault.JOB_REFUSED: "refused the job",
-    Fault.DATA_UNUSABLE: "could not use their data, as a column or class may not match the job",
-    Fault.ALREADY_CONTRIBUTED: "had already contributed to the round",
+    Fault.DATA_UNUSABLE: "could not use their data, as a file or a class may not match the job",
     Fault.BUDGET_SPENT: "would exceed their privacy budget, which `privacy.budget` sets",
-    Fault.NOT_FINITE: "reached values that are not finite",
+    Fault.NOT_FINITE: "have values that are too large to add up",
+}
+_PASSING: dict[int, str] = {
+    Fault.ALREADY_CONTRIBUTED: "had already contributed to the round",
+    flower.ErrorCode.NODE_UNAVAILABLE: "lost their connection",
 }
 
 
 class SumFailed(CloudError):
-    def __init__(self, fault: str, *, spent: bool) -> None:
+    def __init__(self, fault: str, *, spent: bool, unable: Collection[int] = ()) -> None:
         super().__init__(fault, "Each device's own log has the details.")
         self.spent = spent  # devices have contributed, and will not do so again for this number
+        self.unable = unable  # the nodes that would fail in the same way again
 
 
 @dataclass(frozen=True)
@@ -55,18 +60,18 @@ class SecureSum:
     authority: bytes
     minimum: int
     timeout_s: float  # for each step
+    columns: Sequence[str] = ()  # the job's channels and label, which devices name by number
     _members: list[_Member] = field(default_factory=list)
     _faults: Counter[int] = field(default_factory=Counter)
+    _unable: set[int] = field(default_factory=set)
     _upload_bytes: int = 0
     _spent: bool = False
 
     def total(self, replies: Iterable[Message]) -> Total:
-        replies = list(replies)
         self._members = members = self._cohort(self._read(replies, Offer))
         # A round that most have contributed to, before a restart, is not run again on the rest.
         self._spent = self._faults[Fault.ALREADY_CONTRIBUTED] > len(members)
         self._require(0 if self._spent else len(members), self.minimum)
-        self._kind = replies[0].metadata.message_type
         self._needed = protocol.threshold(len(members), self.minimum)
         cohort = protocol.Cohort(tuple(member.offer for member in members))
 
@@ -134,7 +139,7 @@ class SecureSum:
         """Send each place its step, and return the answers if there are enough."""
         places = {self._members[place].node: place for place in steps}
         messages = [
-            Message(protocol.pack(steps[p]), node, self._kind) for node, p in places.items()
+            Message(protocol.pack(steps[p]), node, MessageType.QUERY) for node, p in places.items()
         ]
         answers = self._read(self.grid.send_and_receive(messages, timeout=self.timeout_s), kind)
         self._require(len(answers), self._needed)
@@ -144,7 +149,9 @@ class SecureSum:
         answers = {}
         for reply in replies:
             if reply.has_error():
-                self._faults[reply.error.code] += 1
+                self._faults[code := reply.error.code] += 1
+                if code in _LASTING or code >= Fault.NO_COLUMN:
+                    self._unable.add(reply.metadata.src_node_id)
                 continue
             with contextlib.suppress(Error):
                 answers[reply.metadata.src_node_id] = protocol.unpack(reply.content, kind)
@@ -153,6 +160,9 @@ class SecureSum:
 
     def _require(self, count: int, needed: int) -> None:
         if count < needed:
-            causes = "".join(f"; {n} {_FAULTS.get(c, 'failed')}" for c, n in self._faults.items())
+            texts = _LASTING | _PASSING
+            for code, name in enumerate(self.columns, Fault.NO_COLUMN):
+                texts[code] = f"lack the job's column {name!r}"
+            causes = "".join(f"; {n} {texts.get(c, 'failed')}" for c, n in self._faults.items())
             fault = f"{count} devices took part, and the job needs {needed}{causes}"
-            raise SumFailed(fault, spent=self._spent)
+            raise SumFailed(fault, spent=self._spent, unable=self._unable)

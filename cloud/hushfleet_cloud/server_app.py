@@ -15,10 +15,9 @@ from msgspec.structs import replace
 
 from hushfleet import files
 from hushfleet.access import signing
-from hushfleet.data.schema import Scaling
 from hushfleet.errors import CloudError, InputError
 from hushfleet.federation import census, protocol, updates
-from hushfleet.federation.job import STATISTICS, Census, Checkpoint, Job, Model, RoundReport
+from hushfleet.federation.job import STATISTICS, Checkpoint, Job, Model, RoundReport
 from hushfleet.models import measures
 from hushfleet_cloud import strategy
 from hushfleet_cloud.secure_sum import SumFailed
@@ -58,16 +57,15 @@ def run(grid: Grid, checkpoint: Checkpoint, save: Callable[[Checkpoint], None]) 
 class _Stage:
     def __init__(self, grid: Grid, job: Job, checkpoint: Checkpoint) -> None:
         self._grid, self._job, self._checkpoint = grid, job, checkpoint
-        self._settings = settings = job.recipe.training
-        inner = strategy.restore(settings, checkpoint.optimizer)
-        self._strategy = strategy.SecureAggregation(inner, settings, checkpoint.authority)
+        self._settings = job.recipe.training
+        inner = strategy.restore(self._settings, checkpoint.optimizer)
+        self._strategy = strategy.SecureAggregation(inner, job.recipe, checkpoint.authority)
         self._arrays = strategy.as_record(updates.flatten(checkpoint.weights))
 
     def count(self) -> Checkpoint:
         job, secure = self._job, self._strategy
         if job.recipe.privacy.epsilon:
-            scaling = job.scaling or Scaling.from_ranges(job.recipe.data)
-            return replace(self._checkpoint, census=Census(scaling))
+            return replace(self._checkpoint, census=census.checked(None, job))
 
         def attempt() -> None:
             query = RecordDict({"arrays": strategy.as_record(np.empty(0))})
@@ -139,19 +137,23 @@ class _Stage:
     def _persist(self, number: int, attempt: Callable[[], None], incumbent: bytes = b"") -> None:
         old = self._checkpoint
         self._strategy.task = protocol.Task(old.signed_job, number, 0, old.census, incumbent)
+        unable, first = set[int](), number == self._job.first_sum
         for left in reversed(range(ATTEMPTS)):
-            self._await_quorum()
+            self._await_quorum(unable)
             try:
                 return attempt()
             except SumFailed as error:
-                if error.spent or not left:
+                unable.update(error.unable)
+                # At first, that is a mistake in the job. Later, the able devices are yet to return.
+                too_few = self._strategy.task.devices - len(unable) < self._settings.min_devices
+                if error.spent or not left or (unable and too_few and first):
                     raise
         return None
 
-    def _await_quorum(self) -> None:
+    def _await_quorum(self, unable: set[int]) -> None:
         settings = self._settings
         deadline = time.monotonic() + ATTEMPTS * settings.round_timeout_s
-        while (count := len(list(self._grid.get_node_ids()))) < settings.min_devices:
+        while (count := len(set(self._grid.get_node_ids()) - unable)) < settings.min_devices:
             if time.monotonic() > deadline:
                 raise CloudError(
                     f"{count} devices are ready, and the job needs {settings.min_devices}",

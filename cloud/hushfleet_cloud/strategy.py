@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from hushfleet.arrays import Floats
 from hushfleet.federation import protocol, updates
-from hushfleet.models.settings import MAX_DEVICES, Training
+from hushfleet.models.settings import MAX_DEVICES, Recipe, Training
 from hushfleet_cloud.secure_sum import SecureSum, SumFailed, Total
 
 # The steps after a sum's first take a device milliseconds.
@@ -29,8 +29,9 @@ class SecureAggregation(Strategy):
     task: protocol.Task
     total: Total
 
-    def __init__(self, inner: Strategy, settings: Training, authority: bytes) -> None:
-        self.inner, self._settings, self._authority = inner, settings, authority
+    def __init__(self, inner: Strategy, recipe: Recipe, authority: bytes) -> None:
+        self.inner, self._settings, self._authority = inner, recipe.training, authority
+        self._columns = *recipe.data.channels, recipe.data.label
 
     def summary(self) -> None:
         self.inner.summary()
@@ -67,15 +68,19 @@ class SecureAggregation(Strategy):
 
     def with_task(self, messages: Iterable[Message], grid: Grid) -> list[Message]:
         self._grid, asked = grid, list(messages)[:MAX_DEVICES]
-        task = protocol.pack(replace(self.task, devices=len(asked)))
+        self.task = replace(self.task, devices=len(asked))
+        task = protocol.pack(self.task)
         for message in asked:
             message.content.update(task)
+            message.metadata.ttl = max(message.metadata.ttl, self._settings.round_timeout_s)
         return asked
 
     def sum(self, replies: Iterable[Message]) -> Total:
         settings = self._settings
         timeout_s = min(STEP_TIMEOUT_S, settings.round_timeout_s)
-        steps = SecureSum(self._grid, self._authority, settings.min_devices, timeout_s)
+        steps = SecureSum(
+            self._grid, self._authority, settings.min_devices, timeout_s, self._columns
+        )
         self.total = steps.total(replies)
         return self.total
 

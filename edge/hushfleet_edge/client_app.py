@@ -9,11 +9,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flwr.app import Array, ArrayRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MessageType,
+    RecordDict,
+)
 from flwr.clientapp import ClientApp
 
 from hushfleet import files
-from hushfleet.arrays import Floats
+from hushfleet.data.schema import Schema
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.federation import protocol
 from hushfleet.federation.job import STATISTICS, Declined, Fault, Job, digest
@@ -24,6 +33,7 @@ from hushfleet_edge.ledger import Ledger
 from hushfleet_edge.settings import Settings
 
 if TYPE_CHECKING:
+    from hushfleet.data.recordings import Recording
     from hushfleet.federation.site import Site
 
 Next = Callable[[Message, Context], Message]
@@ -36,7 +46,7 @@ def errors_as_codes(message: Message, context: Context, call_next: Next) -> Mess
         return call_next(message, context)
     except (Declined, IntegrityError, InputError) as error:
         log.error("cannot train: %s", error)
-        fault = Fault.DATA_UNUSABLE if isinstance(error, InputError) else Fault.JOB_REFUSED
+        fault: int = Fault.DATA_UNUSABLE if isinstance(error, InputError) else Fault.JOB_REFUSED
         fault = error.code if isinstance(error, Declined) else fault
     except Exception:
         log.exception("training failed")
@@ -46,21 +56,23 @@ def errors_as_codes(message: Message, context: Context, call_next: Next) -> Mess
 
 def secure_aggregation(message: Message, context: Context, call_next: Next) -> Message:
     # The session is out of the state while it is in use, so that any error ends it.
-    saved = RecordDict({key: context.state.pop(key) for key in [*context.state]})
+    saved = context.state.pop(protocol.RECORD, ConfigRecord())
     settings = files.read_settings(_settings_path(context), Settings)
     bundle, ledger = settings.current_bundle(), Ledger(settings.state_folder)
     participant = Participant(bundle.credentials, bundle.charter.revoked, ledger.record)
     step = protocol.request(message)
     if isinstance(step, protocol.Task):
         job = bundle.credentials.from_owner(Job, step.signed_job)
+        if not job.invites(bundle.credentials.identity.public_key):
+            raise IntegrityError(f"job {job.version} was signed before this device was enrolled")
         _check(job, step, message.metadata.message_type)
         ledger.admit(job, step.number)
-        sent = digest(protocol.body(message.content), _weights(message).tobytes())
+        sent = digest(protocol.body(message.content), _weights(message).data)
         result = call_next(message, context).content.array_records["sums"]
         session = participant.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
         reply = protocol.pack(session.offer)
     else:
-        session = protocol.unpack(saved, Session)
+        session = protocol.unpack(RecordDict({protocol.RECORD: saved}), Session)
         reply = protocol.pack(participant.advance(session, step))
     if session.expected:
         context.state.update(protocol.pack(session))
@@ -77,19 +89,21 @@ def statistics(message: Message, context: Context) -> Message:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    return _work(message, context, lambda site, task: site.train(task, _weights(message)))
+    return _work(message, context, lambda site, task: site.train(task, _weights(message).numpy()))
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    return _work(message, context, lambda site, task: site.validate(task, _weights(message)))
+    return _work(
+        message, context, lambda site, task: site.validate(task, _weights(message).numpy())
+    )
 
 
 def _check(job: Job, task: protocol.Task, kind: str) -> None:
     """Statistics and validation have one number each, so each is given once in a job."""
-    private, rounds = job.recipe.privacy.epsilon, job.recipe.training.rounds
+    rounds = job.recipe.training.rounds
     allowed = {
-        MessageType.QUERY: task.number == STATISTICS and not private,
+        MessageType.QUERY: task.number == STATISTICS == job.first_sum,
         MessageType.TRAIN: 1 <= task.number <= rounds,
         MessageType.EVALUATE: rounds < task.number == job.last_sum,
     }
@@ -108,21 +122,44 @@ def _work(
 
 @functools.lru_cache(maxsize=MAX_DEVICES)  # one, unless a fleet is simulated in this process
 def _site(settings_path: Path, signed_job: bytes) -> "Site":
-    # A SuperNode starts a process for each message, and only a sum's first needs torch.
-    from hushfleet.data.recordings import read_recordings
-    from hushfleet.federation.site import Site
-
     settings = files.read_settings(settings_path, Settings)
     if settings.training is None:
         raise InputError(f"{settings_path} names no training data")
     credentials = settings.current_bundle().credentials
     job = credentials.from_owner(Job, signed_job)
-    return Site(credentials.name, job, read_recordings(settings.training.data, job.recipe.data))
+    recordings = _read(settings.training.data, job.recipe.data)
+    # Only now, so that a mistake in the job is told without waiting for torch. A SuperNode starts a
+    # process for each message, too, and only a sum's first needs it.
+    import torch
+
+    from hushfleet.federation.site import Site
+
+    torch.set_num_threads(1)  # the other cores are for sensing
+    return Site(credentials.name, job, recordings)
+
+
+def _read(path: Path, schema: Schema) -> "list[Recording]":
+    """The owner wrote the channels' names, so a device may say which of them it lacks."""
+    from hushfleet.data.recordings import find_recordings, read_recordings
+    from hushfleet.data.tables import read_pieces
+
+    try:
+        return read_recordings(path, schema)
+    except InputError:
+        for file in find_recordings(path):
+            table = next(read_pieces(file, schema.read))
+            for place, name in enumerate(schema.channels):
+                try:
+                    table.column(name)
+                except InputError as error:
+                    raise Declined(Fault.NO_COLUMN + place, error.fault, error.hint) from None
+        raise
 
 
 def _settings_path(context: Context) -> Path:
     return Path(str(context.node_config["settings"]))
 
 
-def _weights(message: Message) -> Floats:
-    return message.content.array_records["arrays"]["weights"].numpy()
+def _weights(message: Message) -> Array:
+    """Its data is an .npy file, so a digest of that covers the type and shape too."""
+    return message.content.array_records["arrays"]["weights"]

@@ -4,7 +4,6 @@ import logging
 import queue
 from pathlib import Path
 
-import torch
 from flwr.app import Context, RecordDict
 
 from hushfleet import files, logs
@@ -21,7 +20,6 @@ log = logging.getLogger(__name__)
 
 def take_part(settings_path: Path) -> None:
     logs.start()
-    torch.set_num_threads(1)  # the other cores are for sensing
     try:
         persistently(lambda: _serve(settings_path))
     except Error as error:

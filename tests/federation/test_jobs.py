@@ -1,5 +1,7 @@
 """Whole jobs, with the real apps and protocol in one thread."""
 
+import itertools
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -90,7 +92,7 @@ def test_a_regression_answers_in_the_labels_unit(tmp_path):
     assert released(fleet, model).verdicts(scores) == [(pytest.approx(5100, abs=30), None)]
 
 
-def test_a_device_whose_update_is_nan_is_left_out(fleet, monkeypatch):
+def test_a_device_whose_update_is_nan_does_not_spoil_the_model(fleet, monkeypatch):
     learn = Site.learn
 
     def diverge(site, *arguments):
@@ -99,7 +101,36 @@ def test_a_device_whose_update_is_nan_is_left_out(fleet, monkeypatch):
             site.network.head.bias.data[0] = np.nan
 
     monkeypatch.setattr(Site, "learn", diverge)
-    assert {report.devices for report in fleet.train(quick(rounds=2)).rounds} == {3}
+    assert fleet.train(quick()).validation.edge.score > 0.9
+
+
+@pytest.mark.parametrize(
+    ("mistake", "epsilon"),
+    [({"channels": ("x", "Why", "z")}, None), ({"label": "Why"}, None), ({"label": "Why"}, 3)],
+)
+def test_a_misspelt_column_is_named_at_the_first_attempt(fleet, mistake, epsilon):
+    data, deliver, tasks = replace(SCHEMA, **mistake), fleet.deliver, []
+    data = replace(data, ranges=dict.fromkeys(data.channels, (-3, 3)))
+    fleet.deliver = lambda message: tasks.append(protocol.request(message)) or deliver(message)
+    with pytest.raises(hf.CloudError, match="column 'Why'"):
+        fleet.train(replace(quick(), data=data, privacy=Privacy(epsilon)))
+    assert sum(isinstance(task, protocol.Task) for task in tasks) == 4
+
+
+def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
+    good, saved = write_site(tmp_path / "good", 0, 400), []
+    fleet = Simulation(tmp_path, [tmp_path / "absent"] * 3 + [good] * 3)
+    fleet.train(quick(rounds=1), saved.append)
+    for ledger in tmp_path.glob("*.state/training-ledger*"):
+        ledger.unlink()
+    looks = itertools.count()
+    fleet.get_node_ids = lambda: [*fleet.contexts][: 3 if next(looks) < 6 else 6]
+    assert server_app.run(fleet, saved[0], lambda _: None).model.rounds[0].devices == 3
+
+
+def test_a_job_for_more_devices_than_are_enrolled_is_refused(fleet):
+    with pytest.raises(hf.InputError, match="needs 5 devices with training data, and 4 are"):
+        fleet.train(quick(min_devices=5))
 
 
 def test_when_no_device_has_examples_the_last_good_model_stays(fleet):

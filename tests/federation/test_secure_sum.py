@@ -20,7 +20,7 @@ from hushfleet_cloud.secure_sum import SecureSum, SumFailed
 from hushfleet_edge.ledger import Ledger
 from support import POLICY, RECIPE
 
-JOB, SIZE = Job(1, RECIPE), 7  # the threshold is 5
+SIZE = 7  # the threshold is 5
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +38,9 @@ class Devices:
     def __init__(self, keys, drops=None, revoked=(), models=(b"model",) * SIZE):
         self.credentials, self.drops = keys[1], drops or {}
         self.parties = [Participant(c, revoked, lambda *_: None) for c in self.credentials]
+        self.job = Job(1, RECIPE).for_devices(c.identity.public_key for c in self.credentials)
         self.sessions = [
-            party.begin(JOB, Task(b"", 1, SIZE), models[n], self.arrays(n))
+            party.begin(self.job, Task(b"", 1, SIZE), models[n], self.arrays(n))
             for n, party in enumerate(self.parties)
         ]
         self.cohort, self.sent = Cohort(tuple(s.offer for s in self.sessions)), []
@@ -120,7 +121,7 @@ def test_a_device_refuses_an_unsafe_cohort(keys):
 
     def offer_by(party):
         session = Participant(party, (), None).begin(
-            JOB, Task(b"", 1, 7), b"model", Devices.arrays(0)
+            Job(1, RECIPE), Task(b"", 1, 7), b"model", Devices.arrays(0)
         )
         return session.offer
 

@@ -117,5 +117,5 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
 
 def test_a_job_that_too_few_devices_can_run_says_why(fleet):
     wrong = replace(RECIPE, data=replace(SCHEMA, channels=("x", "w")))
-    with pytest.raises(hf.CloudError, match=r"0 devices took part.*4 could not use their data"):
+    with pytest.raises(hf.CloudError, match=r"0 devices took part.*4 lack the job.s column .w."):
         train(fleet.owner, wrong, lambda report: None)

@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling, Schema, moments
-from hushfleet.errors import InputError
+from hushfleet.errors import InputError, IntegrityError
 from hushfleet.federation.job import Census, Job
 from hushfleet.federation.masking import Arrays
 
@@ -47,6 +48,22 @@ def conclude(total: Arrays, devices: int, job: Job) -> Census:
         tuple((weights * counts.sum() / (weights @ counts)).tolist()),
         float(total["examples"][0]) / devices,
     )
+
+
+def checked(sent: Census | None, job: Job) -> Census:
+    """What a device uses of the cloud's census. None of it may fail on some readings only."""
+    schema = job.recipe.data
+    if job.recipe.privacy.epsilon:
+        # A mean number of examples, if the cloud could name one, would draw out this site's.
+        return Census(job.scaling or Scaling.from_ranges(schema))
+    if not (
+        sent
+        and len(sent.scaling.mean) == len(sent.scaling.deviation) == len(schema.channels)
+        and len(sent.class_weights) == schema.outputs
+        and (sent.mean_examples or 0) > 0
+    ):
+        raise IntegrityError("the statistics that were sent do not fit the job")
+    return replace(sent, scaling=job.scaling or sent.scaling)
 
 
 def weight(counted: Arrays, census: Census) -> float:

@@ -2,8 +2,10 @@
 
 import enum
 import hashlib
+from collections.abc import Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling
 from hushfleet.errors import Error
@@ -25,6 +27,20 @@ class Job(Document, frozen=True):
     scaling: Scaling | None = None  # else the devices' statistics give it
     cloud_stage_only: bool = False
     incumbent: bytes = b""  # the digest of the released model, which the new one must match
+    # Those enrolled when it was signed. So a newer device cannot be given an old job, and a stolen
+    # one is no peer even to a device from which its revocation is withheld.
+    devices: frozenset[bytes] = frozenset()
+
+    def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
+        return replace(self, devices=frozenset(map(_short, public_keys)))
+
+    def invites(self, public_key: bytes) -> bool:
+        return _short(public_key) in self.devices
+
+    @property
+    def first_sum(self) -> int:
+        """Under differential privacy, no statistics are taken."""
+        return 1 if self.recipe.privacy.epsilon else STATISTICS
 
     @property
     def last_sum(self) -> int:
@@ -98,15 +114,20 @@ class Fault(enum.IntEnum):
     ALREADY_CONTRIBUTED = 104
     BUDGET_SPENT = 105
     NOT_FINITE = 106
+    NO_COLUMN = 1000  # plus the column's place among the job's channels and label
 
 
 class Declined(Error):
     """A device will not take part, for a reason that has a code of its own."""
 
-    def __init__(self, code: Fault, fault: str, hint: str = "") -> None:
+    def __init__(self, code: int, fault: str, hint: str = "") -> None:
         super().__init__(fault, hint)
         self.code = code
 
 
 def digest(*parts: bytes) -> bytes:
     return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
+
+
+def _short(public_key: bytes) -> bytes:
+    return digest(public_key)[:16]

@@ -83,6 +83,7 @@ class Participant:
         _require(len({peer.name for peer, _ in opened}) == size, "a device is in the cohort twice")
         for peer, advert in opened:
             _require(peer.public_key not in self.revoked, f"{peer.name} is revoked")
+            _require(session.job.invites(peer.public_key), f"{peer.name} is not in the job")
             same = (advert.task, advert.layout) == (session.advert.task, session.advert.layout)
             _require(same, f"{peer.name} was sent another job, round or model")
 

@@ -11,7 +11,6 @@ The work comes first, so a slow device is left out of the cohort and is no dropo
 Devices are known by their place in the cohort.
 """
 
-import functools
 from typing import Literal, TypeVar
 
 import msgspec
@@ -22,12 +21,9 @@ from hushfleet.access.certificates import Identity, Role
 from hushfleet.errors import IntegrityError
 from hushfleet.federation.job import Census, digest
 from hushfleet.formats import Document
-from hushfleet.models.settings import MAX_DEVICES
 
 T = TypeVar("T")
 RECORD = "secure-sum"
-
-_identify = functools.lru_cache(MAX_DEVICES)(certificates.identify)  # the same peers, every round
 
 # The name, ring and shape of each array in a sum.
 Layout = tuple[tuple[str, Literal["int32", "float64"], tuple[int, ...]], ...]
@@ -60,7 +56,7 @@ class Offer(msgspec.Struct, frozen=True):
     signed_advert: bytes
 
     def open(self, authority: bytes) -> tuple[Identity, Advert]:
-        peer = _identify(self.certificate, authority)
+        peer = certificates.identify(self.certificate, authority)
         if peer.role is not Role.DEVICE:
             raise IntegrityError(f"{peer.name} is not a device")
         return peer, signing.verify(Advert, self.signed_advert, peer.public_key)

@@ -1,4 +1,8 @@
-"""One site's data, and what it adds to each of a job's sums."""
+"""One site's data, and what it adds to each of a job's sums.
+
+The cloud chooses the model, and sees whether a device answers. So no model may make this fail on
+some readings and not on others.
+"""
 
 import functools
 import logging
@@ -11,7 +15,7 @@ from hushfleet.data.recordings import Recording, hold_out
 from hushfleet.data.schema import Scaling
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.federation import census, updates
-from hushfleet.federation.job import Census, Job, Model, digest
+from hushfleet.federation.job import Census, Declined, Fault, Job, Model, digest
 from hushfleet.federation.masking import Arrays
 from hushfleet.federation.protocol import Task
 from hushfleet.models import export, measures, training
@@ -39,7 +43,7 @@ class Site:
         if not self.statistics["classes"].any():
             fault = f"no recording has a label in a column {recipe.data.label!r} or a label file"
             if recipe.privacy.epsilon:  # no count would tell the owner of a misspelt column
-                raise InputError(fault)
+                raise Declined(Fault.NO_COLUMN + len(recipe.data.channels), fault)
             log.warning("%s, so only the autoencoder learns here", fault)
 
     def train(self, task: Task, weights: Floats) -> Arrays:
@@ -71,7 +75,9 @@ class Site:
 
             private.train_round(self.network, scaled, number, cloud_stage_only=only)
         else:
-            rng = np.random.default_rng([recipe.training.seed, number, turn, *self.name.encode()])
+            # With the same batches in two jobs, a replayed round would cancel in their sums.
+            seed = [recipe.training.seed, self.job.version, number, turn, *self.name.encode()]
+            rng = np.random.default_rng(seed)
             weights = known.class_weights
             training.train_round(self.network, scaled, number, rng, weights, cloud_stage_only=only)
 
@@ -93,13 +99,10 @@ class Site:
 
     def _load(self, task: Task, weights: Floats) -> Census:
         parameters = self._parameters()
-        if not task.census or weights.shape != (sum(p.numel() for p in parameters),):
+        if weights.dtype != np.float32 or weights.shape != (sum(p.numel() for p in parameters),):
             raise IntegrityError("the model that was sent does not fit the job")
-        torch.nn.utils.vector_to_parameters(torch.tensor(weights, dtype=torch.float32), parameters)
-        if self.job.recipe.privacy.epsilon:
-            # A mean number of examples, if the cloud could name one, would draw out this site's.
-            return Census(self.job.scaling or Scaling.from_ranges(self.job.recipe.data))
-        return task.census
+        torch.nn.utils.vector_to_parameters(torch.tensor(weights), parameters)
+        return census.checked(task.census, self.job)
 
     def _parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for _, parameter in sorted(self.network.named_parameters())]

@@ -4,7 +4,6 @@ import numpy as np
 import safetensors.numpy
 
 from hushfleet.arrays import Floats, Ints
-from hushfleet.federation.job import Declined, Fault
 from hushfleet.federation.masking import Arrays
 
 
@@ -24,9 +23,8 @@ def unflatten(vector: Floats, like: bytes) -> bytes:
 
 def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Arrays:
     """Clip by norm, which keeps the direction and bounds every value. The weight is at most 1."""
-    change = change.astype(np.float64)
-    if not np.isfinite(norm := np.linalg.norm(change)):
-        raise Declined(Fault.NOT_FINITE, "training diverged", "Lower the learning rate.")
+    change = np.nan_to_num(change.astype(np.float64), nan=0, posinf=0, neginf=0)
+    norm = np.linalg.norm(change)
     unit = round(weight * (2**31 // devices - 1))
     scaled: Ints = np.rint(change * (unit / max(float(norm), max_norm))).astype(np.int64)
     return {"update": scaled, "weight": np.array([unit])}

@@ -51,11 +51,11 @@ def tally(schema: Schema, answers: "Answers | None") -> Tallies:
     known = ~np.isnan(labels) if schema.regression else labels >= 0
     blank = np.empty((2, 0, schema.outputs))
     both = np.stack([answers.edge_scores, answers.cloud_scores]) if answers else blank
-    labels, both = labels[known], both[:, known].astype(np.float64)
+    labels, both = labels[known], _bounded(both[:, known])
     bins = np.searchsorted(_ERROR_EDGES[:-1], answers.errors if answers else [])
     tallies: Tallies = {"errors": np.bincount(bins, minlength=len(_ERROR_EDGES))}
     if schema.regression:
-        truth = labels.astype(np.float64)
+        truth = _bounded(labels)
         shared, misses = [len(truth), truth.sum(), truth @ truth], both[..., 0] - truth
         return tallies | {"sums": np.array([[*shared, m @ m, np.abs(m).sum()] for m in misses])}
     return tallies | {
@@ -99,6 +99,11 @@ def confusion(labels: Ints, scores: Floats) -> Ints:
     counts, known = np.zeros((scores.shape[1],) * 2, np.int64), labels >= 0
     np.add.at(counts, (labels[known], scores[known].argmax(1)), 1)
     return counts
+
+
+def _bounded(values: NDArray[Any]) -> Floats:
+    """So that tallies fit a secure sum whatever the model."""
+    return np.nan_to_num(values.astype(np.float64)).clip(-1e9, 1e9)
 
 
 def _ranks(labels: Ints, scores: Floats) -> Ints:

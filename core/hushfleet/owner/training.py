@@ -9,6 +9,7 @@ import safetensors.numpy
 from msgspec.structs import replace
 
 from hushfleet import files
+from hushfleet.access.certificates import Role
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.errors import CloudError, Error, InputError, Unreachable
 from hushfleet.federation import updates
@@ -39,7 +40,7 @@ def train(
     """
     pending, (job, weights, incumbent) = owner.path / "job", _draft(owner, recipe, cloud_stage_only)
     start = Checkpoint.load(pending) if pending.exists() else None
-    if not start or replace(_job(owner, start), version=0) != job:
+    if not start or replace(_job(owner, start), version=0, devices=frozenset()) != job:
         with Link(owner.admin) as cloud:
             version = owner.next_version(cloud, "train")
         start = _signed(owner, replace(job, version=version), weights, incumbent)
@@ -107,6 +108,12 @@ def _comparable(old: Schema, new: Schema) -> bool:
 
 
 def _signed(owner: Owner, job: Job, weights: bytes, incumbent: bytes) -> Checkpoint:
+    job = job.for_devices(device.public_key for device in owner.ledger.active(Role.DEVICE))
+    if (count := len(job.devices)) < (needed := job.recipe.training.min_devices):
+        raise InputError(
+            f"the job needs {needed} devices with training data, and {count} are enrolled",
+            "Run `hushfleet enroll`, or train on this machine with --local.",
+        )
     return Checkpoint(owner.sign(job), owner.admin.owner, owner.admin.authority, weights, incumbent)
 
 
