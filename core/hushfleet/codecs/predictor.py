@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hushfleet.arrays import Floats, Ints
-from hushfleet.codecs import kernel
-from hushfleet.codecs.kernel import (
+from hushfleet.codecs.kernel import table
+from hushfleet.codecs.kernel.prediction import (
     DIRECT,
     FEATURES,
     LAGS,
@@ -18,9 +18,9 @@ from hushfleet.codecs.kernel import (
     REFERENCES,
     SURPRISES,
     TOKENS,
-    TOTAL,
     WEIGHT_BITS,
 )
+from hushfleet.codecs.kernel.ranges import TOTAL
 from hushfleet.codecs.stored import Stored
 
 CONTEXTS = LEVELS * LEANS * SURPRISES
@@ -81,7 +81,11 @@ class Coder:
             predictor.filters.array(),
             _tables(predictor.counts),
         )
-        self._code = kernel.compiled() if jit else np.errstate(all="ignore")(kernel.code_table)
+        self._code = np.errstate(all="ignore")(table.code_table)
+        if jit:
+            from hushfleet.codecs.kernel import machine
+
+            self._code = machine.code_table
 
     def encode(self, values: Floats, sketch: Floats = _NO_SKETCH) -> bytes:
         return self.observe(values, sketch, _NO_COUNTS)[0]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hushfleet.arrays import Floats, Ints
-from hushfleet.codecs.kernel import FEATURES, LAGS, REFERENCES, TAPS, TOKENS, WEIGHT_BITS
+from hushfleet.codecs.kernel.prediction import FEATURES, LAGS, REFERENCES, TAPS, TOKENS, WEIGHT_BITS
 from hushfleet.codecs.predictor import CONTEXTS, PLAIN, Coder, Predictor, plain_filters
 from hushfleet.codecs.stored import Stored
 

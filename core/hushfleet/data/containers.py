@@ -81,9 +81,9 @@ def _sheet(path: Path, options: ReadOptions) -> Cells:
                 raise InputError("it unpacks to more than 1 GiB", "Save it as CSV or Parquet.")
         book = fastexcel.read_excel(path)
         names = book.sheet_names
-        used = [n for n in names if n == options.sheet] or [
-            n for n in names if not options.sheet and book.load_sheet(n, header_row=None).height
-        ]
+        used = [name for name in names if options.sheet in (None, name)]
+        if len(used) > 1:
+            used = [name for name in used if book.load_sheet(name, header_row=None).height]
         if len(used) != 1:
             raise InputError(
                 f"it has no sheet {options.sheet!r}"

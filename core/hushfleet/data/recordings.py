@@ -116,7 +116,7 @@ def _labels(table: Table, column: str, schema: Schema) -> Labels:
 def _gaps(table: Table) -> list[int]:
     """The rows that follow a jump in time."""
     times = table.times()
-    if times is None or not (timing := Timing.of(times)):
+    if times is None or not (timing := Timing.of([times])):
         return []
     timed = np.flatnonzero(times != NO_TIME)
     steps = np.abs(np.diff(times[timed]))

@@ -1,12 +1,12 @@
 """What a file of any length holds, from one pass over its pieces."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
+from hushfleet.arrays import Ints
 from hushfleet.data.names import find_columns
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import PIECE, Column, read_pieces
@@ -22,18 +22,21 @@ class Summary:
 
     @classmethod
     def of(cls, path: Path, options: ReadOptions = DEFAULTS) -> Self:
-        rows, passed_over, times = 0, list[str](), [np.empty(0, np.int64)]
+        lengths, passed_over = list[int](), list[str]()
         parts = defaultdict[str, list[tuple[Column, int]]](list)
-        for table in read_pieces(path, options, size=4 * PIECE):
-            rows += len(table)
-            passed_over += table.passed_over
-            for column in table.describe():
-                parts[column.name].append((column, len(table) - column.missing))
-            if (found := table.times()) is not None:
-                times.append(found)
+
+        def times() -> Iterator[Ints]:
+            for table in read_pieces(path, options, size=4 * PIECE):
+                lengths.append(len(table))
+                passed_over.extend(table.passed_over)
+                for column in table.describe():
+                    parts[column.name].append((column, len(table) - column.missing))
+                if (found := table.times()) is not None:
+                    yield found
+
+        timing, rows = Timing.of(times()), sum(lengths)
         find_columns(options.missing_columns, parts)
-        columns = [_joined(each, rows) for each in parts.values()]
-        return cls(rows, columns, Timing.of(np.concatenate(times)), passed_over)
+        return cls(rows, [_joined(each, rows) for each in parts.values()], timing, passed_over)
 
 
 def _joined(parts: list[tuple[Column, int]], rows: int) -> Column:

@@ -1,5 +1,6 @@
 """How regular a file's timestamps are."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,13 +20,22 @@ class Timing:
     backward: int
 
     @classmethod
-    def of(cls, times: Ints | None) -> Self | None:
-        steps = np.empty(0) if times is None else np.diff(times[times != NO_TIME])
-        if not (steps > 0).any():
+    def of(cls, pieces: Iterable[Ints]) -> Self | None:
+        """From the times of each piece of a file. None if they never advance."""
+        last = np.empty(0, np.int64)
+        tallies = [(last, last)]
+        for times in pieces:
+            known = np.concatenate([last, times[times != NO_TIME]])
+            tallies.append(np.unique(np.diff(known), return_counts=True))
+            last = known[-1:]
+        steps, counts = map(np.concatenate, zip(*tallies, strict=True))
+        if not (forward := steps > 0).any():
             return None
-        usual = float(np.median(steps[steps > 0]))
-        counts = (int(found.sum()) for found in (steps > GAP * usual, steps == 0, steps < 0))
-        return cls(usual / 1e6, *counts)
+        usual = float(
+            np.quantile(steps[forward], 0.5, weights=counts[forward], method="inverted_cdf")
+        )
+        kinds = (steps > GAP * usual, steps == 0, steps < 0)
+        return cls(usual / 1e6, *(int(counts[kind].sum()) for kind in kinds))
 
     def __str__(self) -> str:
         return (

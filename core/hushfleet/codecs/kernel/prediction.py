@@ -1,0 +1,117 @@
+"""Predicting each step of a column, and coding what the prediction misses."""
+
+import numpy as np
+
+from hushfleet.codecs.kernel import Array
+from hushfleet.codecs.kernel.ranges import code_bits, code_golomb, code_token, is_reading
+
+# A column's next step is predicted from its last LAGS steps, and from TAPS steps (two before to one
+# after) of each of REFERENCES earlier columns. Weights have WEIGHT_BITS binary places.
+LAGS, TAPS, REFERENCES, WEIGHT_BITS = 16, 4, 4, 12
+FEATURES = LAGS + TAPS * REFERENCES
+PADDING = LAGS + 1
+# A residual is coded under the table for: its recent size in half octaves, how far the prediction
+# is from a whole number, and how surprising this row was in earlier columns.
+LEVELS, LEANS, SURPRISES = 28, 3, 3
+DIRECT, TOKENS = 16, 32
+_STEEPEST = 1 << 30
+
+
+def choose_filter(
+    q: Array, c: int, steps: Array, references: Array, filters: Array, guesses: Array
+) -> int:
+    for t in range(1, len(q)):
+        steps[c, LAGS + t] = min(max(q[t] - q[t - 1], -_STEEPEST), _STEEPEST)
+    choice, least = 0, np.inf
+    for index in range(len(filters)):
+        predict(guesses[1], c, steps, references, filters[index], True)
+        cost = misfit(steps[c, LAGS:], guesses[1])
+        if cost < least:
+            choice, least = index, cost
+    return choice
+
+
+def predict(
+    guess: Array, c: int, steps: Array, references: Array, weights: Array, own: bool
+) -> None:
+    """A reader does not have the column's own steps yet, and adds their share row by row."""
+    guess[:] = 0
+    for lag in range(0, LAGS if own else 0, TAPS):
+        correlate(guess, steps[c, lag:], weights[lag : lag + TAPS])
+    for i in range(REFERENCES):
+        if 0 < references[i] <= c:
+            at = LAGS + TAPS * i
+            correlate(guess, steps[c - references[i], LAGS - 2 :], weights[at : at + TAPS])
+
+
+def code_steps(
+    state: Array, data: Array, q: Array, hole: Array, steps: Array, guess: Array, weights: Array,
+    surprise: Array, tables: Array, counts: Array,
+) -> None:  # fmt: skip
+    rows, reading, one = len(q), is_reading(state), 1 << WEIGHT_BITS
+    opening, total, largest = min(rows, 48), 0.0, 0.0
+    for t in range(0 if reading else opening):
+        error = abs(np.rint(steps[LAGS + t] - guess[t] / one))
+        total, largest = total + error, max(largest, error)
+    if largest > 16 * (total - largest + 1):  # such as the first tick of a steady clock
+        total -= largest
+    octave = code_golomb(state, data, max(bit_length(int(total * 1024 / opening)) - 4, 0), 3)
+    fast = slow = 12 << min(octave, 48)  # running means of |residual|, in 1,024ths
+    for t in range(1, rows):
+        if hole[t]:
+            q[t] = q[t - 1]
+            continue
+        exact = guess[t]
+        for lag in range(LAGS if reading else 0):
+            exact += weights[lag] * steps[t + lag]
+        whole = (int(exact) + one // 2) >> WEIGHT_BITS
+        lean = int(exact) - whole * one
+        sign = -1 if lean < 0 else 1  # so that the likelier side comes first
+
+        size = (fast + slow) >> 1
+        length = bit_length(size | 16)
+        shift = max(length - 12, 0)
+        level = 2 * (min(length, LEVELS // 2 + 4) - 5) + (size >> (length - 2) & 1)
+        context = (level * int(size >= 16) * LEANS + (lean * sign * 47 >> 15)) * SURPRISES
+        context += int(surprise[t] >= 28) + int(surprise[t] >= 64)
+
+        residual = (q[t] - q[t - 1] - whole) * sign
+        folded = 2 * abs(residual) - int(residual > 0)
+        token = folded >> shift
+        if token >= DIRECT:
+            token = min(DIRECT + bit_length(token) - 5, TOKENS - 1)
+        token = code_token(state, data, token, tables[context])
+        if len(counts):
+            counts[context, token] += 1
+        if token == TOKENS - 1:
+            folded = code_bits(state, data, folded, 56)
+        elif token >= DIRECT:
+            width = token - DIRECT + 4 + shift
+            folded = 1 << min(width, 56) | code_bits(state, data, folded, min(width, 56))
+        else:
+            folded = token << shift | code_bits(state, data, folded, shift)
+        if reading:
+            step = whole + sign * ((folded + 1) >> 1 if folded & 1 else -(folded >> 1))
+            q[t] = q[t - 1] + step
+            steps[LAGS + t] = min(max(step, -_STEEPEST), _STEEPEST)
+
+        miss = min(min((folded + 1) >> 1, 1 << 42) << 10, 8 * size + 4096)  # one spike is no trend
+        fast += (miss - fast) >> 2
+        slow += (miss - slow) >> 5
+        surprise[t] += (4 * min(miss << 4 >> bit_length(size + 64), 63) - surprise[t]) >> 2
+
+
+# These three suit Python. `machine` has their twins for numba.
+
+
+def bit_length(value: int) -> int:
+    return int(value).bit_length()
+
+
+def correlate(total: Array, series: Array, weights: Array) -> None:
+    total += np.correlate(series[: len(total) + TAPS - 1], weights)
+
+
+def misfit(steps: Array, guess: Array) -> float:
+    """Grows roughly like the bits that the residuals need. Only the writer uses it."""
+    return float(((((steps[: len(guess)] - guess / 2**WEIGHT_BITS) ** 2) + 1) ** 0.125).sum())
