@@ -18,9 +18,11 @@ from torch import nn
 
 import hushfleet as hf
 from hushfleet.ckks import compiler, design, planner, wire
-from hushfleet.ckks.circuit import Product
+from hushfleet.ckks.chain import Chain
+from hushfleet.ckks.circuit import Product, depths_of
 from hushfleet.ckks.costs import NOMINAL
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS, next_prime
+from hushfleet.ckks.problem import Infeasible
 from hushfleet.data.schema import Schema
 from hushfleet.models import cloud_plan
 from hushfleet.models.network import Network
@@ -63,7 +65,7 @@ def hand_picked(task: compiler.Task) -> hf.Plan:
     there are no keys, and replies cut to the bits that matter.
     """
     problem = task.problem
-    circuit, depths = problem.circuit, design.depths_of(problem.circuit)
+    circuit, depths = problem.circuit, depths_of(problem.circuit)
     powers, drops = [], dict.fromkeys(range(1, depths[-1] + 1), 1)  # of 2^40, and 40-bit primes
     for node, depth in zip(circuit, depths, strict=True):
         powers.append(powers[node.left] + powers[node.right] if isinstance(node, Product) else 1)
@@ -80,11 +82,9 @@ def hand_picked(task: compiler.Task) -> hf.Plan:
         primes = {depth: [middle.pop() for _ in range(count)] for depth, count in drops.items()}
         primes[depths[-1]].insert(0, first)
         for packed in planner.packings(problem, task.packer, degree):
-            parts = design.parts_of(circuit, packed)
-            keyed = packed.key_steps or design.needs_relinearizing(circuit, parts)
             scales = [2.0 ** (40 * power) for power in powers]
-            chain = design.Chain(degree, primes, special if keyed else None, scales)
-            with contextlib.suppress(hf.InputError, design.Infeasible):  # insecure at this degree
+            chain = Chain(degree, primes, special if packed.needs_keys else None, scales)
+            with contextlib.suppress(hf.InputError, Infeasible):  # insecure at this degree
                 found.append(design.assemble(problem, packed, chain))
     best = min(found, key=lambda d: sum(s.estimated_ms for s in d.stages) * traffic(d.contract))
     return task.plan(problem, best)

@@ -14,10 +14,13 @@ from scipy.sparse import csr_array
 from tenseal import sealapi as seal
 
 from hushfleet.ckks import bits, circuit, costs, design, planner, precision, torus, wire
+from hushfleet.ckks.chain import Chain
 from hushfleet.ckks.costs import Costs, Line
+from hushfleet.ckks.layers import Evaluation
 from hushfleet.ckks.layout import Layout, Sheets, Spread
 from hushfleet.ckks.parameters import next_prime
 from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.problem import Problem
 from hushfleet.ckks.ring import Ciphertext, Ring
 from hushfleet.ckks.runner import Program
 from hushfleet.ckks.secret import SecretKey
@@ -114,7 +117,7 @@ def _matrix_lines(degree: int) -> list[Line]:
     def layer(inputs: int, outputs: int) -> tuple[Work, int]:
         program = Program(_dense_plan(degree, 1, inputs, outputs))
         values = {0: [program.ring.zero(1, 0) for _ in range(inputs)]}
-        return lambda: program.layers[1](values, lambda ciphertext, positions: ciphertext), 2
+        return lambda: program.layers[1](Evaluation(values, lambda same, _: same)), 2
 
     spent = _time({str(shape): layer(*shape) for shape in _MATRIX_SHAPES})
     sizes = [(inputs, inputs * outputs, outputs) for inputs, outputs in _MATRIX_SHAPES]
@@ -128,12 +131,12 @@ def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
     layer = circuit.Affine("", last, {0: csr_array(np.ones((outputs, inputs)))}, np.ones(outputs))
     nodes = circuit.Input("", first), layer
     needs = precision.Needs([1, 1], [1, 1], [1, 1], inputs + 1)
-    problem = design.Problem(nodes, needs, (inputs,), (outputs,), (-1, 1), 1, 1, 128, 0)
+    problem = Problem(nodes, needs, (inputs,), (outputs,), (-1, 1), 1, 1, 128, 0)
     primes: list[int] = []
     while len(primes) < level:
         primes.append(next_prime(degree, _PRIME_BITS, primes))
     packed = planner.Packer(nodes).pack(1, Spread(first, 1, 1), Sheets(last, 1, 1))
-    made = design.assemble(problem, packed, design.Chain(degree, {1: primes}, None, [2**8, 2**16]))
+    made = design.assemble(problem, packed, Chain(degree, {1: primes}, None, [2**8, 2**16]))
     return Plan(made.contract, made.stages, circuit.to_bytes(nodes), 1, needs.output_bound)
 
 

@@ -1,4 +1,5 @@
 import math
+import zlib
 
 import msgspec
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import hushfleet as hf
-from circuits import head, in_torch, uniform
+from circuits import encrypted, head, in_torch, uniform
 from hushfleet.ckks import bits, torus, wire
 from hushfleet.ckks.parameters import Parameters, next_prime
 
@@ -117,9 +118,51 @@ def test_damaged_bytes_raise_nothing_but_our_errors(plan, key, runner, messages,
         assert len(damaged) == len(sound)
 
 
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("contract lanes", 3),
+        ("contract request scale", math.nan),
+        ("contract request spread run", 0),
+        ("contract request spread layout steps", 2),
+        ("contract reply level", 9),
+        ("contract reply shape", [5]),
+        ("contract reply bits", [0, 0]),
+        ("stages", []),
+        ("stages 1 route", None),
+        ("stages 1 route sheets block", 2**31),
+        ("stages 2 level", 9),
+        ("contract rotations", [7]),
+        ("circuit", b""),
+    ],
+)
+def test_a_plan_that_is_at_odds_with_itself_is_called_damaged(plan, path, value):
+    fields = place = msgspec.msgpack.decode(msgspec.msgpack.encode(plan))
+    *way, last = (int(name) if name.isdigit() else name for name in path.split())
+    for name in way:
+        place = place[name]
+    place[last] = value
+    body = msgspec.msgpack.encode(fields)
+    data = b"hushfleet plan v1\n" + body + zlib.crc32(body).to_bytes(4)
+    with pytest.raises(hf.IntegrityError, match=r"damaged|not sound"):
+        encrypted(hf.Plan.from_bytes(data), X)
+
+
 def test_a_residue_past_its_prime_is_refused(runner, messages):
     with pytest.raises(hf.IntegrityError, match="exceeds its prime"):
         runner.run(messages["request"][:-16] + b"\xff" * 16)
+
+
+def test_a_failed_rekey_leaves_the_old_keys_or_none(plan, key, messages):
+    runner = hf.Runner(plan, messages["keys"])
+    with pytest.raises(hf.IntegrityError, match="should have"):
+        runner.rekey(messages["keys"][:-1])
+    found = key.decrypt(runner.run(messages["request"]))
+    np.testing.assert_allclose(found, in_torch(head(), X), atol=1e-3)
+    with pytest.raises(hf.IntegrityError, match="exceeds its prime"):
+        runner.rekey(messages["keys"][:-16] + b"\xff" * 16)
+    with pytest.raises(hf.IntegrityError, match="keys were damaged"):
+        runner.run(messages["request"])
 
 
 @given(st.integers(1, 60), st.integers(1, 40), st.randoms())

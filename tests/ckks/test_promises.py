@@ -8,9 +8,9 @@ from torch import nn
 
 import hushfleet as hf
 from circuits import assert_matches_torch, encrypted, head, in_torch, square, uniform
-from hushfleet.ckks import wire
+from hushfleet.ckks import builder, circuit, compiler, wire
 from hushfleet.ckks.layout import Layout
-from hushfleet.models.network import Network
+from hushfleet.models.network import CloudBlock, Network
 from support import RECIPE
 
 
@@ -67,6 +67,42 @@ def test_the_cloud_stage_can_start_after_any_block(blocks_on_device):
     torch.manual_seed(0)
     rest = nn.Sequential(*list(Network(RECIPE).cloud)[blocks_on_device:])
     assert_matches_torch(rest, (RECIPE.model.latent, RECIPE.context + 8))
+
+
+def test_a_residual_path_gets_a_node_and_retraining_follows_the_plan(monkeypatch):
+    torch.manual_seed(0)
+    module, shape = nn.Sequential(CloudBlock(6, 4, 1), nn.Conv1d(6, 6, 4, dilation=4)), (6, 20)
+    carried = assert_matches_torch(module, shape, headroom_bits=1)
+    with monkeypatch.context() as patch:  # as in the plans of release 0.1.0
+        patch.setattr(builder, "_SAVING", np.inf)
+        folded = assert_matches_torch(module, shape, headroom_bits=1)
+    assert len(carried.stages) == len(folded.stages) + 1
+    weights = [
+        sum(
+            m.nnz
+            for node in circuit.from_bytes(plan.circuit)
+            for m in getattr(node, "terms", {}).values()
+        )
+        for plan in (carried, folded)
+    ]
+    assert weights[0] < 0.8 * weights[1]
+    for plan in (carried, folded):
+        assert hf.recompile(plan, module, uniform(48, *shape)).circuit == plan.circuit
+
+
+def test_layers_share_baby_steps_as_the_planner_counts_on(monkeypatch):
+    torch.manual_seed(0)
+    module, shape = nn.Sequential(CloudBlock(4, 4, 1), CloudBlock(4, 4, 4)), (4, 1024)
+    task = compiler.prepare(module, uniform(8, *shape), 1, 0.01, None, 128, 0)
+    plan, rotate, steps = task.solution.plan, hf.Runner._rotate, []
+    monkeypatch.setattr(hf.Runner, "_rotate", lambda *args: steps.append(args[2]) or rotate(*args))
+    encrypted(plan, uniform(1, *shape))
+    contract = plan.contract
+    packed = task.packer.pack(contract.positions, contract.request.spread, contract.reply.sheets)
+    routes = [route for route, _ in packed.routes.values()]
+    apart = sum(len(chain) - 1 for r in routes for chain in (r.giants, *r.babies.values()))
+    apart += sum(len(route.folds) for route in routes)
+    assert len(steps) == sum(work.rotations for _, work in packed.routes.values()) < apart
 
 
 def test_a_stream_gives_the_same_results_wherever_it_is_cut():

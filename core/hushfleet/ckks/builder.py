@@ -1,13 +1,18 @@
-"""Building a circuit. Linear steps fold together for free, and only a product makes nodes."""
+"""Building a circuit. Linear steps fold together for free, until a product needs a node."""
 
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
 from hushfleet.arrays import Floats
-from hushfleet.ckks.circuit import Affine, Circuit, Input, Matrix, Node, Product, sources
+from hushfleet.ckks.circuit import Affine, Circuit, Input, Matrix, Node, Product, depths_of, sources
 from hushfleet.ckks.layout import Layout
+
+# A node of its own adds noise and rotations, so it must cut the weights this many times.
+_SAVING = 1.5
 
 
 @dataclass(eq=False)
@@ -41,7 +46,11 @@ class Value:
 
 
 class Builder:
-    def __init__(self, shape: tuple[int, ...], low: float, high: float) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], low: float, high: float, carries: Collection[str] | None
+    ) -> None:
+        """carries: names of the nodes that `carry` is to make, or None for those that save work."""
+        self._carries, self._chances = carries, itertools.count(1)
         self.nodes: list[Node] = []
         self.ranges: list[tuple[Floats, Floats]] = []
         ones = np.ones(int(np.prod(shape)))
@@ -74,6 +83,28 @@ class Builder:
             vars(value).update(vars(self.affine(value, layout)))
         assert value.node is not None
         return value.node
+
+    def carry(self, value: Value, matrix: Matrix) -> None:
+        """Before a matrix is applied, add up the value's shallower terms, if that saves work.
+
+        A residual path would otherwise fold into every later layer, with more taps each time. As
+        a node it is no deeper than the branch beside it, so it takes no prime.
+        """
+        depths = depths_of(self.nodes)
+        deepest = max(depths[source] for source in value.terms)
+        shallow = {s: m for s, m in value.terms.items() if depths[s] < deepest}
+        if not shallow:
+            return
+        name = f"carry_{next(self._chances)}"
+        if self._carries is None:
+            folded = sum((matrix @ m).nnz for m in shallow.values())
+            if folded < _SAVING * (matrix.nnz + sum(m.nnz for m in shallow.values())):
+                return
+        elif name not in self._carries:
+            return
+        unknown = np.full(len(value.bias), np.inf)
+        node = self.affine(Value(value.shape, shallow, 0 * value.bias, -unknown, unknown, name))
+        value.terms = {s: m for s, m in value.terms.items() if s not in shallow} | node.terms
 
     def affine(self, value: Value, layout: Layout | None = None) -> Value:
         layout = layout or self._layout(value)

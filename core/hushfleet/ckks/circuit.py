@@ -1,6 +1,7 @@
 """A model as CKKS sees it: affine maps and elementwise products, on flat vectors."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -55,6 +56,14 @@ def sources(node: Node) -> tuple[int, ...]:
     return ()
 
 
+def depths_of(circuit: Sequence[Node]) -> list[int]:
+    """The most affine nodes on any path to each node. Nodes of one depth share their primes."""
+    depths: list[int] = []
+    for node in circuit:
+        depths.append(max((depths[s] for s in sources(node)), default=0) + isinstance(node, Affine))
+    return depths
+
+
 def evaluate(circuit: Circuit, x: Floats) -> list[Floats]:
     """Every node's plaintext values as [value, sample], for x as [sample, ...]."""
     values = [x.reshape(len(x), -1).T]
@@ -98,7 +107,9 @@ def to_bytes(circuit: Circuit) -> bytes:
 def from_bytes(data: bytes) -> Circuit:
     def matrix(source: int, counts: bytes, offsets: bytes, weights: bytes) -> Matrix:
         lengths = np.frombuffer(counts, "<i4")
-        rows = np.repeat(np.arange(len(lengths)), lengths)
+        if 8 * lengths.sum() != len(weights):
+            raise ValueError("its rows do not add up to its weights")
+        rows = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         entries = np.frombuffer(weights), (rows, rows + np.frombuffer(offsets, "<i4"))
         return csr_array(entries, shape=(len(lengths), saved[source].layout.size))
 
@@ -112,5 +123,5 @@ def from_bytes(data: bytes) -> Circuit:
         packed = zlib.decompressobj().decompress(data, MAX_BYTES)
         saved = msgspec.msgpack.decode(packed, type=list[_Saved])
         return tuple(map(node, saved))
-    except (zlib.error, msgspec.DecodeError, ValueError) as error:
+    except (zlib.error, msgspec.DecodeError, IndexError, TypeError, ValueError) as error:
         raise IntegrityError(f"the plan's circuit is damaged: {error}") from None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,9 +14,11 @@ from torch import fx, nn
 
 from hushfleet.arrays import Floats
 from hushfleet.ckks import circuit, packing, planner, precision, trace, trial
-from hushfleet.ckks.design import Design, Moduli, Problem, required_capacity
+from hushfleet.ckks.chain import Moduli, required_capacity
+from hushfleet.ckks.design import Design
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
 from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.problem import Problem
 from hushfleet.errors import CompileError, InputError
 
 MAX_BATCH = 2**20
@@ -160,7 +163,8 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     if x.shape[1:] != contract.request.shape:
         raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
     limits = _limits(x, (contract.request.low, contract.request.high))
-    traced, allowance = _circuit(trace.graph_of(module), x, limits, plan.max_error)
+    graph, names = trace.graph_of(module), {stage.name for stage in plan.stages}
+    traced, allowance = _circuit(graph, x, limits, plan.max_error, carries=names)
     nodes, earlier = traced.circuit, circuit.from_bytes(plan.circuit)
 
     def outline(some: circuit.Circuit) -> list[object]:
@@ -215,11 +219,12 @@ def _circuit(
     limits: tuple[float, float],
     max_error: float,
     share: float = _APPROXIMATION_SHARE,
+    carries: Collection[str] | None = None,
 ) -> tuple[trace.Traced, float]:
     """The circuit with the loosest polynomials that serve, and the error left for noise."""
     tolerance = 4 * share * max_error
     while True:
-        traced = trace.trace(graph, x.shape[1:], limits, tolerance)
+        traced = trace.trace(graph, x.shape[1:], limits, tolerance, carries)
         if not all(np.isfinite(bound).all() for bound in traced.bounds):
             layer = next(
                 n

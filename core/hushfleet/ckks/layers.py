@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections import defaultdict
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from tenseal import sealapi as seal
 from hushfleet.arrays import Floats, Ints
 from hushfleet.ckks import packing
 from hushfleet.ckks.circuit import Affine, Circuit
-from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.plan import Plan, Stage
 from hushfleet.ckks.ring import Ciphertext, Plaintext, Ring, slot_roots
 
 # A float64 holds integers exactly below 2^53, and reducing one needs a bit to spare.
@@ -20,21 +22,23 @@ EXACT_BITS = 52
 _CACHED_ROWS = 4  # reduced at a time, so that their several passes stay in the cache
 
 
-Values: TypeAlias = dict[int, list[Ciphertext]]  # by node
+@dataclass
+class Evaluation:
+    """One group of lanes, on its way through a circuit."""
 
-
-class Rotate(Protocol):
-    def __call__(self, ciphertext: Ciphertext, positions: int) -> Ciphertext: ...
+    values: dict[int, list[Ciphertext]]  # by node
+    rotate: Callable[[Ciphertext, int], Ciphertext]  # by some positions
+    # Baby steps that a later layer takes too, by source, its ciphertext and step.
+    shared: dict[tuple[int, int, int], Ciphertext] = field(default_factory=dict)
 
 
 class Layer:
     """What the two ways of multiplying share: scales, the bias and rescaling."""
 
-    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int) -> None:
-        node, stage = circuit[index], plan.stages[index]
-        assert isinstance(node, Affine)
-        assert stage.route is not None
-        self.ring, self.node, self.stage, self.route = ring, node, stage, stage.route
+    def __init__(self, ring: Ring, plan: Plan, node: Affine, stage: Stage) -> None:
+        if stage.route is None:
+            raise ValueError(f"layer {stage.name!r} has no route")
+        self.ring, self.stage, self.route = ring, stage, stage.route
         self.lanes, self.positions = plan.contract.lanes, plan.contract.positions
         self._roots = slot_roots(ring.degree)
 
@@ -51,11 +55,11 @@ class Layer:
                 scale,
                 stage.level,
             )
-            for k in split_by(target, sheets.ciphertexts)
+            for k in _split_by(target, sheets.ciphertexts)
         ]
 
-    def __call__(self, values: Values, rotate: Rotate) -> list[Ciphertext]:
-        sums, stage = self.multiply(values, rotate), self.stage
+    def __call__(self, evaluation: Evaluation) -> list[Ciphertext]:
+        sums, stage = self.multiply(evaluation), self.stage
         outputs = [
             sums[target] if target in sums else self.ring.zero(stage.level, stage.drops)
             for target in range(len(self.biases))
@@ -67,7 +71,7 @@ class Layer:
                 output.scale = 1.0
         return outputs
 
-    def multiply(self, values: Values, rotate: Rotate) -> dict[int, Ciphertext]:
+    def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
         """The output ciphertexts that have any weight, by their index."""
         raise NotImplementedError
 
@@ -86,18 +90,20 @@ class Layer:
 class DiagonalLayer(Layer):
     """For ciphertexts that hold many values of a sample. See `packing`."""
 
-    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int) -> None:
-        super().__init__(ring, plan, circuit, index)
+    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int, node: Affine) -> None:
+        super().__init__(ring, plan, node, plan.stages[index])
         route, sheets = self.route, self.route.sheets
+        later = [stage.route.babies for stage in plan.stages[index + 1 :] if stage.route]
+        self.wanted = {s: {b for babies in later for b in babies.get(s, ())} for s in node.terms}
         # (source, its ciphertext) -> baby step -> [((output ciphertext, giant step), plaintext)]
         self.products: dict[tuple[int, int], dict[int, list[tuple[tuple[int, int], Plaintext]]]]
         self.products = defaultdict(lambda: defaultdict(list))
-        for source, matrix in self.node.terms.items():
+        for source, matrix in node.terms.items():
             spread = packing.spread_of(circuit, source, plan.contract.request.spread, sheets.block)
             e = packing.entries(matrix, spread, sheets, self.positions)
             code = (e.source * sheets.ciphertexts + e.target) * sheets.block + e.diagonal
-            codes, which = np.unique(code, return_inverse=True)
-            for k in split_by(which, len(codes)):
+            order = np.argsort(code)
+            for k in np.split(order, np.flatnonzero(np.diff(code[order], prepend=-1)))[1:]:
                 part, target, diagonal = (int(a[k[0]]) for a in (e.source, e.target, e.diagonal))
                 baby = diagonal % route.stride
                 giant, scale = diagonal - baby, self.weight_scales[source]
@@ -107,8 +113,8 @@ class DiagonalLayer(Layer):
                 if not plaintext.is_zero():
                     self.products[source, part][baby].append(((target, giant), plaintext))
 
-    def multiply(self, values: Values, rotate: Rotate) -> dict[int, Ciphertext]:
-        evaluator, route = self.ring.evaluator, self.route
+    def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
+        evaluator, route, rotate = self.ring.evaluator, self.route, evaluation.rotate
         sums: dict[tuple[int, int], Ciphertext] = {}
 
         def add(key: tuple[int, int], term: Ciphertext) -> None:
@@ -116,12 +122,7 @@ class DiagonalLayer(Layer):
                 evaluator.add_inplace(sums[key], term)
 
         for (source, part), by_baby in self.products.items():
-            rotated, reached = self.ring.lowered(values[source][part], self.stage.level), 0
-            for baby in route.babies[source]:
-                if baby > max(by_baby):
-                    break
-                if baby:
-                    rotated, reached = rotate(rotated, baby - reached), baby
+            for baby, rotated in self._baby_steps(evaluation, source, part, max(by_baby)):
                 for key, plaintext in by_baby.get(baby, ()):
                     term = seal.Ciphertext()
                     evaluator.multiply_plain(rotated, plaintext, term)
@@ -135,22 +136,38 @@ class DiagonalLayer(Layer):
                 add((target, 0), rotate(sums[target, 0], step))
         return {target: total for (target, _), total in sums.items()}
 
+    def _baby_steps(
+        self, evaluation: Evaluation, source: int, part: int, last: int
+    ) -> Iterator[tuple[int, Ciphertext]]:
+        """Each is rotated from the one before, unless an earlier layer has left it."""
+        level, steps = self.stage.level, self.route.babies[source]
+        yield 0, (rotated := self.ring.lowered(evaluation.values[source][part], level))
+        for reached, baby in itertools.pairwise(steps[: steps.index(last) + 1]):
+            made = evaluation.shared.get((source, part, baby))
+            if made is not None and made.coeff_modulus_size() >= level:
+                rotated = self.ring.lowered(made, level)
+            else:
+                rotated = evaluation.rotate(rotated, baby - reached)
+                if baby in self.wanted[source]:
+                    evaluation.shared[source, part, baby] = rotated
+            yield baby, rotated
+
 
 class MatrixLayer(Layer):
     """For one ciphertext to a value. Weights are integers, and BLAS multiplies the residues."""
 
-    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int) -> None:
-        super().__init__(ring, plan, circuit, index)
-        places, self.inputs, blocks = self.node.layout.places, [], []
-        for source, matrix in self.node.terms.items():
+    def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int, node: Affine) -> None:
+        super().__init__(ring, plan, node, plan.stages[index])
+        places, self.inputs, blocks = node.layout.places, [], []
+        for source, matrix in node.terms.items():
             self.inputs += [(source, place) for place in circuit[source].layout.places.tolist()]
             blocks.append(matrix.toarray() * self.weight_scales[source])
         weights = np.rint(np.hstack(blocks))
         self.targets, weights = places[weights.any(1)].tolist(), weights[weights.any(1)]
         self.digits = [_digits(weights, q) for q in ring.primes[: self.stage.level]]
 
-    def multiply(self, values: Values, rotate: Rotate) -> dict[int, Ciphertext]:
-        ring, parts = self.ring, self.stage.parts
+    def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
+        ring, parts, values = self.ring, self.stage.parts, evaluation.values
         inputs = [ring.view(values[source][place]).view(np.int64) for source, place in self.inputs]
         outputs = [ring.blank(parts, self.stage.level) for _ in self.targets]
         views = [ring.view(output).view(np.int64) for output in outputs]
@@ -196,7 +213,7 @@ def _reduce(x: Floats, q: int) -> Floats:
     return x
 
 
-def split_by(group: Ints, count: int) -> list[Ints]:
+def _split_by(group: Ints, count: int) -> list[Ints]:
     """For each group from 0 to count, the indices that belong to it."""
     ends = np.bincount(group, minlength=count).cumsum()
     return np.split(np.argsort(group, kind="stable"), ends)[:-1]

@@ -5,12 +5,16 @@ position p of lane l, so a rotation moves every sample's positions alike. A tens
 than a ciphertext repeats to fill it, and a wider one takes several.
 """
 
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 import numpy as np
 
 from hushfleet.arrays import Ints
+
+MAX_VALUES = 32_768  # in one sample's tensor
+# Checked when a plan is loaded.
+Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_VALUES)]
 
 
 def ceil_power(n: int) -> int:
@@ -21,10 +25,10 @@ def ceil_power(n: int) -> int:
 class Layout(msgspec.Struct, frozen=True):
     """Step t of channel c is at place c * pitch + t * gap, so a convolution is a few rotations."""
 
-    channels: int
-    steps: int
-    pitch: int
-    gap: int
+    channels: Count
+    steps: Count
+    pitch: Count
+    gap: Count
 
     @classmethod
     def dense(cls, shape: tuple[int, ...]) -> Self:
@@ -57,8 +61,8 @@ class Spread(msgspec.Struct, frozen=True):
     """
 
     layout: Layout
-    run: int
-    block: int
+    run: Count
+    block: Count
 
     @property
     def width(self) -> int:
@@ -86,8 +90,8 @@ class Sheets(msgspec.Struct, frozen=True):
     """
 
     layout: Layout
-    block: int
-    stack: int
+    block: Count
+    stack: Count
 
     @property
     def count(self) -> int:

@@ -5,13 +5,14 @@ c to output place r lies on diagonal (c - r) mod D. A diagonal is one rotation o
 one plaintext. Each run leaves partial sums in a block of its own, and folding adds the blocks up.
 """
 
+import functools
 import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from hushfleet.arrays import Floats, Ints
-from hushfleet.ckks.circuit import Affine, Circuit, Matrix
+from hushfleet.ckks.circuit import Affine, Circuit, Matrix, Product, depths_of, sources
 from hushfleet.ckks.layout import Sheets, Spread
 from hushfleet.ckks.plan import Route
 
@@ -35,6 +36,62 @@ class Work:
     rotations: int
     products: int
     diagonals: dict[int, int]  # for each source, the products that add into one output ciphertext
+    ciphertexts: dict[int, int]  # of each source
+
+    def spared(self, route: Route, made: dict[int, set[int]]) -> int:
+        """The rotations that are saved where earlier nodes have made these baby steps."""
+        return sum(
+            n * len(made[s].intersection(route.babies[s][1:])) for s, n in self.ciphertexts.items()
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """The choices that fix every rotation, and what follows from them alone."""
+
+    circuit: Circuit
+    positions: int
+    request: Spread
+    routes: dict[int, tuple[Route, Work]]  # for each affine node
+
+    @functools.cached_property
+    def depths(self) -> list[int]:
+        return depths_of(self.circuit)
+
+    @functools.cached_property
+    def key_steps(self) -> list[int]:
+        return sorted(set().union(*(_key_steps(route) for route, _ in self.routes.values())))
+
+    @functools.cached_property
+    def parts(self) -> list[int]:
+        """A product has three parts. It keeps them if it goes straight into an unrotated reply."""
+        rotated = _key_steps(self.routes[len(self.circuit) - 1][0])
+        read_earlier = {s for node in self.circuit[:-1] for s in sources(node)}
+        parts = [
+            3 if isinstance(node, Product) and i not in read_earlier and not rotated else 2
+            for i, node in enumerate(self.circuit[:-1])
+        ]
+        return [*parts, max(parts)]
+
+    @functools.cached_property
+    def relinearizes(self) -> bool:
+        return any(map(self._is_relinearized, range(len(self.circuit))))
+
+    @property
+    def needs_keys(self) -> bool:
+        return self.relinearizes or bool(self.key_steps)
+
+    @functools.cached_property
+    def switches(self) -> list[int]:
+        """For each node, the most key switches that its value goes through before it is read."""
+        steps: list[set[int]] = [{0} for _ in self.circuit]
+        for route, _ in self.routes.values():
+            for source, babies in route.babies.items():
+                steps[source].update(babies)
+        return [max(len(s) - 1, int(self._is_relinearized(i))) for i, s in enumerate(steps)]
+
+    def _is_relinearized(self, index: int) -> bool:
+        return isinstance(self.circuit[index], Product) and self.parts[index] == 2
 
 
 def spread_of(circuit: Circuit, source: int, request: Spread, block: int) -> Spread:
@@ -46,20 +103,20 @@ def spread_of(circuit: Circuit, source: int, request: Spread, block: int) -> Spr
 
 
 def entries(matrix: Matrix, spread: Spread, sheets: Sheets, positions: int) -> Entries:
-    nonzero = matrix.tocoo()
-    c, r = spread.layout.places[nonzero.col], sheets.layout.places[nonzero.row]
+    c = spread.layout.places.take(matrix.indices)
+    r = sheets.layout.places.repeat(np.diff(matrix.indptr))
     # All of these sizes are powers of two.
     run, block, span = spread.run, spread.block, min(spread.width, positions)
     diagonal = (c - r) & (run - 1)
-    held_at = c // run * block + ((r + diagonal) & (block - 1))
-    sheet = r // block
+    held_at = (c >> _log(run) << _log(block)) + ((r + diagonal) & (block - 1))
+    sheet = r >> _log(block)
     return Entries(
-        source=held_at // positions,
-        target=sheet // sheets.stack,
+        source=held_at >> _log(positions),
+        target=sheet >> _log(sheets.stack),
         sheet=sheet & (sheets.stack - 1),
         diagonal=diagonal,
         position=(held_at - diagonal) & (span - 1),
-        weight=nonzero.data,
+        weight=matrix.data,
     )
 
 
@@ -74,21 +131,22 @@ def routes(
     last = index == len(circuit) - 1
     folds = () if last else tuple(sheets.block << k for k in range(_log(span // sheets.block)))
 
+    counts = {s: spread.ciphertexts(positions) for s, spread in spreads.items()}
     diagonals, products = {}, {}
     for s, matrix in node.terms.items():
         e = entries(matrix, spreads[s], sheets, positions)
         diagonals[s] = np.flatnonzero(np.bincount(e.diagonal))
-        pair = e.target * spreads[s].ciphertexts(positions) + e.source
+        pair = e.target * counts[s] + e.source
         products[s] = len(_distinct(pair * sheets.block + e.diagonal))
 
     def split(stride: int) -> tuple[Route, Work]:
         babies = {s: _steps(d % stride) for s, d in diagonals.items()}
         giants = _steps(np.concatenate([d - d % stride for d in diagonals.values()]))
         rotations = (len(giants) - 1 + len(folds)) * sheets.ciphertexts + sum(
-            (len(babies[s]) - 1) * spreads[s].ciphertexts(positions) for s in spreads
+            (len(babies[s]) - 1) * counts[s] for s in spreads
         )
         each = {s: -(-count // sheets.ciphertexts) for s, count in products.items()}
-        work = Work(rotations, sum(products.values()), each)
+        work = Work(rotations, sum(products.values()), each, counts)
         return Route(sheets, span, stride, babies, giants, folds), work
 
     return [split(1 << k) for k in range(_log(sheets.block) + 1)]
@@ -113,7 +171,7 @@ def fits(route: Route, circuit: Circuit, index: int, request: Spread, positions:
     )
 
 
-def key_steps(route: Route) -> set[int]:
+def _key_steps(route: Route) -> set[int]:
     """Each baby or giant step is reached from the one before, so only differences need keys."""
     chains = (*route.babies.values(), route.giants)
     return {b - a for chain in chains for a, b in itertools.pairwise(chain)} | set(route.folds)

@@ -74,4 +74,5 @@ def _ranked_prime(degree: int, bits: int, rank: int) -> int | None:
 
 @functools.lru_cache(maxsize=4096)
 def _is_prime(n: int) -> bool:
-    return bool(seal.Modulus(n).is_prime())
+    # Fermat's test turns most candidates away, in a tenth of the time that SEAL takes.
+    return pow(2, n - 1, n) == 1 and bool(seal.Modulus(n).is_prime())

@@ -3,11 +3,12 @@
 import hashlib
 import math
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from hushfleet import files
-from hushfleet.ckks.layout import Sheets, Spread
+from hushfleet.ckks.layout import MAX_VALUES, Count, Layout, Sheets, Spread
 from hushfleet.ckks.parameters import Parameters
 from hushfleet.errors import InputError
 from hushfleet.formats import Document
@@ -15,22 +16,27 @@ from hushfleet.formats import Document
 # A factor of two for the sign, and root two because a reply holds differences of coefficients.
 REPLY_ROOM = 2 * 2**0.5
 
+Shape = tuple[Count, ...]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
+
 
 class Request(msgspec.Struct, frozen=True):
-    shape: tuple[int, ...]
+    shape: Shape
     low: float
     high: float
     spread: Spread
-    scale: float
+    scale: Positive
 
 
 class Reply(msgspec.Struct, frozen=True):
-    shape: tuple[int, ...]
+    shape: Shape
     sheets: Sheets
-    scale: float
+    scale: Positive
     level: int
-    bits: tuple[int, ...]  # kept of each coefficient, for each part
-    step: float  # decrypted values are rounded to a multiple of this
+    bits: tuple[
+        Annotated[int, msgspec.Meta(ge=1, le=1024)], ...
+    ]  # kept of each coefficient, for each part
+    step: Positive  # decrypted values are rounded to a multiple of this
 
 
 class Contract(msgspec.Struct, frozen=True):
@@ -38,7 +44,7 @@ class Contract(msgspec.Struct, frozen=True):
 
     parameters: Parameters
     batch: int
-    lanes: int
+    lanes: Count
     request: Request
     reply: Reply
     rotations: tuple[int, ...]  # in slots
@@ -53,18 +59,40 @@ class Contract(msgspec.Struct, frozen=True):
         return self.parameters.slots // self.lanes
 
     @property
+    def request_ciphertexts(self) -> int:
+        """For each group of lanes."""
+        return self.request.spread.ciphertexts(self.positions)
+
+    @property
     def capacity(self) -> float:
         """The magnitude past which an output could wrap around the modulus."""
         modulus = math.prod(self.parameters.primes[: self.reply.level])
         return modulus / self.reply.scale / REPLY_ROOM
+
+    def check(self) -> None:
+        """For one that is being loaded. msgspec reports a ValueError as damage."""
+        request, reply = self.request, self.reply
+        spread, sheets = request.spread, reply.sheets
+        sizes = self.lanes, spread.run, spread.block, sheets.block, sheets.stack
+        if not (
+            all(size.bit_count() == 1 for size in sizes)
+            and 1 <= reply.level <= len(self.parameters.primes)
+            and len(reply.bits) in (2, 3)
+            and math.prod(request.shape) <= MAX_VALUES
+            and spread.layout == Layout.dense(request.shape)
+            and spread.run <= min(spread.block, spread.layout.width)
+            and sheets.layout.size == math.prod(reply.shape) <= sheets.layout.extent
+            and max(spread.block, sheets.block * sheets.stack) <= self.positions
+        ):
+            raise ValueError("its shapes do not fit its ciphertexts")
 
 
 class Route(msgspec.Struct, frozen=True):
     """The rotations of one affine layer, in positions. A diagonal is a giant plus a baby step."""
 
     sheets: Sheets
-    span: int  # positions that hold partial sums of the same outputs
-    stride: int  # giant steps are multiples of this, and baby steps are less
+    span: Count  # positions that hold partial sums of the same outputs
+    stride: Count  # giant steps are multiples of this, and baby steps are less
     babies: dict[int, tuple[int, ...]]  # for each source
     giants: tuple[int, ...]
     folds: tuple[int, ...]
@@ -88,13 +116,14 @@ class Plan(Document, frozen=True):
     KIND = "plan"
 
     contract: Contract
-    stages: tuple[Stage, ...]
+    stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=2)]
     circuit: bytes
     max_error: float
-    output_bound: float  # no input in range can produce more
+    output_bound: Positive  # no input in range can produce more
 
     def __post_init__(self) -> None:
         """Like insecure `Parameters`, a plan that could overflow cannot be made or loaded."""
+        self.contract.check()
         if not self.output_bound < self.contract.capacity:
             raise InputError(
                 f"the plan could overflow: its outputs may reach {self.output_bound:.3g}, and it "

@@ -3,29 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from hushfleet.ckks import packing
-from hushfleet.ckks.circuit import Affine, Circuit, sources
-from hushfleet.ckks.design import (
-    MAX_MEMORY_BYTES,
-    Design,
-    Infeasible,
-    Moduli,
-    Packing,
-    Problem,
-    design,
-    needs_relinearizing,
-    parts_of,
-)
+from hushfleet.ckks.chain import Moduli
+from hushfleet.ckks.circuit import Affine, Circuit, depths_of, sources
+from hushfleet.ckks.design import MAX_MEMORY_BYTES, Design, design, least_cost
 from hushfleet.ckks.layout import Sheets, Spread, ceil_power
-from hushfleet.ckks.parameters import (
-    MAX_MODULUS_BITS,
-    MAX_PRIME_BITS,
-    MIN_PRIME_BITS,
-)
+from hushfleet.ckks.packing import Packing, Work
+from hushfleet.ckks.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
 from hushfleet.ckks.plan import Route
+from hushfleet.ckks.problem import Infeasible, Problem
 from hushfleet.errors import CompileError
 
 T = TypeVar("T")
@@ -35,29 +25,30 @@ class Packer:
     """Makes one circuit's packings. Routes are slow to find, and packings share most of theirs."""
 
     def __init__(self, circuit: Circuit) -> None:
-        self._circuit = circuit
-        self._routes = functools.cache(self._find)
+        self._circuit, self._depths = circuit, depths_of(circuit)
+        self._routes = functools.cache(functools.partial(packing.routes, circuit))
+        self.pack = functools.lru_cache(4096)(self._pack)
 
-    def pack(
-        self, positions: int, request: Spread, reply: Sheets, splits: Sequence[float] = ()
+    def _pack(
+        self, positions: int, request: Spread, reply: Sheets, splits: tuple[float, ...] = ()
     ) -> Packing:
         """splits: for each node, doublings of the stride that takes the fewest rotations."""
-        circuit, routes = self._circuit, {}
+        circuit, depths = self._circuit, self._depths
+        routes: dict[int, tuple[Route, Work]] = {}
         for index, node in enumerate(circuit):
             if isinstance(node, Affine):
                 spread = request if 0 in node.terms else Spread(request.layout, 1, 1)
                 plain = Sheets(node.layout, min(node.layout.width, positions), 1)
                 sheets = reply if node is circuit[-1] else plain
-                options, fewest = self._routes(index, spread, sheets, positions)
-                wanted = fewest + (splits[index] if splits else 0)
-                routes[index] = options[int(min(max(wanted, 0), len(options) - 1))]
-        return Packing(positions, request, routes)
-
-    def _find(
-        self, index: int, request: Spread, sheets: Sheets, positions: int
-    ) -> tuple[list[tuple[Route, packing.Work]], int]:
-        options = packing.routes(self._circuit, index, request, sheets, positions)
-        return options, min(range(len(options)), key=lambda k: options[k][1].rotations)
+                options = self._routes(index, spread, sheets, positions)
+                # A deeper node's baby steps have too few primes to serve this one.
+                earlier = [route for i, (route, _) in routes.items() if depths[i] <= depths[index]]
+                made = {s: {b for r in earlier for b in r.babies.get(s, ())} for s in node.terms}
+                left = [work.rotations - work.spared(route, made) for route, work in options]
+                wanted = left.index(min(left)) + (splits[index] if splits else 0)
+                route, work = options[k := int(min(max(wanted, 0), len(options) - 1))]
+                routes[index] = route, replace(work, rotations=left[k])
+        return Packing(circuit, positions, request, routes)
 
 
 def best_design(problem: Problem, packer: Packer) -> tuple[Design, Moduli]:
@@ -68,10 +59,10 @@ def best_design(problem: Problem, packer: Packer) -> tuple[Design, Moduli]:
         # A larger ring at least doubles the cost of each operation, so look only one size further.
         settled = best is not None
         options = packings(problem, packer, degree)
-        for packed in sorted(options, key=lambda p: p.least_cost(problem, degree)):
-            if best and packed.least_cost(problem, degree) > best[0].cost:
+        for packed in sorted(options, key=lambda p: least_cost(problem, p, degree)):
+            if best and least_cost(problem, packed, degree) > best[0].cost:
                 break
-            for moduli in _moduli(problem, packed, degree, limit):
+            for moduli in _moduli(packed, degree, limit):
                 try:
                     found = design(problem, packed, moduli)
                 except Infeasible as failure:
@@ -147,10 +138,9 @@ def _some(options: list[T], *indices: int) -> list[T]:
     return [option for k, option in enumerate(options) if k in indices or option is options[-1]]
 
 
-def _moduli(problem: Problem, packed: Packing, degree: int, limit: int) -> Iterator[Moduli]:
-    keyed = packed.key_steps or needs_relinearizing(
-        problem.circuit, parts_of(problem.circuit, packed)
-    )
-    specials = range(min(MAX_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)[: None if keyed else 1]
+def _moduli(packed: Packing, degree: int, limit: int) -> Iterator[Moduli]:
+    specials = range(min(MAX_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)[
+        : None if packed.needs_keys else 1
+    ]
     for prime, special, skipped in itertools.product((60, 50, 42, 35, 28), specials, (0, 1, 2)):
         yield Moduli(degree, prime, special, (math.inf,) * skipped)

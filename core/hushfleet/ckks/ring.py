@@ -5,12 +5,14 @@ SEAL's own notion of scale is not used: every object carries 1, and the plan hol
 
 import ctypes
 import math
+import os
 import struct
 import tempfile
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import tenseal
 from numpy.typing import NDArray
 from tenseal import sealapi as seal
 
@@ -21,6 +23,10 @@ from hushfleet.errors import Error
 Ciphertext: TypeAlias = Any
 Plaintext: TypeAlias = Any
 
+# `_words` follows pointers, which is safe only in the version whose layout is known.
+_VERSION = "0.3.18"
+_UNSUPPORTED = "this build of TenSEAL is not supported", f"Install the tenseal {_VERSION} wheel."
+
 
 class Ring:
     """Polynomials modulo X^degree + 1 and the first `level` of the primes."""
@@ -29,6 +35,8 @@ class Ring:
         self, degree: int, primes: Sequence[int], special: int | None = None, *, levels: bool = True
     ) -> None:
         """Without `levels` it has only the one with every prime, which takes far less memory."""
+        if tenseal.__version__ != _VERSION:
+            raise Error(*_UNSUPPORTED)
         self.degree, self.primes = degree, tuple(primes)
         # SEAL sets its last prime aside for key switching, so it needs one even where no key is.
         last = special or next_prime(degree, MAX_PRIME_BITS, primes)
@@ -98,19 +106,32 @@ class Ring:
 
         The binding can only load such an object, so this writes SEAL's format around zeros.
         """
+        keys, present = kind(), {kind.get_index(name) for name in names}
+        if not present:
+            return keys
         key_id, rows = struct.pack("<4Q", *self.context.key_parms_id()), len(self.primes) + 1
-        count = 2 * rows * self.degree
+        words, slots = 2 * rows * self.degree, max(present) + 1
+        # In NTT form, its parts, degree and primes, a scale of 1, and no correction factor.
         shape = struct.pack("<?QQQdQ", True, 2, self.degree, rows, 1.0, 1)
-        digit = _framed(key_id + shape + _framed(struct.pack("<Q", count) + bytes(8 * count)))
-        present = {kind.get_index(name) for name in names}
-        counts = [len(self.primes) * (i in present) for i in range(max(present, default=-1) + 1)]
-        table = b"".join(struct.pack("<Q", digits) + digit * digits for digits in counts)
-        keys = kind()
-        if names:
+        zeros = 8 * words
+        digit = _framed(key_id + shape + _framed(struct.pack("<Q", words), zeros), zeros)
+        size = 8 * slots + len(present) * len(self.primes) * (len(digit) + zeros)
+        try:
             with tempfile.NamedTemporaryFile() as file:
-                file.write(_framed(key_id + struct.pack("<Q", len(counts)) + table))
-                file.flush()
+                file.write(_framed(key_id + struct.pack("<Q", slots), size))
+                for digits in (len(self.primes) * (slot in present) for slot in range(slots)):
+                    file.write(struct.pack("<Q", digits))
+                    for _ in range(digits):
+                        file.write(digit)
+                        file.seek(zeros, os.SEEK_CUR)  # a hole, which takes no room
+                file.truncate()
                 keys.load(self.context, file.name)
+        except OSError as error:
+            raise Error(
+                f"cannot make room for evaluation keys: {error}", "Set TMPDIR to a writable folder."
+            ) from None
+        except (RuntimeError, ValueError):
+            raise Error(*_UNSUPPORTED) from None
         return keys
 
     def key_digits(
@@ -131,9 +152,9 @@ def slot_roots(degree: int) -> NDArray[np.int64]:
     return powers
 
 
-def _framed(body: bytes) -> bytes:
-    """SEAL 4's header for an uncompressed object."""
-    return struct.pack("<HBBBBHQ", 0xA15E, 16, 4, 3, 0, 0, 16 + len(body)) + body
+def _framed(start: bytes, more: int) -> bytes:
+    """SEAL 4's header, and the start of an uncompressed object that has `more` bytes to come."""
+    return struct.pack("<HBBBBHQ", 0xA15E, 16, 4, 3, 0, 0, 16 + len(start) + more) + start
 
 
 class _DynArray(ctypes.Structure):
@@ -151,8 +172,10 @@ def _words(owner: Ciphertext | Plaintext) -> Words:
     # A pybind11 object keeps the address of its C++ value right after the Python header.
     address = ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
     layout = _DynArray.from_address(address)
-    if (layout.capacity, layout.size) != (array.capacity(), array.size()):
-        raise Error("this build of TenSEAL is not supported", "Install the tenseal 0.3.18 wheel.")
+    if (layout.capacity, layout.size) != (array.capacity(), array.size()) or not layout.data:
+        raise Error(*_UNSUPPORTED)
     memory = (ctypes.c_uint64 * layout.size).from_address(layout.data)
+    if memory[0] != owner[0]:  # nothing is written until SEAL agrees that this is its array
+        raise Error(*_UNSUPPORTED)
     memory.owner = owner
     return np.frombuffer(memory, np.uint64)

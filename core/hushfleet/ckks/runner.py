@@ -1,34 +1,49 @@
 """The side that has no key: it runs a plan on requests."""
 
+import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 
 import numpy as np
 from tenseal import sealapi as seal
 
 from hushfleet.ckks import circuit, torus, wire
-from hushfleet.ckks.layers import DiagonalLayer, MatrixLayer
+from hushfleet.ckks.layers import DiagonalLayer, Evaluation, MatrixLayer
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring import Ciphertext, Ring
-from hushfleet.errors import IntegrityError
+from hushfleet.errors import InputError, IntegrityError
+
+
+@contextlib.contextmanager
+def _unsound(fault: str) -> Iterator[None]:
+    """SEAL refuses a result that hides nothing, and a plan whose parts do not fit each other."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise IntegrityError(f"{fault}: {error}") from None
 
 
 class Program:
     """A plan with its weights encoded. Runners for different keys can share one."""
 
+    @_unsound("the plan is damaged")
     def __init__(self, plan: Plan) -> None:
-        parameters = plan.contract.parameters
-        self.plan, self.circuit = plan, circuit.from_bytes(plan.circuit)
+        """It keeps none of the circuit's matrices, which take as much memory as the plaintexts."""
+        if not isinstance(plan, Plan):
+            raise InputError(f"a runner takes a Plan, not {type(plan).__name__}")
+        contract, parameters = plan.contract, plan.contract.parameters
+        self.plan, nodes = plan, circuit.from_bytes(plan.circuit)
         self.ring = Ring(parameters.degree, parameters.primes, parameters.special)
-        kind = MatrixLayer if plan.contract.positions == 1 else DiagonalLayer
+        kind = MatrixLayer if contract.positions == 1 else DiagonalLayer
         self.layers = {
-            index: kind(self.ring, plan, self.circuit, index)
-            for index, node in enumerate(self.circuit)
+            index: kind(self.ring, plan, nodes, index, node)
+            for index, node in enumerate(nodes)
             if isinstance(node, circuit.Affine)
         }
-        self.answer_powers = plan.contract.reply.sheets.powers(
-            parameters.degree, plan.contract.lanes
-        )
-        self.last_use = {s: i for i, node in enumerate(self.circuit) for s in circuit.sources(node)}
+        self.answer_powers = contract.reply.sheets.powers(parameters.degree, contract.lanes)
+        self.sources = [*map(circuit.sources, nodes)]
+        self.last_use = {s: index for index, read in enumerate(self.sources) for s in read}
 
 
 class Runner:
@@ -42,46 +57,54 @@ class Runner:
         elements = [ring.galois_element(step) for step in contract.rotations]
         self._relinearization = ring.blank_keys(seal.RelinKeys, [2] * contract.relinearizes)
         self._rotation = ring.blank_keys(seal.GaloisKeys, elements)
+        self._turn = threading.Lock()  # `rekey` writes over the keys that `run` reads
         self.rekey(evaluation_keys)
 
     def rekey(self, evaluation_keys: bytes) -> None:
         """Serve another secret key from now on. This is quicker than making a new runner."""
-        contract, self.key_id = self._contract, b""
+        contract = self._contract
         message = wire.parse(wire.Kind.KEYS, contract, evaluation_keys)
         digits = self._ring.key_digits(contract.rotations, self._relinearization, self._rotation)
-        for index, digit in enumerate(digits):
-            view = self._ring.view(digit)
-            wire.unpack_fresh(message.body, index, contract.parameters.key_primes, view)
-        self.key_id = message.key_id
+        with self._turn:
+            self.key_id = b""  # if these keys prove damaged, no request may run on half of them
+            for index, digit in enumerate(digits):
+                view = self._ring.view(digit)
+                wire.unpack_fresh(message.body, index, contract.parameters.key_primes, view)
+            self.key_id = message.key_id
 
+    @_unsound("the request, its keys or the plan are not sound")
     def run(self, request: bytes) -> bytes:
         contract = self._contract
-        message = wire.parse(wire.Kind.REQUEST, contract, request, self.key_id)
-        try:
+        with self._turn:
+            if not self.key_id:
+                raise IntegrityError("the last evaluation keys were damaged", "Rekey the runner.")
+            message = wire.parse(wire.Kind.REQUEST, contract, request, self.key_id)
             fractions = [
                 self._answers(output)
                 for group in range(wire.groups(contract, message.rows))
                 for output in self._evaluate(message, group)
             ]
-        except RuntimeError as error:  # SEAL's refusal of a result that hides nothing
-            raise IntegrityError(f"the request or its keys are not sound: {error}") from None
         body = wire.pack_reply(contract, map(np.stack, zip(*fractions, strict=True)))
-        return wire.frame(wire.Kind.REPLY, contract, self.key_id, message.rows, *body)
+        return wire.frame(wire.Kind.REPLY, contract, message.key_id, message.rows, *body)
 
     def _evaluate(self, message: wire.Message, group: int) -> list[Ciphertext]:
         program, ring = self._program, self._ring
-        count = self._contract.request.spread.ciphertexts(self._contract.positions)
+        count = self._contract.request_ciphertexts
         values = {0: [ring.blank(2, len(ring.primes)) for _ in range(count)]}
-        for index, ciphertext in enumerate(values[0], group * count):
-            wire.unpack_fresh(message.body, index, ring.primes, ring.view(ciphertext))
-        for index, node in enumerate(program.circuit[1:], 1):
-            if isinstance(node, circuit.Product):
-                multiply = functools.partial(self._multiply, index)
-                values[index] = list(map(multiply, values[node.left], values[node.right]))
+        for index in range(count):
+            view = ring.view(values[0][index])
+            wire.unpack_fresh(message.body, group * count + index, ring.primes, view)
+        evaluation = Evaluation(values, self._rotate)
+        for index, read in enumerate(program.sources[1:], 1):
+            if index in program.layers:
+                values[index] = program.layers[index](evaluation)
             else:
-                values[index] = program.layers[index](values, self._rotate)
-            values = {i: v for i, v in values.items() if program.last_use.get(i, index + 1) > index}
-        return values[len(program.circuit) - 1]
+                multiply = functools.partial(self._multiply, index)
+                values[index] = list(map(multiply, *(values[source] for source in read)))
+            for spent in {source for source in read if program.last_use[source] == index}:
+                del values[spent]
+            evaluation.shared = {k: c for k, c in evaluation.shared.items() if k[0] in values}
+        return values[len(program.sources) - 1]
 
     def _multiply(self, index: int, left: Ciphertext, right: Ciphertext) -> Ciphertext:
         ring, program = self._ring, self._program
@@ -89,7 +112,7 @@ class Runner:
         if left is not right:
             factors = (ring.lowered(factor, stage.level) for factor in (left, right))
             ring.evaluator.multiply(*factors, product)
-        elif program.last_use[circuit.sources(program.circuit[index])[0]] == index:
+        elif program.last_use[program.sources[index][0]] == index:
             ring.evaluator.square_inplace(product := ring.lowered(left, stage.level))
         else:
             ring.evaluator.square(ring.lowered(left, stage.level), product)

@@ -25,6 +25,11 @@ class _Saved(Document, frozen=True):
     id: bytes
     coefficients: bytes  # each -1, 0 or 1
 
+    def __post_init__(self) -> None:
+        self.contract.check()
+        if len(self.coefficients) != self.contract.parameters.degree:
+            raise ValueError("it does not fit its own parameters")
+
 
 class SecretKey:
     """A CKKS secret key for one plan. Make one with `generate`."""
@@ -49,8 +54,6 @@ class SecretKey:
         saved = _Saved.from_bytes(data)
         if contract not in (None, saved.contract):
             raise IntegrityError("the secret key is for another plan")
-        if len(saved.coefficients) != saved.contract.parameters.degree:
-            raise IntegrityError("the secret key does not fit its own parameters")
         return cls(saved)
 
     def to_bytes(self) -> bytes:

@@ -1,12 +1,8 @@
-"""From a torch module to a circuit.
-
-A linear operation's matrix is read off by running torch's own code on unit vectors, so every
-stride, dilation and padding means exactly what it means in torch.
-"""
+"""From a torch module to a circuit."""
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,12 +16,10 @@ from hushfleet.ckks import operations
 from hushfleet.ckks.activations import approximate
 from hushfleet.ckks.builder import Builder, Value
 from hushfleet.ckks.circuit import Circuit
+from hushfleet.ckks.layout import MAX_VALUES as MAX_VALUES
 from hushfleet.ckks.operations import Kind
+from hushfleet.ckks.probing import ROWS, matrix_of, zeros
 from hushfleet.errors import CompileError, Error
-
-MAX_VALUES = 32_768  # in one sample's tensor
-# The batch size that the module is shown. Unlikely as another size, so mixing of samples shows.
-_ROWS = 127
 
 
 @dataclass(frozen=True)
@@ -65,11 +59,15 @@ def graph_of(module: nn.Module) -> fx.GraphModule:
 
 @torch.no_grad()
 def trace(
-    graph: fx.GraphModule, shape: tuple[int, ...], limits: tuple[float, float], tolerance: float
+    graph: fx.GraphModule,
+    shape: tuple[int, ...],
+    limits: tuple[float, float],
+    tolerance: float,
+    carries: Collection[str] | None,
 ) -> Traced:
-    """Build the circuit, with each activation fitted to within the tolerance."""
+    """Build the circuit, with each activation fitted to within the tolerance. See `Builder`."""
     _check_size("input", shape)
-    builder = Builder(shape, *limits)
+    builder = Builder(shape, *limits, carries)
     tracer = _Tracer(graph, builder, tolerance)
     output = tracer.run(builder.input)
     if not isinstance(output, Value):
@@ -101,13 +99,13 @@ class _Tracer(fx.Interpreter):
             return getattr(self, n.op)(n.target, *filled)
 
         try:
-            blank = call(_zeros)
+            blank = call(lambda value: zeros(value.shape))
             kind = operations.kind_of(name)
             if kind is Kind.SHAPE and not isinstance(blank, Tensor):
                 return blank
             if kind is Kind.IDENTITY:
                 return values[0]
-            if blank.ndim == 0 or len(blank) != _ROWS:
+            if blank.ndim == 0 or len(blank) != ROWS:
                 raise CompileError(f"layer {label!r} mixes samples, or moves them off axis 0")
             shape = tuple(blank.shape[1:])
             _check_size(label, shape)
@@ -123,7 +121,7 @@ class _Tracer(fx.Interpreter):
             elif kind is Kind.ARITHMETIC and not kwargs:
                 result = self._arithmetic(operations.plain(name), shape, label, *args)
             else:
-                result = _linear(call, values, blank)
+                result = self._linear(call, values, blank)
         except Error:
             raise
         except Exception as error:
@@ -136,6 +134,26 @@ class _Tracer(fx.Interpreter):
 
     def _works_in_place(self, n: fx.Node) -> bool:
         return n.op == "call_module" and getattr(self.fetch_attr(str(n.target)), "inplace", False)
+
+    def _linear(
+        self,
+        call: Callable[[Callable[[Value], Tensor]], Tensor],
+        values: list[Value],
+        blank: Tensor,
+    ) -> Value:
+        bias, shape = blank[0].flatten().numpy(), tuple(blank.shape[1:])
+
+        def through(value: Value) -> Value:
+            def alone(x: Tensor) -> Tensor:
+                return call(lambda other: x if other is value else zeros(other.shape))
+
+            matrix = matrix_of(alone, value.shape, blank)
+            self.builder.carry(value, matrix)
+            return value.mapped(matrix, np.zeros(len(bias)), shape)
+
+        first, *others = map(through, dict.fromkeys(values))
+        total = sum(others, first)
+        return replace(total, bias=total.bias + bias, low=total.low + bias, high=total.high + bias)
 
     def _arithmetic(
         self, name: str, shape: tuple[int, ...], label: str, left: Any, right: Any = None
@@ -171,43 +189,16 @@ class _Tracer(fx.Interpreter):
         )
 
 
-def _linear(
-    call: Callable[[Callable[[Value], Tensor]], Tensor], values: list[Value], blank: Tensor
-) -> Value:
-    bias, shape = blank[0].flatten().numpy(), tuple(blank.shape[1:])
-
-    def response(value: Value, first: int) -> Any:
-        count = min(_ROWS, len(value.bias) - first)
-        units = _zeros(value)
-        units.view(_ROWS, -1)[range(count), range(first, first + count)] = 1
-        change = (call(lambda v: units if v is value else _zeros(v)) - blank)[:count]
-        flat = change.reshape(count, -1).numpy()
-        at = np.flatnonzero(flat != 0)
-        return sparse.csr_array((flat.ravel()[at], np.divmod(at, len(bias))), shape=flat.shape)
-
-    def through(value: Value) -> Value:
-        chunks = [response(value, first) for first in range(0, len(value.bias), _ROWS)]
-        return value.mapped(sparse.vstack(chunks).T.tocsr(), np.zeros(len(bias)), shape)
-
-    first, *others = map(through, dict.fromkeys(values))
-    total = sum(others, first)
-    return replace(total, bias=total.bias + bias, low=total.low + bias, high=total.high + bias)
-
-
 def _broadcast(operand: Any, shape: tuple[int, ...]) -> Any:
     """A value of this shape, or a constant as a flat array."""
     if not isinstance(operand, Value):
         constant = torch.as_tensor(operand, dtype=torch.float64)
-        return constant.broadcast_to((_ROWS, *shape))[0].flatten().numpy()
+        return constant.broadcast_to((ROWS, *shape))[0].flatten().numpy()
     if operand.shape == shape:
         return operand
     size = len(operand.bias)
     picks = np.broadcast_to(np.arange(size).reshape(operand.shape), shape).ravel()
     return operand.mapped(sparse.eye_array(size).tocsr()[picks], np.zeros(len(picks)), shape)
-
-
-def _zeros(value: Value) -> Tensor:
-    return torch.zeros(_ROWS, *value.shape, dtype=torch.float64)
 
 
 def _check_size(label: str, shape: tuple[int, ...]) -> None:

@@ -86,7 +86,7 @@ def polynomial_size(degree: int, primes: Sequence[int]) -> int:
 
 
 def request_size(contract: Contract, rows: int) -> int:
-    count = groups(contract, rows) * contract.request.spread.ciphertexts(contract.positions)
+    count = groups(contract, rows) * contract.request_ciphertexts
     each = polynomial_size(contract.parameters.degree, contract.parameters.primes)
     return _HEADER.size + SEED_BYTES + count * each
 

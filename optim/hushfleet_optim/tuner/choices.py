@@ -10,21 +10,14 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from hushfleet.ckks import planner, precision, wire
-from hushfleet.ckks.circuit import Affine
+from hushfleet.ckks.chain import Moduli, chain_for
+from hushfleet.ckks.circuit import Affine, depths_of
 from hushfleet.ckks.compiler import Task
 from hushfleet.ckks.costs import Costs
-from hushfleet.ckks.design import (
-    Design,
-    Infeasible,
-    Moduli,
-    Problem,
-    assemble,
-    chain_for,
-    depths_of,
-    design,
-)
+from hushfleet.ckks.design import Design, assemble, design
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
 from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.problem import Infeasible, Problem
 from hushfleet_optim.spaces import Choice, Integer, Space
 from hushfleet_optim.tuner.goal import Figures
 
@@ -115,7 +108,7 @@ class Choices:
         if not planner.is_compact(positions, request, reply):
             return Refusal()
         splits = by_depth("split")
-        packed = form.packer.pack(positions, request, reply, [splits[d] for d in form.depths])
+        packed = form.packer.pack(positions, request, reply, tuple(splits[d] for d in form.depths))
         trims = tuple(by_depth("trim")[1:])
         moduli = Moduli(degree, point["prime_bits"], point["special_bits"], trims)
         limit = MAX_MODULUS_BITS[problem.security][degree]
@@ -131,9 +124,7 @@ class Choices:
     def costed(self, variant: Variant, problem: Problem, found: Design) -> Candidate:
         contract = found.contract
         parameters, batch = contract.parameters, contract.batch
-        count = wire.groups(contract, batch) * contract.request.spread.ciphertexts(
-            contract.positions
-        )
+        count = wire.groups(contract, batch) * contract.request_ciphertexts
         encrypting = count * self._device[parameters.degree].encrypt(len(parameters.primes))
         figures = Figures(
             variant.answers,

@@ -1,0 +1,143 @@
+"""What `ring` assumes of SEAL, each against SEAL's own account."""
+
+import ctypes
+import gc
+import struct
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tenseal
+import zstandard
+from tenseal import sealapi as seal
+
+import hushfleet as hf
+from circuits import head, in_torch, uniform
+from hushfleet.ckks import ring as rings
+from hushfleet.ckks.parameters import next_prime
+from hushfleet.ckks.ring import Ring, slot_roots
+
+DEGREE = 4096
+PRIMES = [next_prime(DEGREE, bits, ()) for bits in (40, 30)]
+
+
+@pytest.fixture(scope="module")
+def ring():
+    return Ring(DEGREE, PRIMES)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return hf.compile(head(), uniform(64, 32))
+
+
+def test_a_view_is_seals_array_by_part_prime_and_coefficient(ring):
+    ciphertext = ring.blank(3, 2)
+    ring.view(ciphertext)[:] = np.arange(6 * DEGREE).reshape(3, 2, DEGREE)
+    assert (ciphertext.is_ntt_form(), ciphertext.scale) == (True, 1)
+    assert ciphertext.parms_id() == ring.context.first_parms_id()
+    assert ciphertext[6 * DEGREE - 1] == 6 * DEGREE - 1
+    ring.evaluator.negate_inplace(ciphertext)
+    assert ring.view(ciphertext)[2, :, 0].tolist() == [
+        PRIMES[0] - 4 * DEGREE,
+        PRIMES[1] - 5 * DEGREE,
+    ]
+
+
+def test_a_view_keeps_its_memory_from_seals_pool(ring):
+    view = ring.view(ring.blank(2, 2))[1]
+    view[:] = 7
+    gc.collect()
+    for other in [ring.blank(2, 2) for _ in range(20)]:
+        ring.view(other)[:] = 9
+    assert (view == 7).all()
+
+
+def test_slots_are_values_at_the_roots_that_rotations_step_through(ring):
+    slots = uniform(DEGREE // 2)
+    [residues] = ring.to_coefficients(ring.view(ring.encode(slots, 2**30, 1))[0]).astype(float)
+    centred = np.where(residues > PRIMES[0] / 2, residues - PRIMES[0], residues)
+    values = np.fft.fft(centred / 2**30, 2 * DEGREE)[slot_roots(DEGREE)]
+    np.testing.assert_allclose(values, slots, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [seal.RelinKeys, seal.GaloisKeys])
+def test_blank_keys_differ_from_seals_own_only_in_their_residues(ring, kind, tmp_path):
+    generator, made, steps = seal.KeyGenerator(ring.context), kind(), [64, 1]
+    if kind is seal.RelinKeys:
+        generator.create_relin_keys(made)
+        blank, digits = ring.blank_keys(kind, [2]), ring.key_digits([], made, None)
+    else:
+        generator.create_galois_keys(elements := [*map(ring.galois_element, steps)], made)
+        blank, digits = (
+            ring.blank_keys(kind, elements),
+            ring.key_digits(steps, seal.RelinKeys(), made),
+        )
+    for digit in digits:
+        ring.view(digit)[:] = 0
+
+    def saved(keys):
+        keys.save(str(tmp_path / "keys"))
+        data = (tmp_path / "keys").read_bytes()
+        assert data[:5] == rings._framed(b"", 0)[:5]  # the magic, header size and version
+        body = zstandard.ZstdDecompressor().decompressobj().decompress(data[16:])
+        return body[:32], body[40:].rstrip(b"\0")  # SEAL's table of keys ends in empty slots
+
+    assert saved(blank) == saved(made)
+
+
+@pytest.mark.parametrize("order", ["pool data capacity count size", "data count capacity size"])
+def test_another_layout_is_refused_before_anything_is_written(monkeypatch, ring, order):
+    """In the second, the sizes are in place and the pointer is the pool's."""
+    fields = [(name, ctypes.c_size_t) for name in order.split()]
+    layout = type("Layout", (ctypes.Structure,), {"_fields_": fields})
+    monkeypatch.setattr(rings, "_DynArray", layout)
+    with pytest.raises(hf.Error, match="TenSEAL is not supported"):
+        ring.view(ring.blank(2, 1))
+
+
+def test_another_version_or_format_is_refused(monkeypatch, ring):
+    framed = rings._framed
+    monkeypatch.setattr(rings, "_framed", lambda *parts: struct.pack("<H", 1) + framed(*parts)[2:])
+    with pytest.raises(hf.Error, match="TenSEAL is not supported"):
+        ring.blank_keys(seal.RelinKeys, [2])
+    monkeypatch.setattr(tenseal, "__version__", "0.4.0")
+    with pytest.raises(hf.Error, match="TenSEAL is not supported"):
+        Ring(DEGREE, PRIMES)
+
+
+def test_no_folder_for_temporary_files_is_named(monkeypatch, ring, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(hf.Error, match="TMPDIR"):
+        ring.blank_keys(seal.RelinKeys, [2])
+
+
+def test_rekeying_from_another_thread_waits_for_a_run(plan, monkeypatch):
+    first, second = (hf.SecretKey.generate(plan) for _ in range(2))
+    runner, x, keys = (
+        hf.Runner(plan, first.evaluation_keys()),
+        uniform(1, 32),
+        second.evaluation_keys(),
+    )
+    evaluate, rekeying = runner._evaluate, []
+    with ThreadPoolExecutor() as pool:
+
+        def interrupted(*arguments):
+            rekeying.append(pool.submit(runner.rekey, keys))
+            with pytest.raises(TimeoutError):
+                rekeying[0].result(0.2)
+            return evaluate(*arguments)
+
+        monkeypatch.setattr(runner, "_evaluate", interrupted)
+        reply = runner.run(first.encrypt(x))
+    assert runner.key_id == second.id
+    np.testing.assert_allclose(first.decrypt(reply), in_torch(head(), x), atol=1e-3)
+
+
+def test_threads_share_a_key_and_a_runner(plan):
+    key, x = hf.SecretKey.generate(plan), uniform(16, 1, 32)
+    runner = hf.Runner(plan, key.evaluation_keys())
+    with ThreadPoolExecutor(4) as pool:
+        found = [*pool.map(lambda row: key.decrypt(runner.run(key.encrypt(row))), x)]
+    np.testing.assert_allclose(found, in_torch(head(), x), atol=1e-3)
