@@ -3,6 +3,7 @@
 import io
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 import polars as pl
@@ -13,6 +14,7 @@ from hushfleet_cli import output
 
 # A spreadsheet runs a cell that starts like this, unless it is only a number.
 _FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9.]+$"
+_ROWS_AT_ONCE = 50_000
 
 
 @dataclass
@@ -30,7 +32,10 @@ class Printer:
             shown = frame.drop("^score.*$") if "answer" in frame else frame
             output.table(shown.columns, shown.iter_rows(), with_header=header)
         else:
-            click.echo(_encoded(frame, self.form, header), nl=False)
+            for start in range(0, len(frame) or 1, _ROWS_AT_ONCE):
+                part, text = frame.slice(start, _ROWS_AT_ONCE), io.BytesIO()
+                _write(part, text, self.form, header and not start)
+                click.echo(text.getvalue(), nl=False)
 
 
 def form_of(path: Path) -> str:
@@ -42,11 +47,11 @@ def form_of(path: Path) -> str:
 
 
 def save(frame: pl.DataFrame, path: Path) -> None:
-    files.write(path, _encoded(frame, form_of(path), header=True))
+    with files.drafted(path) as draft, draft.open("wb") as file:
+        _write(frame, file, form_of(path), header=True)
 
 
-def _encoded(frame: pl.DataFrame, form: str, header: bool) -> bytes:
-    file = io.BytesIO()
+def _write(frame: pl.DataFrame, file: BinaryIO, form: str, header: bool) -> None:
     if form == "parquet":
         frame.write_parquet(file)
     elif form == "jsonl":
@@ -57,7 +62,6 @@ def _encoded(frame: pl.DataFrame, form: str, header: bool) -> bytes:
         safe.rename(dict(zip(frame.columns, names, strict=True))).write_csv(
             file, include_header=header
         )
-    return file.getvalue()
 
 
 def _defused(text: pl.Expr) -> pl.Expr:

@@ -1,6 +1,6 @@
 """A release: one signed, versioned file with all that devices, the cloud and readers need."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from hushfleet.link import BULK_TIMEOUT_S, Link
 from hushfleet.models.settings import Recipe
 from hushfleet_protos.releases_pb2 import ReleaseQuery
 
-Verdict = tuple[Any, Any]  # a class and its confidence, or a value and None
+Verdict = tuple[str | float, float | None]  # a class and its confidence, or a value and None
 
 
 class Release(Document, frozen=True):

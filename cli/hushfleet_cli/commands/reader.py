@@ -55,6 +55,7 @@ def read(
     """
     from polars import DataFrame
 
+    from hushfleet import files
     from hushfleet.reader.frames import Reader
     from hushfleet_cli import frames
 
@@ -63,6 +64,8 @@ def read(
     if signal and (follow or release or summary):
         raise click.UsageError("--signal cannot go with --follow, --release or --summary.")
     form = frames.form_of(out) if out else "csv" if as_csv else "jsonl" if as_json else "table"
+    if out:
+        files.refuse_existing(out)
     reader = Reader(bundle, cloud=cloud)
     parts: Iterable[DataFrame]
     if follow:

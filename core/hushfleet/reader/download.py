@@ -6,18 +6,17 @@ connection already closed, no error, retry or delay can tell the cloud anything.
 
 import functools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from google.protobuf import proto
 
-from hushfleet import records, release
+from hushfleet import records
 from hushfleet.access import abe, certificates, envelope
 from hushfleet.access.bundles import ReaderBundle
 from hushfleet.access.certificates import Identity
 from hushfleet.ckks.secret import SecretKey
 from hushfleet.errors import Error, IntegrityError
-from hushfleet.link import Link
 from hushfleet.release import Release
 from hushfleet_protos import reading_pb2 as pb
 
@@ -61,7 +60,11 @@ class Download:
     """The cloud's whole answer to one query. What cannot be opened is noted in `unread`."""
 
     def __init__(
-        self, cloud: Link, bundle: ReaderBundle, query: pb.ReadQuery, items: Iterable[pb.ReadItem]
+        self,
+        bundle: ReaderBundle,
+        query: pb.ReadQuery,
+        items: Iterable[pb.ReadItem],
+        fetch: Callable[[int], Release],
     ) -> None:
         self.query, self._bundle, self.unread = query, bundle, list[Unread]()
         self.began = 0.0  # by the cloud's clock
@@ -71,7 +74,7 @@ class Download:
             self.began = item.began or self.began
             versions.add(item.result.release or item.sum.release)
             proto.serialize_length_prefixed(item, self._file)  # type: ignore[arg-type]
-        self._releases = {v: release.fetch(cloud, bundle.credentials, v)[0] for v in versions - {0}}
+        self._releases = {version: fetch(version) for version in versions - {0}}
 
     def release(self, version: int) -> Release:
         if version not in self._releases:

@@ -43,6 +43,7 @@ class Reader:
     def __init__(self, bundle: Path | str, *, cloud: str | None = None) -> None:
         self._path, self._bundle = Path(bundle), ReaderBundle.load(bundle)
         self._address = Address.parse(cloud) if cloud else None
+        self._releases: dict[int, Release] = {}  # a version never changes
         self.unread: list[Unread] = []
 
     def answers(
@@ -133,12 +134,12 @@ class Reader:
     def newest_release(self) -> Release | None:
         with self._link() as cloud:
             version = cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).release
-            return release.fetch(cloud, self._bundle.credentials, version)[0] if version else None
+            return self._release(cloud, version) if version else None
 
     def download(self, asked: ReadQuery, *, summed: bool = False) -> Download:
         with self._link() as cloud:
             call = cloud.reading.Summarise if summed else cloud.reading.Read
-            return Download(cloud, self._bundle, asked, call(asked))
+            return Download(self._bundle, asked, call(asked), lambda v: self._release(cloud, v))
 
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
         unread = self.unread = download.unread
@@ -146,6 +147,11 @@ class Reader:
             names = ", ".join(list(dict.fromkeys(item.device for item in unread))[:10])
             raise AccessDenied(f"access to {names} is denied: {unread[0].cause}")
         return frame
+
+    def _release(self, cloud: Link, version: int) -> Release:
+        if version not in self._releases:
+            self._releases[version], _ = release.fetch(cloud, self._bundle.credentials, version)
+        return self._releases[version]
 
     @contextlib.contextmanager
     def _link(self) -> Iterator[Link]:
@@ -170,9 +176,18 @@ def query(
     *,
     signal: bool = False,
 ) -> ReadQuery:
+    if not all(isinstance(moment, datetime | None) for moment in (start, end)):
+        raise InputError("start and end are datetimes", "An example is datetime(2027, 3, 1).")
     start_s, end_s = (
         moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None
         for moment in (start, end)
     )
+    if start_s is not None and end_s is not None and start_s > end_s:
+        raise InputError(f"the start, {start}, is after the end, {end}")
     names = [devices] if isinstance(devices, str) else devices
-    return ReadQuery(devices=names, start=start_s, end=end_s, release=release or 0, signal=signal)
+    try:
+        return ReadQuery(
+            devices=names, start=start_s, end=end_s, release=release or 0, signal=signal
+        )
+    except (TypeError, ValueError):
+        raise InputError("devices are a list of names, and a release is a number") from None
