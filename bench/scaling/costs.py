@@ -1,10 +1,8 @@
 """What a command or a call costs, and how that grows when its input grows tenfold."""
 
-import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +13,15 @@ from harness import Row, at_most
 TIMES = 10
 SLACK = 1.3  # for caches that the larger input no longer fits, and for noise
 
+# A child's peak memory starts at its parent's, so the parent is this small process.
+_TIMER = """
+import resource, subprocess, sys
+code = subprocess.call(sys.argv[1:], stdout=subprocess.DEVNULL)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1e3)
+sys.exit(code)
+"""
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -24,14 +31,11 @@ class Cost:
 
 def command(*arguments: object, cwd: Path | None = None) -> Cost:
     """The processor time and peak memory of `hushfleet ...`, with the children that it awaits."""
-    line = [sys.executable, "-m", "hushfleet_cli", *map(str, arguments)]
-    with tempfile.TemporaryFile("w+") as errors:
-        child = subprocess.Popen(line, cwd=cwd, stdout=subprocess.DEVNULL, stderr=errors)
-        _, child.returncode, usage = os.wait4(child.pid, 0)
-        if child.returncode:
-            errors.seek(0)
-            raise RuntimeError(errors.read())
-    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3)
+    line = [sys.executable, "-c", _TIMER, sys.executable, "-m", "hushfleet_cli", *arguments]
+    done = subprocess.run(list(map(str, line)), cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Cost(*map(float, done.stdout.split()))
 
 
 def call(work: Callable[[], object], clock: Callable[[], float] = time.process_time) -> Cost:

@@ -21,6 +21,7 @@ from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
 from hushfleet.link import Link
 from hushfleet.owner import changes
+from hushfleet.owner.folder import Owner
 from hushfleet.release import Release
 from hushfleet_cli.dashboard import page
 from hushfleet_cloud.store import Store, tables
@@ -59,16 +60,16 @@ def sealing(size: int) -> Costs:
 def members(size: int) -> Costs:
     """Devices, readers and past revocations all grow."""
     with demo_fleet() as (fleet, _):
-        rows = (f"pi{n},role:nurse and ward >= {n % 37}" for n in range(300 * size))
+        rows = (f"pi{n},role:nurse and ward >= {n % 37}" for n in range(200 * size))
         (fleet.folder / "devices.csv").write_text("\n".join(["name,read", *rows]))
         run = runner(fleet)
-        yield "enroll --from, 300 devices", run("enroll", "--from", "devices.csv", "-o", "bundles")
-        for n in range(3 * size):
-            changes.revoke(fleet.owner.open(fleet.owner.path), f"pi{n}")
-        owner = fleet.owner = fleet.owner.open(fleet.owner.path)
-        for n in range(10 * size):
-            fleet.grant(f"nurse{n}", "role:nurse", "site:leeds", f"ward={n}")
-        owner.try_to_sync()
+        yield "enroll --from, 200 devices", run("enroll", "--from", "devices.csv", "-o", "bundles")
+        fleet.owner = Owner.open(fleet.owner.path)
+        for n in range(2 * size):
+            changes.revoke(fleet.owner, f"pi{n}")
+        for n in range(5 * size):
+            fleet.grant(f"nurse{n}", "role:nurse", "site:leeds", *[f"ward={n}"] * (n % 5 == 0))
+        fleet.owner.try_to_sync()
         for line in (
             "enroll new --read role:nurse",
             "grant locum role:nurse ward=3",
@@ -81,7 +82,7 @@ def members(size: int) -> Costs:
             "restore owner.backup --owner restored",
             "passphrase --remove",
         ):
-            name = f"{line.split()[0]}: 300 devices, 10 readers, 3 revocations"
+            name = f"{line.split()[0]}: 200 devices, 5 readers, 2 revocations"
             yield name, run(*line.split())
         yield "init", run("init", "--owner", "second", "-o", "second.bundle")
 
@@ -103,8 +104,9 @@ def history(size: int) -> Costs:
             getattr(reader, name)()  # what loads once is counted with the commands
             yield f"Reader.{name}, {day}", timed(getattr(reader, name))
         following = reader.follow()
-        next(following), next(following)
-        yield f"Reader.follow, one more look after {day}", timed(lambda: next(following))
+        next(following)
+        looks = itertools.islice(following, 8)  # most of them are still to be made
+        yield f"Reader.follow, 8 more looks after {day}", timed(lambda: list(looks))
         following.close()
         yield f"dashboard, a page of {day}", timed(lambda: page.render(reader, None, "day"))
         for options in ("", "--csv", "--json", "-o a.parquet", "--summary day", "--signal --csv"):
@@ -130,7 +132,9 @@ def fill(fleet: Fleet, release: Release, devices: int, timed: Callable[..., Cost
     for now[0] in [now[0] + 299 * n for n in range(1, RECORDS_A_DAY)]:
         for device in fleets:
             load[device].append(device.seal(windows))
-    [worker] = [p for p in psutil.Process(fleet.pid("cloud")).children() if "spawn_main" in str(p.cmdline())]
+    [worker] = [
+        p for p in psutil.Process(fleet.pid("cloud")).children() if "spawn_main" in str(p.cmdline())
+    ]
     worker.suspend()
     yield "Submit, a day's records", timed(lambda: [d.send(*load[d]) for d in fleets])
     with fleets[0].link() as cloud:
@@ -149,9 +153,11 @@ def fill(fleet: Fleet, release: Release, devices: int, timed: Callable[..., Cost
             times = int(now[0] * 1e6) + 20_000 * np.arange(3000 * minute, 3000 * (minute + 1))
             walk = rng.normal(0, 0.02, (3000, 5)).cumsum(0)
             packer.add(Segment.of(walk, times, "abcde", 0.01, jit=True).to_bytes())
-        cells = iter(lambda: None if packer.idle else packer.cell(), None)  # noqa: B023
-        places = (Place(bytes(16), number, 0) for number in itertools.count())
-        device.send(*(device.sealer.seal_cell(release, c, p) for c, p in zip(cells, places)))
+        cells = []
+        while not packer.idle:
+            place = Place(bytes(16), len(cells), 0)
+            cells.append(device.sealer.seal_cell(release, packer.cell(), place))
+        device.send(*cells)
     fleet.settle()
 
 
