@@ -172,3 +172,23 @@ def served_identity(fleet, address):
     with tls.wrap_socket(plain, server_hostname=certificates.CLOUD_NAME) as secure:
         served = ssl.DER_cert_to_PEM_cert(secure.getpeercert(binary_form=True))
     return certificates.identify(served.encode(), admin.authority)
+
+
+def test_a_revocation_issues_each_reader_one_new_key(fleet):
+    def keys():
+        stayer.fleet()
+        return ReaderBundle.load(fleet.folder / "stayer.bundle").keys
+
+    stayer, leavers = fleet.grant("stayer", "x"), [fleet.grant(name, "x") for name in "abc"]
+    before = keys()
+    changes.revoke(fleet.owner, "a", "B")
+    for leaver in leavers[:2]:
+        with pytest.raises(Refused):
+            leaver.fleet()
+    assert (len(keys()), keys()[:1]) == (2, before)
+
+    for path in fleet.owner.path.glob("issued/*"):
+        path.write_bytes(b"damaged")
+    changes.revoke(fleet.owner, "c")
+    for key, authority in zip(keys(), fleet.owner.ledger.generations, strict=True):
+        assert hf.unseal(hf.seal(b"data", "x", authority.public), key) == b"data"

@@ -102,10 +102,10 @@ def grant(
 
 
 @click.command()
-@click.argument("name")
+@click.argument("names", nargs=-1, required=True)
 @options.owner
-def revoke(name: str, folder: Path) -> None:
-    """Shut a reader or a device out, and move the fleet to new keys.
+def revoke(names: tuple[str, ...], folder: Path) -> None:
+    """Shut readers or devices out, and move the fleet to new keys.
 
     \b
     Example:
@@ -114,10 +114,10 @@ def revoke(name: str, folder: Path) -> None:
     from hushfleet.owner import changes
     from hushfleet.owner.folder import Owner
 
-    changes.revoke(owner := Owner.open(folder), name)
+    changes.revoke(owner := Owner.open(folder), *names)
     output.say(
-        f"The cloud refuses {name}. `hushfleet status` shows which devices have yet to move to key "
-        f"generation {len(owner.ledger.generations)}."
+        f"The cloud refuses {', '.join(names)}. `hushfleet status` shows which devices have yet to "
+        f"move to key generation {len(owner.ledger.generations)}."
     )
 
 

@@ -48,6 +48,7 @@ class Policy:
         return attributes.satisfies(set(attributes.atoms(attributes.normalise(held))), self.formula)
 
 
+@functools.lru_cache(maxsize=1024)  # a ledger repeats a few policies for thousands of devices
 def parse(text: str) -> Policy:
     if len(text) > MAX_LENGTH:
         raise _refusal(MAX_LENGTH, f"it is longer than {MAX_LENGTH:,} characters")

@@ -5,6 +5,7 @@ from pathlib import Path
 from hushfleet import files
 from hushfleet.errors import IntegrityError
 from hushfleet.formats import Document
+from hushfleet.owner import issued
 from hushfleet.owner.folder import Owner, refuse_occupied
 
 
@@ -16,7 +17,7 @@ class _Backup(Document, frozen=True):
 
 def back_up(owner: Owner, out: Path) -> None:
     """The keys stay as they are: locked if they have a passphrase."""
-    paths = (path for path in owner.path.rglob("*") if path.is_file())
+    paths = (p for p in owner.path.rglob("*") if p.is_file() and p.parent.name != issued.FOLDER)
     contents = {path.relative_to(owner.path).as_posix(): path.read_bytes() for path in paths}
     files.write(out, _Backup(contents).to_bytes())
 

@@ -19,17 +19,20 @@ from hushfleet.owner.ledger import Member
 from hushfleet_protos.members_pb2 import DeviceName, Update
 from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
 
+_RENEWED_AT_ONCE = 1000  # so that an action fits in a message, with the longest policies
 
-def revoke(owner: Owner, name: str) -> None:
-    """Shut a member out, and move everyone else to fresh ABE master keys."""
-    with _recording(owner, "revoke", name):
-        member = find(owner, name, Role.DEVICE, Role.READER)
-        if member.public_key not in owner.ledger.revoked:
+
+def revoke(owner: Owner, *names: str) -> None:
+    """Shut members out, and move everyone else to fresh ABE master keys."""
+    with _recording(owner, "revoke", *names):
+        named = (find(owner, name, Role.DEVICE, Role.READER) for name in names)
+        leaving = {m.name: m.public_key for m in named if m.public_key not in owner.ledger.revoked}
+        if leaving:
             owner.ledger.record(
                 "revoke",
-                member.name,
+                ", ".join(leaving),
                 f"starting generation {len(owner.ledger.generations) + 1}",
-                revoked=(member.public_key,),
+                revoked=tuple(leaving.values()),
                 generation=abe.Authority.create(),
             )
 
@@ -71,6 +74,7 @@ def erase(owner: Owner, name: str) -> int:
         owner.sync(cloud)
         name = find(owner, name, Role.DEVICE).name
         owner.ledger.record("erase", name)
+        owner.sync(cloud)
         return cloud.members.Erase(DeviceName(name=name)).records
 
 
@@ -111,4 +115,6 @@ def _recertify(owner: Owner, address: Address | None) -> None:
         for m in owner.ledger.active()
     )
     detail = f"the cloud moves to {address}" if address else ""
-    owner.ledger.record("renew", f"{len(renewed)} members", detail, members=renewed, cloud=address)
+    for start in range(0, len(renewed), _RENEWED_AT_ONCE):
+        some = renewed[start : start + _RENEWED_AT_ONCE]
+        owner.ledger.record("renew", f"{len(some)} members", detail, members=some, cloud=address)

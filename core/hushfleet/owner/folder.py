@@ -12,13 +12,12 @@ from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address, Credentials
 from hushfleet.errors import InputError, IntegrityError, Unreachable
 from hushfleet.formats import Document
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
+from hushfleet.owner import issued
 from hushfleet.owner import keys as key_file
 from hushfleet.owner.keys import Keys
 from hushfleet.owner.ledger import Ledger, Member
 from hushfleet_protos.members_pb2 import LedgerEntry, LedgerQuery
-
-_SYNC_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,19 +75,14 @@ class Owner:
         if member.access:
             revoked = tuple(sorted(ledger.revoked))
             return self.sign(terms.Charter(*common, generations[-1].public, member.access, revoked))
-        keys = [
-            authority.issue_auditor(*member.audits)
-            if member.audits
-            else authority.issue(member.attributes)
-            for authority in generations
-        ]
+        keys = issued.keys_for(member, generations, self.path, self.keys.ledger_key)
         return self.sign(terms.Grant(*common, terms.seal_keys(keys, member.inbox)))
 
     def sync(self, cloud: Link) -> None:
         """Swap missing ledger entries with the cloud. A restored folder catches up this way."""
         ledger = self.ledger
         theirs = cloud.members.GetLedger(
-            LedgerQuery(start=len(ledger.entries)), timeout=_SYNC_TIMEOUT_S
+            LedgerQuery(start=len(ledger.entries)), timeout=CALL_TIMEOUT_S
         )
         length = 0
         for item in theirs:  # its last entry, or all from our last one
@@ -102,7 +96,7 @@ class Owner:
                 )
         missing = list(enumerate(ledger.entries, 1))[length:]
         entries = (LedgerEntry(number=number, entry=entry) for number, entry in missing)
-        cloud.members.PutLedger(entries, timeout=CALL_TIMEOUT_S)
+        cloud.members.PutLedger(entries, timeout=BULK_TIMEOUT_S)
 
     def try_to_sync(self) -> bool:
         with contextlib.suppress(Unreachable), Link(self.admin) as cloud:

@@ -11,8 +11,9 @@ from hushfleet.access import abe, envelope, signing
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address
 from hushfleet.access.terms import Access
-from hushfleet.errors import IntegrityError
+from hushfleet.errors import InputError, IntegrityError
 from hushfleet.formats import Document
+from hushfleet.link import MAX_MESSAGE_BYTES
 from hushfleet.owner.keys import Keys
 from hushfleet.rollout import Rollout
 
@@ -72,9 +73,8 @@ class Ledger:
             self._apply(path.read_bytes())
         signed = signing.Signed.load(self._folder / "head").to_bytes()
         head = signing.verify(_Head, signed, signing.public_half(self._keys.signing_key))
-        if [records.digest(entry) for entry in self.entries[head.length - 1 :][:1]] != [
-            head.digest
-        ]:
+        last = self.entries[head.length - 1] if head.length <= len(self.entries) else b""
+        if records.digest(last) != head.digest:
             raise IntegrityError(
                 f"the owner's ledger ends at action {len(self.entries)}, and its head does not",
                 "Restore the folder from a backup.",
@@ -83,6 +83,8 @@ class Ledger:
     def record(self, verb: str, subject: str, detail: str = "", **changes: Any) -> None:
         action = Action(self._digest, time.time(), verb, subject, detail, **changes)
         signed = signing.sign(action, self._keys.signing_key)
+        if len(signed) > MAX_MESSAGE_BYTES - 2**10:  # it could never be copied to the cloud
+            raise InputError(f"that is too much to {verb} at once", "Do it in parts.")
         self.append(envelope.encrypt(self._keys.ledger_key, signed, b""))
 
     def take_version(self, verb: str) -> int:

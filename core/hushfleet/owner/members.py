@@ -1,7 +1,8 @@
 """Admitting devices and readers. The cloud need not be running."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,16 +44,16 @@ def enroll_all(owner: Owner, devices: Sequence[NewDevice], *, revoking: bytes = 
     """Admit all of the devices or none. `revoking` is the old key of one that is being replaced."""
     if not revoking:
         _check_names(owner, [device.name for device in devices])
-    _reserve([device.out for device in devices])
     issued = [_credentials(owner, device.name, Role.DEVICE) for device in devices]
     members = tuple(member_for(c, access=d.access) for c, d in zip(issued, devices, strict=True))
-    owner.ledger.record(
-        "replace" if revoking else "enroll",
-        ", ".join(device.name for device in devices),
-        "; ".join(dict.fromkeys(_described(device.access) for device in devices)),
-        members=members,
-        revoked=(revoking,) if revoking else (),
-    )
+    with _reserving([device.out for device in devices]):
+        owner.ledger.record(
+            "replace" if revoking else "enroll",
+            ", ".join(device.name for device in devices),
+            "; ".join(dict.fromkeys(_described(device.access) for device in devices)),
+            members=members,
+            revoked=(revoking,) if revoking else (),
+        )
     for device, credentials, member in zip(devices, issued, members, strict=True):
         bundle = DeviceBundle(credentials, owner.terms_for(member))
         files.write(device.out, bundle.to_bytes(), replace=True)
@@ -102,10 +103,10 @@ def grant_auditor(owner: Owner, name: str, text: str, kind: abe.AuditKind, out: 
 
 def _admit_reader(owner: Owner, name: str, out: Path, detail: str, **rights: object) -> None:
     _check_names(owner, [name])
-    _reserve([out])
     credentials, (inbox_key, inbox) = _credentials(owner, name, Role.READER), terms.new_inbox()
     member = member_for(credentials, inbox=inbox, **rights)
-    owner.ledger.record("grant", name, detail, members=(member,))
+    with _reserving([out]):
+        owner.ledger.record("grant", name, detail, members=(member,))
     bundle = ReaderBundle(credentials, owner.terms_for(member), inbox_key)
     files.write(out, bundle.to_bytes(), replace=True)
 
@@ -135,12 +136,12 @@ def _check_names(owner: Owner, names: list[str]) -> None:
         taken.add(name.casefold())
 
 
-def _reserve(paths: list[Path]) -> None:
+@contextlib.contextmanager
+def _reserving(paths: list[Path]) -> Iterator[None]:
     """Claim the bundles' paths before the ledger changes, so that no member is left without one."""
-    for index, path in enumerate(paths):
-        try:
+    with contextlib.ExitStack() as undo:
+        for path in paths:
             files.write(path, b"")
-        except InputError:
-            for claimed in paths[:index]:
-                claimed.unlink()
-            raise
+            undo.callback(path.unlink)
+        yield
+        undo.pop_all()

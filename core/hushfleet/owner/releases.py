@@ -74,6 +74,9 @@ def rescore(
         version = version or owner.ledger.rollout.release
         names = [find(owner, name, Role.DEVICE).name for name in devices]
         done = cloud.releases.Rescore(pb.RescoreRequest(release=version, devices=names))
+        if done.queued:
+            owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
+            owner.sync(cloud)
     left = [
         f"release {version} does not fit the latents of release {older}: {reason}"
         for older, reason in sorted(done.misfits.items())
@@ -83,7 +86,6 @@ def rescore(
             "Go back to that one with `release --use`, train with --cloud-stage-only, and release."
         )
         raise InputError("; ".join(left), hint)
-    owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
     return version, done.queued, left
 
 
