@@ -16,7 +16,7 @@ from cryptography import x509
 
 from hushfleet import files
 from hushfleet.access.bundles import Credentials
-from hushfleet.data.tables import find_tables
+from hushfleet.data.recordings import find_recordings
 from hushfleet.errors import Error, InputError
 from hushfleet.link import PROTOCOL, Link
 from hushfleet_edge.settings import Broker, Settings
@@ -93,7 +93,7 @@ def require_training(settings: Settings) -> str:
     data, record = settings.training.data, settings.record
     if record and record.folder.resolve().is_relative_to(data.resolve()):
         return f"it trains on what it records in {record.folder}"
-    return f"it trains on {len(find_tables(data))} files in {data}"
+    return f"it trains on {len(find_recordings(data))} files in {data}"
 
 
 def _finding(check: str, look: Callable[[], str]) -> Finding:
@@ -186,7 +186,7 @@ def _source(settings: Settings) -> str:
     source = settings.source
     assert source
     if source.files:
-        return f"{sum(len(find_tables(path)) for path in source.files)} files"
+        return f"{sum(len(find_recordings(path)) for path in source.files)} files"
     if source.mqtt:
         return _broker(source.mqtt)
     if path := source.serial.port if source.serial else source.follow:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hushfleet.data.options import DEFAULTS
+from hushfleet.data.recordings import find_recordings
 from hushfleet.release import Release
 from hushfleet_edge import pace
 from hushfleet_edge.health import warn
@@ -187,7 +188,7 @@ def _source(
     source: SourceSettings, device: str, cursors: files.Cursors, counts: Counter[str], once: bool
 ) -> Source:
     if source.files:
-        return files.Replay(recordings(source.files), cursors)
+        return files.Replay(_recordings(source.files), cursors)
     if source.follow:
         return files.Follow(source.follow, cursors, counts, once=once)
     if source.serial:
@@ -199,7 +200,5 @@ def _source(
     return live.Held(sensor, source.hold) if source.hold else sensor
 
 
-def recordings(sources: tuple[Path, ...]) -> list[Path]:
-    from hushfleet.data.recordings import find_recordings  # with Polars, which only replays need
-
+def _recordings(sources: tuple[Path, ...]) -> list[Path]:
     return list(dict.fromkeys(path for source in sources for path in find_recordings(source)))

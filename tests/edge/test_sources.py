@@ -53,12 +53,15 @@ def test_a_pipe_gives_what_a_file_does_with_its_own_times_and_feeds_the_watchdog
     np.testing.assert_allclose(frame["anomaly"][9:], [a["anomaly"] for a in answers], atol=1e-5)
 
 
-def test_sensing_a_pipe_loads_no_heavy_library_and_a_wrong_column_is_named(pi):
+def test_sensing_a_pipe_or_a_plain_file_loads_no_heavy_library_and_a_wrong_column_is_named(pi):
     pi.configure(source={"stdin": True})
     blocked = "sys.modules.update(dict.fromkeys(['torch', 'flwr', 'polars', 'numba', 'scipy']))"
     command = "-c", f"import sys; {blocked}; from hushfleet_cli.main import main; main()"
     assert len(piped(pi, "x,y,z\n" + pi.lines(24), command=command).stdout.splitlines()) == 2
     assert "'z'" in piped(pi, "x,y,w\n" + pi.lines(50), code=1).stderr
+    pi.grow(2)
+    pi.configure(source={"files": [pi.data.name]})
+    assert len(piped(pi, "", command=command).stdout.splitlines()) == 2
 
 
 def test_a_followed_file_may_be_late_torn_rotated_and_emptied(pi):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import polars as pl
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -110,7 +109,7 @@ def _labels(table: Table, column: str, schema: Schema) -> Labels:
             f"{table.path} has the label {strangers[0]!r}, which is not among the classes",
             "Correct the file, or add it to the job's classes or aliases.",
         )
-    return labels.replace_strict(found, default=UNLABELLED, return_dtype=pl.Int64).to_numpy()
+    return labels.replace_strict(found, default=UNLABELLED).cast(int).to_numpy()
 
 
 def _gaps(table: Table) -> list[int]:

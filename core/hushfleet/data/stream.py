@@ -1,10 +1,12 @@
 """Readings from lines that arrive one by one, under the rules for files and without Polars."""
 
 import contextlib
+import itertools
 import math
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,14 +16,19 @@ import numpy as np
 from hushfleet.arrays import Floats, Ints
 from hushfleet.data import clock, layout, notation
 from hushfleet.data.names import find_columns, key
-from hushfleet.data.options import DEFAULTS, ReadOptions
+from hushfleet.data.options import DEFAULTS, Mark, ReadOptions, TimeUnit
 from hushfleet.data.tables import read_pieces
 from hushfleet.errors import InputError
 
 PATIENCE = 30  # lines that may wait for the table to become clear
 _MAX_DEPTH = 8
+_MANY = 16  # cells, from which NumPy reads a column faster than Python does
+_MARK = re.compile("[.,]")
+_PLAIN = re.compile(r"[-+.0-9eE\n]*")
+_ISO = re.compile(r"(?:[12]\d{3}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*+", re.ASCII)
 
 Record = dict[str, str]  # cells, by the key of their column's name
+Columns = Callable[[str], list[str]]  # that key -> the column's cells
 
 
 @dataclass(frozen=True)
@@ -64,19 +71,24 @@ class LineParser:
         self._skip = options.skip or 0
         self._rest = b""
         self._waiting = list[str]()
-        self._found = self._labelled = False
+        self._found = self._labelled = self._unsure = False
         self._separator = ""  # stays empty for JSON
         self._header = list[str]()
-        self._names = list[str]()
+        self._names, self._places = list[str](), dict[str, int]()
         self._clock: clock.Clock | None = None
+
+    @property
+    def faithful(self) -> bool:
+        """Whether the rows so far are what a file of these lines gives, however it goes on."""
+        return not self.counts and not self._unsure
 
     def feed(self, data: bytes) -> Rows:
         """Take any bytes. A line counts once it has ended."""
-        *lines, rest = (
-            (self._rest + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
-        )
+        data = (self._rest + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        whole, ended, rest = data.rpartition(b"\n")
         self._rest = rest[: layout.MAX_LINE + 1]
-        return self.parse(line.decode("utf-8-sig", "replace") for line in lines)
+        text = whole.decode("utf-8-sig", "replace").replace("\n\ufeff", "\n")
+        return self.parse(text.split("\n") if ended else ())
 
     def finish(self) -> Rows:
         """At the end of the input: take its last line, and raise if no table was found."""
@@ -95,7 +107,25 @@ class LineParser:
                 fresh.append(line.rstrip("\r\n"))
         if not self._found:
             fresh = self._begin(fresh, final)
-        return self._rows([record for line in fresh if (record := self._record(line))])
+        return self._rows(self._grid(fresh) or self._columns(fresh))
+
+    def _grid(self, lines: list[str]) -> Columns | None:
+        """Split many lines in one go, if each is a plain row of the table."""
+        separator, width = self._separator, len(self._names)
+        if len(lines) < _MANY or not separator or '"' in (text := separator.join(lines)):
+            return None
+        if {line.count(separator) for line in lines} != {width - 1}:
+            return None
+        cells = text.split(separator)
+        columns: Columns = lambda name: list(map(str.strip, cells[self._places[name] :: width]))  # noqa: E731
+        first = set(columns(self._names[0]))
+        if first & {*self._header[:1]} or any(map(layout.FOOTER.fullmatch, first)):
+            return None
+        return columns
+
+    def _columns(self, lines: list[str]) -> Columns:
+        records = [record for line in lines if (record := self._record(line))]
+        return lambda name: [record.get(name, "") for record in records]
 
     def _begin(self, fresh: list[str], final: bool) -> list[str]:
         """Hold lines back until they show the table. Then return those that are data."""
@@ -120,6 +150,7 @@ class LineParser:
             found = layout.find_layout(rows, self._options)
             start, self._header = found.start, found.header
             self._names = [key(name) for name in found.numbered()]
+            self._places = {name: place for place, name in enumerate(self._names)}
         counts = self.counts.copy()
         records = [record for line in lines[start:] if (record := self._record(line))]
         self.counts = counts
@@ -130,7 +161,7 @@ class LineParser:
             if len(lines) < PATIENCE:
                 return None
             raise InputError(f"the first {len(lines)} lines hold no reading")
-        self._learn_mark(records)
+        self._learn_mark([[record.get(name, "") for record in records] for name in self._keys])
         self._clock = clock.find_clock(dict.fromkeys(names, "") | examples, self._options)
         self._labelled = self._label in names
         return start
@@ -155,48 +186,81 @@ class LineParser:
         """Whether all that a short line lacks are the header's empty cells."""
         return bool(self._header) and not any(self._header[len(cells) :])
 
-    def _learn_mark(self, records: list[Record]) -> None:
+    def _learn_mark(self, readings: list[list[str]]) -> None:
         if self._separator and not self._options.decimal:
-            cells = (record.get(name, "") for record in records for name in self._keys)
-            mark = notation.decimal_mark(filter(notation.is_number, cells), self._separator)
+            cells = itertools.chain.from_iterable(readings)
+            mark = notation.decimal_mark(
+                filter(notation.is_number, filter(_MARK.search, cells)), self._separator
+            )
             self._options = msgspec.structs.replace(self._options, decimal=mark)
 
-    def _rows(self, records: list[Record]) -> Rows:
+    def _rows(self, columns: Columns) -> Rows:
+        readings = list(map(columns, self._keys))
         with contextlib.suppress(InputError):  # line noise, which the counts will show
-            self._learn_mark(records)
-        values = [self._reading(record, name) for record in records for name in self._keys]
-        labels = None
-        if self._labelled:
-            labels = [self._class(record, self._label or "") for record in records]
-        return Rows(np.reshape(values, (-1, len(self._keys))), self._times(records), labels)
+            self._learn_mark(readings)
+        if not self._options.decimal and self._separator not in ("", ","):  # 1.234 may be 1234
+            self._unsure |= any("." in cell for cells in readings for cell in cells)
+        values = np.array(list(map(self._readings, readings, self._keys)), float).T
+        labels = list(map(self._class, columns(self._label or ""))) if self._labelled else None
+        return Rows(values, self._times(columns), labels)
 
-    def _class(self, record: Record, name: str) -> str | None:
+    def _class(self, cell: str) -> str | None:
         """As in Table.labels."""
-        cell = record.get(name, "")
-        value = self._missing[name].reading(cell, self._options.decimal or ".")
+        value = self._missing[self._label or ""].reading(cell, self._options.decimal or ".")
         if value is None:
             return unicodedata.normalize("NFC", cell)
         return None if math.isnan(value) else repr(value).removesuffix(".0")
 
-    def _reading(self, record: Record, name: str) -> float:
-        cell, mark = record.get(name, ""), self._options.decimal
-        value = self._missing[name].reading(cell, mark or ".") if mark or "," not in cell else None
-        if value is None:
-            self.counts["unreadable_values"] += 1
-        return math.nan if value is None else value
+    def _readings(self, cells: list[str], name: str) -> Floats | list[float]:
+        missing, mark = self._missing[name], self._options.decimal
+        if (plain := _plain_numbers(cells, mark)) is not None:
+            plain[np.isinf(plain) | np.isin(plain, list(missing.numbers))] = np.nan
+            return plain
+        values = [missing.reading(c, mark or ".") if mark or "," not in c else None for c in cells]
+        if unread := values.count(None):
+            self.counts["unreadable_values"] += unread
+        return [math.nan if value is None else value for value in values]
 
-    def _times(self, records: list[Record]) -> Ints | None:
+    def _times(self, columns: Columns) -> Ints | None:
         if not self._clock:
             return None
-        cells = [
-            " ".join(record.get(name, "") for name in self._clock.columns) for record in records
-        ]
+        cells = list(map(" ".join, zip(*map(columns, self._clock.columns), strict=True)))
+        if (plain := _plain_times(cells, self._clock.unit, self._options)) is not None:
+            return plain
         if self._options.day_first is None and not self._clock.unit:
             self._options = msgspec.structs.replace(self._options, day_first=clock.day_first(cells))
         times = [self._clock.read(cell, self._options) for cell in cells]
         if unread := times.count(None):
             self.counts["unreadable_times"] += unread
         return np.array([clock.NO_TIME if time is None else time for time in times], np.int64)
+
+
+def _plain_numbers(cells: list[str], mark: Mark | None) -> Floats | None:
+    """Many cells at once, if all are numbers as a program writes them."""
+    if len(cells) < _MANY:
+        return None
+    text = "\n".join(cells)
+    if mark == ",":
+        text = text.replace(".", "?").replace(",", ".")
+        cells = text.split("\n")
+    with contextlib.suppress(ValueError):
+        return np.array(cells, float) if _PLAIN.fullmatch(text) else None
+    return None
+
+
+def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) -> Ints | None:
+    """Likewise, if all are counts since 1970, or ISO 8601 in UTC."""
+    if len(cells) < _MANY or unit == "excel":
+        return None
+    if unit:
+        counts, size = _plain_numbers(cells, options.decimal), clock.MICROSECONDS[unit]
+        sound = counts is not None and np.abs(counts).max() < 2**54 / size
+        return (counts * size).round().astype(np.int64) if counts is not None and sound else None
+    text = "\n".join(cells) + "\n"
+    with contextlib.suppress(ValueError):
+        if _ISO.fullmatch(text) and (options.time_zone == "UTC" or text.count("Z") == len(cells)):
+            return np.array(text.replace("Z", "").splitlines(), "datetime64[us]").view(np.int64)
+    return None
 
 
 def _fields(

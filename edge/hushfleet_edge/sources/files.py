@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import time
@@ -10,7 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from hushfleet.data.stream import read_rows
+from hushfleet.data.stream import LineParser, Rows, read_rows
+from hushfleet.data.tables import TEXT_SUFFIXES
 from hushfleet.errors import InputError
 from hushfleet_edge.health import warn
 from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Piece, Selection, Source, now_us
@@ -19,7 +21,7 @@ from hushfleet_edge.sources.feed import Feed
 Cursors = Sequence[Mapping[str, Cursor]]  # each consumer's, by file
 
 _START_BYTES = 4096
-_CHUNK_BYTES = 2**14
+_CHUNK_BYTES, _REPLAY_BYTES = 2**14, 2**16
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class Replay(Source):
 
     def check(self, selection: Selection) -> None:
         if self._origin:
-            next(read_rows(self._paths[0], selection.channels, selection.options), None)
+            next(_pieces(self._paths[0], selection), None)
 
     def select(self, selection: Selection) -> None:
         self._pieces = self._read(selection)
@@ -69,7 +71,7 @@ class Replay(Source):
 
     def _read(self, selection: Selection) -> Iterator[Piece]:
         while self._paths:
-            path, row = self._paths[0], 0
+            path = self._paths[0]
             if not self._origin:
                 try:
                     with path.open("rb") as file:
@@ -77,11 +79,10 @@ class Replay(Source):
                 except OSError as error:
                     raise InputError(f"cannot read {path}: {error.strerror}") from None
                 self._row = self._origin.place(self._cursors).row
-            for rows in read_rows(path, selection.channels, selection.options):
+            for row, rows in _pieces(path, selection):
                 whole = Piece(self._origin, row, selection.channels, rows, now_us())
-                row += len(rows)
                 if len(rows) and (piece := whole.since(self._row)):
-                    self._row = row
+                    self._row = row + len(rows)
                     yield piece
             self._paths.popleft()
             self._origin = None
@@ -165,6 +166,29 @@ class Follow(Source):
         if self._open:
             self._open[0].close()
         self._open = None
+
+
+def _pieces(path: Path, selection: Selection) -> Iterator[tuple[int, Rows]]:
+    """A finished file's rows, each piece with the number of its first. Pieces may overlap.
+
+    Polars takes 60 MB, so text is read as a stream for as long as that is sure to give the same.
+    If it ceases to be, the reader of files starts from the top, to look ahead or name the fault.
+    """
+    row, parser = 0, LineParser(selection.channels, selection.options)
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        with contextlib.suppress(InputError, OSError), path.open("rb") as file:
+            for data in itertools.chain(iter(lambda: file.read(_REPLAY_BYTES), b""), [b""]):
+                rows = parser.feed(data) if data else parser.finish()
+                if not parser.faithful:
+                    break
+                yield row, rows
+                row += len(rows)
+            if row and parser.faithful:
+                return
+    row = 0
+    for rows in read_rows(path, selection.channels, selection.options):
+        yield row, rows
+        row += len(rows)
 
 
 def _digest(start: bytes) -> bytes:
