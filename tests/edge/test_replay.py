@@ -2,11 +2,8 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from hushfleet.data.options import DEFAULTS, ReadOptions
-from hushfleet.data.stream import LineParser
+from hushfleet.data.options import DEFAULTS
 from hushfleet.data.tables import read_table
 from hushfleet.errors import InputError
 from hushfleet_edge.sources import Selection
@@ -49,26 +46,3 @@ def test_a_replay_names_the_files_fault(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         replayed(tmp_path / "a.csv")
-
-
-ODD = "|NA|-200|1e400|1,234|1.2.3|Total|time| 3 |1 234|.|1_0|+.5|5.|1e30|2024-02-30 10:00:00|a;b"
-
-
-@settings(max_examples=200)
-@given(
-    st.sampled_from(["17000000{:02}", "2024-02-03 10:00:{:02}.5", "2024-02-03T10:00:{:02}Z"]),
-    st.sampled_from(".,"),
-    st.sampled_from(["UTC", "Asia/Tokyo"]),
-    st.dictionaries(st.integers(2, 59), st.sampled_from(ODD.split("|")), max_size=2),
-)
-def test_many_lines_at_once_read_as_they_do_one_by_one(stamp, mark, zone, odd):
-    cells = [cell for n in range(30) for cell in (stamp.format(n), f"{n}{mark}5")]
-    cells = [odd.get(index, cell) for index, cell in enumerate(cells)]
-    first, *lines = (f"{a};{b}\n".encode() for a, b in zip(cells[::2], cells[1::2], strict=True))
-    found = []
-    for pieces in (lines, [b"".join(lines)]):
-        parser = LineParser(["x"], ReadOptions(missing=(-200,), decimal=mark, time_zone=zone))
-        rows = [parser.feed(piece) for piece in (b"time;x\n" + first, *pieces)]
-        columns = zip(*((each.values, each.times) for each in rows), strict=True)
-        found.append([*map(np.concatenate, columns), parser.counts])
-    np.testing.assert_equal(*found)

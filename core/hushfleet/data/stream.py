@@ -23,7 +23,7 @@ from hushfleet.errors import InputError
 PATIENCE = 30  # lines that may wait for the table to become clear
 _MAX_DEPTH = 8
 _MANY = 16  # cells, from which NumPy reads a column faster than Python does
-_MARK = re.compile("[.,]")
+_SHAPES = str.maketrans("23456789", "11111111")
 _PLAIN = re.compile(r"[-+.0-9eE\n]*")
 _ISO = re.compile(r"(?:[12]\d{3}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*+", re.ASCII)
 
@@ -188,10 +188,12 @@ class LineParser:
 
     def _learn_mark(self, readings: list[list[str]]) -> None:
         if self._separator and not self._options.decimal:
-            cells = itertools.chain.from_iterable(readings)
-            mark = notation.decimal_mark(
-                filter(notation.is_number, filter(_MARK.search, cells)), self._separator
-            )
+            cells = [cell for column in readings for cell in column]
+            shapes = map(
+                str.translate, cells, itertools.repeat(_SHAPES)
+            )  # one cell of each will do
+            numbers = filter(notation.is_number, dict(zip(shapes, cells, strict=True)).values())
+            mark = notation.decimal_mark(numbers, self._separator)
             self._options = msgspec.structs.replace(self._options, decimal=mark)
 
     def _rows(self, columns: Columns) -> Rows:
