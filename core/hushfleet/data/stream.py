@@ -189,9 +189,7 @@ class LineParser:
     def _learn_mark(self, readings: list[list[str]]) -> None:
         if self._separator and not self._options.decimal:
             cells = [cell for column in readings for cell in column]
-            shapes = map(
-                str.translate, cells, itertools.repeat(_SHAPES)
-            )  # one cell of each will do
+            shapes = map(str.translate, cells, itertools.repeat(_SHAPES))  # one of each will do
             numbers = filter(notation.is_number, dict(zip(shapes, cells, strict=True)).values())
             mark = notation.decimal_mark(numbers, self._separator)
             self._options = msgspec.structs.replace(self._options, decimal=mark)
