@@ -11,8 +11,8 @@ from hushfleet.federation.job import RoundReport
 def rounds(history: Sequence[RoundReport]) -> str:
     figure, [axes] = reports.figure(1, height=2.8)
     numbers = [report.number for report in history]
-    axes.plot(numbers, [report.edge_accuracy or np.nan for report in history], label="device")
-    axes.plot(numbers, [report.cloud_accuracy or np.nan for report in history], label="cloud")
-    axes.set(xlabel="round", ylabel="validation accuracy")
+    scores = [(report.edge_accuracy, report.cloud_accuracy) for report in history]
+    axes.plot(numbers, np.array(scores, float).reshape(-1, 2), label=["device", "cloud"])
+    axes.set(xlabel="round", ylabel="validation accuracy, or R²")
     axes.legend()
     return reports.svg(figure)

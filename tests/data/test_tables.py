@@ -73,6 +73,8 @@ def test_columns_without_a_header_are_numbered(tmp_path):
         ("a  b  c\n1  2  3\n4     6\n7  8  9\n", "lacks a value"),
         ('[{"a": 1, "b": 2}]', "one JSON array"),
         ("{}\n", "no columns"),
+        pytest.param('{"a":' * 300 + "1" + "}" * 300, "nested more than 16", id="deep"),
+        pytest.param("".join(f'{{"{t}": 1}}\n' for t in range(200)), "in common", id="keyed"),
         ('// made by hand\n{"a": 1, "b": 2}', "by hand' is not one JSON object"),
         ("a,A\n1,2\n", "2 columns are named"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "data row 2 has more values"),
@@ -84,6 +86,11 @@ def test_columns_without_a_header_are_numbered(tmp_path):
 def test_an_unclear_file_is_refused_with_the_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         table_of(tmp_path, text).numbers(["a", "b"])
+
+
+def test_a_spreadsheets_days_are_not_taken_for_readings(tmp_path):
+    with pytest.raises(InputError, match="--time-unit"):
+        table_of(tmp_path, "TimeStamp,x\n45364.667,1\n").times()
 
 
 def test_a_folder_yields_its_data_files_only(tmp_path):

@@ -140,7 +140,7 @@ class Source:
             ):
                 raise Surprise(f"{self.path} changed while it was being read")
         present = {column.name: column for column in table.frame if column.count()}
-        blank = pl.Series([None] * len(table))
+        blank = pl.Series(dtype=pl.Null).clear(len(table))
         return pl.DataFrame({name: present.get(name, blank) for name in self.columns})
 
 

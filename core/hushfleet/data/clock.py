@@ -139,7 +139,9 @@ def _unit(name: str, cell: str, options: ReadOptions) -> TimeUnit | None:
     for unit, size in MICROSECONDS.items():
         if unit != "excel" and 946e12 < value * size < 4102e12:
             return unit
-    if 36_526 < value < 73_050 and ("date" in name.lower() or ("stamp" in name and value % 1)):
+    if 36_526 < value < 73_050 and (
+        "date" in name.lower() or ("stamp" in name.lower() and value % 1)
+    ):
         raise _unclear_unit(name, cell)
     return None
 

@@ -17,6 +17,7 @@ from hushfleet.errors import InputError
 
 # Each column of each piece has a fixed cost, so pieces grow with rows that are longer than this.
 ROW_CHARACTERS = 2**11
+_MAX_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
     if re.match(r"\s*\[\s*[{\[]", "".join(sample[:2])):
         raise InputError("it is one JSON array", "Save it as JSON Lines, an object to a line.")
     if any(line.lstrip().startswith('{"') for line in sample[:3]) or sample[0][0] == "{":
+        _refuse_data_as_names(sample)
         yield from (Cells(_objects(text)) for text, _ in _texts(sample, file, size, quoted=False))
         return
     separator = layout.find_separator([line.rstrip("\n") for line in sample], options)
@@ -177,9 +179,10 @@ def _cells(text: str, separator: str, width: int) -> pl.DataFrame:
 
 def _objects(text: str) -> pl.DataFrame:
     def read(lines: str) -> pl.DataFrame:
-        frame = flattened(pl.read_ndjson(lines.encode(), infer_schema_length=None))
-        layout.check_width(frame.width)
-        return frame
+        data = lines.encode()
+        schema = pl.scan_ndjson(data, infer_schema_length=None).collect_schema()
+        layout.check_width(_leaves(pl.Struct(schema)))
+        return flattened(pl.read_ndjson(data, schema=schema))
 
     try:
         with contextlib.suppress(pl.exceptions.PolarsError):
@@ -189,3 +192,22 @@ def _objects(text: str) -> pl.DataFrame:
         return read("\n".join(map(json.dumps, objects)))
     except (pl.exceptions.PolarsError, RecursionError) as error:
         raise InputError(f"its objects do not form a table ({str(error)[:200]})") from None
+
+
+def _leaves(kind: object, depth: int = 0) -> int:
+    """The columns that an object makes. Polars crashes on one that is nested very deeply."""
+    if depth > _MAX_DEPTH:
+        raise InputError(f"its objects are nested more than {_MAX_DEPTH} deep")
+    if isinstance(kind, pl.Struct):
+        return sum(_leaves(field.dtype, depth + 1) for field in kind.fields)
+    return _leaves(kind.inner, depth + 1) if isinstance(kind, pl.List) else 1
+
+
+def _refuse_data_as_names(sample: list[str]) -> None:
+    """Such as {"16:00": 21.5}. Each line would add a column, and the work grow as their square."""
+    names = [name for line in sample for name in layout.json_object(line.strip())]
+    if len(set(names)) == len(names) >= len(sample) == SAMPLE_LINES:
+        raise InputError(
+            f"its first {SAMPLE_LINES} objects have no field in common",
+            'Give every line the same fields, as in {"time": "16:00", "value": 21.5}.',
+        )
