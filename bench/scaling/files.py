@@ -10,7 +10,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -59,10 +58,7 @@ def write(path, rows, columns=8):
 
 
 def made(folder, kind, *shapes):
-    """In another process, since a child's peak memory counts from its parent's."""
-    with ProcessPoolExecutor(1) as pool:
-        paths = [folder / f"{'x'.join(map(str, shape))}.{kind}" for shape in shapes]
-        return [pool.submit(write, p, *s).result() for p, s in zip(paths, shapes, strict=True)]
+    return [write(folder / f"{'x'.join(map(str, shape))}.{kind}", *shape) for shape in shapes]
 
 
 def commands(folder):
@@ -75,6 +71,9 @@ def commands(folder):
             yield at_most(
                 f"{name}, tenfold: times the memory", tenfold.megabytes / usual.megabytes, SLACK
             )
+
+    def inspected(path):
+        return "inspect", path
 
     def packed(path, *more):
         return "compress", path, *ERROR, "-o", f"{path}.hfz", *more
@@ -90,8 +89,8 @@ def commands(folder):
     for kind in KINDS:
         rows = ROWS // 20 if kind == "xlsx" else ROWS
         paths = (usual, long) if kind == "csv" else made(folder, kind, (rows,), (10 * rows,))
-        yield from both(f"inspect, {rows:,} rows of {kind}", paths, lambda p: ("inspect", p))
-        yield from both(f"compress, {rows:,} rows of {kind}", paths, packed, flat=kind != "xlsx")
+        for name, line in (("inspect", inspected), ("compress", packed)):
+            yield from both(f"{name}, {rows:,} rows of {kind}", paths, line, flat=kind != "xlsx")
     for kind in ("csv", "csv.gz", "parquet"):
         yield from both(f"decompress to {kind}", (usual, long), unpacked(kind), flat=True)
     yield from both(
@@ -100,7 +99,7 @@ def commands(folder):
     yield from both("compress --model", (usual, long), lambda p: packed(p, "--model", model), True)
 
     wide = made(folder, "csv", (1000, 300), (1000, 3000))
-    yield from both("inspect, 300 columns", wide, lambda p: ("inspect", p))
+    yield from both("inspect, 300 columns", wide, inspected)
     yield from both("compress, 300 columns", wide, packed)
     yield from both("decompress, 300 columns", wide, unpacked("csv"))
     pictures = made(folder, "png", (512, 512), (1620, 1620))
