@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from hushfleet import files
 from hushfleet.access.certificates import Role
+from hushfleet.ckks.plan import Plan
 from hushfleet.errors import CompileError, InputError
 from hushfleet.federation.job import Model
 from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
@@ -18,33 +19,12 @@ def release(
     owner: Owner, to: Sequence[str] = (), note: Callable[[str], None] = lambda text: None
 ) -> Release:
     """Compile, sign and publish the last trained model, for all devices or first for some."""
-    from hushfleet.models import cloud_plan, export
-
-    if not owner.model_path.exists():
-        raise InputError("there is no model to release", "Run `hushfleet train` first.")
-    model = Model.load(owner.model_path)
-    note("Compiling the cloud stage, and trying it under real encryption")
-    network = export.network_from(model.recipe, model.weights)
-    stage, plan = export.device_stage(network), None
+    model = trained(owner)
     with Link(owner.admin) as cloud:
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
-        last = in_use(owner)
-        if last and stage == export.device_stage(export.network_from(last.recipe, last.weights)):
-            stage = last.device_stage  # the same function, as whichever version made it wrote it
-        if cloud_plan.is_tuned(owner.path, network):
-            note("It uses the tuned plan, whose keys and requests are its own.")
-        elif last and last.weights == model.weights:
-            plan = last.plan
-            note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
-        elif last and last.device_stage == stage:
-            try:
-                plan = cloud_plan.recompile_stage(last.plan, network)
-                note(f"It fits the keys and stored latents of release {last.version}.")
-            except CompileError as error:
-                note(f"It cannot re-score the latents of release {last.version}: {error.fault}.")
-        plan = plan or cloud_plan.for_release(owner.path, network)
-
+        note("Compiling the cloud stage, and trying it under real encryption")
+        stage, plan = _compiled(owner, model, note)
         version = owner.next_version(cloud, "release")
         made = Release.of(version, model, stage, plan)
         signed = owner.sign(made)
@@ -55,6 +35,36 @@ def release(
         else:
             _roll_out(owner, cloud, version)
     return made
+
+
+def trained(owner: Owner) -> Model:
+    if not owner.model_path.exists():
+        raise InputError("no model has been trained", "Run `hushfleet train` first.")
+    return Model.load(owner.model_path)
+
+
+def _compiled(owner: Owner, model: Model, note: Callable[[str], None]) -> tuple[bytes, Plan]:
+    """The device stage and the plan. Where they can, they keep the fleet's keys and history."""
+    from hushfleet.models import cloud_plan, export
+
+    network, last = export.network_from(model.recipe, model.weights), in_use(owner)
+    stage = export.device_stage(network)
+    if last and stage == export.device_stage(export.network_from(last.recipe, last.weights)):
+        stage = last.device_stage  # the same function, as whichever version made it wrote it
+    if cloud_plan.is_tuned(owner.path, network):
+        note("It uses the tuned plan, whose keys and requests are its own.")
+    elif last and last.weights == model.weights:
+        note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
+        return stage, last.plan
+    elif last and last.device_stage == stage:
+        try:
+            plan = cloud_plan.recompile_stage(last.plan, network)
+        except CompileError as error:
+            note(f"It cannot re-score the latents of release {last.version}: {error.fault}.")
+        else:
+            note(f"It fits the keys and stored latents of release {last.version}.")
+            return stage, plan
+    return stage, cloud_plan.for_release(owner.path, network)
 
 
 def switch(owner: Owner, version: int) -> None:
