@@ -1,7 +1,7 @@
 """Federated training: its accuracy beside pooling, its upload, and a round's overhead.
 
 Accuracy runs the real apps and secure sum in one thread, with default settings, on sites that
-never train or validate. Each figure is the mean of three seeds.
+never train or validate. Each figure is the mean of three seeds. The runs share the cores.
 """
 
 import json
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ from msgspec.structs import replace
 import harness  # first: it sets the thread count
 import hushfleet as hf
 from harness import Row, at_least, at_most
-from hushfleet import logs
+from hushfleet import logs, processes
+from hushfleet.data.options import ReadOptions
 from hushfleet.data.recordings import Recording, read_recordings
 from hushfleet.data.schema import Schema
 from hushfleet.data.tables import find_tables, read_table
@@ -37,28 +39,65 @@ from hushfleet_cli.demo.simulation import Simulation
 from hushfleet_cli.demo.study import SHOULDER
 from peers import superlink
 
+Split = tuple[Recipe, list[Path], list[Path]]  # the job, the sites that train, and those that test
+
 SEEDS, FOLDS = (0, 1, 2), 5
+TARGETS = {"shoulder": 0.90, "motionsense": 0.95, "heart_hospitals": 0.81}
 AXES = ("ax", "ay", "az", "wx", "wy", "wz")
 EXERCISES = Schema(AXES, "exercise", ("ABD", "ER", "FEL", "IR", "PEN", "ROW", "TRAP"))
 ACTIVITIES = Schema(AXES, "activity", ("dws", "jog", "sit", "std", "ups", "wlk"))
-HEART = Schema(tuple(map(str, range(1, 14))), "14", (0, 1), 1, aliases=dict.fromkeys("234", 1))
+HEART = Schema(
+    tuple(map(str, range(1, 14))),
+    "14",
+    (0, 1),
+    1,
+    read=ReadOptions(missing=("5=0",)),  # cholesterol
+    aliases=dict.fromkeys("234", 1),
+)
 # About 100,000 parameters, and as little training as a job can ask for.
 IDLE = Recipe(EXERCISES, Shape(filters=70), Training(steps=1, batch=1, validation=0))
 
 
 def measure(data: Path | None) -> Iterator[Row]:
     logs.start()
-    yield from upload()
-    yield from overhead()
-    yield from signals(data / "shoulder" if data else SHOULDER, EXERCISES, 2, 0.90)
-    if data:
-        yield from signals(data / "motionsense", ACTIVITIES, 6, 0.95)
-        yield from heart(data / "heart_hospitals")
+    yield from overhead()  # by the clock, so before anything else runs
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        ProcessPoolExecutor(None, processes.CONTEXT, start_worker) as pool,
+    ):
+        studies = {"shoulder": by_person(data / "shoulder" if data else SHOULDER, EXERCISES, 2)}
+        if data:
+            studies["motionsense"] = by_person(data / "motionsense", ACTIVITIES, 6)
+            studies["heart_hospitals"] = by_fold(data / "heart_hospitals", Path(scratch))
+        sent = pool.submit(upload)
+        queued = {
+            name: [
+                [pool.submit(trial, *split, local) for local in (False, True)] for split in splits
+            ]
+            for name, splits in studies.items()
+        }
+        yield from sent.result()
+        for name, runs in queued.items():
+            fleet, local = zip(*([run.result() for run in pair] for pair in runs), strict=True)
+            print(f"{name}, each run: {fleet}; pooled: {local}", file=sys.stderr, flush=True)
+            yield from summary(name, *np.mean(fleet, 0), np.mean(local, 0)[1])
 
 
-def federated(recipe: Recipe, sites: list[Path]) -> Model:
-    with tempfile.TemporaryDirectory() as folder:
-        return Simulation(Path(folder), sites).train(recipe)
+def start_worker() -> None:
+    processes.follow_parent()
+    logs.start()
+
+
+def trial(recipe: Recipe, seen: list[Path], unseen: list[Path], local: bool) -> list[float]:
+    """Train on some sites, as a fleet or pooled, and test on others."""
+    if local:
+        pool = [recording for site in seen for recording in read_recordings(site, recipe.data)]
+        model = pooled.train(recipe, pool, sites=len(seen))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            model = Simulation(Path(folder), seen).train(recipe)
+    test = [read_recordings(site, recipe.data) for site in unseen]
+    return accuracies(model, test, encrypted=not local and recipe.data.window > 1)
 
 
 def accuracies(model: Model, sites: list[list[Recording]], encrypted: bool) -> list[float]:
@@ -89,61 +128,50 @@ def accuracies(model: Model, sites: list[list[Recording]], encrypted: bool) -> l
     return [float((np.concatenate(scores).argmax(1) == truth).mean()) for scores in both]
 
 
-def signals(folder: Path, schema: Schema, held: int, target: float) -> Iterator[Row]:
-    people, name = sorted(path for path in folder.iterdir() if path.is_dir()), folder.name
-    seen, test = people[:-held], [read_recordings(path, schema) for path in people[-held:]]
-    recipes = [Recipe(schema, training=Training(seed=seed)) for seed in SEEDS]
+def by_person(folder: Path, schema: Schema, held: int) -> Iterator[Split]:
+    people = sorted(path for path in folder.iterdir() if path.is_dir())
+    for seed in SEEDS:
+        yield Recipe(schema, training=Training(seed=seed)), people[:-held], people[-held:]
 
-    def mean(runs: Iterator[Model], encrypted: bool) -> list[float]:
-        each = []
-        for model in runs:
-            each.append(accuracies(model, test, encrypted))
-            print(f"{name}, one seed: {each[-1]}", file=sys.stderr, flush=True)
-        return np.mean(each, 0).tolist()
 
-    edge, cloud = mean((federated(recipe, seen) for recipe in recipes), True)
-    yield Row(f"{name}: the device's accuracy", edge)
-    yield at_least(f"{name}: the cloud's accuracy, decrypted", cloud, target)
-    yield at_least(f"{name}: fewer errors in the cloud", 1 - (1 - cloud) / (1 - edge), 0.25)
-    pool = [recording for path in seen for recording in read_recordings(path, schema)]
-    _, local = mean((pooled.train(recipe, pool, sites=len(seen)) for recipe in recipes), False)
+def by_fold(folder: Path, scratch: Path) -> Iterator[Split]:
+    """Each hospital is a device, and gives a fifth of its patients to each fold."""
+    frames = [read_table(path).frame for path in find_tables(folder)]
+    for seed in SEEDS:
+        rng = np.random.default_rng(seed)
+        folds = [rng.permutation(len(frame)) % FOLDS for frame in frames]
+        for fold in range(FOLDS):
+            seen, unseen = (scratch / f"{side}-{seed}-{fold}" for side in ("seen", "unseen"))
+            for side in (seen, unseen):
+                side.mkdir()
+                for index, frame in enumerate(frames):
+                    rows = frame.filter((folds[index] == fold) == (side is unseen))
+                    rows.write_parquet(side / f"{index}.parquet")
+            yield Recipe(HEART, training=Training(seed=seed)), find_tables(seen), [unseen]
+
+
+def summary(name: str, edge: float, cloud: float, local: float) -> Iterator[Row]:
+    yield Row(f"{name}: the device's accuracy", float(edge))
+    if name == "heart_hospitals":
+        yield at_least(f"{name}: the cloud's accuracy", cloud, TARGETS[name])
+    else:
+        yield at_least(f"{name}: the cloud's accuracy, decrypted", cloud, TARGETS[name])
+        yield at_least(f"{name}: fewer errors in the cloud", 1 - (1 - cloud) / (1 - edge), 0.25)
     yield at_most(f"{name}: points behind train --local", 100 * (local - cloud), 2)
 
 
-def heart(folder: Path) -> Iterator[Row]:
-    """Each hospital is a device, and gives a fifth of its patients to each fold."""
-    frames, fleet, local = [read_table(path).frame for path in find_tables(folder)], [], []
-    for seed in SEEDS:
-        rng, recipe = np.random.default_rng(seed), Recipe(HEART, training=Training(seed=seed))
-        folds = [rng.permutation(len(frame)) % FOLDS for frame in frames]
-        for fold in range(FOLDS):
-            with tempfile.TemporaryDirectory() as scratch:
-                seen, unseen = Path(scratch, "seen"), Path(scratch, "unseen")
-                for side in (seen, unseen):
-                    side.mkdir()
-                    for index, frame in enumerate(frames):
-                        rows = frame.filter((folds[index] == fold) == (side is unseen))
-                        rows.write_parquet(side / f"{index}.parquet")
-                test, pool = [read_recordings(unseen, HEART)], read_recordings(seen, HEART)
-                fleet.append(accuracies(federated(recipe, find_tables(seen)), test, False))
-                local.append(accuracies(pooled.train(recipe, pool, sites=4), test, False))
-        print(f"heart so far: {np.mean(fleet, 0)}, pooled {np.mean(local, 0)}", file=sys.stderr)
-    (edge, cloud), (_, together) = np.mean(fleet, 0), np.mean(local, 0)
-    yield Row("heart_hospitals: the device's accuracy", float(edge))
-    yield at_least("heart_hospitals: the cloud's accuracy", cloud, 0.81)
-    yield at_most("heart_hospitals: points behind train --local", 100 * (together - cloud), 2)
-
-
-def upload() -> Iterator[Row]:
+def upload() -> list[Row]:
     """All five of a device's messages in a round, as Flower serialises them."""
     recipe, marks = replace(IDLE, training=replace(IDLE.training, rounds=1)), []
     with tempfile.TemporaryDirectory() as folder:
         fleet = Simulation(Path(folder), [SHOULDER / "s01" / "pen_left.csv.gz"] * 50)
         model = fleet.train(recipe, lambda _: marks.append(fleet.upload_bytes))
     parameters = len(updates.flatten(model.weights))
-    yield Row("parameters", parameters)
     each = (marks[1] - marks[0]) / model.rounds[0].devices / parameters
-    yield at_most("upload with 50 devices, bytes a parameter", each, 4.2)
+    return [
+        Row("parameters", parameters),
+        at_most("upload with 50 devices, bytes a parameter", each, 4.2),
+    ]
 
 
 def overhead() -> Iterator[Row]:

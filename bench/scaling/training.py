@@ -12,7 +12,7 @@ import tomli_w
 from flwr.app import Message
 
 from harness import Row, main
-from hushfleet import files
+from hushfleet import files, logs
 from hushfleet.federation import protocol
 from hushfleet.models.settings import Recipe
 from hushfleet.owner.folder import Owner
@@ -89,6 +89,7 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
 
 
 def measure(data: Path | None) -> Iterator[Row]:
+    logs.start()
     with tempfile.TemporaryDirectory() as scratch, Machines(Path(scratch)) as machines:
         folder = Path(scratch)
         owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")

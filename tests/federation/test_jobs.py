@@ -128,9 +128,12 @@ def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
     assert server_app.run(fleet, saved[0], lambda _: None).model.rounds[0].devices == 3
 
 
-def test_a_job_for_more_devices_than_are_enrolled_is_refused(fleet):
+def test_a_job_that_could_never_run_is_refused(fleet):
     with pytest.raises(hf.InputError, match="needs 5 devices with training data, and 4 are"):
         fleet.train(quick(min_devices=5))
+    wide = replace(SCHEMA, channels=tuple(map(str, range(1024))), window=2048)
+    with pytest.raises(hf.InputError, match="at most 4,000,000"):
+        fleet.train(Recipe(wide))
 
 
 def test_when_no_device_has_examples_the_last_good_model_stays(fleet):

@@ -22,6 +22,9 @@ from hushfleet.owner import releases
 from hushfleet.owner.folder import Owner
 from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
 
+# A message holds the new model and the released one, and must fit the link's limit.
+MAX_PARAMETERS = 4_000_000
+
 
 class Withheld(Error):
     """A model was trained, but is not offered for release."""
@@ -87,7 +90,7 @@ def _draft(owner: Owner, recipe: Recipe, cloud_stage_only: bool) -> tuple[Job, b
     job = Job(0, recipe, incumbent=incumbent and digest(incumbent))
     if not cloud_stage_only:
         scaling = Scaling.from_ranges(recipe.data) if recipe.privacy.epsilon else None
-        return replace(job, scaling=scaling), export.initial_weights(recipe), incumbent
+        return replace(job, scaling=scaling), _initial_weights(recipe), incumbent
     if not release:
         raise InputError("there is no release to start from", "Train and release a whole model.")
     old, new = release.recipe.data, recipe.data
@@ -99,6 +102,16 @@ def _draft(owner: Owner, recipe: Recipe, cloud_stage_only: bool) -> tuple[Job, b
     recipe = replace(recipe, model=release.recipe.model)
     job = replace(job, recipe=recipe, scaling=release.scaling, cloud_stage_only=True)
     return job, release.weights, incumbent
+
+
+def _initial_weights(recipe: Recipe) -> bytes:
+    weights = export.initial_weights(recipe)
+    if (count := len(updates.flatten(weights))) > MAX_PARAMETERS:
+        raise InputError(
+            f"the model has {count:,} parameters, and a fleet trains at most {MAX_PARAMETERS:,}",
+            "Use fewer filters or channels, or a shorter window.",
+        )
+    return weights
 
 
 def _comparable(old: Schema, new: Schema) -> bool:
