@@ -22,7 +22,6 @@ from flwr.app import (
 from flwr.clientapp import ClientApp
 
 from hushfleet import files
-from hushfleet.data.schema import Schema
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.federation import protocol
 from hushfleet.federation.job import STATISTICS, Declined, Fault, Job, digest
@@ -33,7 +32,6 @@ from hushfleet_edge.ledger import Ledger
 from hushfleet_edge.settings import Settings
 
 if TYPE_CHECKING:
-    from hushfleet.data.recordings import Recording
     from hushfleet.federation.site import Site
 
 Next = Callable[[Message, Context], Message]
@@ -84,19 +82,45 @@ app = ClientApp(mods=[errors_as_codes, secure_aggregation])
 
 @app.query()
 def statistics(message: Message, context: Context) -> Message:
-    return _work(message, context, lambda site, task: site.statistics)
+    return _reply(message, _device(message, context).data.statistics)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    return _work(message, context, lambda site, task: site.train(task, _weights(message).numpy()))
+    site = _device(message, context).site
+    return _reply(message, site.train(_task(message), _weights(message).numpy()))
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    return _work(
-        message, context, lambda site, task: site.validate(task, _weights(message).numpy())
-    )
+    site = _device(message, context).site
+    return _reply(message, site.validate(_task(message), _weights(message).numpy()))
+
+
+class _Device:
+    """What lasts for a job. Libraries load when they are needed, which most messages never do."""
+
+    def __init__(self, settings_path: Path, signed_job: bytes) -> None:
+        from hushfleet.federation.holdings import Holdings
+
+        settings = files.read_settings(settings_path, Settings)
+        if settings.training is None:
+            raise InputError(f"{settings_path} names no training data")
+        credentials = settings.current_bundle().credentials
+        self._name, self._job = credentials.name, credentials.from_owner(Job, signed_job)
+        self.data = Holdings.read(settings.training.data, self._job.recipe)
+
+    @functools.cached_property
+    def site(self) -> "Site":
+        import torch
+
+        from hushfleet.federation.site import Site
+
+        torch.set_num_threads(1)  # the other cores are for sensing
+        return Site(self._name, self._job, self.data)
+
+
+_devices = functools.lru_cache(MAX_DEVICES)(_Device)  # one, unless a fleet is simulated here
 
 
 def _check(job: Job, task: protocol.Task, kind: str) -> None:
@@ -111,49 +135,17 @@ def _check(job: Job, task: protocol.Task, kind: str) -> None:
         raise IntegrityError(f"job {job.version} has no such sum")
 
 
-def _work(
-    message: Message, context: Context, do: "Callable[[Site, protocol.Task], Arrays]"
-) -> Message:
-    task = protocol.unpack(message.content, protocol.Task)
-    arrays = do(_site(_settings_path(context), task.signed_job), task)
+def _device(message: Message, context: Context) -> _Device:
+    return _devices(_settings_path(context), _task(message).signed_job)
+
+
+def _task(message: Message) -> protocol.Task:
+    return protocol.unpack(message.content, protocol.Task)
+
+
+def _reply(message: Message, arrays: Arrays) -> Message:
     sums = ArrayRecord({name: Array(array) for name, array in arrays.items()})
     return Message(RecordDict({"sums": sums}), reply_to=message)
-
-
-@functools.lru_cache(maxsize=MAX_DEVICES)  # one, unless a fleet is simulated in this process
-def _site(settings_path: Path, signed_job: bytes) -> "Site":
-    settings = files.read_settings(settings_path, Settings)
-    if settings.training is None:
-        raise InputError(f"{settings_path} names no training data")
-    credentials = settings.current_bundle().credentials
-    job = credentials.from_owner(Job, signed_job)
-    recordings = _read(settings.training.data, job.recipe.data)
-    # Only now, so that a mistake in the job is told without waiting for torch. A SuperNode starts a
-    # process for each message, too, and only a sum's first needs it.
-    import torch
-
-    from hushfleet.federation.site import Site
-
-    torch.set_num_threads(1)  # the other cores are for sensing
-    return Site(credentials.name, job, recordings)
-
-
-def _read(path: Path, schema: Schema) -> "list[Recording]":
-    """The owner wrote the channels' names, so a device may say which of them it lacks."""
-    from hushfleet.data.recordings import find_recordings, read_recordings
-    from hushfleet.data.tables import read_pieces
-
-    try:
-        return read_recordings(path, schema)
-    except InputError:
-        for file in find_recordings(path):
-            table = next(read_pieces(file, schema.read))
-            for place, name in enumerate(schema.channels):
-                try:
-                    table.column(name)
-                except InputError as error:
-                    raise Declined(Fault.NO_COLUMN + place, error.fault, error.hint) from None
-        raise
 
 
 def _settings_path(context: Context) -> Path:

@@ -1,6 +1,8 @@
 """Whole jobs, with the real apps and protocol in one thread."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -211,3 +213,9 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
     assert again.weights != model.weights  # no seed chooses the noise
     with pytest.raises(hf.CloudError, match="privacy budget"):
         fleet.train(replace(recipe, privacy=Privacy(4, budget=5.5)))
+
+
+def test_a_device_can_refuse_a_job_or_give_statistics_without_loading_torch():
+    modules = "hushfleet_edge.trainer, hushfleet.federation.holdings"
+    code = f"import sys, {modules}; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

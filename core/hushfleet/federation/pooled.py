@@ -6,9 +6,9 @@ from collections.abc import Callable
 import safetensors.torch
 
 from hushfleet.data.recordings import Recording
-from hushfleet.data.schema import Scaling
 from hushfleet.federation import census
-from hushfleet.federation.job import Census, Job, Model, RoundReport
+from hushfleet.federation.holdings import Holdings
+from hushfleet.federation.job import Job, Model, RoundReport
 from hushfleet.federation.site import Site
 from hushfleet.models import export, measures
 from hushfleet.models.settings import Recipe
@@ -23,12 +23,9 @@ def train(
 ) -> Model:
     """Each round takes as many steps as this many sites would take between them."""
     job, schema, private = Job(0, recipe), recipe.data, recipe.privacy.epsilon
-    site = Site("pool", job, recordings)
+    site = Site("pool", job, Holdings.of(recordings, recipe))
     site.network = export.network_from(recipe, export.initial_weights(recipe))
-    if private:
-        known = Census(Scaling.from_ranges(schema))
-    else:
-        known = census.conclude(site.statistics, 1, job)
+    known = census.checked(None, job) if private else census.conclude(site.data.statistics, 1, job)
     rounds, turns = [], 1 if private else sites
     if schema.window == 1:  # sites stop after one pass
         each = recipe.training.steps * recipe.training.batch

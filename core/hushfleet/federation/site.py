@@ -1,21 +1,21 @@
-"""One site's data, and what it adds to each of a job's sums.
+"""What one site adds to a job's rounds, and to its validation.
 
 The cloud chooses the model, and sees whether a device answers. So no model may make this fail on
 some readings and not on others.
 """
 
 import functools
-import logging
 
 import numpy as np
 import torch
 
 from hushfleet.arrays import Floats
-from hushfleet.data.recordings import Recording, hold_out
+from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.errors import IntegrityError
 from hushfleet.federation import census, updates
-from hushfleet.federation.job import Census, Declined, Fault, Job, Model, digest
+from hushfleet.federation.holdings import Holdings
+from hushfleet.federation.job import Census, Job, Model, digest
 from hushfleet.federation.masking import Arrays
 from hushfleet.federation.protocol import Task
 from hushfleet.models import export, measures, training
@@ -24,27 +24,11 @@ from hushfleet.models.network import Network
 # The figure that each round shows must not cost more than the round. The last one reads them all.
 BRIEF_WINDOWS = 1024
 
-log = logging.getLogger(__name__)
-
 
 class Site:
-    def __init__(self, name: str, job: Job, recordings: list[Recording]) -> None:
-        recipe = job.recipe
-        self.name, self.job, self.network = name, job, Network(recipe)
-        kept, held = recordings, list[Recording]()
-        if not recipe.privacy.epsilon:
-            kept, held = hold_out(recordings, recipe.data, recipe.training.validation)
-        if not kept:
-            raise InputError("nothing is left to train on", "Shorten the window, or validate less.")
-        self._scaled = functools.lru_cache(1)(lambda scaling: [r.scaled(scaling) for r in kept])
-        # In order of name, recordings with one label would follow each other.
-        self._validation = [held[i] for i in np.random.default_rng(0).permutation(len(held))]
-        self.statistics = census.count(kept, recipe.data)
-        if not self.statistics["classes"].any():
-            fault = f"no recording has a label in a column {recipe.data.label!r} or a label file"
-            if recipe.privacy.epsilon:  # no count would tell the owner of a misspelt column
-                raise Declined(Fault.NO_COLUMN + len(recipe.data.channels), fault)
-            log.warning("%s, so only the autoencoder learns here", fault)
+    def __init__(self, name: str, job: Job, data: Holdings) -> None:
+        self.name, self.job, self.data, self.network = name, job, data, Network(job.recipe)
+        self._scaled = functools.lru_cache(1)(lambda by: [r.scaled(by) for r in data.training])
 
     def train(self, task: Task, weights: Floats) -> Arrays:
         recipe, known = self.job.recipe, self._load(task, weights)
@@ -53,7 +37,7 @@ class Site:
             sums["scores"] = measures.brief(self.tally(self.network, known.scaling, brief=True))
         self.learn(task.number, known)
         after = torch.cat([parameter.detach().ravel() for parameter in self._parameters()]).numpy()
-        weight, limit = census.weight(self.statistics, known), recipe.training.max_update_norm
+        weight, limit = census.weight(self.data.statistics, known), recipe.training.max_update_norm
         return sums | updates.quantise(after - weights, weight, limit, task.devices)
 
     def validate(self, task: Task, weights: Floats) -> Arrays:
@@ -85,7 +69,7 @@ class Site:
         """Validate a network, which may read fewer channels than the job does."""
         schema = network.recipe.data
         columns = [self.job.recipe.data.channels.index(name) for name in schema.channels]
-        held = self._validation
+        held = self.data.validation
         if brief:
             rows = BRIEF_WINDOWS * schema.hop + schema.window
             starts = np.cumsum([0, *map(len, held)])
