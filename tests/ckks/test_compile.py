@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import hushfleet as hf
 from circuits import Apply, assert_matches_torch, encrypted, head, in_torch, square, uniform
+from hushfleet.ckks import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -153,6 +154,16 @@ def test_outputs_with_more_bits_than_a_machine_word():
     layers = [layer for _ in range(3) for layer in (nn.Linear(16, 16), square())]
     plan = assert_matches_torch(nn.Sequential(*layers), (16,), input_range=(-40, 40))
     assert max(plan.contract.reply.bits) > 64
+
+
+def test_noise_does_not_swell_the_bound_of_a_deep_model_that_damps_it():
+    layers = [nn.Linear(2, 2) for _ in range(10)]
+    for layer in layers:
+        nn.init.constant_(layer.weight, 0.2)
+        nn.init.constant_(layer.bias, 0.1)
+    module = nn.Sequential(*(each for layer in layers for each in (layer, square())))
+    task = compiler.prepare(module, uniform(8, 2), 1, 1e-3, None, 128, 0)
+    assert task.problem.needs.output_bound < 100
 
 
 def test_unsupported_layers_are_all_listed_with_replacements():

@@ -1,5 +1,6 @@
 """How much noise each node of a circuit can bear, and how large its output can get."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ HARD_SAMPLES, PROBES = 16, 8
 MARGIN = 4.0
 # And this many, for noise that a bound on overflow must cover.
 CERTAINTY = 16.0
+_HALVINGS = 12
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,14 @@ def analyse(circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: 
             level *= max(share / response, 2**-10)
         tolerance.append(level * share / max(response, share))
     bound = output_bound(circuit, bounds, tolerance, magnitude)
+    # Noise that no sample feels can still be squared again and again in the bound. Halving it
+    # takes about a bit at each node, so do that while the bound gives back more.
+    for _ in range(_HALVINGS):
+        tighter = [min(each, max(tolerance) / 2) for each in tolerance]
+        smaller = output_bound(circuit, bounds, tighter, magnitude)
+        if math.isfinite(bound) and math.log2(bound / smaller) <= len(circuit):
+            break
+        tolerance, bound = tighter, smaller
     return Needs(tolerance, tolerance, magnitude, bound)
 
 
