@@ -84,6 +84,14 @@ def tenfold(name: str, work: Callable[[int], object]) -> Iterator[Row]:
 
 
 def measure(data: Path | None) -> Iterator[Row]:
+    # First, since a child's peak memory starts from this process's.
+    with tempfile.TemporaryDirectory() as folder:
+        costs = []
+        for frames in (1000, 1000 * TIMES):
+            np.savetxt(table := Path(folder, "frames.txt"), RNG.normal(size=(frames, 30)).cumsum(0))
+            costs.append(command("lab", "vae", "--quick", "--data", table, "--out", folder))
+        yield from growth("lab vae, 1,000 frames", *costs)
+
     torch.manual_seed(0)
     stages(dense(600, 2, 2), (600,))  # the first compile imports much of torch
     for dimension, (run, needs) in DIMENSIONS.items():
@@ -102,12 +110,6 @@ def measure(data: Path | None) -> Iterator[Row]:
         "tune, budget 4,000, without its rehearsals",
         lambda n: tune(module, x, Goal(), Effort(budget=4000 * n, cloud=profile), batch=9),
     )
-    with tempfile.TemporaryDirectory() as folder:
-        costs = []
-        for frames in (1000, 1000 * TIMES):
-            np.savetxt(table := Path(folder, "frames.txt"), RNG.normal(size=(frames, 30)).cumsum(0))
-            costs.append(command("lab", "vae", "--quick", "--data", table, "--out", folder))
-        yield from growth("lab vae, 1,000 frames", *costs)
 
 
 if __name__ == "__main__":

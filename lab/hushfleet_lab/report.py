@@ -1,17 +1,15 @@
 """Findings as a page, and as JSON."""
 
-from pathlib import Path
-
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from hushfleet import files, reports
+from hushfleet import reports
 from hushfleet_lab.findings import Cell, Findings
 
 
-def write(findings: Findings, path: Path, quick: bool) -> None:
-    page = reports.render(__package__, "report.html", findings=findings, quick=quick, show=show)
-    files.write(path, page.encode(), replace=True)
+def page(findings: Findings, quick: bool) -> str:
+    return reports.render(__package__, "report.html", findings=findings, quick=quick, show=show)
 
 
 def summary(findings: Findings) -> dict[str, object]:
@@ -38,6 +36,13 @@ def show(cell: Cell) -> str:
 def side_by_side(panels: int, height: float) -> tuple[Figure, list[Axes]]:
     made = Figure((9, height), layout="constrained")
     return made, made.subplots(1, panels, squeeze=False)[0].tolist()
+
+
+def label_plainly(*axes: Axis) -> None:
+    """A logarithmic axis writes its labels as formulas, and reports do not typeset those."""
+    for axis in axes:
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
 
 
 def with_legend(made: Figure) -> str:

@@ -192,6 +192,12 @@ def test_a_module_that_cannot_compile_says_why(module, message):
         hf.compile(module(), uniform(8, 4), input_range=(-1, 1))
 
 
+@pytest.mark.parametrize("input_range", [1, (0, 1, 2), ("low", "high"), (0, 1), (-1, np.inf)])
+def test_a_range_that_is_no_pair_around_the_samples_is_refused(input_range):
+    with pytest.raises(hf.InputError, match="input_range"):
+        hf.compile(head(), uniform(8, 32), input_range=input_range)
+
+
 def test_a_plan_is_saved_loaded_and_printed(tmp_path):
     plan = hf.compile(head(), uniform(8, 32))
     plan.save(tmp_path / "head.plan")

@@ -4,6 +4,7 @@ import zlib
 import msgspec
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -89,6 +90,11 @@ def test_a_runner_takes_no_secret_key(plan, key):
 def test_an_input_outside_the_plan_is_refused(key, x):
     with pytest.raises(hf.InputError):
         key.encrypt(x)
+
+
+def test_a_tensor_that_carries_a_gradient_is_encrypted(key, runner):
+    found = key.decrypt(runner.run(key.encrypt(torch.tensor(X, requires_grad=True))))
+    np.testing.assert_allclose(found, in_torch(head(), X), atol=1e-3)
 
 
 def test_weak_parameters_cannot_be_made_or_loaded(plan):

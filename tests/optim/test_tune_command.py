@@ -61,6 +61,13 @@ def test_other_weights_are_compiled_afresh_within_the_same_limits(tuned):
     assert plan.contract.reply.shape == earlier.contract.reply.shape
 
 
+def test_a_report_that_cannot_be_written_stops_it_before_the_search(tuned):
+    owner = tuned[0]
+    result = CliRunner().invoke(tune, [f"--owner={owner.path}", f"--report={owner.model_path}/a"])
+    assert "cannot write" in str(result.exception)
+    assert result.stderr == ""
+
+
 def test_a_damaged_tuned_plan_is_not_passed_over(tuned, tmp_path):
     owner, network, _ = tuned
     cloud_plan.tuned_path(tmp_path).write_bytes(cloud_plan.tuned_path(owner.path).read_bytes()[:99])

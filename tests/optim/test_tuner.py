@@ -33,7 +33,11 @@ def assert_right(plan, module, x):
 
 
 def test_a_tuned_plan_is_right_smaller_than_the_untuned_and_of_the_predicted_size():
-    tuned = tune(small(), SAMPLES, Goal("bytes"), QUICK, batch=64)
+    said = []
+    effort = dataclasses.replace(QUICK, budget=5500, progress=said.append)
+    tuned = tune(small(), SAMPLES, Goal("bytes"), effort, batch=64)
+    assert "5,000 designs costed" in said[3]
+    assert "finalist 1 of" in said[4]
     x = uniform(64, 12, seed=1)
     assert_right(tuned.plan, small(), x)
     assert tuned.untuned.plan == hf.compile(small(), SAMPLES, batch=64)

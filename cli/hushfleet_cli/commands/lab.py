@@ -41,12 +41,11 @@ def lab(paper: str, data: Path | None, out: Path, quick: bool, as_json: bool) ->
     from hushfleet_lab.findings import Setup
 
     began, page = time.monotonic(), out / f"{paper}.html"
-    files.write(out / f".{paper}", b"", replace=True)  # fail now, and not after minutes of work
-    (out / f".{paper}").unlink()
     torch.set_num_threads(1)  # the models are too small to gain from more
     experiment = importlib.import_module(f"hushfleet_lab.{paper}.experiment")
-    findings = experiment.run(Setup(data, SHOULDER, quick, output.progress))
-    report.write(findings, page, quick)
+    with files.drafted(page, replace=True) as draft:  # a bad path fails before minutes of work
+        findings = experiment.run(Setup(data, SHOULDER, quick, output.progress))
+        draft.write_bytes(report.page(findings, quick).encode())
     if as_json:
         run = {"quick": quick, "seconds": time.monotonic() - began, "report": str(page)}
         output.json_lines([{"paper": paper} | report.summary(findings) | run])

@@ -117,11 +117,11 @@ def tune(
     if (max_delay or uplink) and not rate:
         output.progress("Without --rate, the limits leave out how long a request takes to fill")
     max_error = cloud_plan.MAX_SCORE_ERROR if max_error is None else max_error
-    tuned = tune_network(network, goal, effort, max_error=max_error, security=security)
-
     plan_path, report = cloud_plan.tuned_path(owner.path), report or owner.path / "tuning.html"
-    cloud_plan.save_tuned(owner.path, network, tuned.plan)
-    files.write(report, reporting.page(tuned).encode(), replace=True)
+    with files.drafted(report, replace=True) as draft:  # a bad path fails before the search
+        tuned = tune_network(network, goal, effort, max_error=max_error, security=security)
+        cloud_plan.save_tuned(owner.path, network, tuned.plan)
+        draft.write_bytes(reporting.page(tuned).encode())
     if as_json:
         summary = {
             "goal": goal.least,

@@ -72,6 +72,11 @@ def evaluate(circuit: Circuit, x: Floats) -> list[Floats]:
     return values
 
 
+def chunks(x: Floats, rows: int = 256) -> list[Floats]:
+    """By default, few enough samples to hold every node's values at once."""
+    return [x[start : start + rows] for start in range(0, len(x), rows)]
+
+
 def apply(node: Node, values: list[Floats]) -> Floats:
     if isinstance(node, Product):
         return values[node.left] * values[node.right]

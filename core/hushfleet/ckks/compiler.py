@@ -204,7 +204,10 @@ def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]
     least, most = float(x.min()), float(x.max())
     if given is None:
         return least - (most - least) / 4, most + (most - least) / 4
-    low, high = map(float, given)
+    try:
+        low, high = map(float, given)
+    except (TypeError, ValueError):
+        raise InputError(f"input_range must be two numbers, (low, high), not {given!r}") from None
     if not -math.inf < low <= least <= most <= high < math.inf:
         raise InputError(
             f"input_range {given} must be finite and hold the samples, which span "
@@ -225,14 +228,12 @@ def _circuit(
     tolerance = 4 * share * max_error
     while True:
         traced = trace.trace(graph, x.shape[1:], limits, tolerance, carries)
-        if not all(np.isfinite(bound).all() for bound in traced.bounds):
-            layer = next(
-                n
-                for n, b in zip(traced.circuit, traced.bounds, strict=True)
-                if not b.max() < np.inf
-            )
-            raise CompileError(f"layer {layer.name!r} has weights or values that are not finite")
-        error = max(_gap(graph, traced.circuit, chunk) for chunk in _chunks(x, 256))
+        for layer, bound in zip(traced.circuit, traced.bounds, strict=True):
+            if not np.isfinite(bound).all():
+                raise CompileError(
+                    f"layer {layer.name!r} has weights or values that are not finite"
+                )
+        error = max(_gap(graph, traced.circuit, chunk) for chunk in circuit.chunks(x))
         if not traced.approximates and not error <= max_error / 64:
             raise CompileError(
                 f"the traced circuit differs from the module by {error:.2g}",
@@ -248,7 +249,3 @@ def _circuit(
 def _gap(graph: fx.GraphModule, nodes: circuit.Circuit, x: Floats) -> float:
     expected = graph(torch.tensor(x)).reshape(len(x), -1).numpy()
     return float(np.abs(circuit.evaluate(nodes, x)[-1].T - expected).max())
-
-
-def _chunks(x: Floats, size: int) -> list[Floats]:
-    return [x[start : start + size] for start in range(0, len(x), size)]

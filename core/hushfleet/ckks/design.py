@@ -141,6 +141,7 @@ def _expense(
         digits = sum(max(1, math.ceil(min(weight_bits, b) / digit_bits(b, inputs))) for b in sizes)
         each = cost.matrix_product(inputs * count) + cost.matrix_reduce(count)
         ms = parts[index] * (level * cost.matrix_read(inputs) + digits * each)
+        plaintexts = digits * inputs * count // (contract.parameters.degree * level)  # as dense
     ms += work.rotations * key_switch
     ms += count * sum(cost.rescale(level - dropped) for dropped in range(drops))
     if index == len(problem.circuit) - 1:

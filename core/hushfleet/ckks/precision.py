@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushfleet.arrays import Floats
-from hushfleet.ckks.circuit import Affine, Circuit, Product, apply, evaluate, sources
+from hushfleet.ckks.circuit import Affine, Circuit, Product, apply, chunks, evaluate, sources
 
 HARD_SAMPLES, PROBES = 16, 8
 # The error allowed is this many standard deviations of the total noise, on the hardest sample.
@@ -26,8 +26,7 @@ class Needs:
 
 def hardest(circuit: Circuit, samples: Floats, count: int) -> Floats:
     """The samples that drive some node furthest. Products amplify noise most on those."""
-    chunks = np.array_split(samples, -(-len(samples) // 256))
-    power = np.hstack([[(v**2).mean(0) for v in evaluate(circuit, chunk)] for chunk in chunks])
+    power = np.hstack([[(v**2).mean(0) for v in evaluate(circuit, x)] for x in chunks(samples)])
     share = power / np.maximum(power.max(1, keepdims=True), np.finfo(float).tiny)
     return samples[np.argsort(-share.sum(0))[:count]]
 

@@ -36,8 +36,13 @@ def matrix_of(function: Function, shape: tuple[int, ...], blank: Tensor) -> Matr
     if math.prod(shape) <= max(ROWS, 4 * blank[0].numel()):
         return _Prober(lambda x: function(x) - blank, shape).matrix()
     # With few outputs the transpose takes fewer runs, and that is the gradient.
-    _, pull_back, *_ = torch.func.vjp(lambda x: function(x.clone()), zeros(shape))
-    return _Prober(lambda y: pull_back(y)[0], tuple(blank.shape[1:])).matrix().T.tocsr()
+    with torch.enable_grad():
+        y = function((x := zeros(shape).requires_grad_()).clone())
+
+    def transposed(weights: Tensor) -> Tensor:
+        return torch.autograd.grad(y, x, weights, retain_graph=True)[0]
+
+    return _Prober(transposed, tuple(blank.shape[1:])).matrix().T.tocsr()
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,7 @@ class SecretKey:
     def _checked(self, x: ArrayLike) -> Floats:
         request, batch = self.contract.request, self.contract.batch
         try:
+            x = x.detach() if hasattr(x, "detach") else x  # a torch tensor may carry a gradient
             rows = np.asarray(x).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError, RuntimeError):
             raise InputError("the input is not an array of real numbers") from None

@@ -22,8 +22,7 @@ class Trial(msgspec.Struct, frozen=True):
 def run(plan: Plan, nodes: circuit.Circuit, x: Floats, keys: int = 1, requests: int = 3) -> Trial:
     """Send some requests under each of some fresh keys. Each fills one group of lanes."""
     rows = min(plan.contract.batch, plan.contract.lanes)
-    hard = precision.hardest(nodes, x, rows * requests)
-    chunks = [hard[start : start + rows] for start in range(0, len(hard), rows)]
+    chunks = circuit.chunks(precision.hardest(nodes, x, rows * requests), rows)
     replace = msgspec.structs.replace
     unrounded = replace(plan.contract.reply, step=plan.contract.reply.step / 1024)
     program = Program(replace(plan, contract=replace(plan.contract, reply=unrounded)))

@@ -169,9 +169,7 @@ def _codecs(points: list[Point]) -> Section:
         axes.plot(ratio, 1 - quality, "kx")
         axes.text(1.04 * ratio, 1.15 * (1 - quality), f"paper's {name}", fontsize=8)
     axes.set(xlabel="ratio", ylabel="1 - quality")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter("")
+    report.label_plainly(axes.xaxis, axes.yaxis)
     return Section(
         "Ratio and quality",
         "On the last fifth of the frames. Quality is 1 - MSE / variance, so lower right is better. "

@@ -117,9 +117,8 @@ def _grey(picture: Image.Image) -> Floats:
 
 
 def _k_means(tiles: Floats, size: int) -> Floats:
-    with warnings.catch_warnings(
-        action="ignore", category=ConvergenceWarning
-    ):  # few distinct tiles
+    # A picture may have fewer distinct tiles than codewords.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         found = KMeans(min(size, len(tiles)), n_init=1, random_state=0).fit(tiles)
     return np.asarray(found.cluster_centers_)
 
@@ -154,8 +153,7 @@ def _by_rate(trials: Trials) -> Section:
             axes.plot(rates, [_mean(trials[name, s], field) for s in sizes], style, label=name)
         axes.set(xlabel="bits a pixel", ylabel=label)
     panels[1].set_yscale("log")
-    panels[1].yaxis.set_major_formatter("{x:g}")
-    panels[1].yaxis.set_minor_formatter("")
+    report.label_plainly(panels[1].yaxis)
     rows: list[Row] = [
         {"codewords": size, "bits a pixel": float(rate)}
         | {f"{name}, dB": _mean(trials[name, size], "psnr") for name in methods}

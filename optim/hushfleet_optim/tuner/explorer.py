@@ -1,7 +1,7 @@
 """Searching the choices on the models of cost and noise alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from hushfleet_optim.tuner.choices import Candidate, Choices, Point, Refusal
 from hushfleet_optim.tuner.goal import QUANTITIES, Figures, Goal
 
 POPULATION = 40
+_REPORT_EVERY = 5000  # designs, which take about a second
 _DEEPENED, _FINALISTS = 3, 3
 # A rival is a finalist if it is predicted within this factor of the leader.
 _CONTENTION = 1.05
@@ -38,8 +39,16 @@ def rank(goal: Goal, untuned: Figures, candidate: Candidate | Refusal) -> float:
 class Explorer:
     """Searches that share their findings."""
 
-    def __init__(self, choices: Choices, algorithm: str, budget: int, seed: int) -> None:
+    def __init__(
+        self,
+        choices: Choices,
+        algorithm: str,
+        budget: int,
+        seed: int,
+        progress: Callable[[str], None],
+    ) -> None:
         self._choices, self._algorithm, self._budget = choices, algorithm, budget
+        self._progress, self._costed = progress, 0
         self._seeds = np.random.default_rng(seed)
         self.untuned, self._start = choices.untuned()
         self._caution = 1.0
@@ -100,6 +109,9 @@ class Explorer:
             candidate = self._choices.candidate(point := {**part, **fixed}, self._caution)
             if isinstance(candidate, Candidate):
                 self._found.setdefault(candidate.figures, (point, candidate))
+            self._costed += 1
+            if self._costed % _REPORT_EVERY == 0:
+                self._progress(f"  {self._costed:,} designs costed, {len(self._found):,} usable")
             return rank(goal, self.untuned.figures, candidate)
 
         free = {name: v for name, v in self._choices.space.variables.items() if name not in fixed}

@@ -86,12 +86,13 @@ class Tuned:
 
 def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
     """The first variant is the model as `compile` would take it."""
-    effort.progress("Timing this machine")
+    if not effort.cloud:
+        effort.progress("Timing this machine")
     cloud = effort.cloud or profile.measure()
     device = effort.device or cloud
     choices = Choices(variants, cloud.costs, device.costs)
-    explorer = Explorer(choices, effort.algorithm, effort.budget, effort.seed)
-    untuned = _rehearsed(explorer.untuned, effort)
+    explorer = Explorer(choices, effort.algorithm, effort.budget, effort.seed, effort.progress)
+    untuned = _rehearsed(explorer.untuned, "the untuned plan", effort)
     effort.progress(f"Searching {effort.budget:,} designs with {effort.algorithm}")
     explorer.explore(goal)
     # The untuned plan has passed `compile`'s own trial, so it needs no margin in this one.
@@ -101,9 +102,10 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
     limits = goal
     for _ in range(_ROUNDS):
         leaders = explorer.leaders(limits, _WORTHWHILE if passed else math.inf)
-        if leaders:
-            effort.progress(f"Trying {len(leaders)} of them under real encryption")
-        tried = [_rehearsed(candidate, effort) for candidate in leaders]
+        tried = [
+            _rehearsed(candidate, f"finalist {place} of {len(leaders)}", effort)
+            for place, candidate in enumerate(leaders, 1)
+        ]
         finalists += tried
         quiet = [f for f in tried if f.noise <= f.noise_allowed]
         passed += (kept := [f for f in quiet if not goal.breaches(f.measured)])
@@ -114,6 +116,7 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
         if goal.max_delay_s and goal.delay_s(leader.measured) > goal.max_delay_s:
             late_s = goal.delay_s(leader.measured) - goal.delay_s(leader.predicted)
             limits = replace(goal, max_delay_s=max(goal.max_delay_s - late_s, 1e-9))
+        effort.progress("None kept the limits in its trial. Searching again")
         explorer.correct(limits, max(1, 1.15 * leader.noise / leader.noise_allowed))
     if not passed:
         raise _failure(goal, explorer.candidates, [untuned, *finalists])
@@ -124,7 +127,8 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
     )
 
 
-def _rehearsed(candidate: Candidate, effort: Effort) -> Finalist:
+def _rehearsed(candidate: Candidate, name: str, effort: Effort) -> Finalist:
+    effort.progress(f"Trying {name} under real encryption")
     variant, plan, predicted = candidate.variant, candidate.plan, candidate.figures
     trial = rehearse(plan, variant.task.samples)
     device_ms = predicted.device_ms if effort.device else variant.plain_ms + trial.encrypt_ms

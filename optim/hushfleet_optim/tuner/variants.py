@@ -85,6 +85,7 @@ def tune_network(
 
     def offer(max_error: float, security: int) -> Iterator[Variant]:
         def variant(windows: int) -> Variant:
+            effort.progress(f"  Tracing a {windows}-window request")
             return Variant(cloud_plan.prepare(network, windows, max_error, security), windows)
 
         yield (untuned := variant(cloud_plan.usual_windows(network.recipe)))
