@@ -23,7 +23,7 @@ from hushfleet_edge.sources import Cursor, Origin
 from hushfleet_edge.timeline import Run
 
 _HELD_REQUESTS = 32
-_BATCH_VALUES = 2**14  # readings in one call of the model: its activations then stay in cache
+_BATCH_VALUES = 2**15  # readings in one call of the model: its activations then stay in cache
 
 
 class LocalAnswer(msgspec.Struct, frozen=True, gc=False):
