@@ -29,10 +29,14 @@ _PASSING: dict[int, str] = {
     flower.ErrorCode.NODE_UNAVAILABLE: "lost their connection",
 }
 
+_COLUMN_HINT = "Check its spelling. Files with no header need `read.columns` in the job's [data]. "
+
 
 class SumFailed(CloudError):
-    def __init__(self, fault: str, *, spent: bool, unable: Collection[int] = ()) -> None:
-        super().__init__(fault, "Each device's own log has the details.")
+    def __init__(
+        self, fault: str, hint: str = "", *, spent: bool, unable: Collection[int] = ()
+    ) -> None:
+        super().__init__(fault, hint + "Each device's own log has the details.")
         self.spent = spent  # devices have contributed, and will not do so again for this number
         self.unable = unable  # the nodes that would fail in the same way again
 
@@ -165,4 +169,5 @@ class SecureSum:
                 texts[code] = f"lack the job's column {name!r}"
             causes = "".join(f"; {n} {texts.get(c, 'failed')}" for c, n in self._faults.items())
             fault = f"{count} devices took part, and the job needs {needed}{causes}"
-            raise SumFailed(fault, spent=self._spent, unable=self._unable)
+            hint = _COLUMN_HINT if max(self._faults, default=0) >= Fault.NO_COLUMN else ""
+            raise SumFailed(fault, hint, spent=self._spent, unable=self._unable)

@@ -65,21 +65,25 @@ class Progress(_message.Message):
 
     ROUND_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    JOINED_FIELD_NUMBER: _builtins.int
     round: _builtins.bytes
     """A round report."""
     model: _builtins.bytes
     """A trained model. It is the last message."""
+    joined: _builtins.int
+    """How many devices have joined. It comes before the first round's report."""
     def __init__(
         self,
         *,
         round: _builtins.bytes = ...,
         model: _builtins.bytes = ...,
+        joined: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "news", b"news", "round", b"round"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["joined", b"joined", "model", b"model", "news", b"news", "round", b"round"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "news", b"news", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["joined", b"joined", "model", b"model", "news", b"news", "round", b"round"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["round", "model"]  # noqa: Y015
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["round", "model", "joined"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
 

@@ -184,5 +184,7 @@ def test_ctrl_c_stops_a_job_and_a_cut_off_command_follows_it_again(fleet, monkey
     with pytest.raises(SystemExit):
         devices.run(range(3), settings, raising(SystemExit))
     assert devices.have_left()
-    assert len(train(fleet.owner, replace(TINY, training=settings), lambda _: None).rounds) == 30
+    news = []
+    train(fleet.owner, replace(TINY, training=settings), news.append, joined=news.append)
+    assert [news[0], *(report.number for report in news[1:])] == [3, *range(1, 31)]
     assert fleet.log("cloud").count("starts at") == 2

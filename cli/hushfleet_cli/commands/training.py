@@ -73,7 +73,9 @@ def train(
     if not superlink:
         output.progress("Waiting for the devices to join")
         report = functools.partial(show_round, recipe=recipe)
-        model = training.train(owner, recipe, report, cloud_stage_only=cloud_stage_only)
+        model = training.train(
+            owner, recipe, report, cloud_stage_only=cloud_stage_only, joined=_show_joined
+        )
     elif superlink.exists():
         model = training.take_back(owner, superlink)
     else:
@@ -85,6 +87,10 @@ def train(
     return output.progress(
         "Trained. `hushfleet release` signs the model and sends it to the fleet."
     )
+
+
+def _show_joined(devices: int) -> None:
+    output.progress(f"{devices} devices have joined, and are reading their data")
 
 
 def show_round(report: "RoundReport", recipe: "Recipe") -> None:

@@ -32,7 +32,12 @@ class _Run:
     grid: StreamGrid
     resumed: bool
     followers: int = 0
+    joined: int = 0  # when it started
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
 
 
 class Training:
@@ -68,10 +73,13 @@ class Training:
     @allow(Role.OWNER)
     async def train(self, request: TrainRequest, call: Call) -> None:
         run, sent = await self._submit(Checkpoint.from_bytes(request.checkpoint)), request.reported
-        run.followers += 1
+        run.followers, told = run.followers + 1, bool(sent)
         try:
             while True:
                 changed, checkpoint = run.changed, run.checkpoint
+                if run.joined and not told:
+                    await call.send(Progress(joined=run.joined))
+                    told = True
                 for report in checkpoint.rounds[sent:]:
                     await call.send(Progress(round=report.to_bytes()))
                     sent += 1
@@ -155,6 +163,8 @@ class Training:
         try:
             with contextlib.suppress(Closed):
                 await self._gather(run)
+                run.joined = len(run.grid.devices())
+                run.wake()
                 await asyncio.to_thread(server_app.run, run.grid, run.checkpoint, save)
         except Error as error:
             await self._fail(run, str(error))
@@ -175,8 +185,8 @@ class Training:
             if run is self._run and self._coordinating:
                 data = checkpoint.to_bytes()
                 await asyncio.to_thread(self._store.save_checkpoint, run.job.version, data)
-            run.checkpoint, changed, run.changed = checkpoint, run.changed, asyncio.Event()
-            changed.set()
+            run.checkpoint = checkpoint
+            run.wake()
 
     async def _gather(self, run: _Run) -> None:
         """Wait for the devices that are attached. Any others join at a later round."""

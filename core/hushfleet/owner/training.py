@@ -36,6 +36,7 @@ def train(
     report: Callable[[RoundReport], None],
     *,
     cloud_stage_only: bool = False,
+    joined: Callable[[int], None] = lambda devices: None,
 ) -> Model:
     """Run a job, and keep its model in the owner's folder until it is released.
 
@@ -49,7 +50,7 @@ def train(
         start = _signed(owner, replace(job, version=version), weights, incumbent)
         files.write(pending, start.to_bytes(), replace=True)
     try:
-        model = _follow(owner, start, report)
+        model = _follow(owner, start, report, joined)
     except Unreachable as error:
         hint = "The job carries on when the cloud does. Run this again to follow it."
         raise Unreachable(error.fault, hint) from None
@@ -134,7 +135,12 @@ def _job(owner: Owner, checkpoint: Checkpoint) -> Job:
     return owner.admin.from_owner(Job, checkpoint.signed_job)
 
 
-def _follow(owner: Owner, start: Checkpoint, report: Callable[[RoundReport], None]) -> Model:
+def _follow(
+    owner: Owner,
+    start: Checkpoint,
+    report: Callable[[RoundReport], None],
+    joined: Callable[[int], None],
+) -> Model:
     request = TrainRequest(checkpoint=start.to_bytes())
 
     def listen() -> Model:
@@ -142,8 +148,11 @@ def _follow(owner: Owner, start: Checkpoint, report: Callable[[RoundReport], Non
             for progress in cloud.training.Train(request):
                 if progress.model:
                     return Model.from_bytes(progress.model)
-                report(RoundReport.from_bytes(progress.round))
-                request.reported += 1
+                if progress.joined:
+                    joined(progress.joined)
+                else:
+                    report(RoundReport.from_bytes(progress.round))
+                    request.reported += 1
         raise Unreachable("the cloud closed the stream before the job ended")
 
     return persistently(listen)
