@@ -84,7 +84,6 @@ def tenfold(name: str, work: Callable[[int], object]) -> Iterator[Row]:
 
 
 def measure(data: Path | None) -> Iterator[Row]:
-    # First, since a child's peak memory starts from this process's.
     with tempfile.TemporaryDirectory() as folder:
         costs = []
         for frames in (1000, 1000 * TIMES):

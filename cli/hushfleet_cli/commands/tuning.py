@@ -97,22 +97,21 @@ def tune(
       hushfleet tune --goal bytes --rate 50Hz --max-delay 2min --uplink 256kbit
     """
     from hushfleet import files
-    from hushfleet.errors import InputError
-    from hushfleet.federation.job import Model
-    from hushfleet.models import cloud_plan, export
+    from hushfleet.owner import releases
     from hushfleet.owner.folder import Owner
     from hushfleet_optim.profile import Profile
+
+    owner = Owner.open(folder)
+    model, device = releases.trained(owner), Profile.load(profile) if profile else None
+
+    # These take seconds, so a wrong path is refused first.
+    from hushfleet.models import cloud_plan, export
     from hushfleet_optim.tuner import Effort, Goal, tune_network
     from hushfleet_optim.tuner import report as reporting
 
-    owner = Owner.open(folder)
-    if not owner.model_path.exists():
-        raise InputError("there is no model to tune", "Run `hushfleet train` first.")
-    model = Model.load(owner.model_path)
     network = export.network_from(model.recipe, model.weights)
     windows_per_s = rate and rate / model.recipe.data.hop
     goal = Goal(least, max_delay, max_request, max_memory, uplink, windows_per_s)
-    device = Profile.load(profile) if profile else None
     effort = Effort(optimizer, budget, seed, device, progress=output.progress)
     if (max_delay or uplink) and not rate:
         output.progress("Without --rate, the limits leave out how long a request takes to fill")
