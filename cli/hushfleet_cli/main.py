@@ -1,5 +1,8 @@
 """The entry point, where errors become messages."""
 
+import atexit
+import gc
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -53,6 +56,8 @@ for module in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so clean-ups run
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its faults reach the user as our errors
+    atexit.register(gc.freeze)  # a last collection would walk every library that was loaded
     try:
         hushfleet(arguments, prog_name="hushfleet")
     except Error as error:

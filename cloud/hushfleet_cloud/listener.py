@@ -27,8 +27,6 @@ class Listener:
     async def open(
         cls, address: Address, add_services: Callable[[grpc.aio.Server], None], shown: Credentials
     ) -> Self:
-        # Its servers share the port with each other, so first make sure that nothing else has it.
-        await (await _start(address, lambda _: None, shown, shared=False)).stop(0)
         server = await _start(address, add_services, shown)
         log.info("listening on %s", address)
         return cls(address, add_services, shown, server)
@@ -47,6 +45,11 @@ class Listener:
 
     async def close(self) -> None:
         await self._server.stop(GRACE_S)
+
+
+async def refuse_taken(address: Address, shown: Credentials) -> None:
+    """A listener's servers share their port, so they would not notice another cloud on it."""
+    await (await _start(address, lambda _: None, shown, shared=False)).stop(0)
 
 
 async def _start(

@@ -16,7 +16,7 @@ from hushfleet.access.credentials import Address
 from hushfleet_cloud import metrics, presence
 from hushfleet_cloud.coordinator import LEASE_S, Coordinator
 from hushfleet_cloud.limits import Limits
-from hushfleet_cloud.listener import Listener
+from hushfleet_cloud.listener import Listener, refuse_taken
 from hushfleet_cloud.pool import Pool
 from hushfleet_cloud.rpc import Gate
 from hushfleet_cloud.services.devices import Devices
@@ -101,9 +101,10 @@ async def serve(bundle: CloudBundle, settings: Settings) -> None:
     async def renew() -> None:
         await listener.renew(news.bundle.credentials)
 
-    await coordinator.campaign()
     public = news.bundle.credentials.cloud
     address = settings.listen or (public if public.is_loopback else Address("::", public.port))
+    await refuse_taken(address, news.bundle.credentials)
+    await coordinator.campaign()
     listener = await Listener.open(address, add_services, news.bundle.credentials)
     async with asyncio.TaskGroup() as group:
         chores = [

@@ -47,7 +47,7 @@ def enroll(
         devices = members.read_devices(table, read, signal, tags, out or Path())
         members.enroll_all(owner, devices)
         output.say(
-            f"Enrolled {len(devices)} devices. Each bundle in {out or '.'} is for one alone."
+            f"Enrolled {len(devices)} devices. Give each its own bundle, such as {devices[0].out}."
         )
         return
     assert name is not None
@@ -175,7 +175,8 @@ def _admitting(folder: Path) -> "Owner":
         click.get_current_context().call_on_close(owner.try_to_sync)
     else:
         output.progress(
-            "The cloud did not answer. Once it does, run `hushfleet status` or `backup`."
+            "The cloud did not answer, and this needs none. But until `hushfleet status` reaches "
+            "it, only this folder has the change."
         )
     return owner
 

@@ -30,6 +30,12 @@ class Owner:
     def create(
         cls, path: Path, cloud: Address, cloud_bundle: Path, passphrase: str | None = None
     ) -> Self:
+        if (path / "keys").exists():
+            raise InputError(
+                f"{path} already exists, and holds a fleet's keys",
+                "For a new fleet, work in a new folder: no bundle, database or device state of "
+                "the old one fits it.",
+            )
         refuse_occupied(path)
         keys, (inbox_key, inbox) = Keys.create(), terms.new_inbox()
         owner = cls(path, keys, Ledger(path, keys))
