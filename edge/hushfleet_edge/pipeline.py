@@ -127,7 +127,8 @@ class Pipeline:
         if self._waits and self._requests and self._requests.blocked:
             warn("the queue is full, so the source waits for the cloud")
             return True
-        return bool(self._chosen.on_disk and self._archive and self._archive.behind)
+        patient = self._waits or self._chosen.on_disk
+        return bool(patient and self._archive and self._archive.behind)
 
     def _take(self, piece: Piece) -> None:
         for run in self._timeline.runs(piece):

@@ -64,6 +64,14 @@ def test_sensing_a_pipe_or_a_plain_file_loads_no_heavy_library_and_a_wrong_colum
     assert len(piped(pi, "", command=command).stdout.splitlines()) == 2
 
 
+def test_with_once_a_pipe_waits_for_the_archives_compressor(pi):
+    pi.configure(source={"stdin": True}, archive={"max_error": 0.01})
+    small = "import hushfleet_edge.archive as a; a.BATCH_VALUES = a.SEGMENT_ROWS = 100"
+    command = "-c", f"{small}; from hushfleet_cli.main import main; main()"
+    done = piped(pi, "x,y,z\n" + pi.lines(2000), command=command)
+    assert "archive: 24,000 bytes as float32" in done.stderr
+
+
 def test_a_followed_file_may_be_late_torn_rotated_and_emptied(pi):
     pi.configure(source={"follow": pi.data.name}, uplink={"max_delay": 0.3})
     pi.start()
