@@ -25,8 +25,6 @@ class Printer:
     columns: list[str] | None = None
 
     def show(self, frame: pl.DataFrame) -> None:
-        if frame.is_empty() and self.columns is not None:
-            return
         header, self.columns = frame.columns != self.columns, frame.columns
         if self.form == "table":
             shown = frame.drop("^score.*$") if "answer" in frame else frame

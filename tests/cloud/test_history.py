@@ -63,10 +63,10 @@ def assert_scored_by(release, frame, latents):
     np.testing.assert_allclose(scores(frame), expected.detach(), atol=cloud_plan.MAX_SCORE_ERROR)
 
 
-def retrain(fleet, part):
+def retrain(fleet, part, gain=-0.9):
     weights = safetensors.torch.load(untrained_model().weights)
     changed = {
-        name: value * -0.9 if name.startswith(part) else value for name, value in weights.items()
+        name: value * gain if name.startswith(part) else value for name, value in weights.items()
     }
     model = replace(untrained_model(), weights=safetensors.torch.save(changed))
     files.write(fleet.owner.model_path, model.to_bytes(), replace=True)
@@ -114,6 +114,17 @@ def test_rescoring_with_the_device_away(fleet):
     fleet.release_model()
     with pytest.raises(hf.InputError, match="release 1: its device stage differs"):
         releases.rescore(fleet.owner, None, ())
+
+
+@pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
+def test_weights_that_outgrow_the_plan_are_released_only_on_the_owners_word(fleet):
+    retrain(fleet, "cloud.2.", gain=16)
+    with pytest.raises(hf.CompileError, match=r"Nothing was released. Pass --allow-error 0.04"):
+        releases.release(fleet.owner)
+    second = releases.release(fleet.owner, allow_error=0.5)
+    assert (second.version, second.plan.max_error) == (2, 0.5)
+    assert releases.rescore(fleet.owner, None, ()) == (2, 4, [])
+    assert releases.release(fleet.owner, new_keys=True).plan.max_error == 0.01
 
 
 def test_backup_retention_and_erasure(fleet):

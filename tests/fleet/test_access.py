@@ -154,6 +154,7 @@ def test_revoking_a_reader(fleet):
 
 def test_revoking_a_device_ends_its_open_stream(fleet):
     device = new_device(fleet)
+    device.send()
     with pytest.raises(Refused), device.link() as cloud:  # noqa: PT012
         notices = cloud.devices.Attach(devices_pb2.Hello(protocol=PROTOCOL), timeout=60)
         next(notices)
@@ -161,6 +162,7 @@ def test_revoking_a_device_ends_its_open_stream(fleet):
         list(notices)
     with pytest.raises(Refused):
         device.send()
+    assert status(fleet.owner).revoked == [device.name]
 
 
 def test_a_replaced_device_keeps_its_history(fleet):

@@ -192,3 +192,14 @@ def test_a_revocation_issues_each_reader_one_new_key(fleet):
     changes.revoke(fleet.owner, "c")
     for key, authority in zip(keys(), fleet.owner.ledger.generations, strict=True):
         assert hf.unseal(hf.seal(b"data", "x", authority.public), key) == b"data"
+
+
+def test_two_commands_at_once_lose_no_action(fleet):
+    slow, hasty = Owner.open(fleet.owner.path), Owner.open(fleet.owner.path)
+    fleet.grant("leaver", "x"), changes.revoke(fleet.owner, "leaver")
+    with pytest.raises(hf.InputError, match="another command"):
+        members.grant(hasty, "late", ["x"], fleet.folder / "late.bundle")
+    assert not (fleet.folder / "late.bundle").exists()
+    changes.renew(slow)
+    actions = Owner.open(fleet.owner.path).ledger.actions
+    assert [action.verb for action in actions] == ["init", "grant", "revoke", "renew"]

@@ -114,7 +114,8 @@ def revoke(names: tuple[str, ...], folder: Path) -> None:
     from hushfleet.owner import changes
     from hushfleet.owner.folder import Owner
 
-    changes.revoke(owner := Owner.open(folder), *names)
+    if not changes.revoke(owner := Owner.open(folder), *names):
+        output.progress("That was done before, so there are no new keys.")
     output.say(
         f"The cloud refuses {', '.join(names)}. `hushfleet status` shows which devices have yet to "
         f"move to key generation {len(owner.ledger.generations)}."

@@ -126,6 +126,10 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
         )
         header = [field.name.replace("_", " ") for field in dataclasses.fields(DeviceStatus)]
         output.table(header, map(dataclasses.astuple, fleet.devices))
+        if fleet.revoked:
+            output.say(
+                f"Revoked, with records that `erase` would delete: {', '.join(fleet.revoked)}"
+            )
     for warning in fleet.warnings:
         output.progress(f"Warning: {warning}")
     since = datetime.now(UTC) - timedelta(minutes=silent_after)

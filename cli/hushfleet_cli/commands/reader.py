@@ -79,10 +79,11 @@ def read(
         if out:
             frames.save(frame, out)
             output.progress(f"Wrote {len(frame):,} rows to {out}.")
-        elif frame.is_empty() and not follow and form == "table":
-            output.progress("There is nothing to read yet, for those devices and times.")
-        else:
+        elif not frame.is_empty() or not (follow or form == "table"):
             printer.show(frame)
+        elif not follow:
+            needs = " A device sends its signal only if it has an [archive]." if signal else ""
+            output.progress(f"There is nothing to read, for those devices and times.{needs}")
         for line in dict.fromkeys(map(str, reader.unread)):
             output.progress(line)
 

@@ -12,9 +12,20 @@ _VERSION = click.IntRange(1, 2**62)
 @click.command()
 @click.option("--to", metavar="A,B", help="Only these devices, as a trial.")
 @click.option("--use", metavar="N", type=_VERSION, help="Put all devices on a published release.")
+@click.option(
+    "--allow-error",
+    metavar="E",
+    type=click.FloatRange(0, 1),
+    default=0,
+    show_default="that of the release in use",
+    help="In the scores of a retrained cloud stage, so that it can re-score history.",
+)
+@click.option("--new-keys", is_flag=True, help="Compile afresh, giving up re-scoring.")
 @options.owner
 @options.as_json
-def release(to: str | None, use: int | None, folder: Path, as_json: bool) -> None:
+def release(
+    to: str | None, use: int | None, allow_error: float, new_keys: bool, folder: Path, as_json: bool
+) -> None:
     """Compile the trained model for CKKS, sign it, and publish it to the fleet.
 
     \b
@@ -32,7 +43,10 @@ def release(to: str | None, use: int | None, folder: Path, as_json: bool) -> Non
         releases.switch(owner, use)
         version, text = use, f"All devices are told to run release {use}."
     else:
-        made = releases.release(owner, to.replace(",", " ").split() if to else (), output.progress)
+        names = (to or "").replace(",", " ").split()
+        made = releases.release(
+            owner, names, output.progress, allow_error=allow_error, new_keys=new_keys
+        )
         version, windows = made.version, made.windows_per_request
         text = f"{made.plan}\nPublished release {version}, with {windows} windows to a request."
     if as_json:
@@ -61,6 +75,10 @@ def rescore(version: int | None, devices: tuple[str, ...], folder: Path, as_json
         output.progress(f"Warning: {reason}")
     if as_json:
         output.json_lines([{"release": version, "queued": queued, "left": left}])
+    elif not queued:
+        output.say(
+            f"Nothing to do: each record has release {version}'s answer, or is waiting for it."
+        )
     else:
         output.say(f"{queued} records are queued. `hushfleet status` counts those still waiting.")
 

@@ -20,7 +20,10 @@ from hushfleet.models.settings import Recipe
 # Scores are logits, so this moves a probability by at most half a percentage point.
 MAX_SCORE_ERROR = 0.01
 # Retrained weights may give larger scores, and the cloud adds up a day's replies.
-HEADROOM_BITS, SUMMING_BITS = 2, 8
+SPARE_BITS = 10
+# Of those, the ones that also buy precision. A table's cloud stage has little to learn at first,
+# so retraining multiplies its gains, and it sends few enough requests to pay for that.
+_RETRAINING_BITS, _RETRAINING_BITS_OF_A_TABLE = 2, 7
 # Latent values in one request: a full ciphertext at degree 8192.
 _REQUEST_VALUES = 4096
 
@@ -77,8 +80,9 @@ def prepare(
 ) -> compiler.Task:
     """The cloud stage, traced for requests of this many windows."""
     samples = latent_samples(network.recipe.model.latent, network.recipe.context + windows)
-    task = compiler.prepare(network.cloud, samples, 1, max_error, (-1, 1), security, HEADROOM_BITS)
-    return dataclasses.replace(task, summing_bits=SUMMING_BITS)
+    bits = _RETRAINING_BITS if network.recipe.data.window > 1 else _RETRAINING_BITS_OF_A_TABLE
+    task = compiler.prepare(network.cloud, samples, 1, max_error, (-1, 1), security, bits)
+    return dataclasses.replace(task, summing_bits=SPARE_BITS - bits)
 
 
 def usual_windows(recipe: Recipe) -> int:

@@ -22,8 +22,8 @@ from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
 _RENEWED_AT_ONCE = 1000  # so that an action fits in a message, with the longest policies
 
 
-def revoke(owner: Owner, *names: str) -> None:
-    """Shut members out, and move everyone else to fresh ABE master keys."""
+def revoke(owner: Owner, *names: str) -> bool:
+    """Shut members out, and move the rest to fresh ABE master keys. False if they were out."""
     with _recording(owner, "revoke", *names):
         named = (find(owner, name, Role.DEVICE, Role.READER) for name in names)
         leaving = {m.name: m.public_key for m in named if m.public_key not in owner.ledger.revoked}
@@ -35,6 +35,7 @@ def revoke(owner: Owner, *names: str) -> None:
                 revoked=tuple(leaving.values()),
                 generation=abe.Authority.create(),
             )
+    return bool(leaving)
 
 
 def replace_device(owner: Owner, name: str, access: terms.Access, out: Path) -> None:

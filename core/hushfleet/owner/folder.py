@@ -87,6 +87,7 @@ class Owner:
     def sync(self, cloud: Link) -> None:
         """Swap missing ledger entries with the cloud. A restored folder catches up this way."""
         ledger = self.ledger
+        ledger.catch_up()
         theirs = cloud.members.GetLedger(
             LedgerQuery(start=len(ledger.entries)), timeout=CALL_TIMEOUT_S
         )

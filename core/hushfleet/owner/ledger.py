@@ -68,10 +68,14 @@ class Ledger:
         self.cloud = Address("", 0)
         self.rollout = Rollout(0, 0)
 
-    def load(self) -> None:
+    def catch_up(self) -> None:
+        """With whatever other commands have added to the folder."""
         while (path := self._path(len(self.entries) + 1)).exists():
             self._apply(path.read_bytes())
-        signed = signing.Signed.load(self._folder / "head").to_bytes()
+
+    def load(self) -> None:
+        signed = signing.Signed.load(self._folder / "head").to_bytes()  # first: it is written last
+        self.catch_up()
         head = signing.verify(_Head, signed, signing.public_half(self._keys.signing_key))
         last = self.entries[head.length - 1] if head.length <= len(self.entries) else b""
         if records.digest(last) != head.digest:
@@ -95,7 +99,14 @@ class Ledger:
 
     def append(self, entry: bytes) -> None:
         self._apply(entry)
-        files.write(self._path(len(self.entries)), entry)  # of two writers at once, one fails here
+        try:
+            files.write(path := self._path(len(self.entries)), entry)
+        except InputError:
+            if not path.exists():
+                raise
+            raise InputError(
+                "another command changed the owner's folder meanwhile", "Run this one again."
+            ) from None
         head = signing.sign(_Head(len(self.entries), self._digest), self._keys.signing_key)
         files.write(self._folder / "head", head, replace=True)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from hushfleet import files
 from hushfleet.access.certificates import Role
 from hushfleet.ckks.plan import Plan
@@ -11,12 +13,17 @@ from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet.owner.changes import find
 from hushfleet.owner.folder import Owner
 from hushfleet.release import Release, fetch
-from hushfleet.rollout import Rollout
+from hushfleet.rollout import Rollout, misfit
 from hushfleet_protos import releases_pb2 as pb
 
 
 def release(
-    owner: Owner, to: Sequence[str] = (), note: Callable[[str], None] = lambda text: None
+    owner: Owner,
+    to: Sequence[str] = (),
+    note: Callable[[str], None] = lambda text: None,
+    *,
+    allow_error: float = 0,
+    new_keys: bool = False,
 ) -> Release:
     """Compile, sign and publish the last trained model, for all devices or first for some."""
     model = trained(owner)
@@ -24,9 +31,13 @@ def release(
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
         note("Compiling the cloud stage, and trying it under real encryption")
-        stage, plan = _compiled(owner, model, note)
+        last = in_use(owner)
+        stage, plan = _compiled(owner, model, None if new_keys else last, allow_error, note)
         version = owner.next_version(cloud, "release")
         made = Release.of(version, model, stage, plan)
+        if last:
+            what, reason = f"re-score the records of release {last.version}", misfit(made, last)
+            note(f"It cannot {what}: {reason}." if reason else f"It can {what}.")
         signed = owner.sign(made)
         files.write(owner.release_path(version), signed)
         cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=BULK_TIMEOUT_S)
@@ -43,27 +54,36 @@ def trained(owner: Owner) -> Model:
     return Model.load(owner.model_path)
 
 
-def _compiled(owner: Owner, model: Model, note: Callable[[str], None]) -> tuple[bytes, Plan]:
-    """The device stage and the plan. Where they can, they keep the fleet's keys and history."""
+def _compiled(
+    owner: Owner,
+    model: Model,
+    last: Release | None,
+    allow_error: float,
+    note: Callable[[str], None],
+) -> tuple[bytes, Plan]:
+    """The device stage and the plan. Where they can, they keep the keys and history of `last`."""
     from hushfleet.models import cloud_plan, export
 
-    network, last = export.network_from(model.recipe, model.weights), in_use(owner)
+    network = export.network_from(model.recipe, model.weights)
     stage = export.device_stage(network)
     if last and stage == export.device_stage(export.network_from(last.recipe, last.weights)):
         stage = last.device_stage  # the same function, as whichever version made it wrote it
     if cloud_plan.is_tuned(owner.path, network):
-        note("It uses the tuned plan, whose keys and requests are its own.")
+        note("It uses the plan that `tune` chose.")
     elif last and last.weights == model.weights:
         note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
         return stage, last.plan
     elif last and last.device_stage == stage:
+        allowed = replace(last.plan, max_error=max(last.plan.max_error, allow_error))
         try:
-            plan = cloud_plan.recompile_stage(last.plan, network)
+            return stage, cloud_plan.recompile_stage(allowed, network)
         except CompileError as error:
-            note(f"It cannot re-score the latents of release {last.version}: {error.fault}.")
-        else:
-            note(f"It fits the keys and stored latents of release {last.version}.")
-            return stage, plan
+            raise CompileError(
+                f"it cannot run on the records of release {last.version}: {error.fault}",
+                f"Nothing was released. Pass --allow-error {4 * allowed.max_error:g} to accept "
+                "more noise in the scores, or train for fewer rounds. "
+                "Pass --new-keys if you will not re-score.",
+            ) from None
     return stage, cloud_plan.for_release(owner.path, network)
 
 

@@ -38,6 +38,7 @@ class Status:
     job: int | None
     rounds: int  # behind the last trained model
     devices: list[DeviceStatus]
+    revoked: list[str]  # devices whose records are still in the cloud
     warnings: list[str]
 
 
@@ -80,6 +81,7 @@ def status(owner: Owner) -> Status:
     ]
     if any(action.revoked for action in ledger.actions[reported.roster :]):
         warnings.append("a revocation has not reached the cloud: run `hushfleet renew`")
+    revoked = (name for name, m in ledger.members.items() if m.public_key in ledger.revoked)
     return Status(
         ledger.rollout.release or None,
         ledger.rollout.trial or None,
@@ -87,6 +89,7 @@ def status(owner: Owner) -> Status:
         reported.job or None,
         len(Model.load(owner.model_path).rounds) if owner.model_path.exists() else 0,
         [one(member) for member in ledger.active(Role.DEVICE)],
+        [name for name in revoked if name in seen and seen[name].records],
         warnings,
     )
 

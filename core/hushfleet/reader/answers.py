@@ -47,6 +47,8 @@ def by_window(download: Download, following: Sequences | None = None) -> pl.Data
                     continue
                 raise IntegrityError(f"record {label.sequence} came twice, and is counted once")
             if not result.contents:
+                if following and not result.failure:
+                    continue  # a later look will bring it
                 cause = result.failure or "it is waiting, or this release has not scored it"
                 raise Error(f"record {label.sequence} has no answer: {cause}")
             made = download.release(result.release)
