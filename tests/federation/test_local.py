@@ -8,7 +8,7 @@ from sklearn import metrics
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation.job import Model
-from hushfleet.models import export, measures, private
+from hushfleet.models import export, measures, private, training
 from hushfleet.models.descent import Descent
 from hushfleet.models.network import Network
 from hushfleet.models.settings import Privacy, Recipe, Shape
@@ -126,3 +126,23 @@ def test_the_short_cuts_give_what_the_convolutions_do(window):
     conv, x = network.encoder[2].branch[1], torch.rand(5, recipe.model.filters, window)
     expected = torch.conv1d(x, conv.weight, conv.bias, padding=conv.kernel_size[0] - 1)
     torch.testing.assert_close(conv(x), expected[..., :window])
+
+
+def test_retraining_the_cloud_stage_moves_it_no_further_than_a_whole_job(monkeypatch):
+    """Or a small table's would outgrow the release's keys, and could not re-score its history."""
+    network, rates = Network(Recipe(Schema(("x",), "y", (0, 1), 1), Shape(blocks=1))), []
+    rows, rng = (
+        [Recording(np.zeros((8, 1), np.float32), np.arange(8) % 2)],
+        np.random.default_rng(0),
+    )
+
+    def note(parts, loss, steps, rate, settings):
+        rates.append(rate * (network.cloud[0] in parts))
+
+    monkeypatch.setattr(training, "_descend", note)
+    totals = []
+    for only in (False, True):
+        for number in range(1, 31):
+            training.train_round(network, rows, number, rng, cloud_stage_only=only)
+        totals.append(sum(rates) - sum(totals))
+    assert totals[1] == pytest.approx(totals[0], rel=0.15)

@@ -16,7 +16,7 @@ from hushfleet.ckks import operations
 from hushfleet.ckks.activations import approximate
 from hushfleet.ckks.builder import Builder, Value
 from hushfleet.ckks.circuit import Circuit
-from hushfleet.ckks.layout import MAX_VALUES as MAX_VALUES
+from hushfleet.ckks.layout import MAX_VALUES
 from hushfleet.ckks.operations import Kind
 from hushfleet.ckks.probing import ROWS, matrix_of, zeros
 from hushfleet.errors import CompileError, Error

@@ -9,9 +9,8 @@ import numpy as np
 from hushfleet import files
 from hushfleet.arrays import Floats
 from hushfleet.ckks import compiler
-from hushfleet.ckks.layout import ceil_power
+from hushfleet.ckks.layout import MAX_VALUES, ceil_power
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.trace import MAX_VALUES
 from hushfleet.errors import Error
 from hushfleet.formats import Document
 from hushfleet.models.network import Network
@@ -91,7 +90,7 @@ def usual_windows(recipe: Recipe) -> int:
 
 
 def most_windows(recipe: Recipe) -> int:
-    """Twice the usual steps. Tracing takes time in the square of the length."""
+    """Twice the usual steps, if a request can hold them."""
     steps = min(2 * (usual_windows(recipe) + recipe.context), MAX_VALUES // recipe.model.latent)
     return steps - recipe.context
 

@@ -97,6 +97,8 @@ def train_round(
         return loss + STEADY_WEIGHT * torch.mean((steady - network.head(some).detach()) ** 2)
 
     rate = CLOUD_RATE * learning_rate(settings, number, waited)
+    if cloud_stage_only:  # it has every round, and would overfit and outgrow the release's keys
+        rate *= 1 - CLOUD_WAIT
     _descend(cloud_stage, cloud_loss, steps, rate, settings)
 
 
