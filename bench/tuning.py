@@ -86,7 +86,7 @@ def hand_picked(task: compiler.Task) -> hf.Plan:
             chain = Chain(degree, primes, special if packed.needs_keys else None, scales)
             with contextlib.suppress(hf.InputError, Infeasible):  # insecure at this degree
                 found.append(design.assemble(problem, packed, chain))
-    best = min(found, key=lambda d: sum(s.estimated_ms for s in d.stages) * traffic(d.contract))
+    best = min(found, key=lambda d: d.estimated_ms * traffic(d.contract))
     return task.plan(problem, best)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import hushfleet as hf
 from circuits import assert_matches_torch, encrypted, head, in_torch, square, uniform
-from hushfleet.ckks import builder, circuit, compiler, wire
+from hushfleet.ckks import builder, circuit, compiler, trial, wire
 from hushfleet.ckks.layout import Layout
 from hushfleet.models.network import CloudBlock, Network
 from support import RECIPE
@@ -33,6 +33,13 @@ def test_retrained_weights_run_on_stored_requests_and_keys():
         hf.recompile(plan, retrained, samples)
     with pytest.raises(hf.CompileError, match="do not have the shapes"):
         hf.recompile(plan, nn.Sequential(nn.Linear(32, 60), square(), nn.Linear(60, 6)), samples)
+
+
+def test_a_plan_whose_trial_uses_up_the_headroom_is_made_more_precise(monkeypatch):
+    task = compiler.prepare(head(), uniform(8, 32), 1, 1e-3, None, 128, 2)
+    errors = iter([task.allowance / 2, 0])
+    monkeypatch.setattr(trial, "run", lambda *_: trial.Trial(next(errors), 1, 1))
+    assert task.solution.problem.needs.tolerance[0] < task.problem.needs.tolerance[0] / 2
 
 
 def test_spare_reply_slots_do_not_follow_the_input():

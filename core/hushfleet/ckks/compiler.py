@@ -71,7 +71,7 @@ class Task:
             design, moduli = planner.best_design(problem, self.packer)
             plan = self.plan(problem, design)
             error = trial.run(plan, problem.circuit, self.samples).error
-            if (excess := error / (TRIAL_SHARE * self.allowance)) <= 1:
+            if (excess := error / (TRIAL_SHARE * self.target)) <= 1:
                 return Solution(problem, moduli, plan)
             target /= 2 * excess
             problem = self._problem(target)

@@ -22,12 +22,16 @@ class Design:
     stages: tuple[Stage, ...]
     memory_bytes: int  # of weights, keys and ciphertexts, while a request runs
 
+    @property
+    def estimated_ms(self) -> float:
+        return sum(stage.estimated_ms for stage in self.stages)
+
     @functools.cached_property
     def cost(self) -> float:
         contract, batch = self.contract, self.contract.batch
         traffic = wire.request_size(contract, batch) + wire.reply_size(contract, batch)
         return (
-            sum(stage.estimated_ms for stage in self.stages)
+            self.estimated_ms
             + costs.MS_PER_BYTE * traffic
             + costs.MS_PER_KEY_BYTE * wire.keys_size(contract)
         )

@@ -24,7 +24,7 @@ def run(plan: Plan, nodes: circuit.Circuit, x: Floats, keys: int = 1, requests: 
     rows = min(plan.contract.batch, plan.contract.lanes)
     chunks = circuit.chunks(precision.hardest(nodes, x, rows * requests), rows)
     replace = msgspec.structs.replace
-    unrounded = replace(plan.contract.reply, step=plan.contract.reply.step / 1024)
+    unrounded = replace(plan.contract.reply, step=plan.contract.reply.step / 2**30)
     program = Program(replace(plan, contract=replace(plan.contract, reply=unrounded)))
 
     errors, encrypting, running = [], [], []

@@ -128,7 +128,7 @@ class Choices:
         encrypting = count * self._device[parameters.degree].encrypt(len(parameters.primes))
         figures = Figures(
             variant.answers,
-            sum(stage.estimated_ms for stage in found.stages),
+            found.estimated_ms,
             variant.plain_ms + encrypting,
             wire.request_size(contract, batch),
             wire.reply_size(contract, batch),
