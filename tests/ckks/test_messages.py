@@ -128,6 +128,7 @@ def test_damaged_bytes_raise_nothing_but_our_errors(plan, key, runner, messages,
     ("path", "value"),
     [
         ("contract lanes", 3),
+        ("contract parameters special", None),
         ("contract request scale", math.nan),
         ("contract request spread run", 0),
         ("contract request spread layout steps", 2),

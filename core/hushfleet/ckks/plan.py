@@ -78,6 +78,7 @@ class Contract(msgspec.Struct, frozen=True):
             all(size.bit_count() == 1 for size in sizes)
             and 1 <= reply.level <= len(self.parameters.primes)
             and len(reply.bits) in (2, 3)
+            and (self.parameters.special or not (self.rotations or self.relinearizes))
             and math.prod(request.shape) <= MAX_VALUES
             and spread.layout == Layout.dense(request.shape)
             and spread.run <= min(spread.block, spread.layout.width)
