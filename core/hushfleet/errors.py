@@ -33,6 +33,10 @@ class CloudError(Error):
     """The cloud refused or failed a call."""
 
 
+class Rejected(CloudError):
+    """The cloud finds fault with the message. Sending it again will not help."""
+
+
 class Unreachable(CloudError):
     """The cloud did not answer. The same call may work later."""
 

@@ -1,6 +1,8 @@
 """A party's connection to the cloud. gRPC's errors become Hushfleet's here, and nowhere else."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
@@ -8,7 +10,7 @@ import grpc
 
 from hushfleet.access.certificates import CLOUD_NAME
 from hushfleet.access.credentials import Credentials
-from hushfleet.errors import CloudError, Overloaded, Refused, UnknownKey, Unreachable
+from hushfleet.errors import CloudError, Overloaded, Refused, Rejected, UnknownKey, Unreachable
 from hushfleet_protos.devices_pb2_grpc import DevicesStub
 from hushfleet_protos.inference_pb2_grpc import InferenceStub
 from hushfleet_protos.members_pb2_grpc import MembersStub
@@ -43,7 +45,7 @@ STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
     grpc.StatusCode.FAILED_PRECONDITION: UnknownKey,
     grpc.StatusCode.PERMISSION_DENIED: Refused,
     grpc.StatusCode.RESOURCE_EXHAUSTED: Overloaded,
-    grpc.StatusCode.INVALID_ARGUMENT: CloudError,
+    grpc.StatusCode.INVALID_ARGUMENT: Rejected,
 }
 
 
@@ -75,10 +77,23 @@ class Link:
         if isinstance(error, grpc.RpcError):
             raise self.translate(error) from None
 
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """For one call whose failure need not end the connection."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+
     def translate(self, error: grpc.RpcError) -> CloudError:
         code, details = error.code(), error.details()
         if code in STATUS_ERRORS:
             return STATUS_ERRORS[code](f"the cloud answered: {details}")
+        if re.search("CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE", details or ""):
+            return Unreachable(
+                f"the cloud at {self._address} is another fleet's, or its certificate has expired",
+                "Check that this bundle and the cloud's come from one `init`, and the clock.",
+            )
         cause = re.sub(r"^.*last error: \w+: \S+ ", "", details or "")  # less gRPC's preamble
         return Unreachable(
             f"no answer from the cloud at {self._address} ({cause})",

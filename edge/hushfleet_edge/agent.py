@@ -41,8 +41,10 @@ class Agent:
         checks.require_training(settings)  # a mistake fails now, not during a job
 
         self._lock = storage.claim(settings.state_folder)
+        holder = checks.require_own_state(settings, bundle.credentials)
         self._outbox = outbox = Outbox(settings.state_folder, settings.uplink.queue_mb * 1e6)
         outbox.open()
+        outbox.save(holder)
         self._sealer = Sealer(bundle, outbox.load(Period), outbox.add_key, make=make_key_apart)
         self._orders = Orders(settings, bundle, outbox, self._sealer)
         self._stopped = threading.Event()

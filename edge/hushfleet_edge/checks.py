@@ -19,6 +19,7 @@ from hushfleet.access.bundles import Credentials
 from hushfleet.data.recordings import find_recordings
 from hushfleet.errors import Error, InputError
 from hushfleet.link import PROTOCOL, Link
+from hushfleet_edge.outbox import Holder, Outbox
 from hushfleet_edge.settings import Broker, Settings
 from hushfleet_protos.devices_pb2 import Hello
 
@@ -82,6 +83,15 @@ def time_fault(credentials: Credentials | None, now: datetime | None = None) -> 
             "If the clock is right, have the owner run `hushfleet renew --carry DIR`.",
         )
     return None
+
+
+def require_own_state(settings: Settings, credentials: Credentials) -> Holder:
+    """Another's keys and queue would be refused, and its progress would skip this one's data."""
+    mine, folder = Holder(credentials.name, credentials.owner), settings.state_folder
+    if (found := Outbox(folder).load(Holder) or mine) != mine:
+        whose = f"the device {found.name!r}" if found.owner == mine.owner else "another fleet"
+        raise InputError(f"{folder} is the state of {whose}", "Move it away, or set `state`.")
+    return mine
 
 
 def require_training(settings: Settings) -> str:
@@ -166,6 +176,7 @@ def _bundle(settings: Settings, credentials: Credentials) -> str:
     if settings.bundle.stat().st_mode & 0o007:
         hint = f"Run `chmod 600 {settings.bundle}`."
         raise InputError(f"every user can read the key in {settings.bundle}", hint)
+    require_own_state(settings, credentials)
     if warning := credentials.identity.warning:
         raise InputError(warning, "Have the owner run `hushfleet renew`.")
     return f"{credentials.name}, until {credentials.identity.expires:%Y-%m-%d}"

@@ -11,7 +11,7 @@ import numpy as np
 from hushfleet import release
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import CLIP
-from hushfleet.errors import CloudError, Error, InputError
+from hushfleet.errors import Error, InputError, Rejected
 from hushfleet.formats import Document
 from hushfleet.link import PROTOCOL, Link
 from hushfleet.release import Release
@@ -93,7 +93,7 @@ class Orders:
         try:
             notice = next(notices, None)
         except grpc.RpcError as error:
-            if type(cloud.translate(error)) is CloudError:  # it would reject every record too
+            if isinstance(cloud.translate(error), Rejected):  # it would reject every record too
                 self._compatible = False
             raise
         try:

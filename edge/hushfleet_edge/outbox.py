@@ -37,6 +37,15 @@ class State(Document, frozen=True):
     documents: dict[str, bytes] = {}  # noqa: RUF012  (msgspec copies it) by kind
 
 
+class Holder(Document, frozen=True):
+    """Whose state this is. A replaced bundle keeps both."""
+
+    KIND = "state holder"
+
+    name: str
+    owner: bytes
+
+
 class Queued(Document, frozen=True):
     KIND = "queued record"
 

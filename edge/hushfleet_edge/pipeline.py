@@ -113,6 +113,7 @@ class Pipeline:
         if self._recorder:
             self._recorder.flush()
         if self._archive:
+            log.info("compressing the last of the archive")
             self._archive.flush()
             log.info("%s", self._archive.summary())
             if self._archive.spooled:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import grpc
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.errors import CloudError, Error, Overloaded, UnknownKey, Unreachable
+from hushfleet.errors import CloudError, Error, Overloaded, Rejected, UnknownKey, Unreachable
 from hushfleet.formats import Document
 from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet_edge import checks
@@ -160,7 +160,7 @@ class Courier:
             method(request, timeout=CALL_TIMEOUT_S + size / SLOWEST_BYTES_A_SECOND)
         except grpc.RpcError as error:
             fault = cloud.translate(error)
-            if type(fault) not in (CloudError, UnknownKey, Overloaded):
+            if not isinstance(fault, Rejected | UnknownKey | Overloaded):
                 raise
             return fault
         return None

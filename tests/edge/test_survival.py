@@ -281,3 +281,11 @@ def test_a_byte_cap_holds_records_back_and_outlives_a_restart(pi, full):
         pi.grow(full)
         pi.until(lambda: pi.status.backlog == backlog)  # noqa: B023
     assert pi.status.records == 1
+
+
+def test_a_cloned_cards_state_is_not_taken_for_its_own(released, pi):
+    clone = type(pi)(released)
+    pi.run_until_released()
+    shutil.copytree(pi.state, clone.state)
+    clone.run_once(code=1)
+    assert f"is the state of the device '{pi.name}'" in clone.log

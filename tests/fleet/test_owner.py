@@ -12,10 +12,13 @@ import hushfleet as hf
 from hushfleet.access import certificates
 from hushfleet.access.bundles import DeviceBundle, ReaderBundle
 from hushfleet.errors import Refused, Unreachable
-from hushfleet.owner import backup, changes, members
+from hushfleet.link import Link
+from hushfleet.owner import backup, changes, members, releases
 from hushfleet.owner.folder import Owner
 from hushfleet.owner.status import status
 from hushfleet_cli.demo.machines import free_address
+from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.backup import back_up, restore
 from simulated import Device
 from support import Fleet, hushfleet, json_lines
 
@@ -203,3 +206,26 @@ def test_two_commands_at_once_lose_no_action(fleet):
     changes.renew(slow)
     actions = Owner.open(fleet.owner.path).ledger.actions
     assert [action.verb for action in actions] == ["init", "grant", "revoke", "renew"]
+
+
+def test_a_restored_folder_neither_goes_back_to_its_model_nor_loses_a_release(fleet):
+    fleet.release_untrained()
+    backup.back_up(fleet.owner, fleet.folder / "backup")
+    back_up(Store(fleet.data), fleet.folder / "cloud.backup")
+    fleet.release_untrained()
+    for name in ("early", "late"):
+        backup.restore(fleet.folder / "backup", fleet.folder / name)
+    early, late = (Owner.open(fleet.folder / name) for name in ("early", "late"))
+    assert early.try_to_sync()
+    with pytest.raises(hf.InputError, match="older-model is from the backup"):
+        releases.release(early)
+    with Link(late.admin) as cloud:
+        late.sync(cloud)  # it learns of release 2, and is cut off before it has a copy
+
+    fleet.stop("cloud")
+    restore(fleet.folder / "cloud.backup", Store(fleet.folder / "restored"))
+    fleet.start_cloud("--data", fleet.folder / "restored")
+    with pytest.raises(hf.InputError, match="release 2 is in neither"):
+        changes.renew(late)
+    changes.renew(early)
+    assert releases.in_use(late).version == 2

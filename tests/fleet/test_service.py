@@ -29,8 +29,12 @@ def test_only_this_fleets_certificates_connect(fleet, tmp_path):
     admin = fleet.owner.admin
     stranger = Owner.create(tmp_path / "other", admin.cloud, tmp_path / "other.bundle").admin
     clouds_own = fleet.owner.keys.credentials("cloud", Role.CLOUD, admin.key, admin.cloud)
-    for credentials in (stranger, replace(stranger, authority=admin.authority), clouds_own):
-        with pytest.raises(Unreachable), Link(credentials) as cloud:
+    for credentials, cause in (
+        (stranger, "another fleet's"),
+        (replace(stranger, authority=admin.authority), "no answer"),
+        (clouds_own, "no answer"),
+    ):
+        with pytest.raises(Unreachable, match=cause), Link(credentials) as cloud:
             cloud.reading.GetStatus(StatusQuery(), timeout=10)
 
     anonymous = grpc.secure_channel(str(admin.cloud), grpc.ssl_channel_credentials(admin.authority))

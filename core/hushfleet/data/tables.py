@@ -222,7 +222,7 @@ def _blaming(prefix: str) -> Iterator[None]:
 def find_tables(path: Path) -> list[Path]:
     """Return the file itself, or the data files at any depth in a folder, by name."""
     if not path.exists():
-        raise InputError(f"{path} does not exist")
+        raise InputError(f"{path} does not exist", "Correct the path.")
     if not path.is_dir():
         return [path]
     found = sorted(file for file in path.rglob("*") if is_table(file.relative_to(path)))

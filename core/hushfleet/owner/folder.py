@@ -10,7 +10,7 @@ from hushfleet.access import abe, attributes, signing, terms
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address, Credentials
-from hushfleet.errors import InputError, IntegrityError, Unreachable
+from hushfleet.errors import InputError, IntegrityError, Rejected, Unreachable
 from hushfleet.formats import Document
 from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet.owner import issued
@@ -68,6 +68,11 @@ class Owner:
     def model_path(self) -> Path:
         return self.path / "model"
 
+    @property
+    def older_model_path(self) -> Path:
+        """A backup's model, which the fleet has since moved on from."""
+        return self.path / "older-model"
+
     def release_path(self, version: int) -> Path:
         return self.path / "releases" / str(version)
 
@@ -96,6 +101,8 @@ class Owner:
             length = item.number
             if item.number > len(ledger.entries):
                 ledger.append(item.entry)
+                if ledger.actions[-1].verb in ("train", "release") and self.model_path.exists():
+                    self.model_path.replace(self.older_model_path)  # or `release` would go back
             elif item.number < 1 or item.entry != ledger.entries[item.number - 1]:
                 raise IntegrityError(
                     "this folder and the cloud hold different actions: two copies of it were used",
@@ -105,9 +112,27 @@ class Owner:
         entries = (LedgerEntry(number=number, entry=entry) for number, entry in missing)
         cloud.members.PutLedger(entries, timeout=BULK_TIMEOUT_S)
 
+    def fetch_releases(self, cloud: Link) -> None:
+        """Copy those that only the cloud has, since it may itself be restored from a backup."""
+        for version in (int(a.subject) for a in self.ledger.actions if a.verb == "release"):
+            if not (path := self.release_path(version)).exists():
+                from hushfleet.release import fetch
+
+                # The cloud lacks it too, if it was never published or both have been restored.
+                with contextlib.suppress(Rejected), cloud.translating():
+                    files.write(path, fetch(cloud, self.admin, version)[1], replace=True)
+
+    def require_release(self, version: int) -> None:
+        if version and not self.release_path(version).exists():
+            raise InputError(
+                f"release {version} is in neither this folder nor the cloud",
+                "Go back to one that is with `release --use N`, or run `release --new-keys`.",
+            )
+
     def try_to_sync(self) -> bool:
         with contextlib.suppress(Unreachable), Link(self.admin) as cloud:
             self.sync(cloud)
+            self.fetch_releases(cloud)
             return True
         return False
 

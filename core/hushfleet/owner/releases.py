@@ -12,7 +12,7 @@ from hushfleet.federation.job import Model
 from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet.owner.changes import find
 from hushfleet.owner.folder import Owner
-from hushfleet.release import Release, fetch
+from hushfleet.release import Release
 from hushfleet.rollout import Rollout, misfit
 from hushfleet_protos import releases_pb2 as pb
 
@@ -31,8 +31,8 @@ def release(
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
         note("Compiling the cloud stage, and trying it under real encryption")
-        last = in_use(owner)
-        stage, plan = _compiled(owner, model, None if new_keys else last, allow_error, note)
+        last = None if new_keys else in_use(owner)
+        stage, plan = _compiled(owner, model, last, allow_error, note)
         version = owner.next_version(cloud, "release")
         made = Release.of(version, model, stage, plan)
         if last:
@@ -50,7 +50,10 @@ def release(
 
 def trained(owner: Owner) -> Model:
     if not owner.model_path.exists():
-        raise InputError("no model has been trained", "Run `hushfleet train` first.")
+        hint, older = "Run `hushfleet train` first.", owner.older_model_path
+        if older.exists():
+            hint += f" {older} is from the backup, and the fleet has trained or released since."
+        raise InputError("this folder has no trained model", hint)
     return Model.load(owner.model_path)
 
 
@@ -121,13 +124,14 @@ def rescore(
 
 def in_use(owner: Owner) -> Release | None:
     """The fleet's release. A folder that was restored without it gets it from the cloud."""
-    rollout, admin = owner.ledger.rollout, owner.admin
+    rollout = owner.ledger.rollout
     if not (version := rollout.release or rollout.trial):
         return None
-    if not (path := owner.release_path(version)).exists():
-        with Link(admin) as cloud:
-            files.write(path, fetch(cloud, admin, version)[1])
-    return admin.from_owner(Release, path.read_bytes())
+    if not owner.release_path(version).exists():
+        with Link(owner.admin) as cloud:
+            owner.fetch_releases(cloud)
+        owner.require_release(version)
+    return owner.admin.from_owner(Release, owner.release_path(version).read_bytes())
 
 
 def _roll_out(

@@ -55,6 +55,7 @@ def status(owner: Owner) -> Status:
     with Link(owner.admin) as cloud:
         reported = cloud.reading.GetStatus(reading_pb2.StatusQuery(), timeout=CALL_TIMEOUT_S)
         owner.sync(cloud)
+        owner.fetch_releases(cloud)
     seen = {device.name: device for device in reported.devices}
 
     def one(member: Member) -> DeviceStatus:

@@ -16,7 +16,7 @@ from hushfleet.access import abe, certificates, envelope
 from hushfleet.access.bundles import ReaderBundle
 from hushfleet.access.certificates import Identity
 from hushfleet.ckks.secret import SecretKey
-from hushfleet.errors import Error, IntegrityError
+from hushfleet.errors import AccessDenied, Error, IntegrityError
 from hushfleet.release import Release
 from hushfleet_protos import reading_pb2 as pb
 
@@ -67,6 +67,7 @@ class Download:
         fetch: Callable[[int], Release],
     ) -> None:
         self.query, self._bundle, self.unread = query, bundle, list[Unread]()
+        self._periods = dict[bytes, Opened]()
         self.began = 0.0  # by the cloud's clock
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         versions = set()
@@ -83,7 +84,7 @@ class Download:
 
     def opened(self) -> Iterator[tuple[Opened, pb.ReadItem]]:
         """The items whose period this reader's keys open. They can be gone through once."""
-        keys, periods = self._bundle.keys, dict[bytes, Opened]()
+        keys, periods = self._bundle.keys, self._periods
         with self._file as file:
             file.seek(0)
             while (item := proto.parse_length_prefixed(pb.ReadItem, file)) is not None:  # type: ignore[arg-type]
@@ -91,6 +92,12 @@ class Download:
                     yield period, item
                 elif item.HasField("key"):
                     periods |= self._open(item.key, keys)
+
+    @property
+    def denied(self) -> bool:
+        """Whether there was something to read, and the reader's keys opened none of it."""
+        causes = {type(item.cause) for item in self.unread}
+        return causes == {AccessDenied} and not self._periods
 
     def note(self, device: str, cause: Error) -> None:
         self.unread.append(Unread(device, cause))

@@ -143,7 +143,7 @@ class Reader:
 
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
         unread = self.unread = download.unread
-        if frame.is_empty() and unread and all(isinstance(u.cause, AccessDenied) for u in unread):
+        if download.denied:
             names = ", ".join(list(dict.fromkeys(item.device for item in unread))[:10])
             raise AccessDenied(f"access to {names} is denied: {unread[0].cause}")
         return frame
