@@ -44,9 +44,9 @@ class Pi:
         defaults = {"bundle": f"{self.name}.bundle", "source": {"follow": self.data.name}}
         self.toml.write_text(tomli_w.dumps(defaults | settings))
 
-    def connect_through(self, address):
+    def change_credentials(self, **changes):
         bundle = DeviceBundle.load(self.path(".bundle"))
-        moved = replace(bundle, credentials=replace(bundle.credentials, cloud=address))
+        moved = replace(bundle, credentials=replace(bundle.credentials, **changes))
         self.path(".bundle").write_bytes(moved.to_bytes())
 
     @staticmethod
@@ -186,7 +186,7 @@ def cable_to():
 @pytest.fixture
 def cable(released, pi, cable_to):
     link = cable_to(released.owner.admin.cloud)
-    pi.connect_through(link.address)
+    pi.change_credentials(cloud=link.address)
     return link
 
 

@@ -199,8 +199,8 @@ def test_an_expired_certificate_is_named_and_sensing_goes_on(released, pi):
     pi.grow(1)
     pi.run_once()
     with mock.patch("hushfleet.access.certificates.LIFETIME", timedelta(hours=-1)):
-        released.enroll("expired")
-    shutil.copy(released.folder / "expired.bundle", pi.path(".bundle"))
+        expired = released.owner.keys.certify(pi.name, pi.identity.role, pi.identity.public_key)
+    pi.change_credentials(certificate=expired)
     pi.grow(2)
     pi.start()
     pi.until(lambda: len(pi.answers) == 3 and "the certificate expired on" in pi.log)
