@@ -66,4 +66,4 @@ class Ambiguous(InputError):
 
 def setting(name: str, *choices: str) -> str:
     """A hint that names a setting both ways."""
-    return f"Set {name} (--{name.replace('_', '-')}) to {' or '.join(choices)}."
+    return f"Set read.{name} (--{name.replace('_', '-')}) to {' or '.join(choices)}."

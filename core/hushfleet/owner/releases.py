@@ -1,6 +1,7 @@
 """Releasing the model that was last trained, choosing who runs it, and re-scoring history."""
 
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
@@ -30,6 +31,8 @@ def release(
     with Link(owner.admin) as cloud:
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
+        saved = datetime.fromtimestamp(owner.model_path.stat().st_mtime, UTC)
+        note(f"Releasing the last model that was accepted, of {saved:%Y-%m-%d %H:%M} UTC")
         note("Compiling the cloud stage, and trying it under real encryption")
         last = None if new_keys else in_use(owner)
         stage, plan = _compiled(owner, model, last, allow_error, note)
