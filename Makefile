@@ -13,7 +13,8 @@ test: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	for name in $(filter-out bench/harness.py bench/rig.py,$(wildcard bench/*.py)); do \
-	  $(BIN)/python $$name $(if $(DATA),--data $(DATA)) || exit; done
+	  echo "== $$name"; $(BIN)/python $$name $(if $(DATA),--data $(DATA)) || failed=1; done; \
+	  [ -z "$$failed" ]
 
 lint: .venv/installed
 	$(BIN)/ruff check .

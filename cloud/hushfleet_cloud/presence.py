@@ -55,10 +55,9 @@ class Presence:
         until = time.time() + 3 * HEARTBEAT_S
         await asyncio.to_thread(self._store.fleet.keep_attached, list(self._attached), until)
 
-    def announce(self, *, job: int) -> None:
-        self._store.published.announce("job", job)
-        self.job = job
-        self._wake()
+    async def announce(self, *, job: int) -> None:
+        await asyncio.to_thread(self._store.published.announce, "job", job)
+        await self.refresh()
 
     async def changes(self) -> AsyncIterator[None]:
         """Yield now, and after any news, until the replica closes."""
@@ -80,9 +79,6 @@ class Presence:
             if not self._attached[device]:
                 del self._attached[device]
                 await asyncio.to_thread(self._store.fleet.keep_attached, [device], 0)
-
-    def devices(self, *, training: bool = False) -> set[str]:
-        return set(self._store.fleet.names(training=training))
 
     def close(self) -> None:
         self._closed = True

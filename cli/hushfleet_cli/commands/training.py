@@ -73,9 +73,13 @@ def train(
     if not superlink:
         output.progress("Waiting for the devices to join")
         report = functools.partial(show_round, recipe=recipe)
-        model = training.train(
-            owner, recipe, report, cloud_stage_only=cloud_stage_only, joined=_show_joined
-        )
+        try:
+            model = training.train(
+                owner, recipe, report, cloud_stage_only=cloud_stage_only, joined=_show_joined
+            )
+        except KeyboardInterrupt:
+            output.progress("\nThe cloud was asked to stop the job. No model was kept.")
+            raise
     elif superlink.exists():
         model = training.take_back(owner, superlink)
     else:

@@ -62,7 +62,7 @@ class Training:
                 if self._run and not self._run.checkpoint.ended:
                     await self._conduct(self._run)
                 else:
-                    self._presence.announce(job=0)
+                    await self._presence.announce(job=0)
                     await self._submitted.wait()
         finally:
             self._coordinating = False
@@ -159,7 +159,7 @@ class Training:
             asyncio.run_coroutine_threadsafe(self._save(run, checkpoint), loop).result()
 
         log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
-        self._presence.announce(job=run.job.version)
+        await self._presence.announce(job=run.job.version)
         try:
             with contextlib.suppress(Closed):
                 await self._gather(run)
@@ -194,10 +194,10 @@ class Training:
         expected = max([settings.min_devices, *(r.devices for r in run.checkpoint.rounds[-1:])])
         for tick in range(10 * JOIN_TIMEOUT_S):
             run.grid.check_open()
-            able = await asyncio.to_thread(self._presence.devices, training=True)
+            able = await asyncio.to_thread(self._store.fleet.names, training=True)
             joined, late = run.grid.devices(), tick >= 10 * ATTACH_TIMEOUT_S
             if len(joined) >= (settings.min_devices if late else expected) and (
-                able <= joined or tick >= 10 * settings.round_timeout_s
+                joined.issuperset(able) or tick >= 10 * settings.round_timeout_s
             ):
                 return
             if late and len(able) < settings.min_devices and not run.resumed:

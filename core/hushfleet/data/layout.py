@@ -80,7 +80,9 @@ def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
             example = next(line.strip() for line in body if "," in line)
             raise Ambiguous(
                 f"{example} could be one number or two",
-                setting("decimal", '"," for one,', 'set separator (--separator) to "," for two'),
+                setting(
+                    "decimal", '"," for one,', 'set read.separator (--separator) to "," for two'
+                ),
             )
     for separator in "\t;|, ":
         if 2 * sum(len(split(line, separator)) > 1 for line in body) >= len(body):
