@@ -4,6 +4,7 @@ It measures by the clock, so run it on a quiet machine. It takes about six minut
 """
 
 import contextlib
+import os
 import statistics
 import threading
 import time
@@ -156,8 +157,9 @@ def long_history(fleet: Fleet) -> Iterator[Row]:
     start = datetime.fromtimestamp(time.time() - 86_400, UTC)
 
     def wall_ms(work) -> float:
+        os.sync()  # or the disk's work on what was just written is timed too
         spent = []
-        for _ in range(31):
+        for _ in range(101):
             began = time.perf_counter()
             work()
             spent.append(time.perf_counter() - began)

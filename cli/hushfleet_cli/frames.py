@@ -26,13 +26,13 @@ class Printer:
 
     def show(self, frame: pl.DataFrame) -> None:
         header, self.columns = frame.columns != self.columns, frame.columns
-        if self.form == "table":
-            shown = frame.drop("^score.*$") if "answer" in frame else frame
-            output.table(shown.columns, shown.iter_rows(), with_header=header)
-        else:
-            for start in range(0, len(frame) or 1, _ROWS_AT_ONCE):
-                part, text = frame.slice(start, _ROWS_AT_ONCE), io.BytesIO()
-                _write(part, text, self.form, header and not start)
+        for start in range(0, len(frame) or 1, _ROWS_AT_ONCE):
+            part, first = frame.slice(start, _ROWS_AT_ONCE), header and not start
+            if self.form == "table":
+                shown = part.drop("^score.*$") if "answer" in part else part
+                output.table(shown.columns, shown.iter_rows(), with_header=first)
+            else:
+                _write(part, text := io.BytesIO(), self.form, first)
                 click.echo(text.getvalue(), nl=False)
 
 
