@@ -36,7 +36,7 @@ def train(
             measures.brief(site.tally(site.network, known.scaling, brief=True))
         )
         for turn in range(turns):
-            site.learn(number, known, turn)
+            site.learn(number, known, 1, turn)
         rounds.append(RoundReport(number, 1, edge, cloud, 0, time.monotonic() - began))
         report(rounds[-1])
     total = site.tally(site.network, known.scaling)

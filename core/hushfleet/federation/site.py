@@ -35,7 +35,7 @@ class Site:
         sums = {}
         if not recipe.privacy.epsilon:
             sums["scores"] = measures.brief(self.tally(self.network, known.scaling, brief=True))
-        self.learn(task.number, known)
+        self.learn(task.number, known, task.devices)
         after = torch.cat([parameter.detach().ravel() for parameter in self._parameters()]).numpy()
         weight, limit = census.weight(self.data.statistics, known), recipe.training.max_update_norm
         return sums | updates.quantise(after - weights, weight, limit, task.devices)
@@ -50,7 +50,7 @@ class Site:
             sums |= {f"incumbent {name}": counts for name, counts in tallies.items()}
         return sums
 
-    def learn(self, number: int, known: Census, turn: int = 0) -> None:
+    def learn(self, number: int, known: Census, devices: int, turn: int = 0) -> None:
         """Train the network in place, for one round."""
         recipe, only = self.job.recipe, self.job.cloud_stage_only
         scaled = self._scaled(known.scaling)
@@ -62,8 +62,10 @@ class Site:
             # With the same batches in two jobs, a replayed round would cancel in their sums.
             seed = [recipe.training.seed, self.job.version, number, turn, *self.name.encode()]
             rng = np.random.default_rng(seed)
-            weights = known.class_weights
-            training.train_round(self.network, scaled, number, rng, weights, cloud_stage_only=only)
+            weights, in_fleet = known.class_weights, devices * (known.mean_examples or 0)
+            training.train_round(
+                self.network, scaled, number, rng, weights, in_fleet=in_fleet, cloud_stage_only=only
+            )
 
     def tally(self, network: Network, scaling: Scaling, *, brief: bool = False) -> measures.Tallies:
         """Validate a network, which may read fewer channels than the job does."""

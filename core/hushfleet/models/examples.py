@@ -11,14 +11,23 @@ from hushfleet.data.schema import Schema
 # No two sensors sit or are calibrated alike, and no two people or machines keep the same pace.
 GAIN_JITTER, MIX_JITTER, OFFSET_JITTER, PACE_JITTER = 0.15, 0.15, 0.12, 0.15
 # A network would learn a small table by heart. Noise on its inputs acts as a ridge penalty, so like
-# one it fades as sqrt(columns / rows). This share of the noise's size is also blanked.
+# one it fades as sqrt(columns / rows), where the rows are the whole fleet's. This share of the
+# noise's size is also blanked.
 TABLE_NOISE, TABLE_BLANKS = 2.5, 0.15
 
 
 class Examples:
-    def __init__(self, recordings: list[Recording], schema: Schema, rng: np.random.Generator):
+    def __init__(
+        self,
+        recordings: list[Recording],
+        schema: Schema,
+        rng: np.random.Generator,
+        in_fleet: float = 0,
+    ) -> None:
+        """in_fleet: how many examples all of the sites have, if these are not all."""
         self._recordings, self._schema, self._rng = recordings, schema, rng
         self._choices = np.array([len(recording) for recording in recordings]) - schema.window + 1
+        self._in_fleet = in_fleet or len(self)
 
     def __len__(self) -> int:
         """As many as the windows that a device would answer."""
@@ -58,7 +67,7 @@ class Examples:
         signals = [self._recordings[source].rows for source in sources]
         if window == 1:
             rows = _take(signals, starts)
-            noise = min(1, TABLE_NOISE * (channels / self._choices.sum()) ** 0.5)
+            noise = min(1, TABLE_NOISE * (channels / self._in_fleet) ** 0.5)
             kept = torch.from_numpy(self._rng.random(rows.shape) >= TABLE_BLANKS * noise)
             return (kept * (rows + noise * self.normal(*rows.shape)))[..., None], labels
 

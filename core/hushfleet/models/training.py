@@ -49,11 +49,12 @@ def train_round(
     rng: np.random.Generator,
     class_weights: Sequence[float] = (),
     *,
+    in_fleet: float = 0,
     cloud_stage_only: bool = False,
 ) -> None:
     """Train in place on scaled recordings, for the round with this number (from 1)."""
     recipe, settings = network.recipe, network.recipe.training
-    examples = Examples(recordings, recipe.data, rng)
+    examples = Examples(recordings, recipe.data, rng, in_fleet)
     weights = torch.tensor(class_weights) if class_weights else None
     table, steps = recipe.data.window == 1, settings.steps
     if table:
