@@ -1,10 +1,9 @@
 """The cloud through gRPC, envelopes and SQLite: throughput, two kills, and a growing history.
 
-It measures by the clock, so run it on a quiet machine. It takes about six minutes and 4 GB of disk.
+It measures by the clock, so run it on a quiet machine. It takes three minutes and 5 GB of disk.
 """
 
 import contextlib
-import os
 import statistics
 import threading
 import time
@@ -19,13 +18,16 @@ from harness import Row, at_least, at_most, cpu_ms, main
 import numpy as np
 import psutil
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import records
+from hushfleet.access.credentials import Address
 from hushfleet.errors import Unreachable
 from hushfleet.link import Link
 from hushfleet.release import Release
-from hushfleet_cloud.store import Store, tables
+from hushfleet_cli.demo.machines import free_address
+from hushfleet_cloud.store import Store, backup, tables
 from hushfleet_protos.reading_pb2 import ReadQuery
 from rig import demo_fleet
 
@@ -152,29 +154,12 @@ def two_kills(fleet: Fleet, devices: list[Device], rate: float) -> Iterator[Row]
 
 
 def long_history(fleet: Fleet) -> Iterator[Row]:
-    """Read one device's last day, as older copies of every record are added behind it."""
-    store, reader = Store(fleet.data), fleet.grant("physio", "role:physio", "site:test")
-    start = datetime.fromtimestamp(time.time() - 86_400, UTC)
-
-    def wall_ms(work) -> float:
-        os.sync()  # or the disk's work on what was just written is timed too
-        spent = []
-        for _ in range(101):
-            began = time.perf_counter()
-            work()
-            spent.append(time.perf_counter() - began)
-        return 1e3 * statistics.median(spent)
-
-    def fetch() -> None:
-        with Link(fleet.owner.admin) as cloud:
-            list(cloud.reading.Read(ReadQuery(devices=["pi0"], start=start.timestamp())))
-
-    queries = {
-        "fetching a day": fetch,
-        "and decrypting it": lambda: reader.answers("pi0", start),
-        "status": reader.fleet,
-    }
-    before = {name: wall_ms(work) for name, work in queries.items()}
+    """Read one device's last day from two clouds in turn. One has nine older copies of it all."""
+    store, start = Store(fleet.data), datetime.fromtimestamp(time.time() - 86_400, UTC)
+    fleet.grant("physio", "role:physio", "site:test")
+    short, long = free_address(), fleet.owner.ledger.cloud
+    backup.back_up(store, fleet.folder / "short" / "cloud.sqlite")
+    fleet.stop("cloud")
     last = store.value(sa.select(sa.func.max(tables.records.c.id)))
     for copy in range(1, 10):
         for table, number in ((tables.records, "id"), (tables.results, "record")):
@@ -183,9 +168,28 @@ def long_history(fleet: Fleet) -> Iterator[Row]:
             moved = (c + shifts[c.name] if c.name in shifts else c for c in table.c)
             originals = sa.select(*moved).where(table.c[number] <= last)
             store.run(table.insert().from_select(table.c.keys(), originals))
-    for name, work in queries.items():
-        yield Row(f"{name}, {last:,} records: ms", before[name])
-        yield at_most(f"{name}, ten times the history: ratio", wall_ms(work) / before[name], 1.2)
+    fleet.start_cloud()
+    fleet.start_cloud("--data", fleet.folder / "short", "--listen", short, name="short")
+    fleet.wait(lambda: "listening" in fleet.log("short"), "the second cloud")
+    readers = {at: hf.Reader(fleet.folder / "physio.bundle", cloud=str(at)) for at in (short, long)}
+
+    def fetch(address: Address) -> None:
+        with Link(replace(fleet.owner.admin, cloud=address), narrow=False) as cloud:
+            list(cloud.reading.Read(ReadQuery(devices=["pi0"], start=start.timestamp())))
+
+    for name, work in {
+        "fetching a day": fetch,
+        "and decrypting it": lambda address: readers[address].answers("pi0", start),
+        "status": lambda address: readers[address].fleet(),
+    }.items():
+        spent: dict[Address, list[float]] = {short: [], long: []}
+        for address in (short, long) * 51:
+            began = time.perf_counter()
+            work(address)
+            spent[address].append(1e3 * (time.perf_counter() - began))
+        usual, tenfold = map(statistics.median, spent.values())
+        yield Row(f"{name}, {last:,} records: ms", usual)
+        yield at_most(f"{name}, ten times the history: ratio", tenfold / usual, 1.2)
 
 
 if __name__ == "__main__":
