@@ -19,10 +19,10 @@ from hushfleet_protos.releases_pb2_grpc import ReleasesStub
 from hushfleet_protos.training_pb2_grpc import TrainingStub
 
 PROTOCOL = 1
-KEY_CHUNK_BYTES = 2**20
+KEY_CHUNK_BYTES = 2**16  # the cloud gives up on an upload if one piece takes minutes
 MAX_MESSAGE_BYTES = 64 * 2**20
 CALL_TIMEOUT_S = 120
-BULK_TIMEOUT_S = 3600  # for a release or a set of keys, on a slow link
+BULK_TIMEOUT_S = 3600  # for a release or the owner's changes, on a slow link
 
 # For both ends. Pings keep a quiet stream alive through routers, and find one that has died.
 OPTIONS = (

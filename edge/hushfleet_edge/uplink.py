@@ -11,7 +11,7 @@ import grpc
 from hushfleet.access.bundles import Credentials
 from hushfleet.errors import CloudError, Error, Overloaded, Rejected, UnknownKey, Unreachable
 from hushfleet.formats import Document
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import CALL_TIMEOUT_S, KEY_CHUNK_BYTES, Link
 from hushfleet_edge import checks
 from hushfleet_edge.health import warn
 from hushfleet_edge.outbox import Key, Outbox, Queued
@@ -22,7 +22,6 @@ MAX_BACKOFF_S = 60
 MONTH_S = 30 * 86_400
 REPORT_S = 60  # between reports, while a backlog drains
 _BEAT_S = 0.25
-_KEY_PIECE_BYTES = 2**16  # the cloud gives up on an upload if one piece takes minutes
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +134,7 @@ class Courier:
         try:
             fault = submit()
             if isinstance(fault, UnknownKey) and (key := self._outbox.key(record.key)):
-                parts = _parts(key, self._outbox.evaluation_keys(record.key, _KEY_PIECE_BYTES))
+                parts = _parts(key, self._outbox.evaluation_keys(record.key, KEY_CHUNK_BYTES))
                 size = len(key.note) + key.evaluation_bytes
                 fault = self._call(cloud, cloud.devices.PutKey, parts, size) or submit()
         except grpc.RpcError:
