@@ -17,6 +17,13 @@ class InputError(Error):
     """A file, setting, policy or array cannot be used as given."""
 
 
+class UpgradeNeeded(InputError):
+    """Something was written by a newer Hushfleet, and needs a feature that this one lacks."""
+
+    def __init__(self, fault: str, hint: str = "Upgrade Hushfleet.") -> None:
+        super().__init__(fault, hint)
+
+
 class IntegrityError(Error):
     """Bytes are damaged, forged, or belong with another key."""
 

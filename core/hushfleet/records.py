@@ -5,7 +5,6 @@ import hashlib
 from dataclasses import dataclass
 from typing import Annotated
 
-import msgspec
 import numpy as np
 from msgspec import Meta
 
@@ -13,7 +12,7 @@ from hushfleet.access import envelope, signing
 from hushfleet.access.certificates import Identity, Role
 from hushfleet.arrays import Floats
 from hushfleet.errors import IntegrityError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Verbatim
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(ge=-(2**35), le=2**36)]
@@ -40,7 +39,7 @@ class KeyNote(Document, frozen=True):
     evaluation_digest: bytes
 
 
-class Label(msgspec.Struct, frozen=True):
+class Label(Verbatim, frozen=True):
     """All that the cloud knows of a record. None of it may depend on a reading."""
 
     device: str
@@ -73,11 +72,11 @@ class Sidecar:
     def sealed(self, label: Label, secret_key: bytes, capacity: int) -> bytes:
         rows = np.zeros(capacity, _SIDECAR)
         rows["time"][: label.windows], rows["anomaly"][: label.windows] = self.times, self.anomaly
-        return envelope.encrypt(_sidecar_key(secret_key), rows.tobytes(), _context(label))
+        return envelope.encrypt(_sidecar_key(secret_key), rows.tobytes(), label.stored_bytes)
 
     @staticmethod
     def opened(header: Header, secret_key: bytes, capacity: int) -> "Sidecar":
-        data = envelope.decrypt(_sidecar_key(secret_key), header.sidecar, _context(header.label))
+        data = envelope.decrypt(_sidecar_key(secret_key), header.sidecar, header.label.stored_bytes)
         label, whole = header.label, len(data) == capacity * _SIDECAR.itemsize
         rows = np.frombuffer(data if whole else b"", _SIDECAR)[: label.windows]
         timely = (label.start <= rows["time"]) & (rows["time"] <= label.end)
@@ -94,12 +93,12 @@ def wrap(
     label: Label, contents: bytes, envelope_key: bytes, key: bytes, sidecar: bytes = b""
 ) -> tuple[bytes, bytes]:
     """Return a record's signed header and its body."""
-    body = envelope.encrypt(envelope_key, contents, _context(label))
+    body = envelope.encrypt(envelope_key, contents, label.stored_bytes)
     return signing.sign(Header(label, digest(body), sidecar), key), body
 
 
 def unwrap(label: Label, body: bytes, envelope_key: bytes) -> bytes:
-    return envelope.decrypt(envelope_key, body, _context(label))
+    return envelope.decrypt(envelope_key, body, label.stored_bytes)
 
 
 def checked_note(signed: bytes, signer: Identity) -> KeyNote:
@@ -119,10 +118,6 @@ def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -
 def _check_author(claimed: str, signer: Identity) -> None:
     if (claimed, Role.DEVICE) != (signer.name, signer.role):
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")
-
-
-def _context(label: Label) -> bytes:
-    return msgspec.msgpack.encode(label)
 
 
 def _sidecar_key(secret_key: bytes) -> bytes:

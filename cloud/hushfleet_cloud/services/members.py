@@ -1,6 +1,5 @@
 """Carrying the owner's word to the fleet."""
 
-import contextlib
 import time
 from asyncio import to_thread
 from collections.abc import AsyncIterator
@@ -10,7 +9,7 @@ from hushfleet.access import certificates
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Credentials
 from hushfleet.access.terms import Charter, Grant, Roster, Terms
-from hushfleet.errors import InputError
+from hushfleet.errors import InputError, UpgradeNeeded
 from hushfleet_cloud.pool import Pool
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
@@ -69,6 +68,9 @@ class Members:
         return pb.Erased(records=await to_thread(self.store.history.erase, device.name))
 
     def _checked(self, signed: bytes) -> Terms:
-        with contextlib.suppress(InputError):  # it is of the other kind
+        try:
             return self.credentials.from_owner(Charter, signed)
-        return self.credentials.from_owner(Grant, signed)
+        except UpgradeNeeded:
+            raise
+        except InputError:  # it is of the other kind
+            return self.credentials.from_owner(Grant, signed)

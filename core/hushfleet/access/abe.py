@@ -16,13 +16,13 @@ import msgspec
 from hushfleet.access import attributes as names
 from hushfleet.access import fabeo, policy, sharing
 from hushfleet.errors import AccessDenied, InputError, IntegrityError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Verbatim
 
 SEED_BYTES = 32
 AuditKind: TypeAlias = Literal["answer", "signal"]
 
 
-class PublicKey(Document, frozen=True):
+class PublicKey(Verbatim, Document, frozen=True):
     KIND = "public key"
 
     # The two kinds of ABE have independent master keys.
@@ -71,7 +71,7 @@ class Authority(Document, frozen=True):
         return Key(self.public, (), rule.text, fabeo.kp_key(self.key_policy, rule.formula))
 
 
-class Capsule(Document, frozen=True):
+class Capsule(Verbatim, Document, frozen=True):
     KIND = "capsule"
 
     authority: bytes
@@ -84,7 +84,8 @@ def encapsulate(public: PublicKey, lock: str | tuple[str, ...]) -> tuple[Capsule
     """Return a fresh 256-bit key, and a capsule that yields it to the keys that fit the lock."""
     if not isinstance(public, PublicKey):
         raise InputError("sealing takes a public key, such as authority.public")
-    return _from_seed(public, _checked(lock), secrets.token_bytes(SEED_BYTES))
+    capsule, root = _from_seed(public, _checked(lock), secrets.token_bytes(SEED_BYTES))
+    return capsule, _key_of(capsule, root)
 
 
 def decapsulate(capsule: Capsule, key: Key) -> bytes:
@@ -103,10 +104,10 @@ def decapsulate(capsule: Capsule, key: Key) -> bytes:
     if secret is None:
         held = key.policy or ", ".join(key.attributes)
         raise AccessDenied(f"a key for {held} does not satisfy {capsule.lock!r}")
-    again, result = _from_seed(key.public, lock, _masked(capsule.masked_seed, secret))
-    if not hmac.compare_digest(again.to_bytes(), capsule.to_bytes()):
+    again, root = _from_seed(key.public, lock, _masked(capsule.masked_seed, secret))
+    if not hmac.compare_digest(_ciphertext(again), _ciphertext(capsule)):
         raise IntegrityError("the capsule does not open: it or the key has been altered")
-    return result
+    return _key_of(capsule, root)
 
 
 def _checked(lock: str | tuple[str, ...]) -> policy.Policy | tuple[str, ...]:
@@ -116,6 +117,7 @@ def _checked(lock: str | tuple[str, ...]) -> policy.Policy | tuple[str, ...]:
 def _from_seed(
     public: PublicKey, lock: policy.Policy | tuple[str, ...], seed: bytes
 ) -> tuple[Capsule, bytes]:
+    """Return the one capsule that a seed gives, and the secret that its key derives from."""
     mode, text = ("CP", lock.text) if isinstance(lock, policy.Policy) else ("KP", lock)
     root = _derive(mode, seed, public.to_bytes(), text)
     coins = (_derive("coin", root, number, size=64) for number in itertools.count())
@@ -127,8 +129,18 @@ def _from_seed(
         points, secret = fabeo.cp_seal(public.ciphertext_policy, lock.formula, draw)
     else:
         points, secret = fabeo.kp_seal(public.key_policy, names.atoms(lock), draw)
-    capsule = Capsule(public.id, text, points, _masked(seed, secret))
-    return capsule, _derive("key", root, capsule.to_bytes())
+    return Capsule(public.id, text, points, _masked(seed, secret)), root
+
+
+def _ciphertext(capsule: Capsule) -> bytes:
+    """All that sealing computes, whichever format the capsule was stored in."""
+    points = capsule.points.g1, capsule.points.g2
+    return msgspec.msgpack.encode([capsule.authority, capsule.lock, points, capsule.masked_seed])
+
+
+def _key_of(capsule: Capsule, root: bytes) -> bytes:
+    """The key depends on every stored byte, so a capsule that is only re-encoded opens nothing."""
+    return _derive("key", root, capsule.to_bytes())
 
 
 def _masked(seed: bytes, secret: bytes) -> bytes:

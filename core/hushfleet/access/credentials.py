@@ -4,16 +4,14 @@ import ipaddress
 import re
 from typing import TypeVar
 
-import msgspec
-
 from hushfleet.access import certificates, signing
 from hushfleet.errors import InputError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Versioned
 
 D = TypeVar("D", bound=Document)
 
 
-class Address(msgspec.Struct, frozen=True):
+class Address(Versioned, frozen=True):
     host: str
     port: int
 

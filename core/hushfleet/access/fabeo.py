@@ -10,18 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-import msgspec
 from py_arkworks_bls12381 import GT, G1Point, G2Point, Scalar
 
 from hushfleet.access import sharing
 from hushfleet.access.attributes import Formula
 from hushfleet.errors import IntegrityError
+from hushfleet.formats import Versioned
 
 Draw: TypeAlias = Callable[[], int]
 P = TypeVar("P", G1Point, G2Point)
 
 
-class Points(msgspec.Struct, frozen=True):
+class Points(Versioned, frozen=True):
     """A public key, a user's key or a ciphertext: compressed points of each group."""
 
     g1: tuple[bytes, ...]

@@ -1,15 +1,15 @@
 """The owner's signed word to each member. Any of it may travel through the cloud."""
 
-import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric import x25519
 
+from hushfleet import formats
 from hushfleet.access import abe, attributes, policy
 from hushfleet.access.certificates import Identity, Role
 from hushfleet.access.credentials import Address
 from hushfleet.errors import InputError, IntegrityError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Versioned
 
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _PURPOSE = b"hushfleet keys v1"
@@ -24,7 +24,7 @@ class Terms(Document, frozen=True):
     cloud: Address
 
 
-class Access(msgspec.Struct, frozen=True):
+class Access(Versioned, frozen=True):
     """Who may read one device's data."""
 
     read: str
@@ -78,7 +78,7 @@ class Grant(Terms, frozen=True):
             opened = _HPKE.decrypt(self.sealed_keys, inbox, _PURPOSE)
         except (InvalidTag, ValueError):
             raise IntegrityError("the grant's keys are for another member") from None
-        return msgspec.msgpack.decode(opened, type=tuple[abe.Key, ...])
+        return formats.decode(opened, tuple[abe.Key, ...])
 
 
 class Roster(Document, frozen=True):
@@ -117,4 +117,4 @@ def new_inbox() -> tuple[bytes, bytes]:
 
 def seal_keys(keys: list[abe.Key], inbox: bytes) -> bytes:
     recipient = x25519.X25519PublicKey.from_public_bytes(inbox)
-    return _HPKE.encrypt(msgspec.msgpack.encode(keys), recipient, _PURPOSE)
+    return _HPKE.encrypt(formats.encode(keys), recipient, _PURPOSE)

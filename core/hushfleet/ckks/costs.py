@@ -6,13 +6,14 @@ from typing import Annotated
 import msgspec
 
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
+from hushfleet.formats import Versioned
 
 # What a byte is worth in computing time: a request or reply crosses a network, and keys do so once.
 MS_PER_BYTE = 1 / 40_000
 MS_PER_KEY_BYTE = 1 / 4_000_000
 
 
-class Line(msgspec.Struct, frozen=True):
+class Line(Versioned, frozen=True):
     fixed_ms: Annotated[float, msgspec.Meta(ge=0, le=1e6)]
     each_ms: Annotated[float, msgspec.Meta(ge=1e-12, le=1e6)]
 
@@ -20,7 +21,7 @@ class Line(msgspec.Struct, frozen=True):
         return self.fixed_ms + self.each_ms * units
 
 
-class Costs(msgspec.Struct, frozen=True):
+class Costs(Versioned, frozen=True):
     """One machine at one ring degree. The comments name each line's units."""
 
     encrypt: Line  # primes

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from hushfleet.arrays import Ints
+from hushfleet.formats import Versioned
 
 MAX_VALUES = 32_768  # in one sample's tensor
 # Checked when a plan is loaded.
@@ -22,7 +23,7 @@ def ceil_power(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-class Layout(msgspec.Struct, frozen=True):
+class Layout(Versioned, frozen=True):
     """Step t of channel c is at place c * pitch + t * gap, so a convolution is a few rotations."""
 
     channels: Count
@@ -53,7 +54,7 @@ class Layout(msgspec.Struct, frozen=True):
         return np.asarray(channel * self.pitch + step * self.gap)
 
 
-class Spread(msgspec.Struct, frozen=True):
+class Spread(Versioned, frozen=True):
     """A layout cut into runs of `run` places, each repeated to fill a block of `block` positions.
 
     A layer with outputs in blocks of that size needs only `run` diagonals. Repetition is free for
@@ -81,7 +82,7 @@ class Spread(msgspec.Struct, frozen=True):
         return np.reshape(values[place], (-1, positions))
 
 
-class Sheets(msgspec.Struct, frozen=True):
+class Sheets(Versioned, frozen=True):
     """A layer's outputs, cut into sheets of `block` places, `stack` of them to a ciphertext.
 
     A vector that repeats every n slots is a polynomial in X^(slots / n). The last layer uses that

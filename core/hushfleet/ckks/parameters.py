@@ -4,10 +4,10 @@ import functools
 import math
 from collections.abc import Collection
 
-import msgspec
 from tenseal import sealapi as seal
 
 from hushfleet.errors import InputError
+from hushfleet.formats import Versioned
 
 # The largest total modulus in bits, by security level and ring degree, for a ternary secret
 # (Security Guidelines for Implementing Homomorphic Encryption, ePrint 2024/463, table 5.2).
@@ -19,7 +19,7 @@ MAX_MODULUS_BITS = {
 MIN_PRIME_BITS, MAX_PRIME_BITS = 20, 60
 
 
-class Parameters(msgspec.Struct, frozen=True):
+class Parameters(Versioned, frozen=True):
     degree: int
     primes: tuple[int, ...]  # rescaling drops them from the end
     special: int | None  # the extra prime of the evaluation keys, if there are any

@@ -11,7 +11,7 @@ from hushfleet import files
 from hushfleet.ckks.layout import MAX_VALUES, Count, Layout, Sheets, Spread
 from hushfleet.ckks.parameters import Parameters
 from hushfleet.errors import InputError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Verbatim, Versioned
 
 # A factor of two for the sign, and root two because a reply holds differences of coefficients.
 REPLY_ROOM = 2 * 2**0.5
@@ -20,7 +20,7 @@ Shape = tuple[Count, ...]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
 
 
-class Request(msgspec.Struct, frozen=True):
+class Request(Versioned, frozen=True):
     shape: Shape
     low: float
     high: float
@@ -28,7 +28,7 @@ class Request(msgspec.Struct, frozen=True):
     scale: Positive
 
 
-class Reply(msgspec.Struct, frozen=True):
+class Reply(Versioned, frozen=True):
     shape: Shape
     sheets: Sheets
     scale: Positive
@@ -39,7 +39,7 @@ class Reply(msgspec.Struct, frozen=True):
     step: Positive  # decrypted values are rounded to a multiple of this
 
 
-class Contract(msgspec.Struct, frozen=True):
+class Contract(Verbatim, frozen=True):
     """All that a key depends on. Plans with equal contracts run on the same requests and keys."""
 
     parameters: Parameters
@@ -52,7 +52,7 @@ class Contract(msgspec.Struct, frozen=True):
 
     @property
     def digest(self) -> bytes:
-        return hashlib.sha256(msgspec.msgpack.encode(self)).digest()[:16]
+        return hashlib.sha256(self.stored_bytes).digest()[:16]
 
     @property
     def positions(self) -> int:
@@ -88,7 +88,7 @@ class Contract(msgspec.Struct, frozen=True):
             raise ValueError("its shapes do not fit its ciphertexts")
 
 
-class Route(msgspec.Struct, frozen=True):
+class Route(Versioned, frozen=True):
     """The rotations of one affine layer, in positions. A diagonal is a giant plus a baby step."""
 
     sheets: Sheets
@@ -99,7 +99,7 @@ class Route(msgspec.Struct, frozen=True):
     folds: tuple[int, ...]
 
 
-class Stage(msgspec.Struct, frozen=True):
+class Stage(Versioned, frozen=True):
     """How one node of the circuit is computed."""
 
     name: str

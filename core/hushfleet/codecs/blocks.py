@@ -17,13 +17,14 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hushfleet import formats
 from hushfleet.arrays import Floats, Ints
 from hushfleet.codecs import sketch
 from hushfleet.codecs.predictor import PLAIN, Coder, Predictor
 from hushfleet.codecs.sketch import Sketcher
 from hushfleet.data.clock import NO_TIME
 from hushfleet.errors import InputError, IntegrityError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Verbatim, Versioned
 
 Name = Literal["plain", "predictor"] | sketch.Name
 ROWS = 256
@@ -36,13 +37,13 @@ _TINY = 64  # bytes that get a 16-bit checksum. Files and segments add one of 32
 _SPLIT = 10**15  # a 64-bit integer is coded as two floats
 
 
-class Learned(msgspec.Struct, frozen=True):
+class Learned(Versioned, frozen=True):
     sketcher: Sketcher
     codes: Predictor
     residuals: Predictor
 
 
-class Model(Document, frozen=True):
+class Model(Verbatim, Document, frozen=True):
     """What `learning.fit` found. It serves any bounds, and best those that it was fitted for."""
 
     KIND = "compression model"
@@ -98,7 +99,7 @@ class Codec:
         _check(settings)
         self.settings, self._jit = settings, jit
         bounds, model = settings.bounds, settings.model
-        self._seed = zlib.crc32(hashlib.sha256(settings.to_bytes()).digest())
+        self._seed = _checksum_seed(settings)
         self._contenders = [_Contender("plain", Coder(PLAIN, bounds, jit))]
         if model:
             self._contenders.append(_Contender("predictor", Coder(model.predictor, bounds, jit)))
@@ -204,6 +205,16 @@ def check_bounds(bounds: tuple[float, ...]) -> None:
     for bound in bounds:
         if bound and not (math.isfinite(bound) and BOUNDS[0] <= bound <= BOUNDS[1]):
             raise InputError(f"an error bound is 0, or from 1e-18 to 1e18, and not {bound:g}")
+
+
+def _checksum_seed(settings: Settings) -> int:
+    """Where a block's checksum starts, so that decoding under other settings is noticed.
+
+    Blocks are stored apart from their settings, so what is hashed here can never change.
+    """
+    model = msgspec.Raw(formats.encode(settings.model))
+    body = formats.encode({"bounds": settings.bounds, "model": model, "rows": settings.rows})
+    return zlib.crc32(hashlib.sha256(formats.frame("codec", 1, body)).digest())
 
 
 def _check(settings: Settings) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
 
 CELL_BYTES = 4096
 _VERSION = 1
@@ -79,7 +79,7 @@ class Unpacker:
                 raise IntegrityError("a cell is cut short")
             version, number, at = _HEAD.unpack_from(cell)
             if version != _VERSION:
-                raise InputError(f"a cell has format {version}", "Upgrade Hushfleet.")
+                raise UpgradeNeeded(f"a cell has format {version}")
             if number == self._number:
                 continue
             if self._number is not None and number != (self._number + 1) % 2**32:

@@ -15,9 +15,9 @@ from typing import Annotated, BinaryIO, TypeVar
 import msgspec
 import zstandard
 
-from hushfleet import files
+from hushfleet import files, formats
 from hushfleet.codecs.blocks import MAX_COLUMNS, MAX_ROWS, Model, Settings
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
 
 VERSION = 1
 MAX_RECORD = 2**28
@@ -85,7 +85,8 @@ def write(file: BinaryIO, header: Header, frames: Iterable[Frame]) -> None:
         check = zlib.crc32(data, check)
         file.writelines([_WORD.pack(len(data)), data, _WORD.pack(check)])
 
-    record(pack(header))
+    model = msgspec.Raw(formats.encode(header.model))
+    record(pack(msgspec.structs.replace(header, model=model)))
     for frame in frames:
         record(msgspec.msgpack.encode(frame))
     record(b"")
@@ -93,7 +94,7 @@ def write(file: BinaryIO, header: Header, frames: Iterable[Frame]) -> None:
 
 def read(path: Path) -> tuple[Header, Iterator[Frame]]:
     records = _records(path)
-    header = unpack(next(records, b""), Header)
+    header = _read_header(next(records, b""))
     return header, (_decode(record, Frame) for record in records)
 
 
@@ -126,6 +127,16 @@ def refuse_existing(path: Path, replace: bool) -> None:
         raise InputError(f"{path} already exists", "Choose another path, or pass --force.")
 
 
+def _read_header(record: bytes) -> Header:
+    """A model inside the header is a stored value with versions of its own."""
+    parts = unpack(record, list[msgspec.Raw])
+    if len(parts) < 3:
+        raise IntegrityError("the file is damaged: its header is cut short")
+    header = _decode(msgspec.msgpack.encode([*parts[:2], None, *parts[3:]]), Header)
+    model = formats.decode(parts[2], Model | bytes | None)  # type: ignore[arg-type]
+    return msgspec.structs.replace(header, model=model)
+
+
 def _decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(data, type=kind)
@@ -139,9 +150,8 @@ def _records(path: Path) -> Iterator[bytes]:
             if not (magic := _MAGIC.fullmatch(file.readline(40))):
                 raise IntegrityError(f"{path} was not made by `hushfleet compress`")
             if int(magic[1]) != VERSION:
-                raise InputError(
-                    f"{path} has format {int(magic[1])}, and this Hushfleet reads {VERSION}",
-                    "Upgrade Hushfleet.",
+                raise UpgradeNeeded(
+                    f"{path} has format {int(magic[1])}, and this Hushfleet reads {VERSION}"
                 )
             check = 0
             while True:

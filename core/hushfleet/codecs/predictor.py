@@ -3,7 +3,6 @@
 import functools
 from decimal import ROUND_DOWN, Context, Decimal
 
-import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -22,6 +21,7 @@ from hushfleet.codecs.kernel.prediction import (
 )
 from hushfleet.codecs.kernel.ranges import TOTAL
 from hushfleet.codecs.stored import Stored
+from hushfleet.formats import Versioned
 
 CONTEXTS = LEVELS * LEANS * SURPRISES
 MAX_FILTERS = 32
@@ -29,7 +29,7 @@ _PRIOR = 48  # the formula for a table weighs as much as this many residuals tha
 _NO_SKETCH, _NO_COUNTS = np.empty((0, 0)), np.empty((0, 0), np.int64)
 
 
-class Predictor(msgspec.Struct, frozen=True):
+class Predictor(Versioned, frozen=True):
     """What was learned about a table. An array with one entry serves every column."""
 
     references: Stored  # [column, REFERENCES]

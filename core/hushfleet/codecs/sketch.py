@@ -16,6 +16,7 @@ from hushfleet.codecs import autoencoders, vq
 from hushfleet.codecs.stored import Stored
 from hushfleet.data.schema import CLIP
 from hushfleet.errors import InputError, IntegrityError
+from hushfleet.formats import Versioned
 
 Name = Literal["linear", "temporal", "vae", "vq"]
 Side = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
@@ -46,7 +47,7 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
         return _floats(self.weights, self.scale), _floats(self.bias)
 
 
-class Sketcher(msgspec.Struct, frozen=True):
+class Sketcher(Versioned, frozen=True):
     """Works on tiles of standardised values, `height` columns by `span` rows."""
 
     name: Name

@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 import msgspec
 
 from hushfleet.errors import InputError
+from hushfleet.formats import Versioned
 
 Mark = Literal[".", ","]
 TimeUnit = Literal["s", "ms", "us", "ns", "excel"]
 
 
-class ReadOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class ReadOptions(Versioned, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """None means that the file must show it. Each field is a TOML key and a command-line flag."""
 
     missing: tuple[str | float, ...] = ()  # beside the usual ones, such as -200 or "chol=0"

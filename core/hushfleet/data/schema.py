@@ -11,21 +11,24 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hushfleet.arrays import Floats
 from hushfleet.data.names import key
 from hushfleet.data.options import DEFAULTS, ReadOptions
+from hushfleet.formats import Versioned
 
 # Scaled readings stop here, in standard deviations, so that a stuck sensor cannot swamp a window.
 CLIP = 8.0
 DEFAULT_WINDOW = 128
 
 
-class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Schema(Versioned, frozen=True, forbid_unknown_fields=True):
     channels: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=1024)]
     label: str
     classes: Annotated[tuple[str | int, ...], msgspec.Meta(max_length=256)] = ()
     window: Annotated[int, msgspec.Meta(ge=1, le=4096)] = DEFAULT_WINDOW
     regression: bool = False  # the label is a number, and there are no classes
     read: ReadOptions = DEFAULTS  # such as `missing = [-200]`
-    aliases: dict[str, str | int] = {}  # other labels, and the class that each counts as
-    ranges: dict[str, tuple[float, float]] = {}  # each column's usual low and high
+    # Other labels, and the class that each counts as.
+    aliases: dict[str, str | int] = msgspec.field(default_factory=dict)
+    # Each column's usual low and high.
+    ranges: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.regression and self.classes:
@@ -76,7 +79,7 @@ class Schema(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return sliding_window_view(rows, self.window, axis=0)[:: self.hop]
 
 
-class Scaling(msgspec.Struct, frozen=True):
+class Scaling(Versioned, frozen=True):
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     label_mean: float = 0  # for a regression

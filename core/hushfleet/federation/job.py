@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling
 from hushfleet.errors import Error
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Versioned
 from hushfleet.models.measures import Validation
 from hushfleet.models.settings import Recipe
 
@@ -76,7 +76,7 @@ class Model(Document, frozen=True):
     incumbent_validation: Validation | None = None  # the released model's, on the same data
 
 
-class Census(msgspec.Struct, frozen=True):
+class Census(Versioned, frozen=True):
     """What a job knows of the fleet's data."""
 
     scaling: Scaling

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hushfleet.arrays import Floats, Ints
 from hushfleet.data.schema import Scaling, Schema
+from hushfleet.formats import Versioned
 
 if TYPE_CHECKING:
     from hushfleet.models.training import Answers
@@ -22,12 +23,13 @@ _ERROR_EDGES = np.geomspace(1e-5, 1e3, 321)
 _PROBABILITY_EDGES = 1 / (1 + np.exp(-np.linspace(-8, 8, 127)))
 
 
-class Measures(msgspec.Struct, frozen=True):
+class Measures(Versioned, frozen=True):
     """With two classes, the second is the positive one. With more, figures are class means."""
 
     figures: dict[str, float | None]
-    confusion: list[list[int]] = []  # [true class][answered class]
-    roc: dict[str, list[tuple[float, float]]] = {}  # false and true positive rates, by class
+    confusion: list[list[int]] = msgspec.field(default_factory=list)  # [true][answered class]
+    # False and true positive rates, by class.
+    roc: dict[str, list[tuple[float, float]]] = msgspec.field(default_factory=dict)
 
     @property
     def score(self) -> float:
@@ -35,7 +37,7 @@ class Measures(msgspec.Struct, frozen=True):
         return self.figures["accuracy" if self.confusion else "r2"] or 0
 
 
-class Validation(msgspec.Struct, frozen=True):
+class Validation(Versioned, frozen=True):
     windows: int
     edge: Measures
     cloud: Measures

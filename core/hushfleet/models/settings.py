@@ -2,16 +2,16 @@
 
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta
 
 from hushfleet.data.schema import Schema
+from hushfleet.formats import Versioned
 
 # A sum of fewer would let one device, or the cloud with one device, work out another's update.
 MIN_DEVICES, MAX_DEVICES = 3, 256
 
 
-class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Shape(Versioned, frozen=True, forbid_unknown_fields=True):
     filters: Annotated[int, Meta(ge=4, le=256)] = 48
     blocks: Annotated[int, Meta(ge=1, le=8)] = 4
     latent: Annotated[int, Meta(ge=2, le=128)] = 16
@@ -19,7 +19,7 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cloud_kernel: Annotated[int, Meta(ge=1, le=5)] = 4
 
 
-class Training(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Training(Versioned, frozen=True, forbid_unknown_fields=True):
     rounds: Annotated[int, Meta(ge=1, le=10_000)] = 30
     steps: Annotated[int, Meta(ge=1, le=100_000)] = 24
     batch: Annotated[int, Meta(ge=1, le=4096)] = 32
@@ -36,7 +36,7 @@ class Training(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
 
 
-class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Privacy(Versioned, frozen=True, forbid_unknown_fields=True):
     """DP-SGD, which `epsilon` turns on. Its unit is one row of a table, or one window."""
 
     epsilon: Annotated[float, Meta(ge=0.2, le=100)] | None = None
@@ -50,7 +50,7 @@ class Privacy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("a privacy budget needs an epsilon that is no larger")
 
 
-class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Recipe(Versioned, frozen=True, forbid_unknown_fields=True):
     data: Schema
     model: Shape = Shape()
     training: Training = Training()

@@ -4,21 +4,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from hushfleet import files, records
 from hushfleet.access import abe, envelope, signing
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address
 from hushfleet.access.terms import Access
 from hushfleet.errors import InputError, IntegrityError
-from hushfleet.formats import Document
+from hushfleet.formats import Document, Versioned
 from hushfleet.link import MAX_MESSAGE_BYTES
 from hushfleet.owner.keys import Keys
 from hushfleet.rollout import Rollout
 
 
-class Member(msgspec.Struct, frozen=True):
+class Member(Versioned, frozen=True):
     name: str
     role: Role
     public_key: bytes
