@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import tomli_w
+from msgspec.structs import force_setattr, replace
 
 from hushfleet import files
 from hushfleet.access.bundles import DeviceBundle
@@ -65,6 +66,14 @@ def untrained_plan():
     from hushfleet.models import cloud_plan, export
 
     return cloud_plan.compile_stage(export.network_from(RECIPE, untrained_model().weights))
+
+
+def weakened(plan):
+    """A copy whose ring is too small for its primes. No constructor would make it."""
+    weak = type(plan).from_bytes(plan.to_bytes())
+    force_setattr(weak, "contract", replace(weak.contract))  # which forgets its stored bytes
+    force_setattr(weak.contract.parameters, "degree", 4096)
+    return weak
 
 
 class Fleet(Machines):

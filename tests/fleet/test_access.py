@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 import sqlalchemy as sa
 from google.protobuf.message_factory import GetMessageClass
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import records
@@ -29,7 +29,7 @@ from hushfleet_protos import (
     training_pb2,
 )
 from simulated import Device
-from support import Fleet
+from support import Fleet, weakened
 
 PHYSIO = "role:physio", "site:test"
 _numbers = itertools.count()
@@ -150,6 +150,29 @@ def test_revoking_a_reader(fleet):
     for reader in (fleet.physio, fleet.grant("joiner", *PHYSIO)):
         assert reader.answers([device.name])["window"].to_list() == list(range(6))
     assert any(e.who == "leaver" and "revoked" in e.what for e in cloud_events(fleet.owner))
+
+
+def test_the_cloud_cannot_say_that_a_device_has_new_keys(fleet):
+    device, other = new_device(fleet), new_device(fleet)
+    device.catch_up()
+    stale = device.sealer.adopt(device.bundle.charter)
+    fleet.grant("passer-by", *PHYSIO)
+    changes.revoke(fleet.owner, "passer-by")
+    other.catch_up()
+    borrowed = other.sealer.adopt(other.bundle.charter)
+    promise = signing.Signed.from_bytes(borrowed).payload
+    altered = replace(signing.Signed.from_bytes(stale), payload=promise).to_bytes()
+
+    def lagging():
+        return next(d for d in fleet.devices() if d.device == device.name).lagging
+
+    for lie in (stale, borrowed, altered, promise):
+        fleet.store.run(
+            tables.devices.update().filter_by(name=device.name).values(acknowledgement=lie)
+        )
+        assert lagging()
+    device.catch_up()
+    assert not lagging()
 
 
 def test_revoking_a_device_ends_its_open_stream(fleet):
@@ -305,7 +328,6 @@ def test_a_device_takes_only_its_owners_newer_word(fleet, tmp_path):
 
 
 def test_a_device_refuses_weak_parameters_even_from_its_owner(fleet):
-    weak = Release.from_bytes(fleet.release.to_bytes())
-    force_setattr(weak.plan.contract.parameters, "degree", 4096)
+    weak = replace(fleet.release, plan=weakened(fleet.release.plan))
     with pytest.raises(hf.InputError, match="weaker than 128-bit"):
         fleet.owner.admin.from_owner(Release, fleet.owner.sign(weak))
