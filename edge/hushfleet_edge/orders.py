@@ -61,8 +61,8 @@ class Orders:
         self._releases = Twin(settings.state_folder / "release")
         for twin in (settings.adopted_charter, self._rollouts, self._releases):
             twin.mend()
-        saved = self._rollouts.read()
-        self._rollout = Rollout.from_bytes(saved) if saved else Rollout(0, 0)
+        self._rollout = self._stored_rollout()
+        outbox.save(self._rollout)
         adopted, self._key = outbox.load(Adopted), enrolled.credentials.identity.public_key
         self._floor = adopted.version if adopted and adopted.certificate_key == self._key else 0
         self.may_seal = not lost and self.bundle.charter.version >= self._floor
@@ -140,6 +140,17 @@ class Orders:
     def _wanted(self) -> int:
         return self._rollout.release_for(self.bundle.credentials.name)
 
+    def _stored_rollout(self) -> Rollout:
+        """Return the newest rollout that this device has followed.
+
+        It is kept in the state as well as in its own files, so that losing either does not open
+        the way to an older one.
+        """
+        in_state = self._outbox.load(Rollout) or Rollout(version=0, release=0)
+        saved = self._rollouts.read()
+        in_files = Rollout.from_bytes(saved) if saved else in_state
+        return max(in_state, in_files, key=lambda rollout: rollout.version)
+
     def _adopt_charter(self, signed: bytes) -> None:
         self.bundle = self.bundle.updated(signed)
         charter = self.bundle.charter
@@ -160,6 +171,7 @@ class Orders:
             rollout = credentials.from_owner(Rollout, notice.rollout)
             if rollout.version > self._rollout.version:
                 self._rollouts.write(rollout.to_bytes())
+                self._outbox.save(rollout)
                 self._rollout = rollout
         with self._lock:
             wanted = self._wanted

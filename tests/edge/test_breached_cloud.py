@@ -1,0 +1,407 @@
+"""The real agent and its trainer, against a mock cloud that holds the real cloud's certificate."""
+
+import io
+import itertools
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+import tomli_w
+from flwr.app import Array, ArrayRecord, Message
+from msgspec.structs import replace
+
+from hushfleet import records
+from hushfleet.access import abe, envelope, signing
+from hushfleet.access.bundles import Address, CloudBundle, DeviceBundle
+from hushfleet.access.terms import Acknowledgement
+from hushfleet.data.schema import Scaling
+from hushfleet.errors import Error
+from hushfleet.federation import flower, protocol, updates
+from hushfleet.federation.job import STATISTICS, Census, Checkpoint, Fault, Job
+from hushfleet.models import export
+from hushfleet.owner import training
+from hushfleet.owner.folder import Owner
+from hushfleet.release import Release
+from hushfleet.rollout import Rollout
+from hushfleet_cli.demo.machines import Machines
+from hushfleet_cli.demo.simulation import Simulation
+from hushfleet_cloud.secure_sum import SecureSum
+from hushfleet_protos.devices_pb2 import Notice, Stored
+from hushfleet_protos.devices_pb2_grpc import add_DevicesServicer_to_server
+from hushfleet_protos.releases_pb2 import SignedRelease
+from hushfleet_protos.releases_pb2_grpc import add_ReleasesServicer_to_server
+from hushfleet_protos.training_pb2 import FlowerMessage
+from hushfleet_protos.training_pb2_grpc import add_TrainingServicer_to_server
+from support import RECIPE, SCHEMA, untrained_model, untrained_plan, weakened, write_site
+
+PATIENCE_S = 150  # only a failure waits this long
+# The agent is the first node. Two devices in this process make up a cohort with it.
+AGENT, NAME, NODES = 2, "pi2", (2, 3, 4)
+CENSUS = Census(Scaling((0,) * 3, (1,) * 3), (1,) * 3, 25)
+
+
+class Stream:
+    """One open call of the agent's: what the test sends down it, and what comes up."""
+
+    def __init__(self, context, replies=()):
+        self.outgoing, self.replies = queue.SimpleQueue(), replies
+        context.add_callback(self.close)
+
+    def close(self):
+        self.outgoing.put(None)
+
+    def __iter__(self):
+        return iter(self.outgoing.get, None)
+
+
+class Services:
+    """The calls that an agent makes. They check nothing, and answer what the test has set."""
+
+    def __init__(self):
+        self.attached, self.federated = [], []
+        self.reports, self.records, self.key_notes, self.fetched = [], [], {}, []
+        self.releases = {}
+
+    def Attach(self, hello, context):
+        self.attached.append(stream := Stream(context))
+        yield from stream
+
+    def Federate(self, replies, context):
+        self.federated.append(stream := Stream(context, replies))
+        yield from stream
+
+    def CheckIn(self, report, context):
+        self.reports.append(report)
+        return Stored()
+
+    def PutKey(self, parts, context):
+        first, *_ = parts
+        note = records.KeyNote.from_bytes(signing.Signed.from_bytes(first.note).payload)
+        self.key_notes[note.key_id] = note
+        return Stored()
+
+    def Submit(self, record, context):
+        label = records.Header.from_bytes(signing.Signed.from_bytes(record.header).payload).label
+        if label.key_id not in self.key_notes:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, "put the key first")
+        self.records.append(label)
+        return Stored()
+
+    def Fetch(self, query, context):
+        self.fetched.append(query.version)
+        return SignedRelease(release=self.releases[query.version])
+
+    Publish = RollOut = Rescore = Train = Stop = None  # the owner's calls
+
+
+class BreachedCloud(Simulation):
+    """An owner, a stranger with another fleet, and a cloud that sends what either has signed."""
+
+    def __init__(self, folder, machines):
+        super().__init__(folder, sites=[])
+        self.machines, self.services = machines, Services()
+        self.server = grpc.server(ThreadPoolExecutor(16))
+        address = self._listen()
+        self.owner.ledger.record("renew", "no members", cloud=address)
+        self.stranger = Owner.create(folder / "stranger", address, folder / "stranger.bundle")
+        for node in NODES:
+            self.enroll(write_site(folder / f"site{node}", node, rows=200))
+        self.enrolled = DeviceBundle.load(folder / f"{NAME}.bundle")
+        settings = {
+            "bundle": f"{NAME}.bundle",
+            "source": {"follow": "sensor.csv"},
+            "uplink": {"max_delay": 0.1},
+            "training": {"data": f"site{AGENT}"},
+        }
+        (folder / f"{NAME}.toml").write_text(tomli_w.dumps(settings))
+        (folder / "sensor.csv").write_text("x,y,z\n" + "0,0,0\n" * SCHEMA.hop)
+
+    def _listen(self):
+        own = CloudBundle.load(self.folder / "cloud.bundle").credentials
+        tls = grpc.ssl_server_credentials([(own.key, own.certificate)], own.authority, True)
+        add_DevicesServicer_to_server(self.services, self.server)
+        add_ReleasesServicer_to_server(self.services, self.server)
+        add_TrainingServicer_to_server(self.services, self.server)
+        port = self.server.add_secure_port("127.0.0.1:0", tls)
+        self.server.start()
+        return Address("127.0.0.1", port)
+
+    def until(self, done, what):
+        self.machines.wait(done, what, PATIENCE_S)
+
+    def start_agent(self):
+        self.services.attached.clear()
+        self.services.federated.clear()
+        self.machines.start(NAME, "edge", "run", self.folder / f"{NAME}.toml")
+        self.until(lambda: self.services.attached, "the agent")
+
+    def restart_agent(self):
+        self.machines.stop(NAME)
+        self.start_agent()
+
+    @property
+    def log(self):
+        return (self.folder / f"{NAME}.log").read_text()
+
+    def tell(self, **notice):
+        """Send a notice and hang up. The agent calls again only once it has dealt with it."""
+        stream = self.services.attached[-1]
+        stream.outgoing.put(Notice(**notice))
+        stream.close()
+        self.until(lambda: self.services.attached[-1] is not stream, "the agent to call again")
+
+    def next_record(self):
+        """Give the sensor another window, and return the label of the record that holds it."""
+        count = len(self.services.records)
+        with (self.folder / "sensor.csv").open("a") as file:
+            file.write("0,0,0\n" * SCHEMA.hop)
+        self.until(lambda: len(self.services.records) > count, "a record")
+        return self.services.records[-1]
+
+    def publish(self, version, signer=None, plan=None):
+        model = untrained_model()
+        stage = export.device_stage(export.network_from(model.recipe, model.weights))
+        release = Release.of(version, model, stage, plan or untrained_plan())
+        self.services.releases[version] = (signer or self.owner).sign(release)
+
+    def roll_out(self, version, release):
+        """Send a true rollout, wait until the agent runs its release, and return it as signed."""
+        signed = self.owner.sign(Rollout(version, release))
+        self.tell(rollout=signed)
+        reports = self.services.reports
+        self.until(lambda: reports and reports[-1].release == release, f"release {release}")
+        return signed
+
+    def new_generation(self):
+        """Start one, as a revocation does, and return the agent's charter for it."""
+        self.owner.ledger.record("revoke", "a reader", generation=abe.Authority.create())
+        return self.owner.terms_for(self.owner.ledger.members[NAME])
+
+    def generations_that_open_the_next_record(self):
+        label, opening = self.next_record(), []
+        for number, authority in enumerate(self.owner.ledger.generations, 1):
+            key = authority.issue(["role:reader"])
+            try:
+                envelope.unseal_any(self.services.key_notes[label.key_id].answers, [key])
+            except Error:
+                continue
+            opening.append(number)
+        return opening
+
+    def acknowledged_generations(self):
+        signer = self.enrolled.credentials.identity.public_key
+        signed = (report.acknowledgement for report in self.services.reports)
+        return [signing.verify(Acknowledgement, each, signer).generation for each in signed]
+
+    def new_job(self):
+        (path := self.folder / "job").unlink(missing_ok=True)
+        training.hand_over(self.owner, RECIPE, path)
+        return Checkpoint.load(path)
+
+    def start_trainer(self):
+        self.services.attached[-1].outgoing.put(Notice(job=1))
+        self.until(lambda: self.services.federated, "the trainer")
+
+    def deliver(self, message):
+        if message.metadata.dst_node_id != AGENT:
+            return super().deliver(message)
+        stream = self.services.federated[-1]
+        stream.outgoing.put(FlowerMessage(message=flower.to_bytes(message)))
+        return flower.from_bytes(next(stream.replies).message)
+
+    def ask(self, signed_job, node=AGENT, weights=None):
+        """Ask a device for a job's statistics or, given weights, for its first round."""
+        if weights is None:
+            task, kind = protocol.Task(signed_job, STATISTICS, len(NODES)), "query"
+        else:
+            task, kind = protocol.Task(signed_job, 1, len(NODES), CENSUS), "train"
+        content = protocol.pack(task)
+        content["arrays"] = ArrayRecord({"weights": weights or Array(np.empty(0))})
+        [reply] = self.send_and_receive([Message(content, node, kind)])
+        return reply
+
+    def sum_statistics(self, signed_job):
+        """Return the number of devices in the sum."""
+        offers = [self.ask(signed_job, node) for node in NODES]
+        return SecureSum(self, self.owner.admin.authority, 3, PATIENCE_S).total(offers).devices
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    with Machines(tmp_path) as machines:
+        breached = BreachedCloud(tmp_path, machines)
+        try:
+            breached.start_agent()
+            yield breached
+        finally:
+            breached.server.stop(0)
+
+
+def altered(signed, document):
+    """The owner's signature, around other contents."""
+    return replace(signing.Signed.from_bytes(signed), payload=document.to_bytes()).to_bytes()
+
+
+def fault(reply):
+    return reply.error.code if reply.has_error() else None
+
+
+def test_the_agent_refuses_stale_and_forged_charters(cloud):
+    cloud.publish(1)
+    cloud.roll_out(1, release=1)
+    assert cloud.generations_that_open_the_next_record() == [1]
+    stale, current = cloud.new_generation(), cloud.new_generation()
+    cloud.tell(charter=current)
+
+    # The forgeries would go back to the first generation, or to another device's terms.
+    first = replace(cloud.enrolled.charter, version=10**6)
+    cloud.new_generation()
+    lies = {
+        "stale": stale,
+        "a stranger's": cloud.stranger.sign(first),
+        "altered": altered(current, first),
+        "another device's": cloud.owner.terms_for(cloud.owner.ledger.members["pi3"]),
+    }
+    cloud.tell(charter=stale)
+    assert cloud.generations_that_open_the_next_record() == [3]
+    for name, lie in lies.items():
+        cloud.restart_agent()
+        cloud.tell(charter=lie)
+        cloud.tell()
+        assert cloud.generations_that_open_the_next_record() == [3], name
+
+    cloud.tell(charter=cloud.new_generation())
+    assert cloud.generations_that_open_the_next_record() == [5]
+    cloud.until(lambda: cloud.acknowledged_generations()[-1] == 5, "the acknowledgement")
+    assert [number for number, _ in itertools.groupby(cloud.acknowledged_generations())] == [
+        1,
+        3,
+        5,
+    ]
+
+
+def test_the_agent_refuses_stale_and_forged_rollouts(cloud):
+    cloud.publish(1)
+    cloud.publish(2)
+    stale, current = cloud.owner.sign(Rollout(1, release=1)), cloud.roll_out(2, release=2)
+    back = Rollout(10**6, release=1)
+    lies = {
+        "stale": stale,
+        "a stranger's": cloud.stranger.sign(back),
+        "altered": altered(current, back),
+        "unsigned": back.to_bytes(),
+    }
+    cloud.tell(rollout=stale)
+    for name, lie in lies.items():
+        cloud.restart_agent()
+        cloud.tell(rollout=lie)
+        assert cloud.services.fetched == [2], name
+    assert cloud.next_record().release == 2
+
+    cloud.roll_out(3, release=1)
+    assert cloud.next_record().release == 1
+
+
+def test_a_lost_rollout_does_not_open_the_way_to_an_older_one(cloud):
+    cloud.publish(1)
+    cloud.publish(2)
+    cloud.roll_out(2, release=2)
+    cloud.machines.stop(NAME)
+    copies = list(cloud.folder.glob(f"{NAME}.state/rollout*"))
+    assert len(copies) == 2
+    for path in copies:
+        path.write_bytes(b"damaged")
+    cloud.start_agent()
+    cloud.tell(rollout=cloud.owner.sign(Rollout(1, release=1)))
+    assert cloud.services.fetched == [2]
+    assert cloud.next_record().release == 2
+
+
+def test_the_agent_refuses_stale_forged_and_weak_releases(cloud):
+    services = cloud.services
+    cloud.publish(1)
+    cloud.publish(2)
+    cloud.roll_out(1, release=2)
+    cloud.publish(3, signer=cloud.stranger)
+    strangers = services.releases[3]
+    cloud.publish(3, plan=weakened(untrained_plan()))
+    weak_one = services.releases[3]
+    cloud.publish(3)
+    true = services.releases[3]
+    third = cloud.owner.admin.from_owner(Release, true)
+
+    lies = [
+        (services.releases[1], "sent release 1 in place of 3"),
+        (strangers, "not signed by whom it should be"),
+        (altered(true, replace(third, anomaly_threshold=1e9)), "is altered"),
+        (weak_one, "weaker than 128-bit"),
+    ]
+    for lie, cause in lies:
+        services.releases[3], refusals = lie, cloud.log.count(cause)
+        cloud.tell(rollout=cloud.owner.sign(Rollout(2, release=3)))
+        assert cloud.log.count(cause) > refusals
+        assert cloud.next_record().release == 2
+        cloud.restart_agent()
+
+    services.releases[3] = true
+    cloud.roll_out(2, release=3)
+    assert cloud.next_record().release == 3
+
+
+def test_the_trainer_refuses_stale_and_forged_jobs(cloud):
+    stale, current = cloud.new_job().signed_job, cloud.new_job().signed_job
+    cloud.start_trainer()
+    assert cloud.sum_statistics(current) == len(NODES)
+
+    newer = replace(cloud.owner.admin.from_owner(Job, current), version=10**6)
+    lies = {
+        "stale": stale,
+        "a stranger's": cloud.stranger.sign(newer),
+        "altered": altered(current, newer),
+        "unsigned": newer.to_bytes(),
+    }
+    for restarted in (False, True):
+        if restarted:
+            cloud.restart_agent()
+            cloud.start_trainer()
+        for name, lie in lies.items():
+            assert fault(cloud.ask(lie)) not in (None, Fault.FAILED), name
+        assert fault(cloud.ask(current)) == Fault.ALREADY_CONTRIBUTED
+    assert cloud.sum_statistics(cloud.new_job().signed_job) == len(NODES)
+
+
+def test_the_trainer_joins_no_cohort_that_was_sent_another_model(cloud):
+    job = cloud.new_job()
+    weights = updates.flatten(job.weights)
+    cloud.start_trainer()
+
+    def fault_in_a_cohort(agents_weights):
+        replies = [cloud.ask(job.signed_job, AGENT, Array(agents_weights))]
+        replies += [cloud.ask(job.signed_job, node, Array(weights)) for node in NODES[1:]]
+        offers = tuple(protocol.unpack(reply.content, protocol.Offer) for reply in replies)
+        cohort = Message(protocol.pack(protocol.Cohort(offers)), AGENT, "train")
+        return fault(*cloud.send_and_receive([cohort]))
+
+    assert fault_in_a_cohort(weights * 2) == Fault.JOB_REFUSED
+    assert "another job, round or model" in cloud.log
+    assert fault_in_a_cohort(weights) is None
+
+
+def test_the_trainer_runs_no_pickle_that_is_sent_as_weights(cloud):
+    marker = cloud.folder / "the pickle ran"
+
+    class Marker:
+        def __reduce__(self):
+            return marker.touch, ()
+
+    np.save(pickled := io.BytesIO(), np.array([Marker()]), allow_pickle=True)
+    weights = Array(dtype="float32", shape=(1,), stype="numpy.ndarray", data=pickled.getvalue())
+    job = cloud.new_job()
+    cloud.start_trainer()
+    assert fault(cloud.ask(job.signed_job, weights=weights))
+    assert not marker.exists()
+
+    np.load(io.BytesIO(weights.data), allow_pickle=True)
+    assert marker.exists()
