@@ -91,7 +91,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_security_page_cites_tests_that_exist():
-    defined = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    cited = re.findall(r"`([a-z]+(?:_[a-z]+){3,})`", (ROOT / "docs/security.md").read_text())
-    assert len(cited) > 20
-    assert [name for name in cited if f"def test_{name}(" not in defined] == []
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    defined = set(re.findall(r"^def test_(\w+)\(", sources, re.MULTILINE))
+    page = (ROOT / "docs/security.md").read_text()
+    tables = re.findall(r"\| Shown by \|\n.*\n((?:\|.*\n)+)", page)
+    cells = [row.split("|")[-2] for table in tables for row in table.splitlines()]
+    in_tables = [name.strip("` ") for cell in cells for name in cell.split(",")]
+    in_prose = re.findall(r"`([a-z0-9]+(?:_[a-z0-9]+){2,})`", page)
+    assert len(in_tables) > 20
+    assert [name for name in in_tables + in_prose if name not in defined] == []

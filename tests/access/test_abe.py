@@ -103,7 +103,7 @@ def test_another_authority_opens_nothing():
 def test_any_changed_byte_is_caught_even_in_a_row_that_the_key_does_not_use():
     sealed, key = hf.seal(b"data", "a or b", AUTHORITY.public), AUTHORITY.issue(["a"])
     header, body = sealed[:-4].split(b"\n", 1)
-    for index in range(0, len(body), 3):
+    for index in range(len(body)):
         changed = body[:index] + bytes([body[index] ^ 1]) + body[index + 1 :]
         with pytest.raises(hf.Error):  # with its checksum mended, as an attacker would
             hf.unseal(header + b"\n" + changed + zlib.crc32(changed).to_bytes(4), key)

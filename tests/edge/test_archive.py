@@ -1,13 +1,17 @@
 import signal
+import time
+from collections import Counter
 
 import numpy as np
 
 from hushfleet import records
+from hushfleet.access.bundles import DeviceBundle
 from hushfleet.codecs.cells import Unpacker
 from hushfleet.codecs.segments import Segment
-from hushfleet_edge.archive import Archived
+from hushfleet_edge import settings
+from hushfleet_edge.archive import Archive, Archived
 from hushfleet_edge.outbox import Outbox, Queued
-from hushfleet_edge.sealing import Period
+from hushfleet_edge.sealing import Period, Sealer
 from hushfleet_edge.storage import Shelf
 
 T0 = 1_700_000_000
@@ -71,3 +75,26 @@ def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
     cable.plugged = True
     pi.run_once()
     assert pi.status.records >= len(cells) + pi.progress.records
+
+
+def test_cells_leave_on_a_beat_whatever_the_spool_holds(released, pi, tmp_path):
+    bundle, every = DeviceBundle.load(pi.path(".bundle")), 1000
+
+    def cells_by_half_beat(folder, segments):
+        spool = Shelf(folder / "spool")
+        for number in range(segments):
+            spool.put(number, bytes(700))
+        (outbox := Outbox(folder)).open()
+        outbox.save(Archived(segments=segments))
+        chosen = settings.Archive(max_error=0, every=every, cell_bytes=1024)
+        archive = Archive(chosen, folder, outbox, Sealer(bundle, None, outbox.add_key), Counter())
+        archive.use(released.release)
+        start, counts = time.monotonic() + every / 4, []
+        for step in range(8):
+            archive.queue_due(now=start + step * every / 2)
+            counts.append(outbox.backlog)
+        assert bool(archive.saved.sent) == bool(segments)
+        return counts
+
+    for segments in (0, 1, 50):
+        assert cells_by_half_beat(tmp_path / str(segments), segments) == [0, 0, 1, 1, 2, 2, 3, 3]

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet.access.certificates import Role
+from hushfleet.access.certificates import CLOUD_NAME, Role
 from hushfleet.errors import Unreachable
 from hushfleet.link import Link
 from hushfleet.owner.folder import Owner
@@ -37,8 +37,18 @@ def test_only_this_fleets_certificates_connect(fleet, tmp_path):
         with pytest.raises(Unreachable, match=cause), Link(credentials) as cloud:
             cloud.reading.GetStatus(StatusQuery(), timeout=10)
 
-    anonymous = grpc.secure_channel(str(admin.cloud), grpc.ssl_channel_credentials(admin.authority))
-    for channel in (anonymous, grpc.insecure_channel(str(admin.cloud))):
+    def trusting_the_cloud(*key_and_certificate):
+        tls = grpc.ssl_channel_credentials(admin.authority, *key_and_certificate)
+        options = [("grpc.ssl_target_name_override", CLOUD_NAME)]
+        return grpc.secure_channel(str(admin.cloud), tls, options)
+
+    with trusting_the_cloud(admin.key, admin.certificate) as channel:
+        ReadingStub(channel).GetStatus(StatusQuery(), timeout=10)
+    for channel in (
+        trusting_the_cloud(),
+        trusting_the_cloud(stranger.key, stranger.certificate),
+        grpc.insecure_channel(str(admin.cloud)),
+    ):
         with channel, pytest.raises(grpc.RpcError) as caught:
             ReadingStub(channel).GetStatus(StatusQuery(), timeout=10)
         assert caught.value.code() is grpc.StatusCode.UNAVAILABLE
