@@ -31,11 +31,13 @@ class Device:
             self.bundle = self.bundle.updated(cloud.members.GetTerms(TermsQuery()).terms)
             cloud.devices.CheckIn(Report(acknowledgement=self.sealer.adopt(self.bundle.charter)))
 
-    def seal(self, windows=3):
+    def seal(self, windows=3, times=None):
         """A record of random latents, which are left in `self.latents`."""
+        times = self.clock() + np.arange(windows) / 1000 if times is None else np.array(times)
+        windows = len(times)
         shape = self.release.plan.contract.request.shape
         self.latents = np.random.default_rng(self.sequence).uniform(-1, 1, shape)
-        sidecar = Sidecar(self.clock() + np.arange(windows) / 1000, np.arange(windows) / 8)
+        sidecar = Sidecar(times, np.arange(windows) / 8)
         place = Place(self.stream, self.sequence, self.window)
         self.sequence, self.window = self.sequence + 1, self.window + windows
         return self.sealer.seal_latents(self.release, self.latents, place, sidecar)

@@ -140,7 +140,7 @@ class Bench:
         sealer = Sealer(DeviceBundle.load(toml.with_suffix(".bundle")), None, outbox.add_key)
         used = releases.in_use(self.owner)
         for number in range(records):
-            outbox.add(sealer.seal_cell(used, bytes(2**15), Place(bytes(16), number)))
+            outbox.add(sealer.seal_cell(used, bytes(2**15), Place(bytes(16), number), 0))
         yield command("doctor", toml)
         yield command("edge", "run", toml, "--once")
 

@@ -156,7 +156,7 @@ def fill(fleet: Fleet, release: Release, devices: int, timed: Callable[..., Cost
         cells = []
         while not packer.idle:
             place = Place(bytes(16), len(cells), 0)
-            cells.append(device.sealer.seal_cell(release, packer.cell(), place))
+            cells.append(device.sealer.seal_cell(release, packer.cell(), place, 0))
         device.send(*cells)
     fleet.settle()
 

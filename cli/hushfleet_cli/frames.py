@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-import click
 import polars as pl
 
 from hushfleet import files
@@ -33,7 +32,7 @@ class Printer:
                 output.table(shown.columns, shown.iter_rows(), with_header=first)
             else:
                 _write(part, text := io.BytesIO(), self.form, first)
-                click.echo(text.getvalue(), nl=False)
+                output.write(text.getvalue())
 
 
 def form_of(path: Path) -> str:
@@ -51,7 +50,8 @@ def save(frame: pl.DataFrame, path: Path) -> None:
 
 def _write(frame: pl.DataFrame, file: BinaryIO, form: str, header: bool) -> None:
     if form == "parquet":
-        frame.write_parquet(file)
+        frame.write_parquet(packed := io.BytesIO())  # Polars would not call a full disk an OSError
+        file.write(packed.getbuffer())
     elif form == "jsonl":
         frame.write_ndjson(file)
     else:

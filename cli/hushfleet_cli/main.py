@@ -63,3 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         output.progress(f"Error: {error.fault}\n{error.hint}".rstrip())
         sys.exit(1)
+    except OSError as error:  # such as a full disk under standard output
+        output.discard_unwritten()
+        place = f"cannot use {error.filename}: " if error.filename else ""
+        output.progress(f"Error: {place}{error.strerror or error}")
+        sys.exit(1)

@@ -1,6 +1,8 @@
 """Results go to standard output, and progress to standard error."""
 
+import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
@@ -12,13 +14,26 @@ def progress(text: str) -> None:
 
 
 def say(text: str) -> None:
-    click.echo(_printable(text))
+    write(f"{_printable(text)}\n".encode(errors="replace"))
+
+
+def write(data: bytes) -> None:
+    """Write all of it, or raise. Under `python -u`, one write may take only a part."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[sys.stdout.buffer.write(rest) :]
+    sys.stdout.buffer.flush()
+
+
+def discard_unwritten() -> None:
+    """After a write has failed, keep Python from trying it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def json_lines(values: Iterable[object]) -> None:
     import msgspec
 
-    click.echo(msgspec.json.Encoder().encode_lines(values), nl=False)
+    write(msgspec.json.Encoder().encode_lines(values))
 
 
 def table(

@@ -67,9 +67,11 @@ class Presence:
             await changed.wait()
 
     @asynccontextmanager
-    async def attached(self, device: str, trains: bool) -> AsyncIterator[None]:
+    async def attached(self, device: str, *, protocol: int, trains: bool) -> AsyncIterator[None]:
         note, until = self._store.fleet.note_contact, time.time() + 3 * HEARTBEAT_S
-        await asyncio.to_thread(note, device, trains=trains, attached_until=until)
+        await asyncio.to_thread(
+            note, device, protocol=protocol, trains=trains, attached_until=until
+        )
         self._attached[device] += 1
         try:
             with metrics.ATTACHED.track_inprogress():

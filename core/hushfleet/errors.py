@@ -56,5 +56,9 @@ class Overloaded(Unreachable):
     """The cloud asks for the call to come again later."""
 
 
+class Interrupted(Unreachable):
+    """What a call was reading changed under it, so its answer is not whole. Call again."""
+
+
 class Refused(CloudError):
     """The caller's certificate is revoked, or its role may not make this call."""

@@ -10,7 +10,15 @@ import grpc
 
 from hushfleet.access.certificates import CLOUD_NAME
 from hushfleet.access.credentials import Credentials
-from hushfleet.errors import CloudError, Overloaded, Refused, Rejected, UnknownKey, Unreachable
+from hushfleet.errors import (
+    CloudError,
+    Interrupted,
+    Overloaded,
+    Refused,
+    Rejected,
+    UnknownKey,
+    Unreachable,
+)
 from hushfleet_protos.devices_pb2_grpc import DevicesStub
 from hushfleet_protos.inference_pb2_grpc import InferenceStub
 from hushfleet_protos.members_pb2_grpc import MembersStub
@@ -18,7 +26,7 @@ from hushfleet_protos.reading_pb2_grpc import ReadingStub
 from hushfleet_protos.releases_pb2_grpc import ReleasesStub
 from hushfleet_protos.training_pb2_grpc import TrainingStub
 
-PROTOCOL = 1
+PROTOCOL = 2
 KEY_CHUNK_BYTES = 2**16  # the cloud gives up on an upload if one piece takes minutes
 MAX_MESSAGE_BYTES = 64 * 2**20
 CALL_TIMEOUT_S = 120
@@ -42,6 +50,7 @@ OPTIONS = (
 NARROW = ("grpc.http2.bdp_probe", 0)
 
 STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
+    grpc.StatusCode.ABORTED: Interrupted,
     grpc.StatusCode.FAILED_PRECONDITION: UnknownKey,
     grpc.StatusCode.PERMISSION_DENIED: Refused,
     grpc.StatusCode.RESOURCE_EXHAUSTED: Overloaded,

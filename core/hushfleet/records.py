@@ -14,8 +14,12 @@ from hushfleet.arrays import Floats
 from hushfleet.errors import IntegrityError
 from hushfleet.formats import Document, Verbatim
 
+STREAM_ID_BYTES = 16
+LAST_TIME = 2.0**36
+TIME_RESOLUTION_S = 1e-6  # a reader rounds times to this
+
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-Seconds = Annotated[float, Meta(ge=-(2**35), le=2**36)]
+Seconds = Annotated[float, Meta(ge=-(2**35), le=LAST_TIME)]
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
 _SIDECAR = np.dtype([("time", "<f8"), ("anomaly", "<f4")])

@@ -47,6 +47,7 @@ class Archived(Document, frozen=True):
     raw_bytes: int = 0  # as float32
     compressed_bytes: int = 0
     padded_bytes: int = 0
+    latest: float = 0  # the time of the latest reading that it has been given
 
 
 @dataclass
@@ -109,6 +110,7 @@ class Archive:
             before = self._last_time if run.continues else run.times[0]
             self._seconds += max(0, run.times[-1] - before) / 1e6
         self._last_time = run.times[-1]
+        self.saved = replace(self.saved, latest=max(self.saved.latest, int(run.times.max()) / 1e6))
         self._runs.append(run)
         self._rows += len(run)
         if self._rows >= self._segment_rows:
@@ -219,7 +221,8 @@ class Archive:
 
     def _queue(self, cell: bytes, completed: list[int]) -> None:
         saved = self.saved
-        record = self._sealer.seal_cell(self._release, cell, Place(saved.stream, saved.cells))
+        place = Place(saved.stream, saved.cells)
+        record = self._sealer.seal_cell(self._release, cell, place, saved.latest)
         sent = completed[-1] + 1 if completed else saved.sent
         padded = saved.padded_bytes + len(cell)
         self.saved = replace(saved, cells=saved.cells + 1, sent=sent, padded_bytes=padded)

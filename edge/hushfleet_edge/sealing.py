@@ -1,6 +1,7 @@
 """Turning latents and signal cells into records, under keys that the device makes and renews."""
 
 import functools
+import math
 import secrets
 import threading
 import time
@@ -136,11 +137,17 @@ class Sealer:
             sealed = sidecar.sealed(label, period.secret_key, release.windows_per_request)
             return self._record(label, key.encrypt(latents[None]), period.request_key, sealed)
 
-    def seal_cell(self, release: Release, cell: bytes, place: Place) -> Sealed:
-        """A cell carries only the time that it leaves. Which readings it holds is a secret."""
+    def seal_cell(self, release: Release, cell: bytes, place: Place, latest: float) -> Sealed:
+        """Seal a cell of the archive, whose readings are none later than `latest`.
+
+        Which readings it holds is a secret, so its label has the time that it leaves. A read from
+        a later time skips it. So if the sensor's clock is ahead, the label ends on that one's hour.
+        """
+        now = self._clock()
+        end = now if latest <= now else min(math.ceil(latest / 3600) * 3600.0, records.LAST_TIME)
         with self._lock:
             period, key = self._current(release.plan)
-            label = self._label(Kind.SIGNAL, key, place, release, 0, self._clock(), self._clock())
+            label = self._label(Kind.SIGNAL, key, place, release, 0, now, end)
             return self._record(label, cell, period.archive_key, b"")
 
     def _label(

@@ -23,6 +23,7 @@ class Hello(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     TRAINS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
+    """A device with an older one can send records, and is told of no job."""
     trains: _builtins.bool
     """Whether the device has data to train on."""
     def __init__(

@@ -95,6 +95,26 @@ class LedgerEntry(_message.Message):
 Global___LedgerEntry: _TypeAlias = LedgerEntry  # noqa: Y015
 
 @_typing.final
+class LedgerKept(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERASED_THROUGH_FIELD_NUMBER: _builtins.int
+    erased_through: _builtins.int
+    """The ledger's last erasure that this database has carried out, or 0. The owner sends any later."""
+    def __init__(
+        self,
+        *,
+        erased_through: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["erased_through", b"erased_through"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LedgerKept: _TypeAlias = LedgerKept  # noqa: Y015
+
+@_typing.final
 class LedgerQuery(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -163,17 +183,27 @@ class DeviceName(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    STORED_UNTIL_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    stored_until: _builtins.float
+    """Only records that arrived up to this time, by the cloud's clock."""
+    action: _builtins.int
+    """The number of the ledger entry that orders it."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        stored_until: _builtins.float | None = ...,
+        action: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stored_until", b"_stored_until", "stored_until", b"stored_until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stored_until", b"_stored_until", "action", b"action", "name", b"name", "stored_until", b"stored_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stored_until: _TypeAlias = _typing.Literal["stored_until"]  # noqa: Y015
+    _WhichOneofArgType__stored_until: _TypeAlias = _typing.Literal["_stored_until", b"_stored_until"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stored_until) -> _WhichOneofReturnType__stored_until | None: ...
 
 Global___DeviceName: _TypeAlias = DeviceName  # noqa: Y015
 

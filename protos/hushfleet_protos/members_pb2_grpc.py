@@ -48,7 +48,7 @@ class MembersStub:
         self.PutLedger = channel.stream_unary(
                 '/hushfleet.v1.Members/PutLedger',
                 request_serializer=hushfleet__protos_dot_members__pb2.LedgerEntry.SerializeToString,
-                response_deserializer=hushfleet__protos_dot_members__pb2.Done.FromString,
+                response_deserializer=hushfleet__protos_dot_members__pb2.LedgerKept.FromString,
                 _registered_method=True)
         self.GetLedger = channel.unary_stream(
                 '/hushfleet.v1.Members/GetLedger',
@@ -107,7 +107,8 @@ class MembersServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Erase(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Deletes a device's records, with their results and keys. Calling it again changes nothing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -128,7 +129,7 @@ def add_MembersServicer_to_server(servicer, server):
             'PutLedger': grpc.stream_unary_rpc_method_handler(
                     servicer.PutLedger,
                     request_deserializer=hushfleet__protos_dot_members__pb2.LedgerEntry.FromString,
-                    response_serializer=hushfleet__protos_dot_members__pb2.Done.SerializeToString,
+                    response_serializer=hushfleet__protos_dot_members__pb2.LedgerKept.SerializeToString,
             ),
             'GetLedger': grpc.unary_stream_rpc_method_handler(
                     servicer.GetLedger,
@@ -227,7 +228,7 @@ class Members:
             target,
             '/hushfleet.v1.Members/PutLedger',
             hushfleet__protos_dot_members__pb2.LedgerEntry.SerializeToString,
-            hushfleet__protos_dot_members__pb2.Done.FromString,
+            hushfleet__protos_dot_members__pb2.LedgerKept.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,13 +37,14 @@ class MembersStub:
     """A roster takes effect as it arrives, on open streams too."""
     GetTerms: _grpc.UnaryUnaryMultiCallable[_members_pb2.TermsQuery, _members_pb2.Update]
     """The caller's newest terms, if any were published."""
-    PutLedger: _grpc.StreamUnaryMultiCallable[_members_pb2.LedgerEntry, _members_pb2.Done]
+    PutLedger: _grpc.StreamUnaryMultiCallable[_members_pb2.LedgerEntry, _members_pb2.LedgerKept]
     """The cloud keeps a copy of the owner's ledger, which it cannot read."""
     GetLedger: _grpc.UnaryStreamMultiCallable[_members_pb2.LedgerQuery, _members_pb2.LedgerEntry]
     """The entries from `start` on or, if there are none, the last."""
     GetEvents: _grpc.UnaryStreamMultiCallable[_members_pb2.EventQuery, _members_pb2.Event]
     """Reads and refusals, oldest first."""
     Erase: _grpc.UnaryUnaryMultiCallable[_members_pb2.DeviceName, _members_pb2.Erased]
+    """Deletes a device's records, with their results and keys. Calling it again changes nothing."""
 
 @_typing.type_check_only
 class MembersAsyncStub(MembersStub):
@@ -54,13 +55,14 @@ class MembersAsyncStub(MembersStub):
     """A roster takes effect as it arrives, on open streams too."""
     GetTerms: _aio.UnaryUnaryMultiCallable[_members_pb2.TermsQuery, _members_pb2.Update]  # type: ignore[assignment]
     """The caller's newest terms, if any were published."""
-    PutLedger: _aio.StreamUnaryMultiCallable[_members_pb2.LedgerEntry, _members_pb2.Done]  # type: ignore[assignment]
+    PutLedger: _aio.StreamUnaryMultiCallable[_members_pb2.LedgerEntry, _members_pb2.LedgerKept]  # type: ignore[assignment]
     """The cloud keeps a copy of the owner's ledger, which it cannot read."""
     GetLedger: _aio.UnaryStreamMultiCallable[_members_pb2.LedgerQuery, _members_pb2.LedgerEntry]  # type: ignore[assignment]
     """The entries from `start` on or, if there are none, the last."""
     GetEvents: _aio.UnaryStreamMultiCallable[_members_pb2.EventQuery, _members_pb2.Event]  # type: ignore[assignment]
     """Reads and refusals, oldest first."""
     Erase: _aio.UnaryUnaryMultiCallable[_members_pb2.DeviceName, _members_pb2.Erased]  # type: ignore[assignment]
+    """Deletes a device's records, with their results and keys. Calling it again changes nothing."""
 
 class MembersServicer(metaclass=_abc_1.ABCMeta):
     """Carrying the owner's word to the fleet. All but GetTerms are for the owner."""
@@ -86,7 +88,7 @@ class MembersServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_members_pb2.LedgerEntry],
         context: _ServicerContext,
-    ) -> _typing.Union[_members_pb2.Done, _abc.Awaitable[_members_pb2.Done]]:
+    ) -> _typing.Union[_members_pb2.LedgerKept, _abc.Awaitable[_members_pb2.LedgerKept]]:
         """The cloud keeps a copy of the owner's ledger, which it cannot read."""
 
     @_abc_1.abstractmethod
@@ -110,6 +112,7 @@ class MembersServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _members_pb2.DeviceName,
         context: _ServicerContext,
-    ) -> _typing.Union[_members_pb2.Erased, _abc.Awaitable[_members_pb2.Erased]]: ...
+    ) -> _typing.Union[_members_pb2.Erased, _abc.Awaitable[_members_pb2.Erased]]:
+        """Deletes a device's records, with their results and keys. Calling it again changes nothing."""
 
 def add_MembersServicer_to_server(servicer: MembersServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

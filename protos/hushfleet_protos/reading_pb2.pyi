@@ -35,7 +35,7 @@ class ReadQuery(_message.Message):
     release: _builtins.int
     """Whose replies to send. 0 for the newest that each record has."""
     finished_after: _builtins.float
-    """Only replies finished after this, by the cloud's clock."""
+    """Only replies whose `finished` is after this."""
     signal: _builtins.bool
     """Cells of the signal archive, in place of replies."""
     @_builtins.property
@@ -82,7 +82,7 @@ class ReadItem(_message.Message):
     SUM_FIELD_NUMBER: _builtins.int
     BEGAN_FIELD_NUMBER: _builtins.int
     began: _builtins.float
-    """First of all: the cloud's clock, for the next query's `finished_after`."""
+    """First of all: the next query's `finished_after`. Every reply up to it is committed."""
     @_builtins.property
     def key(self) -> Global___StoredKey: ...
     @_builtins.property
@@ -151,6 +151,7 @@ class Result(_message.Message):
     release: _builtins.int
     """Of the cloud stage that made the reply."""
     finished: _builtins.float
+    """About when, by the cloud's clock. It rises in the order in which replies are committed."""
     def __init__(
         self,
         *,
@@ -229,10 +230,13 @@ class Status(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     ROSTER_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
     release: _builtins.int
     job: _builtins.int
     roster: _builtins.int
     """The version of the roster in force."""
+    time: _builtins.float
+    """By the cloud's clock, and no earlier than the arrival of any record."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]: ...
     def __init__(
@@ -242,10 +246,11 @@ class Status(_message.Message):
         job: _builtins.int = ...,
         roster: _builtins.int = ...,
         devices: _abc.Iterable[Global___DeviceStatus] | None = ...,
+        time: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "job", b"job", "release", b"release", "roster", b"roster"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "job", b"job", "release", b"release", "roster", b"roster", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -266,6 +271,7 @@ class DeviceStatus(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     NEWEST_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     connected: _builtins.bool
     last_contact: _builtins.float
@@ -278,6 +284,8 @@ class DeviceStatus(_message.Message):
     failed: _builtins.int
     newest: _builtins.float
     """When its latest answered window ends."""
+    protocol: _builtins.int
+    """As the device last attached, or 0 if it has not."""
     def __init__(
         self,
         *,
@@ -292,10 +300,11 @@ class DeviceStatus(_message.Message):
         waiting: _builtins.int = ...,
         failed: _builtins.int = ...,
         newest: _builtins.float = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledgement", b"acknowledgement", "backlog", b"backlog", "connected", b"connected", "dropped", b"dropped", "failed", b"failed", "last_contact", b"last_contact", "name", b"name", "newest", b"newest", "records", b"records", "release", b"release", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledgement", b"acknowledgement", "backlog", b"backlog", "connected", b"connected", "dropped", b"dropped", "failed", b"failed", "last_contact", b"last_contact", "name", b"name", "newest", b"newest", "protocol", b"protocol", "records", b"records", "release", b"release", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

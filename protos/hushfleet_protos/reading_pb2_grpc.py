@@ -57,14 +57,17 @@ class ReadingServicer:
     """
 
     def Read(self, request, context):
-        """Each device's records in order of time, with their replies.
+        """Each device's records in order of time, with their replies. After those of a range of times come
+        the bare headers of any that lie between them in number but outside the range, to show no gap.
+        ABORTED means that an erasure cut it short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Summarise(self, request, context):
-        """The same replies, added up slot by slot for each UTC day.
+        """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
+        end of the range comes by itself, since only the reader can tell its windows' times.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,9 +34,14 @@ class ReadingStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ReadingAsyncStub: ...
     Read: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
-    """Each device's records in order of time, with their replies."""
+    """Each device's records in order of time, with their replies. After those of a range of times come
+    the bare headers of any that lie between them in number but outside the range, to show no gap.
+    ABORTED means that an erasure cut it short.
+    """
     Summarise: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
-    """The same replies, added up slot by slot for each UTC day."""
+    """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
+    end of the range comes by itself, since only the reader can tell its windows' times.
+    """
     GetStatus: _grpc.UnaryUnaryMultiCallable[_reading_pb2.StatusQuery, _reading_pb2.Status]
 
 @_typing.type_check_only
@@ -45,9 +50,14 @@ class ReadingAsyncStub(ReadingStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Read: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
-    """Each device's records in order of time, with their replies."""
+    """Each device's records in order of time, with their replies. After those of a range of times come
+    the bare headers of any that lie between them in number but outside the range, to show no gap.
+    ABORTED means that an erasure cut it short.
+    """
     Summarise: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
-    """The same replies, added up slot by slot for each UTC day."""
+    """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
+    end of the range comes by itself, since only the reader can tell its windows' times.
+    """
     GetStatus: _aio.UnaryUnaryMultiCallable[_reading_pb2.StatusQuery, _reading_pb2.Status]  # type: ignore[assignment]
 
 class ReadingServicer(metaclass=_abc_1.ABCMeta):
@@ -59,7 +69,10 @@ class ReadingServicer(metaclass=_abc_1.ABCMeta):
         request: _reading_pb2.ReadQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_reading_pb2.ReadItem], _abc.AsyncIterator[_reading_pb2.ReadItem]]:
-        """Each device's records in order of time, with their replies."""
+        """Each device's records in order of time, with their replies. After those of a range of times come
+        the bare headers of any that lie between them in number but outside the range, to show no gap.
+        ABORTED means that an erasure cut it short.
+        """
 
     @_abc_1.abstractmethod
     def Summarise(
@@ -67,7 +80,9 @@ class ReadingServicer(metaclass=_abc_1.ABCMeta):
         request: _reading_pb2.ReadQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_reading_pb2.ReadItem], _abc.AsyncIterator[_reading_pb2.ReadItem]]:
-        """The same replies, added up slot by slot for each UTC day."""
+        """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
+        end of the range comes by itself, since only the reader can tell its windows' times.
+        """
 
     @_abc_1.abstractmethod
     def GetStatus(

@@ -48,7 +48,7 @@ def fleet(tmp_path_factory):
         cells = []
         while not packer.idle:
             cells.append(
-                device.sealer.seal_cell(release, packer.cell(), Place(bytes(16), len(cells)))
+                device.sealer.seal_cell(release, packer.cell(), Place(bytes(16), len(cells)), 0)
             )
         device.send(device.seal(100), *reversed(cells)), fleet.settle()
         fleet.physio = fleet.grant("physio", "role:physio", "site:test")

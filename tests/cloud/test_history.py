@@ -26,6 +26,7 @@ from hushfleet.models.settings import Recipe, Shape
 from hushfleet.owner import changes, releases
 from hushfleet_cloud import summaries
 from hushfleet_cloud.store import Store, backup, tables
+from hushfleet_protos.reading_pb2 import ReadQuery
 from simulated import Device
 from support import Fleet, hushfleet, json_lines, untrained_model
 
@@ -146,10 +147,6 @@ def test_backup_retention_and_erasure(fleet):
     fleet.wait(lambda: fleet.devices()[0].records == 1, "retention", 60)
     assert fleet.physio.answers().equals(before[9:])
 
-    assert changes.erase(fleet.owner, "pi") == 1
-    for table in (tables.records, tables.results, tables.keys, tables.devices):
-        assert fleet.store.value(sa.select(sa.func.count()).select_from(table)) == 0
-
     fleet.stop("cloud")
     fleet.store.run(*(table.delete() for table in reversed(tables.metadata.sorted_tables)))
     untouched = saved.read_bytes(), saved.stat().st_mtime_ns
@@ -165,6 +162,10 @@ def test_backup_retention_and_erasure(fleet):
     fleet.device.send(later), fleet.settle()
     assert fleet.physio.answers()[:12].equals(before)
     assert fleet.physio.answers()["release"].to_list() == [1] * 15 + [2] * 3
+
+    assert changes.erase(fleet.owner, "pi") == 6
+    for table in (tables.records, tables.results, tables.keys, tables.devices):
+        assert fleet.store.value(sa.select(sa.func.count()).select_from(table)) == 0
 
 
 @pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
@@ -205,8 +206,9 @@ def test_a_sum_stays_within_the_plans_headroom():
     plan = hf.compile(head(), uniform(32, 32), headroom_bits=6)
     key, x = hf.SecretKey.generate(plan), uniform(1, 32)
     reply = hf.Runner(plan, key.evaluation_keys()).run(key.encrypt(x))
-    row = namedtuple("Row", "key_id release windows end_time contents")(key.id, 1, 1, 0, reply)
-    parts = list(summaries.by_day([[row] * 300], lambda _: plan))
+    fields = "key_id release windows start_time end_time contents"
+    row = namedtuple("Row", fields)(key.id, 1, 1, 0, 0, reply)
+    parts = list(summaries.by_day([row] * 300, ReadQuery(), lambda _: plan))
     assert len(parts) > 1
     assert max(part.records for part in parts) * plan.output_bound <= plan.contract.capacity
     total = sum(key.decrypt(part.reply) for part in parts)

@@ -28,7 +28,9 @@ def test_gaps_and_repeats_are_those_of_a_plain_set(numbers, from_the_start):
     sequences, seen = Sequences(), set()
     for number in numbers:
         label = SimpleNamespace(device="pi", stream=b"", sequence=number)
-        assert sequences.add(label, 1) == (number not in seen)
+        sequences.add(label)
+        header = SimpleNamespace(body_digest=bytes([number]))
+        assert sequences.is_repeat(header, 1) == (number in seen)
         seen.add(number)
     gaps = [re.findall(r"\d+", str(gap)) for gap in sequences.gaps(from_the_start=from_the_start)]
     missing = [n for first, last in gaps for n in range(int(first), int(last) + 1)]

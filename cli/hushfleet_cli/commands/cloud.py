@@ -105,7 +105,10 @@ def restore(file: Path, data: str) -> None:
     from hushfleet_cloud.store.backup import restore
 
     restore(file, Store(data))
-    output.say("Restored. Once it serves, run `hushfleet renew` to bring it up to date.")
+    output.say(
+        "Restored. As soon as it serves, run `hushfleet renew`: until then it knows nothing of "
+        "later erasures, revocations or releases."
+    )
 
 
 COMMANDS = (cloud,)

@@ -19,6 +19,8 @@ from hushfleet_protos.devices_pb2 import Hello, KeyPart, Notice, Record, Report,
 from hushfleet_protos.inference_pb2 import Chunk, InferReply, InferRequest, KeysStored
 
 _MAX_ACKNOWLEDGEMENT_BYTES = 1024
+# Records are stored data, so the cloud takes them from every released agent.
+_OLDEST_PROTOCOL = 1
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,19 @@ class Devices:
 
     @allow(Role.DEVICE)
     async def attach(self, hello: Hello, call: Call) -> None:
-        if hello.protocol != PROTOCOL:
+        if not _OLDEST_PROTOCOL <= hello.protocol <= PROTOCOL:
             raise InputError(
                 f"the device speaks protocol {hello.protocol}, and the cloud {PROTOCOL}",
                 f"Upgrade Hushfleet on the {'device' if hello.protocol < PROTOCOL else 'cloud'}.",
             )
         presence, sent = self.presence, None
-        async with presence.attached(call.caller.name, hello.trains):
+        may_train = hello.protocol == PROTOCOL
+        trains = hello.trains and may_train
+        async with presence.attached(call.caller.name, protocol=hello.protocol, trains=trains):
             async for _ in presence.changes():
                 charter = await to_thread(self.store.published.terms, call.caller.public_key)
-                notice = Notice(charter=charter, rollout=presence.rollout, job=presence.job)
+                job = presence.job if may_train else 0
+                notice = Notice(charter=charter, rollout=presence.rollout, job=job)
                 if notice != sent:
                     await call.send(sent := notice)
 
@@ -72,10 +77,10 @@ class Devices:
         if self.presence.waiting > limits.MAX_WAITING:
             raise Overloaded("too many records are waiting for workers")
         with self.limits.admitting(call.caller.name, record.ByteSize()):
-            header, body = record.header, record.body
-            label = records.checked_header(header, call.caller, body).label
-            if await to_thread(self.store.history.add_record, label, header, body):
-                metrics.STORED_BYTES.inc(len(header) + len(body))
+            signed, body = record.header, record.body
+            header = records.checked_header(signed, call.caller, body)
+            if await to_thread(self.store.history.add_record, header, signed, body):
+                metrics.STORED_BYTES.inc(len(signed) + len(body))
                 self.pool.wake()
         return Stored()
 

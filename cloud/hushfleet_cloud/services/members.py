@@ -48,10 +48,10 @@ class Members:
         return pb.Update(terms=await to_thread(self.store.published.terms, call.caller.public_key))
 
     @allow(Role.OWNER)
-    async def put_ledger(self, entries: AsyncIterator[pb.LedgerEntry], call: Call) -> pb.Done:
+    async def put_ledger(self, entries: AsyncIterator[pb.LedgerEntry], call: Call) -> pb.LedgerKept:
         async for item in entries:
             await to_thread(self.store.published.add_entry, item.number, item.entry)
-        return pb.Done()
+        return pb.LedgerKept(erased_through=await to_thread(self.store.history.erased_through))
 
     @allow(Role.OWNER)
     async def get_ledger(self, query: pb.LedgerQuery, call: Call) -> None:
@@ -65,7 +65,11 @@ class Members:
 
     @allow(Role.OWNER)
     async def erase(self, device: pb.DeviceName, call: Call) -> pb.Erased:
-        return pb.Erased(records=await to_thread(self.store.history.erase, device.name))
+        history = self.store.history
+        until = (
+            device.stored_until if device.HasField("stored_until") else await to_thread(history.now)
+        )
+        return pb.Erased(records=await to_thread(history.erase, device.name, until, device.action))
 
     def _checked(self, signed: bytes) -> Terms:
         try:

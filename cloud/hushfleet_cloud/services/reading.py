@@ -1,7 +1,7 @@
 """Handing out encrypted results, and the fleet's status."""
 
 import functools
-import time
+import itertools
 from asyncio import to_thread
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Credentials
 from hushfleet.ckks.plan import Plan
-from hushfleet.errors import InputError
+from hushfleet.errors import InputError, UnknownKey
 from hushfleet.release import Release
 from hushfleet_cloud import summaries
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.database import Row
+from hushfleet_cloud.store.queries import Selection, devices_with_results
 from hushfleet_protos import reading_pb2 as pb
 
 _Batches = Iterator[list[pb.ReadItem]]
@@ -29,11 +31,9 @@ class Reading:
 
     @allow(Role.READER, Role.OWNER)
     async def read(self, query: pb.ReadQuery, call: Call) -> None:
-        def results(device: str) -> _Batches:
-            for page in self.store.history.pages(device, query):
-                rows = (row._asdict() for row in page)
-                fields = ({k: row[k] for k in _RESULT_FIELDS & row.keys()} for row in rows)
-                yield [pb.ReadItem(result=pb.Result(**values)) for values in fields]
+        def results(selection: Selection) -> _Batches:
+            for page in itertools.chain(selection.pages(), selection.passed_over()):
+                yield [*map(_result, page)]
 
         await self._send(query, call, "the signal" if query.signal else "answers", results)
 
@@ -43,9 +43,10 @@ class Reading:
         def plan(version: int) -> Plan:
             return self.credentials.from_owner(Release, self.store.published.release(version)).plan
 
-        def sums(device: str) -> _Batches:
-            for total in summaries.by_day(self.store.history.pages(device, query), plan):
-                yield [pb.ReadItem(sum=total)]
+        def sums(selection: Selection) -> _Batches:
+            rows = itertools.chain.from_iterable(selection.pages())
+            for part in summaries.by_day(rows, query, plan):
+                yield [pb.ReadItem(sum=part) if isinstance(part, pb.Sum) else _result(part)]
 
         await self._send(query, call, "summaries", sums)
 
@@ -55,24 +56,38 @@ class Reading:
             release=await to_thread(self.store.published.newest_release),
             job=self.presence.job,
             roster=self.presence.roster.version,
+            time=await to_thread(self.store.history.now),
             devices=[pb.DeviceStatus(**row) for row in await to_thread(self.store.fleet.status)],
         )
 
     async def _send(
-        self, query: pb.ReadQuery, call: Call, what: str, batches: Callable[[str], _Batches]
+        self, query: pb.ReadQuery, call: Call, what: str, batches: Callable[[Selection], _Batches]
     ) -> None:
         """One batch is in memory at a time, so a slow reader holds up only itself."""
-        await call.send(pb.ReadItem(began=time.time()))
-        sent = set()
+        await call.send(pb.ReadItem(began=await to_thread(self.store.tasks.committed_until)))
+        sent_keys = set[bytes]()
         for device in await to_thread(self._devices, query, call.caller.name, what):
-            remaining = batches(device)
+            selection = await to_thread(Selection, self.store, device, query)
+            remaining = self._with_keys(batches(selection), selection, sent_keys)
             while batch := await to_thread(next, remaining, None):
                 for item in batch:
-                    if (key_id := item.result.key_id or item.sum.key_id) not in sent:
-                        sent.add(key_id)
-                        key = await to_thread(self.store.history.key, key_id, "note", "certificate")
-                        await call.send(pb.ReadItem(key=pb.StoredKey(id=key_id, **key._asdict())))
                     await call.send(item)
+
+    def _with_keys(self, batches: _Batches, selection: Selection, sent: set[bytes]) -> _Batches:
+        """Put each key before the first item that needs it, and fail if an erasure intervenes."""
+        try:
+            for batch in batches:
+                needed = dict.fromkeys(item.result.key_id or item.sum.key_id for item in batch)
+                yield [*(self._key(key_id) for key_id in needed if key_id not in sent), *batch]
+                sent.update(needed)
+        except UnknownKey:
+            selection.require_whole()
+            raise
+        selection.require_whole()
+
+    def _key(self, key_id: bytes) -> pb.ReadItem:
+        key = self.store.history.key(key_id, "note", "certificate")
+        return pb.ReadItem(key=pb.StoredKey(id=key_id, note=key.note, certificate=key.certificate))
 
     def _devices(self, query: pb.ReadQuery, reader: str, what: str) -> list[str]:
         known, asked = self.store.fleet.names(), list(dict.fromkeys(query.devices))
@@ -83,6 +98,11 @@ class Reading:
         names = ", ".join(asked[:20]) + (f" and {len(asked) - 20} more" if asked[20:] else "")
         self.store.fleet.note_event(reader, f"fetched {what} of {names or 'all devices'}")
         if query.HasField("finished_after"):
-            fresh = self.store.history.devices_with_results(query.finished_after)
+            fresh = devices_with_results(self.store, query.finished_after)
             return [name for name in asked or known if name in fresh]
         return asked or known
+
+
+def _result(row: Row) -> pb.ReadItem:
+    columns = row._asdict()
+    return pb.ReadItem(result=pb.Result(**{n: columns[n] for n in _RESULT_FIELDS & columns.keys()}))

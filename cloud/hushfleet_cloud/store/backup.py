@@ -1,5 +1,6 @@
 """A backup is a SQLite file, whichever database it came from or goes to."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def _copy(source: Database, target: Database) -> None:
         if not sa.inspect(reading).has_table("alembic_version"):
             raise InputError(f"{source} does not hold a Hushfleet cloud")
         revision = reading.exec_driver_sql("SELECT version_num FROM alembic_version").scalar_one()
-        (found := sa.MetaData()).reflect(reading, only=lambda name, _: name not in _NOT_COPIED)
+        found = sa.MetaData()
+        # Migrations make the target's indexes, so it is no matter that one cannot be reflected.
+        with warnings.catch_warnings(action="ignore", category=sa.exc.SAWarning):
+            found.reflect(reading, only=lambda name, _: name not in _NOT_COPIED)
         with target.migrating(to=revision) as writing:
             for table in found.sorted_tables:
                 if writing.scalar(sa.select(sa.exists().select_from(table))):

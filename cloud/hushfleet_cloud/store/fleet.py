@@ -12,6 +12,7 @@ from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.tables import devices, events, leases, records, results, tasks
 
 _NEW_DEVICE = dict.fromkeys(["attached_until", "release", "backlog", "dropped", "records"], 0) | {
+    "protocol": 0,
     "trains": False,
     "acknowledgement": b"",
 }

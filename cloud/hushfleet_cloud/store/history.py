@@ -2,22 +2,20 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
 from hushfleet.access.certificates import Identity
 from hushfleet.errors import IntegrityError, Overloaded, UnknownKey
-from hushfleet.records import Kind, Label
+from hushfleet.records import Header, Kind, Label
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.fleet import Fleet
-from hushfleet_cloud.store.tables import devices, events, keys, records, results
+from hushfleet_cloud.store.queries import erased
+from hushfleet_cloud.store.tables import devices, erasures, events, keys, records
 from hushfleet_cloud.store.tasks import new_tasks
-from hushfleet_protos.reading_pb2 import ReadQuery
 
-PAGE_ROWS = 64
+_DELETED_AT_ONCE = 64
 # A key with no records goes after this long. A device that still needs it puts it again.
 UNUSED_KEY_S = 30 * 86_400
 
@@ -47,55 +45,71 @@ class History:
             return row
         raise UnknownKey(f"key {key_id.hex()} has not been put")
 
-    def add_record(self, label: Label, header: bytes, body: bytes) -> bool:
-        """Store it with its task, durably. Return False if that very record is already here."""
+    def add_record(self, header: Header, signed_header: bytes, body: bytes) -> bool:
+        """Store it with its task, durably. Return False if that very record is already here.
+
+        A card that was restored from an older image uses numbers again, for new data. So a record
+        whose number is taken by another is kept too.
+        """
+        label = header.label
         if self.key(label.key_id, "device").device != label.device:
             raise IntegrityError(f"key {label.key_id.hex()} belongs to another device")
-        place = {"key_id": label.key_id, "stream": label.stream, "sequence": label.sequence}
+        for stream in (label.stream, label.stream + header.body_digest):
+            place = {"key_id": label.key_id, "stream": stream, "sequence": label.sequence}
+            if self._insert(label, place | {"header": signed_header, "body": body}):
+                return True
+            if self.database.value(sa.select(records.c.header).filter_by(**place)) == signed_header:
+                break
+        return False
+
+    def _insert(self, label: Label, contents: dict[str, object]) -> bool:
+        """Return False if the record's place is taken."""
         row = {name: getattr(label, name) for name in ("device", "kind", "release", "windows")}
         row |= {"start_time": label.start, "end_time": label.end, "stored": time.time()}
         insert = self.database.insert(records).on_conflict_do_nothing().returning(records.c.id)
         try:
             with self.database.engine.begin() as connection:
-                number = connection.scalar(insert, place | row | {"header": header, "body": body})
-                if number is not None:
-                    connection.execute(self.fleet.contact(label.device, 1))
-                    if label.kind is Kind.LATENTS:
-                        connection.execute(
-                            new_tasks(self.database, label.release, False, records.c.id == number)
-                        )
-                    return True
+                number = connection.scalar(insert, row | contents)
+                if number is None:
+                    return False
+                connection.execute(self.fleet.contact(label.device, 1))
+                if label.kind is Kind.LATENTS:
+                    connection.execute(
+                        new_tasks(self.database, label.release, False, records.c.id == number)
+                    )
         except sa.exc.IntegrityError:
             raise Overloaded(
                 f"it lacks release {label.release} until the owner runs `renew`"
             ) from None
-        if self.database.value(sa.select(records.c.header).filter_by(**place)) != header:
-            raise IntegrityError(f"record {label.sequence} exists, with other contents")
-        return False
+        return True
 
     def record(self, number: int) -> Row | None:
         return next(iter(self.database.run(sa.select(records).filter_by(id=number))), None)
 
-    def pages(self, device: str, query: ReadQuery) -> Iterator[Sequence[Row]]:
-        """A device's records in order of time, each with its reply or its cell as `contents`."""
-        select, order = _selection(device, query), (records.c.end_time, records.c.id)
-        after: list[sa.ColumnElement[bool]] = []
-        while page := self.database.run(select.where(*after).order_by(*order).limit(PAGE_ROWS)):
-            yield page
-            after = [sa.tuple_(*order) > (page[-1].end_time, page[-1].id)]
+    def now(self) -> float:
+        """The time, or the latest record's arrival if a replica with a fast clock stored it."""
+        latest = self.database.value(sa.select(sa.func.max(records.c.stored)))
+        return max(time.time(), float(latest or 0))
 
-    def devices_with_results(self, finished_after: float) -> set[str]:
-        fresh = sa.select(results.c.record).where(results.c.finished > finished_after)
-        query = sa.select(records.c.device).where(records.c.id.in_(fresh))
-        return {row.device for row in self.database.run(query)}
-
-    def erase(self, device: str) -> int:
-        count = self._delete(records.c.device == device)
+    def erase(self, device: str, stored_until: float, action: int) -> int:
+        """Delete what arrived from a device up to a time, and return the number of records."""
+        last_record = self.database.value(sa.select(sa.func.max(records.c.id))) or 0
+        extent = {"last_record": last_record, "stored_until": stored_until}
+        begin = self.database.insert(erasures).values(device=device, action=0, **extent)
+        self.database.run(begin.on_conflict_do_update(index_elements=["device"], set_=extent))
+        count = self._delete(sa.and_(records.c.device == device, erased(last_record, stored_until)))
+        old_keys = keys.delete().where(keys.c.device == device, keys.c.stored <= stored_until)
+        has_left = sa.and_(devices.c.records == 0, devices.c.attached_until < time.time())
         self.database.run(
-            keys.delete().where(keys.c.device == device, ~_in_use()),
-            devices.delete().where(devices.c.name == device),
+            old_keys.where(~_in_use()),
+            devices.delete().where(devices.c.name == device, has_left),
+            erasures.update().filter_by(device=device).values(action=action),
         )
         return count
+
+    def erased_through(self) -> int:
+        """The number in the owner's ledger of the last erasure that was carried out here."""
+        return int(self.database.value(sa.select(sa.func.max(erasures.c.action))) or 0)
 
     def expire(self, before: float | None) -> int:
         """Delete what was stored before a time, if one is given, and keys that nothing needs."""
@@ -110,7 +124,7 @@ class History:
 
     def _delete(self, condition: sa.ColumnElement[bool]) -> int:
         """In small transactions, so that devices are not kept waiting."""
-        some = records.c.id.in_(sa.select(records.c.id).where(condition).limit(PAGE_ROWS))
+        some = records.c.id.in_(sa.select(records.c.id).where(condition).limit(_DELETED_AT_ONCE))
         total = 0
         while True:
             with self.database.engine.begin() as connection:
@@ -127,35 +141,3 @@ class History:
 
 def _in_use() -> sa.Exists:
     return sa.exists().where(records.c.key_id == keys.c.id)
-
-
-def _selection(device: str, query: ReadQuery) -> sa.Select[*tuple[Any, ...]]:
-    kind = Kind.SIGNAL if query.signal else Kind.LATENTS
-    select = sa.select(*records.c["id", "key_id", "windows", "end_time", "header"]).where(
-        records.c.device == device, records.c.kind == kind
-    )
-    if query.HasField("start"):
-        select = select.where(records.c.end_time >= query.start)
-    if query.signal:  # a cell's time is when it was sent, which is any time after its readings
-        return select.add_columns(records.c.body.label("contents"), records.c.release)
-    if query.HasField("end"):
-        # A record that straddles the end is the first to end after it.
-        other = records.alias()
-        straddling = sa.select(sa.func.min(other.c.end_time)).where(
-            other.c.device == device, other.c.kind == kind, other.c.end_time >= query.end
-        )
-        last = sa.func.coalesce(straddling.scalar_subquery(), query.end)
-        select = select.where(records.c.end_time <= last, records.c.start_time < query.end)
-
-    other = results.alias()
-    newest = sa.select(sa.func.max(other.c.release)).where(other.c.record == records.c.id)
-    chosen = results.c.release == (query.release or newest.scalar_subquery())
-    select = select.select_from(
-        records.outerjoin(results, (results.c.record == records.c.id) & chosen)
-    )
-    if query.HasField("finished_after"):
-        fresh = sa.select(other.c.record).where(other.c.finished > query.finished_after)
-        select = select.where(records.c.id.in_(fresh))
-    return select.add_columns(
-        results.c.reply.label("contents"), *results.c["release", "failure", "finished"]
-    )

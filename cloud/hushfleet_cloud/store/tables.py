@@ -52,7 +52,21 @@ devices = _table(
     dropped=Number,
     records=Number,  # kept up to date, so that status need not count history
     acknowledgement=Bytes,
+    protocol=Number,
 )
+
+# Each device's latest erasure. Its records vanish when the row is written, and are then deleted.
+erasures = _table(
+    "erasures",
+    Key("device"),
+    device=sa.Text,
+    last_record=Number,
+    stored_until=sa.Double,
+    action=Number,  # the owner's ledger entry, once the deleting has ended
+)
+
+# One row, with the `finished` of the last result that was committed.
+result_clock = _table("result_clock", Key("id"), id=Number, time=sa.Double)
 
 keys = _table(
     "keys",
@@ -76,7 +90,7 @@ records = _table(
     device=sa.Text,
     kind=sa.Text,
     key_id=(Bytes, sa.ForeignKey("keys.id")),
-    stream=Bytes,
+    stream=Bytes,  # and then the body's digest, if another record already has this number
     sequence=Number,
     release=(Number, sa.ForeignKey("releases.version")),
     windows=Number,
@@ -87,6 +101,13 @@ records = _table(
     body=Bytes,
 )
 records.dialect_options["sqlite"]["autoincrement"] = True  # an id is never used twice
+
+sa.Index(
+    "records_by_duration",
+    records.c.device,
+    records.c.kind,
+    records.c.end_time - records.c.start_time,
+)
 
 # Evaluations still to do. A worker leases one, and its result replaces it.
 tasks = _table(

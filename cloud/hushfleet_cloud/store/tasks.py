@@ -8,12 +8,13 @@ import sqlalchemy as sa
 
 from hushfleet.records import Kind
 from hushfleet_cloud.store.database import Database, Row
-from hushfleet_cloud.store.tables import records, results, tasks
+from hushfleet_cloud.store.tables import records, result_clock, results, tasks
 
 # A task whose worker has vanished is offered again after this long.
 LEASE_S = 30
 # As when the cloud was restored from a backup that is older than a revocation.
 NO_KEY = "the cloud has no key for it until the owner runs `renew`"
+_TICK_S = 1e-6
 
 
 def new_tasks(
@@ -39,7 +40,9 @@ class Tasks:
         lease = tasks.update().values(
             worker=worker, leased_until=now + LEASE_S, attempts=tasks.c.attempts + 1
         )
-        mine = lease.where(sa.tuple_(*identity).in_(oldest.with_for_update(skip_locked=True)))
+        # Not IN: PostgreSQL may run that subquery again for each row, and so lease every task.
+        chosen = oldest.with_for_update(skip_locked=True).correlate(None).scalar_subquery()
+        mine = lease.where(sa.tuple_(*identity) == chosen)
         return next(iter(self.database.run(mine.returning(*identity, tasks.c.attempts))), None)
 
     def hold(self, worker: str, seconds: float) -> None:
@@ -51,14 +54,38 @@ class Tasks:
         """The outcome is a reply, or the reason that there is none."""
         identity = {"record": task.record, "release": task.release}
         failure, reply = ("", outcome) if isinstance(outcome, bytes) else (outcome, b"")
-        values = {"finished": time.time(), "seconds": seconds, "failure": failure, "reply": reply}
-        upsert = self.database.insert(results).on_conflict_do_update(
-            index_elements=list(identity), set_=values, where=results.c.failure > ""
-        )
+        record = sa.select(records.c.id).filter_by(id=task.record)
         with self.database.engine.begin() as connection:
-            # If the task has gone, another worker finished it or its record was erased.
-            if connection.execute(tasks.delete().filter_by(**identity)).rowcount:
-                connection.execute(upsert, identity | values)
+            # An erasure locks a record before its task. The other order could deadlock with it.
+            connection.execute(record.with_for_update(read=True, key_share=True))
+            if not connection.execute(tasks.delete().filter_by(**identity)).rowcount:
+                return  # another worker has finished it, or its record was erased
+            finished = self._next_finish_time(connection)
+            values = {"finished": finished, "seconds": seconds, "failure": failure, "reply": reply}
+            upsert = self.database.insert(results).on_conflict_do_update(
+                index_elements=list(identity), set_=values, where=results.c.failure > ""
+            )
+            connection.execute(upsert, identity | values)
+
+    def committed_until(self) -> float:
+        """A cursor: every result that is committed from now on will have a later `finished`."""
+        return float(self.database.value(sa.select(result_clock.c.time)) or 0)
+
+    def _next_finish_time(self, connection: sa.Connection) -> float:
+        """The time now, or just after the last result's if that is later.
+
+        The clock's row stays locked until the commit, so results commit in the order of their
+        times, however long a commit takes and whatever each replica's own clock says.
+        """
+        if not self.database.is_sqlite:  # a worker that freezes must not hold up all the others
+            connection.exec_driver_sql(
+                f"SET LOCAL idle_in_transaction_session_timeout = '{LEASE_S}s'"
+            )
+        now, after_last = time.time(), result_clock.c.time + _TICK_S
+        later = sa.case((after_last > now, after_last), else_=now)
+        insert = self.database.insert(result_clock).values(id=0, time=now)
+        tick = insert.on_conflict_do_update(index_elements=["id"], set_={"time": later})
+        return float(connection.execute(tick.returning(result_clock.c.time)).scalar_one())
 
     def waiting(self) -> int:
         """New records that have no answer yet."""

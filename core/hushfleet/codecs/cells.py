@@ -15,6 +15,7 @@ import numpy as np
 from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
 
 CELL_BYTES = 4096
+CELL_NUMBERS = 2**32  # after which they wrap around
 _VERSION = 1
 _HEAD = struct.Struct("<BIH")  # version, number, where the first block begins
 _LENGTH = struct.Struct("<I")  # of a block; 0 pads the rest of the cell
@@ -31,7 +32,7 @@ class Packer:
         self._waiting = deque[bytes]()
         self._begun = b""
         # After a restart, numbers must not seem to continue a block that was cut off.
-        self._number = secrets.randbits(32)
+        self._number = secrets.randbelow(CELL_NUMBERS)
         self.backlog_bytes = 0
         self.dropped_blocks = 0  # the oldest go when the backlog is full
         self.block_bytes = 0  # sent, without padding
@@ -59,7 +60,7 @@ class Packer:
             body += _LENGTH.pack(len(block)) + block
             self.backlog_bytes -= len(block)
             self.block_bytes += len(block)
-        self._begun, self._number = bytes(body[self._room :]), (self._number + 1) % 2**32
+        self._begun, self._number = bytes(body[self._room :]), (self._number + 1) % CELL_NUMBERS
         self.padded_bytes += _HEAD.size + self._room
         head = _HEAD.pack(_VERSION, self._number, first)
         return head + body[: self._room].ljust(self._room, b"\0")
@@ -75,14 +76,10 @@ class Unpacker:
 
     def blocks(self, cells: Iterable[bytes]) -> Iterator[bytes]:
         for cell in cells:
-            if len(cell) <= _HEAD.size:
-                raise IntegrityError("a cell is cut short")
-            version, number, at = _HEAD.unpack_from(cell)
-            if version != _VERSION:
-                raise UpgradeNeeded(f"a cell has format {version}")
+            number, at = _read_head(cell)
             if number == self._number:
                 continue
-            if self._number is not None and number != (self._number + 1) % 2**32:
+            if self._number is not None and number != (self._number + 1) % CELL_NUMBERS:
                 self.breaks, self._size = self.breaks + 1, 0
             self._number, body = number, cell[_HEAD.size :]
             yield from self._take(body)
@@ -98,6 +95,11 @@ class Unpacker:
             if len(self._block) == self._size:
                 self._size = 0
                 yield bytes(self._block)
+
+
+def number_of(cell: bytes) -> int:
+    """A cell's number. Each Packer counts on from a random one."""
+    return _read_head(cell)[0]
 
 
 def suggest_interval(
@@ -125,6 +127,16 @@ def suggest_interval(
         middle = (low + high) / 2
         low, high = (middle, high) if longest_wait(middle) <= max_delay else (low, middle)
     return low
+
+
+def _read_head(cell: bytes) -> tuple[int, int]:
+    """Return a cell's number, and where its first block begins."""
+    if len(cell) <= _HEAD.size:
+        raise IntegrityError("a cell is cut short")
+    version, number, first = _HEAD.unpack_from(cell)
+    if version != _VERSION:
+        raise UpgradeNeeded(f"a cell has format {version}")
+    return number, first
 
 
 def _room(cell_bytes: int) -> int:

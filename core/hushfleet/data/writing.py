@@ -38,7 +38,10 @@ def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> int:
             parts.append(Path(scratch, str(len(parts))))
             frame.write_ipc(parts[-1])
             rows += frame.height
-        pl.scan_ipc(parts, glob=False).sink_parquet(path)
+        try:
+            pl.scan_ipc(parts, glob=False).sink_parquet(path)
+        except pl.exceptions.ComputeError as error:  # its word for a full disk, in Parquet alone
+            raise OSError(str(error)) from None
     return rows
 
 

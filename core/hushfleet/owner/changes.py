@@ -11,12 +11,13 @@ from hushfleet import files
 from hushfleet.access import abe, terms
 from hushfleet.access.certificates import Role
 from hushfleet.access.credentials import Address
-from hushfleet.errors import InputError, Unreachable
+from hushfleet.errors import InputError, Unreachable, UpgradeNeeded
 from hushfleet.link import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet.owner import members
 from hushfleet.owner.folder import Owner, refuse_occupied
-from hushfleet.owner.ledger import Member
-from hushfleet_protos.members_pb2 import DeviceName, Update
+from hushfleet.owner.ledger import Erasure, Member
+from hushfleet_protos.members_pb2 import Update
+from hushfleet_protos.reading_pb2 import StatusQuery
 from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
 
 _RENEWED_AT_ONCE = 1000  # so that an action fits in a message, with the longest policies
@@ -77,9 +78,9 @@ def erase(owner: Owner, name: str) -> int:
     with Link(owner.admin) as cloud:
         owner.sync(cloud)
         name = find(owner, name, Role.DEVICE).name
-        owner.ledger.record("erase", name)
-        owner.sync(cloud)
-        return cloud.members.Erase(DeviceName(name=name)).records
+        now = _cloud_time(cloud)
+        owner.ledger.record("erase", name, erasure=Erasure(name, stored_until=now))
+        return owner.sync(cloud)
 
 
 def find(owner: Owner, name: str, *roles: Role) -> Member:
@@ -87,6 +88,12 @@ def find(owner: Owner, name: str, *roles: Role) -> Member:
         if member.name.casefold() == name.casefold() and member.role in roles:
             return member
     raise InputError(f"the fleet has no {' or '.join(roles)} named {name!r}")
+
+
+def _cloud_time(cloud: Link) -> float:
+    if not (now := cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).time):
+        raise UpgradeNeeded("the cloud runs an older Hushfleet", "Upgrade it first.")
+    return now
 
 
 @contextlib.contextmanager

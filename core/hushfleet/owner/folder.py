@@ -17,7 +17,7 @@ from hushfleet.owner import issued
 from hushfleet.owner import keys as key_file
 from hushfleet.owner.keys import Keys
 from hushfleet.owner.ledger import Ledger, Member
-from hushfleet_protos.members_pb2 import LedgerEntry, LedgerQuery
+from hushfleet_protos.members_pb2 import DeviceName, LedgerEntry, LedgerQuery
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,8 +89,11 @@ class Owner:
         keys = issued.keys_for(member, generations, self.path, self.keys.ledger_key)
         return self.sign(terms.Grant(*common, terms.seal_keys(keys, member.inbox)))
 
-    def sync(self, cloud: Link) -> None:
-        """Swap missing ledger entries with the cloud. A restored folder catches up this way."""
+    def sync(self, cloud: Link) -> int:
+        """Swap missing ledger entries with the cloud, so that whichever was restored catches up.
+
+        The cloud then carries out any erasures that it has not. Return how many records went.
+        """
         ledger = self.ledger
         ledger.catch_up()
         theirs = cloud.members.GetLedger(
@@ -110,7 +113,13 @@ class Owner:
                 )
         missing = list(enumerate(ledger.entries, 1))[length:]
         entries = (LedgerEntry(number=number, entry=entry) for number, entry in missing)
-        cloud.members.PutLedger(entries, timeout=BULK_TIMEOUT_S)
+        done = cloud.members.PutLedger(entries, timeout=BULK_TIMEOUT_S).erased_through
+        orders = (
+            DeviceName(name=erasure.device, stored_until=erasure.stored_until, action=number)
+            for number, action in enumerate(ledger.actions, 1)
+            if number > done and (erasure := action.erasure)
+        )
+        return sum(cloud.members.Erase(order).records for order in orders)
 
     def fetch_releases(self, cloud: Link) -> None:
         """Copy those that only the cloud has, since it may itself be restored from a backup."""

@@ -29,8 +29,14 @@ class Member(Versioned, frozen=True):
     audits: tuple[str, abe.AuditKind] | None = None
 
 
+class Erasure(Versioned, frozen=True):
+    device: str
+    stored_until: float  # by the cloud's clock. What the device sent later stays.
+
+
 class Action(Document, frozen=True):
     KIND = "action"
+    VERSION = 2
 
     previous: bytes  # the digest of the entry before
     time: float
@@ -43,6 +49,13 @@ class Action(Document, frozen=True):
     generation: abe.Authority | None = None
     cloud: Address | None = None
     rollout: Rollout | None = None
+    erasure: Erasure | None = None
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        if version == 1 and fields["verb"] == "erase":  # it has only the owner's clock to go by
+            fields["erasure"] = {"device": fields["subject"], "stored_until": fields["time"]}
+        return fields
 
 
 class _Head(Document, frozen=True):

@@ -9,7 +9,7 @@ from hushfleet.access.certificates import Role
 from hushfleet.access.terms import Acknowledgement
 from hushfleet.errors import Error
 from hushfleet.federation.job import Model
-from hushfleet.link import CALL_TIMEOUT_S, Link
+from hushfleet.link import CALL_TIMEOUT_S, PROTOCOL, Link
 from hushfleet.owner.folder import Owner
 from hushfleet.owner.ledger import Member
 from hushfleet_protos import members_pb2, reading_pb2
@@ -53,8 +53,8 @@ class Event:
 def status(owner: Owner) -> Status:
     ledger = owner.ledger
     with Link(owner.admin) as cloud:
-        reported = cloud.reading.GetStatus(reading_pb2.StatusQuery(), timeout=CALL_TIMEOUT_S)
         owner.sync(cloud)
+        reported = cloud.reading.GetStatus(reading_pb2.StatusQuery(), timeout=CALL_TIMEOUT_S)
         owner.fetch_releases(cloud)
     seen = {device.name: device for device in reported.devices}
 
@@ -80,6 +80,12 @@ def status(owner: Owner) -> Status:
         f"{name} is not in the owner's ledger, so it gets no new keys: enrol it again"
         for name in sorted(seen.keys() - ledger.members.keys())
     ]
+    active = (seen[m.name] for m in ledger.active(Role.DEVICE) if m.name in seen)
+    if older := [device.name for device in active if 0 < device.protocol < PROTOCOL]:
+        warnings.append(
+            f"these devices run an older Hushfleet, and send records but do not train until you "
+            f"upgrade them: {', '.join(older)}"
+        )
     if any(action.revoked for action in ledger.actions[reported.roster :]):
         warnings.append("a revocation has not reached the cloud: run `hushfleet renew`")
     revoked = (name for name, m in ledger.members.items() if m.public_key in ledger.revoked)

@@ -1,6 +1,7 @@
 """From downloaded replies to data frames."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,10 @@ import polars as pl
 from hushfleet import records
 from hushfleet.arrays import Floats
 from hushfleet.errors import Error, IntegrityError
-from hushfleet.reader.download import Download
+from hushfleet.reader.download import Download, Opened
 from hushfleet.reader.sequences import Sequences
 from hushfleet.release import Release
+from hushfleet_protos import reading_pb2 as pb
 
 TIME = pl.Datetime("us", "UTC")
 _ANSWERS: dict[str, Any] = {
@@ -35,71 +37,110 @@ class _Batch:
 
 
 def by_window(download: Download, following: Sequences | None = None) -> pl.DataFrame:
-    """When following, the downloads overlap, so a record that was seen before is no fault."""
+    """A row for each window. When following, downloads overlap, so a repeat is no fault."""
     batches, sequences, query = [], following or Sequences(), download.query
     for period, item in download.opened():
         result = item.result
         try:
             header = period.header(result, records.Kind.LATENTS)
             label = header.label
-            if not sequences.add(label, result.release if following else 0):
-                if following:
-                    continue
-                raise IntegrityError(f"record {label.sequence} came twice, and is counted once")
+            sequences.add(label)
             if not result.contents:
-                if following and not result.failure:
-                    continue  # a later look will bring it
+                will_come_later = following and not result.failure
+                if will_come_later or not overlaps(label, query):
+                    continue
                 cause = result.failure or "it is waiting, or this release has not scored it"
                 raise Error(f"record {label.sequence} has no answer: {cause}")
-            made = download.release(result.release)
-            sidecar = records.Sidecar.opened(header, period.secret, made.windows_per_request)
-            scores = period.key_for(made).decrypt(result.contents)[0].T[: label.windows]
-            batches.append(_Batch(label, made, scores, sidecar))
+            if not sequences.is_repeat(header, result.release if following else 0):
+                batches.append(_decrypted(download, period, header, result))
+            elif not following:
+                raise IntegrityError(f"record {label.sequence} came twice, and is counted once")
         except Error as error:
             download.note(period.signer.name, error)
     if not following:
-        download.unread += sequences.gaps(from_the_start=not query.HasField("start"))
+        download.unread += sequences.gaps(from_the_start=wants_everything(query))
 
     runs = itertools.groupby(batches, lambda batch: (batch.label.device, batch.release.version))
     frames = [pl.DataFrame(schema=_ANSWERS), *(_run_frame(list(run)) for _, run in runs)]
-    return within(pl.concat(frames, how="diagonal_relaxed"), download)
+    return within(pl.concat(frames, how="diagonal_relaxed"), query)
 
 
 def by_day(download: Download) -> pl.DataFrame:
+    """Mean scores for each device, day and release, from the cloud's sums and single records."""
     frames = [pl.DataFrame(schema=_DAYS | {"windows": pl.Int64})]
     for period, item in download.opened():
-        device, part = period.signer.name, item.sum
         try:
-            if not part.reply:
-                raise Error(f"{part.records} records have no answer, and are left out of the means")
-            if not (abs(part.day) < 2**19 and 0 < part.records < 2**32 and part.windows > 0):
-                raise IntegrityError("a day's sum has counts that cannot be right")
-            made = download.release(part.release)
-            scores = period.key_for(made).decrypt(part.reply)[0].T[: part.windows]
+            if item.HasField("sum"):
+                frames.append(_totals_of_sum(download, period, item.sum))
+            else:
+                frames += _totals_of_record(download, period, item.result)
         except Error as error:
-            download.note(device, error)
-            continue
-        row = pl.DataFrame([(device, part.day, made.version)], _DAYS, orient="row")
-        count = len(scores) * part.records
-        mean = scores.sum(0, keepdims=True) / count
-        if made.recipe.data.regression:  # in the label's own units
-            mean[0] = made.verdicts(mean)[0][0]
-        frames.append(
-            row.with_columns(windows=pl.lit(count, pl.Int64), **_scores(made, mean * count))
-        )
+            download.note(period.signer.name, error)
 
     grouped = pl.concat(frames, how="diagonal").group_by(*_DAYS, maintain_order=True)
     sums, windows = pl.col("^score.*$"), pl.col("windows").sum()
-    return grouped.agg(windows, pl.when(sums.count() > 0).then(sums.sum() / windows))
+    means = grouped.agg(windows, pl.when(sums.count() > 0).then(sums.sum() / windows))
+    return means.sort(pl.col("device").rle_id(), "day", "release")
+
+
+def wants_everything(query: pb.ReadQuery) -> bool:
+    """Whether each stream's first record must be among those sent. Times need not rise."""
+    return not (query.HasField("start") or (query.HasField("end") and not query.signal))
+
+
+def overlaps(label: records.Label, query: pb.ReadQuery) -> bool:
+    """Whether a record can hold anything in the range. A cell's readings come before it."""
+    too_early = query.HasField("start") and label.end < query.start - records.TIME_RESOLUTION_S
+    too_late = query.HasField("end") and not query.signal and label.start >= query.end
+    return not (too_early or too_late)
+
+
+def _decrypted(
+    download: Download, period: Opened, header: records.Header, result: pb.Result
+) -> _Batch:
+    made = download.release(result.release)
+    sidecar = records.Sidecar.opened(header, period.secret, made.windows_per_request)
+    scores = period.key_for(made).decrypt(result.contents)[0].T[: header.label.windows]
+    return _Batch(header.label, made, scores, sidecar)
+
+
+def _totals_of_sum(download: Download, period: Opened, part: pb.Sum) -> pl.DataFrame:
+    if not part.reply:
+        raise Error(f"{part.records} records have no answer, and are left out of the means")
+    if not (abs(part.day) < 2**19 and 0 < part.records < 2**32 and part.windows > 0):
+        raise IntegrityError("a day's sum has counts that cannot be right")
+    made = download.release(part.release)
+    scores = period.key_for(made).decrypt(part.reply)[0].T[: part.windows]
+    return _totals(period.signer.name, part.day, made, len(scores) * part.records, scores.sum(0))
+
+
+def _totals_of_record(
+    download: Download, period: Opened, result: pb.Result
+) -> Iterator[pl.DataFrame]:
+    """For a record that crosses midnight or an end of the range, window by window."""
+    batch = _decrypted(download, period, period.header(result, records.Kind.LATENTS), result)
+    windows = pl.DataFrame({"time": times(batch.sidecar.times)}).with_row_index()
+    days = within(windows, download.query).group_by(pl.col("time").dt.epoch("d")).agg("index")
+    for day, chosen in days.iter_rows():
+        total = batch.scores[chosen].sum(0)
+        yield _totals(period.signer.name, day, batch.release, len(chosen), total)
+
+
+def _totals(device: str, day: int, made: Release, windows: int, total: Floats) -> pl.DataFrame:
+    """One row, with the sum of some windows' scores."""
+    mean = total[None] / windows
+    if made.recipe.data.regression:  # in the label's own units
+        mean[0] = made.verdicts(mean)[0][0]
+    row = pl.DataFrame([(device, day, made.version)], _DAYS, orient="row")
+    return row.with_columns(windows=pl.lit(windows, pl.Int64), **_scores(made, mean * windows))
 
 
 def times(seconds: Floats) -> pl.Series:
     return pl.Series(np.rint(seconds * 1e6).astype(np.int64)).cast(TIME)
 
 
-def within(frame: pl.DataFrame, download: Download) -> pl.DataFrame:
+def within(frame: pl.DataFrame, query: pb.ReadQuery) -> pl.DataFrame:
     """Whole records come from the cloud. Keep the rows that were asked for."""
-    query = download.query
     start, end = times(np.array([query.start, query.end]))
     frame = frame.filter(pl.col("time") >= start) if query.HasField("start") else frame
     return frame.filter(pl.col("time") < end) if query.HasField("end") else frame

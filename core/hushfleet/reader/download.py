@@ -4,6 +4,7 @@ Whoever chooses a CKKS reply and learns anything of its decryption can work towa
 connection already closed, no error, retry or delay can tell the cloud anything.
 """
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +17,7 @@ from hushfleet.access import abe, certificates, envelope
 from hushfleet.access.bundles import ReaderBundle
 from hushfleet.access.certificates import Identity
 from hushfleet.ckks.secret import SecretKey
-from hushfleet.errors import AccessDenied, Error, IntegrityError
+from hushfleet.errors import AccessDenied, Error, InputError, IntegrityError
 from hushfleet.release import Release
 from hushfleet_protos import reading_pb2 as pb
 
@@ -47,7 +48,7 @@ class Opened:
 
     def header(self, result: pb.Result, kind: records.Kind) -> records.Header:
         body = result.contents if kind is records.Kind.SIGNAL else None
-        header = records.checked_header(result.header, self.signer, body)
+        header = records.checked_header(result.header, self.signer, body or None)
         if (header.label.key_id, header.label.kind) != (self.key_id, kind):
             raise IntegrityError(f"record {header.label.sequence} is filed in the wrong place")
         return header
@@ -68,13 +69,22 @@ class Download:
     ) -> None:
         self.query, self._bundle, self.unread = query, bundle, list[Unread]()
         self._periods = dict[bytes, Opened]()
-        self.began = 0.0  # by the cloud's clock
+        self.began = 0.0  # the cursor for a later query
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         versions = set()
-        for item in items:
-            self.began = item.began or self.began
-            versions.add(item.result.release or item.sum.release)
-            proto.serialize_length_prefixed(item, self._file)  # type: ignore[arg-type]
+        try:
+            for item in items:
+                self.began = item.began or self.began
+                versions.add(item.result.release or item.sum.release)
+                proto.serialize_length_prefixed(item, self._file)  # type: ignore[arg-type]
+            self._file.flush()
+        except OSError as error:
+            with contextlib.suppress(OSError):  # closing tries to write the rest again
+                self._file.close()
+            raise InputError(
+                f"cannot keep the download in {tempfile.gettempdir()}: {error.strerror}",
+                "Free some space, set TMPDIR to another folder, or read a shorter time.",
+            ) from None
         self._releases = {version: fetch(version) for version in versions - {0}}
 
     def release(self, version: int) -> Release:

@@ -25,8 +25,6 @@ from hushfleet_protos.members_pb2 import TermsQuery
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 
 FOLLOW_S = 2.0
-# Replicas' clocks and commits are not in step, so each look reaches back this far.
-_OVERLAP_S = 10.0
 # Workers finish out of order, so a gap is reported once it has lasted this many looks.
 _GAP_LOOKS = 15
 
@@ -91,10 +89,10 @@ class Reader:
         def poll(cursor: float) -> None:
             """In a thread of its own, so that its pace owes nothing to the decrypted values."""
             while not stop.wait(FOLLOW_S):
-                asked = query(devices, start)
-                asked.finished_after = cursor - _OVERLAP_S
+                news = query(devices)  # of any time, or an earlier record would look like a gap
+                news.finished_after = cursor
                 try:
-                    downloads.put(download := self.download(asked))
+                    downloads.put(download := self.download(news))
                     cursor = download.began
                 except Unreachable:
                     continue
@@ -109,7 +107,7 @@ class Reader:
             ages.update(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
             yield self.checked(frame, first)
             while not isinstance(download := downloads.get(), Error):
-                frame = answers.by_window(download, sequences)
+                frame = answers.within(answers.by_window(download, sequences), asked)
                 gaps = list(sequences.gaps(from_the_start=False))
                 ages.update(map(str, gaps))
                 self.unread = download.unread + [g for g in gaps if ages[str(g)] == _GAP_LOOKS]

@@ -1,12 +1,14 @@
 """Noticing records that are missing or that come twice."""
 
 import bisect
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 
 from hushfleet.errors import Error
 from hushfleet.reader.download import Unread
-from hushfleet.records import Label
+from hushfleet.records import Header, Label
+
+_REMEMBERED = 2**19  # answered records, so that following takes no more memory as time passes
 
 
 class _Runs:
@@ -15,24 +17,37 @@ class _Runs:
     def __init__(self) -> None:
         self.edges: list[int] = []  # where each run starts and stops, in turn
 
-    def add(self, number: int) -> bool:
+    def add(self, number: int) -> None:
         at = bisect.bisect(self.edges, number)
         if at % 2:
-            return False
+            return
         near = slice(max(at - 1, 0), at + 1)  # an edge that the new run shares is no edge
         self.edges[near] = sorted(set(self.edges[near]) ^ {number, number + 1})
-        return True
 
 
 class Sequences:
-    def __init__(self) -> None:
-        self._answered: dict[tuple[str, bytes, int], _Runs] = defaultdict(_Runs)
-        self._seen: dict[tuple[str, bytes], _Runs] = defaultdict(_Runs)  # by any release
+    """The records that a reader has been sent.
 
-    def add(self, label: Label, release: int) -> bool:
-        """Return False if this release's answer to it was seen before."""
+    A card that was restored from an older image gives new records numbers that it has used before.
+    So gaps are found by number, and repeats by digest.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, bytes], _Runs] = defaultdict(_Runs)
+        self._answered = OrderedDict[int, None]()
+
+    def add(self, label: Label) -> None:
         self._seen[label.device, label.stream].add(label.sequence)
-        return self._answered[label.device, label.stream, release].add(label.sequence)
+
+    def is_repeat(self, header: Header, release: int) -> bool:
+        """Note that a release has answered a record, and return whether it had before."""
+        answer = hash((header.body_digest, release))
+        if answer in self._answered:
+            return True
+        self._answered[answer] = None
+        if len(self._answered) > _REMEMBERED:
+            self._answered.popitem(last=False)
+        return False
 
     def gaps(self, *, from_the_start: bool) -> Iterator[Unread]:
         for (device, _), seen in self._seen.items():

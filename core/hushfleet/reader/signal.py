@@ -5,42 +5,62 @@ from collections import defaultdict
 import polars as pl
 
 from hushfleet import records
-from hushfleet.codecs.cells import Unpacker
+from hushfleet.codecs.cells import CELL_NUMBERS, Unpacker, number_of
 from hushfleet.codecs.segments import Segment
 from hushfleet.errors import Error
-from hushfleet.reader.answers import TIME, within
+from hushfleet.reader.answers import TIME, overlaps, wants_everything, within
 from hushfleet.reader.download import Download
 from hushfleet.reader.sequences import Sequences
 
 
 def by_row(download: Download) -> pl.DataFrame:
     """A row for each reading: the device, the time, and a column for each channel."""
-    streams: dict[tuple[str, bytes], dict[int, bytes]] = defaultdict(dict)
-    sequences = Sequences()
+    cells: dict[str, list[tuple[records.Label, bytes]]] = defaultdict(list)
+    sequences, query = Sequences(), download.query
     for period, item in download.opened():
+        result = item.result
         try:
-            label = period.header(item.result, records.Kind.SIGNAL).label
-            cell = records.unwrap(label, item.result.contents, period.secret)
+            label = period.header(result, records.Kind.SIGNAL).label
+            if result.contents or overlaps(label, query):
+                cell = records.unwrap(label, result.contents, period.secret)
+                cells[label.device].append((label, cell))
         except Error as error:
             download.note(period.signer.name, error)
             continue
-        sequences.add(label, 0)
-        streams[label.device, label.stream][label.sequence] = cell
-    download.unread += sequences.gaps(from_the_start=not download.query.HasField("start"))
+        sequences.add(label)
+    download.unread += sequences.gaps(from_the_start=wants_everything(query))
 
     frames = [pl.DataFrame(schema={"device": pl.String, "time": TIME})]
-    for (device, _), cells in streams.items():
+    for device, own in cells.items():
         try:
-            blocks = list(Unpacker().blocks(cell for _, cell in sorted(cells.items())))
+            blocks = _blocks(own)
             if not blocks:
                 raise Error(
-                    f"its {len(cells)} cells hold no whole stretch of signal yet",
+                    f"its {len(own)} cells hold no whole stretch of signal yet",
                     "A device sends its signal a cell at a time, for as long as its agent runs.",
                 )
-            frames += [within(_frame(device, Segment.from_bytes(b)), download) for b in blocks]
+            frames += [within(_frame(device, Segment.from_bytes(b)), query) for b in blocks]
         except Error as error:
             download.note(device, error)
     return pl.concat(frames, how="diagonal")
+
+
+def _blocks(cells: list[tuple[records.Label, bytes]]) -> list[bytes]:
+    """Unpack each run of the agent by itself, and keep each block once.
+
+    A card that was restored from an older image uses record numbers again, and sends again the
+    blocks that the image held. Within one run, a cell's own number keeps step with its record's.
+    """
+    runs: dict[tuple[bytes, int], dict[int, bytes]] = defaultdict(dict)
+    for label, cell in cells:
+        offset = (number_of(cell) - label.sequence) % CELL_NUMBERS
+        runs[label.stream, offset][label.sequence] = cell
+    blocks = (
+        block
+        for run in runs.values()
+        for block in Unpacker().blocks(run[sequence] for sequence in sorted(run))
+    )
+    return list(dict.fromkeys(blocks))
 
 
 def _frame(device: str, segment: Segment) -> pl.DataFrame:

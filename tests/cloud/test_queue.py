@@ -1,0 +1,88 @@
+"""The queue of evaluations, and the order in which its results reach a reader who follows."""
+
+import itertools
+import threading
+import time
+from types import SimpleNamespace
+
+import polars as pl
+import pytest
+import sqlalchemy as sa
+
+from hushfleet.records import Header, Kind, Label
+from hushfleet_cloud.store import Store, tables, tasks
+from simulated import Device
+from support import Fleet
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def location(request, tmp_path):
+    return request.getfixturevalue("postgres") if request.param == "postgres" else tmp_path / "data"
+
+
+class Queue:
+    """A store with one device, and no cloud around it."""
+
+    def __init__(self, location):
+        self.store, self.numbers = Store(location), itertools.count()
+        self.store.migrate()
+        self.store.published.add_release(1, b"release")
+        self.store.history.add_key(bytes(16), SimpleNamespace(name="pi", certificate=b""), b"", b"")
+
+    def add(self, count):
+        for number in itertools.islice(self.numbers, count):
+            label = Label("pi", Kind.LATENTS, bytes(16), bytes(16), number, 1, 0, 1, 0.0, 0.0)
+            self.store.history.add_record(Header(label, b"", b""), b"header", b"body")
+
+
+def test_a_claim_leases_one_task_whatever_the_planner_believes(location):
+    queue = Queue(location)
+    queue.add(50)
+    while task := queue.store.tasks.claim("first"):
+        queue.store.tasks.finish(task, 0, b"reply")
+    queue.store.run(sa.text("ANALYZE tasks"))
+    queue.add(10)
+    assert queue.store.tasks.claim("second").record == 51
+    leased = sa.select(tables.tasks.c.record).where(tables.tasks.c.attempts > 0)
+    assert queue.store.run(leased) == [(51,)]
+
+
+def test_a_slow_commit_lands_after_any_cursor_that_was_taken_meanwhile(location):
+    queue, slow = Queue(location), Store(location)
+    queue.add(2)
+    first, second = (queue.store.tasks.claim("worker") for _ in range(2))
+    committing, may_commit = threading.Event(), threading.Event()
+    sa.event.listen(slow.engine, "commit", lambda _: (committing.set(), may_commit.wait(60)))
+    threads = [
+        threading.Thread(target=store.tasks.finish, args=[task, 0, b"reply"])
+        for store, task in ((slow, first), (queue.store, second))
+    ]
+    threads[0].start()
+    assert committing.wait(60)
+    threads[1].start()
+    threads[1].join(0.5)  # time to overtake the first, if it could
+    cursor = queue.store.tasks.committed_until()
+    may_commit.set()
+    [thread.join() for thread in threads]
+    later = sa.select(tables.results.c.record).where(tables.results.c.finished > cursor)
+    assert queue.store.run(later.order_by(tables.results.c.finished)) == [(1,), (2,)]
+
+
+def test_following_misses_no_answer_that_was_long_in_committing_or_failed_first(
+    tmp_path, monkeypatch
+):
+    with Fleet(tmp_path) as fleet:
+        device, store = Device(fleet.enroll("pi"), fleet.release_untrained()), Store(fleet.data)
+        device.send(), device.send(), fleet.settle()
+        [(reply,)] = store.run(sa.select(tables.results.c.reply).filter_by(record=1))
+        failed = tables.results.update().filter_by(record=1)
+        store.run(failed.values(reply=b"", failure="no key"))
+        following = fleet.grant("physio", "role:physio", "site:test").follow()
+        assert next(following)["window"].to_list() == [3, 4, 5]
+
+        leased = {"rescoring": False, "attempts": 1, "worker": "slow", "leased_until": 2.0**36}
+        store.run(tables.tasks.insert().values(record=1, release=1, **leased))
+        monkeypatch.setattr(tasks, "time", SimpleNamespace(time=lambda: time.time() - 60))
+        store.tasks.finish(SimpleNamespace(record=1, release=1), 0, reply)
+        news = pl.concat(itertools.islice(following, 3), how="diagonal")
+        assert news["window"].to_list() == [0, 1, 2]
