@@ -134,8 +134,8 @@ class SecureSum:
             vector.add_self_mask(seed, listed.cohort, -1)
         elif place not in listed.places and masking.public_key(seed) == advert.mask_key:
             for peer in listed.places:
-                key, sign = self._members[peer].advert.mask_key, 1 if place < peer else -1
-                vector.add_pair_mask(seed, key, listed.cohort, sign)
+                key = self._members[peer].advert.mask_key
+                vector.add_pair_mask(seed, key, listed.cohort, place=place, peer=peer)
         else:
             raise SumFailed("a device revealed a false share", spent=True)
 

@@ -1,5 +1,6 @@
 """The protocol: its arithmetic, its dropouts, and what a device refuses."""
 
+import msgspec
 import numpy as np
 import pytest
 from flwr.app import Error, Message
@@ -8,28 +9,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hushfleet.access import signing
-from hushfleet.access.bundles import Address, DeviceBundle
 from hushfleet.errors import IntegrityError
 from hushfleet.federation import flower, masking, protocol, updates
 from hushfleet.federation.job import Declined, Fault, Job
 from hushfleet.federation.participant import Participant
 from hushfleet.federation.protocol import Cohort, Delivered, Signatures, Survivors, Task
-from hushfleet.owner import members
-from hushfleet.owner.folder import Owner
 from hushfleet_cloud.secure_sum import SecureSum, SumFailed
 from hushfleet_edge.ledger import Ledger
-from support import POLICY, RECIPE
+from support import RECIPE
 
 SIZE = 7  # the threshold is 5
-
-
-@pytest.fixture(scope="module")
-def keys(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("keys")
-    owner = Owner.create(folder / "owner", Address("127.0.0.1", 1), folder / "cloud.bundle")
-    for n in range(SIZE):
-        members.enroll(owner, f"pi{n}", POLICY, None, folder / f"{n}.bundle")
-    return owner, [DeviceBundle.load(folder / f"{n}.bundle").credentials for n in range(SIZE)]
 
 
 class Devices:
@@ -170,6 +159,18 @@ def test_one_contribution_a_round_outlasts_a_restart_and_a_damaged_file(tmp_path
     with pytest.raises(IntegrityError, match="older"):
         Ledger(tmp_path).record(Job(1, RECIPE), 4)
     Ledger(tmp_path).record(Job(2, RECIPE), 4)
+
+
+def test_the_steps_keep_their_names_on_the_wire():
+    steps = {
+        "task": Task(b"", 1, 3),
+        "cohort": Cohort(()),
+        "delivered": Delivered({}),
+        "survivors": Survivors(()),
+        "signatures": Signatures({}),
+    }
+    for name, step in steps.items():
+        assert msgspec.msgpack.decode(protocol.body(protocol.pack(step)))["step"] == name
 
 
 def summed(each):

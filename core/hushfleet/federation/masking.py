@@ -46,9 +46,12 @@ class Vector:
     def add_self_mask(self, seed: bytes, cohort: bytes, sign: int = 1) -> None:
         self.add(self._stream(derive(seed, b"self mask" + cohort)), sign)
 
-    def add_pair_mask(self, seed: bytes, peer_key: bytes, cohort: bytes, sign: int) -> None:
-        """The peer adds the same mask with the other sign."""
-        self.add(self._stream(agree(seed, peer_key, b"pair mask" + cohort)), sign)
+    def add_pair_mask(
+        self, seed: bytes, peer_key: bytes, cohort: bytes, *, place: int, peer: int
+    ) -> None:
+        """Add the mask that two places share. The earlier one adds it, and the later subtracts."""
+        key = pair_key(seed, peer_key, cohort, place=place, peer=peer)
+        self.add(self._stream(key), 1 if place < peer else -1)
 
     def to_bytes(self) -> bytes:
         wide = self._wide % (1 << 8 * self._wide_bytes)
@@ -101,12 +104,24 @@ def public_key(seed: bytes) -> bytes:
     return _private_key(seed).public_key().public_bytes_raw()
 
 
-def agree(seed: bytes, peer_key: bytes, purpose: bytes) -> bytes:
-    try:
-        shared = _private_key(seed).exchange(X25519PublicKey.from_public_bytes(peer_key))
-    except ValueError:
-        raise IntegrityError("a peer's key is not valid") from None
-    return derive(shared, purpose)
+def share_key(seed: bytes, peer_key: bytes, cohort: bytes, *, dealer: int, recipient: int) -> bytes:
+    """Return the key that seals one dealer's shares for one recipient.
+
+    A member can advertise a peer's public key as its own, so the agreed secret does not say whose
+    it is. Naming both parties keeps one dealer's shares from passing for another's. Bonawitz et al.
+    put both names inside the ciphertext for the same reason.
+    """
+    return _agree(seed, peer_key, b"shares from %d to %d " % (dealer, recipient) + cohort)
+
+
+def pair_key(seed: bytes, peer_key: bytes, cohort: bytes, *, place: int, peer: int) -> bytes:
+    """Return the key of the mask that two places share, which is the same from either side.
+
+    It names both places. Otherwise two peers that advertise one public key would give a device the
+    same mask twice, and with opposite signs the two would cancel.
+    """
+    first, second = sorted((place, peer))
+    return _agree(seed, peer_key, b"pair mask of %d and %d " % (first, second) + cohort)
 
 
 def split(seed: bytes, needed: int, cohort: int) -> list[bytes]:
@@ -116,6 +131,14 @@ def split(seed: bytes, needed: int, cohort: int) -> list[bytes]:
 
 def combine(shares: Mapping[int, bytes], needed: int) -> bytes:
     return Shamir.combine([(place + 1, share) for place, share in shares.items()][:needed], False)
+
+
+def _agree(seed: bytes, peer_key: bytes, purpose: bytes) -> bytes:
+    try:
+        shared = _private_key(seed).exchange(X25519PublicKey.from_public_bytes(peer_key))
+    except ValueError:
+        raise IntegrityError("a peer's key is not valid") from None
+    return derive(shared, purpose)
 
 
 def _private_key(seed: bytes) -> X25519PrivateKey:

@@ -38,7 +38,7 @@ class Session(msgspec.Struct):
     channel_seed: bytes
     mask_seed: bytes
     self_seed: bytes
-    expected: str = "Cohort"
+    expected: protocol.Tag | None = protocol.Tag.COHORT  # None once the sum is over
     cohort: bytes = b""
     place: int = 0
     needed: int = 0
@@ -63,15 +63,15 @@ class Participant:
 
     def advance(self, session: Session, step: protocol.Step) -> msgspec.Struct:
         """Each step is taken once, in order, and a refusal ends the session."""
-        expected, session.expected = session.expected, ""
+        expected, session.expected = session.expected, None
         match step:
-            case protocol.Cohort() if expected == "Cohort":
+            case protocol.Cohort() if expected is protocol.Tag.COHORT:
                 return self._deal(session, step)
-            case protocol.Delivered() if expected == "Delivered":
+            case protocol.Delivered() if expected is protocol.Tag.DELIVERED:
                 return self._mask(session, step)
-            case protocol.Survivors() if expected == "Survivors":
+            case protocol.Survivors() if expected is protocol.Tag.SURVIVORS:
                 return self._sign(session, step)
-            case protocol.Signatures() if expected == "Signatures":
+            case protocol.Signatures() if expected is protocol.Tag.SIGNATURES:
                 return self._reveal(session, step)
         raise IntegrityError("a step of the secure sum came out of turn")
 
@@ -93,12 +93,13 @@ class Participant:
         masks = masking.split(session.mask_seed, session.needed, size)
         sealed = {}
         for place, (peer, advert) in enumerate(opened):
-            shared = masking.agree(session.channel_seed, advert.channel_key, session.cohort)
-            outgoing, incoming = (masking.derive(shared, b"%d" % p) for p in (place, session.place))
+            channel = session.channel_seed, advert.channel_key, session.cohort
+            outgoing = masking.share_key(*channel, dealer=session.place, recipient=place)
+            incoming = masking.share_key(*channel, dealer=place, recipient=session.place)
             session.peers[place] = Peer(peer.public_key, advert.mask_key, incoming)
             shares = selves[place] + masks[place]
             sealed[place] = ChaCha20Poly1305(outgoing).encrypt(_NONCE, shares, None)
-        session.expected = "Delivered"
+        session.expected = protocol.Tag.DELIVERED
         return protocol.Dealt(sealed)
 
     def _mask(self, session: Session, delivered: protocol.Delivered) -> protocol.Masked:
@@ -114,16 +115,23 @@ class Participant:
             except InvalidTag:
                 raise IntegrityError("a peer's shares were altered") from None
             if place != session.place:
-                sign = 1 if session.place < place else -1
-                vector.add_pair_mask(session.mask_seed, peer.mask_key, session.cohort, sign)
+                vector.add_pair_mask(
+                    session.mask_seed,
+                    peer.mask_key,
+                    session.cohort,
+                    place=session.place,
+                    peer=place,
+                )
         # Two sums of one round, over cohorts that differ by this device, would give it away.
         self.record(session.job, session.number)
-        session.vector, session.expected = b"", "Survivors"
+        session.vector = b""
+        session.expected = protocol.Tag.SURVIVORS
         return protocol.Masked(vector.to_bytes())
 
     def _sign(self, session: Session, survivors: protocol.Survivors) -> protocol.Signature:
         _check_quorum(session, survivors.places, "survived")
-        session.survivors, session.expected = survivors.places, "Signatures"
+        session.survivors = survivors.places
+        session.expected = protocol.Tag.SIGNATURES
         listed = protocol.SurvivorList(session.cohort, survivors.places)
         return protocol.Signature(signing.sign(listed, self.credentials.key))
 

@@ -11,6 +11,7 @@ The work comes first, so a slow device is left out of the cohort and is no dropo
 Devices are known by their place in the cohort.
 """
 
+import enum
 from typing import Literal, TypeVar
 
 import msgspec
@@ -29,11 +30,21 @@ RECORD = "secure-sum"
 Layout = tuple[tuple[str, Literal["int32", "float64"], tuple[int, ...]], ...]
 
 
-class Step(msgspec.Struct, frozen=True, tag=True):
+class Tag(enum.StrEnum):
+    """Each step's name on the wire, which stays the same whatever its class is called."""
+
+    TASK = "task"
+    COHORT = "cohort"
+    DELIVERED = "delivered"
+    SURVIVORS = "survivors"
+    SIGNATURES = "signatures"
+
+
+class Step(msgspec.Struct, frozen=True, tag_field="step"):
     """What the cloud sends."""
 
 
-class Task(Step, frozen=True):
+class Task(Step, frozen=True, tag=Tag.TASK.value):
     signed_job: bytes
     number: int
     devices: int  # how many were asked, which bounds what each may add
@@ -62,19 +73,19 @@ class Offer(msgspec.Struct, frozen=True):
         return peer, signing.verify(Advert, self.signed_advert, peer.public_key)
 
 
-class Cohort(Step, frozen=True):
+class Cohort(Step, frozen=True, tag=Tag.COHORT.value):
     offers: tuple[Offer, ...]
 
     def digest(self) -> bytes:
         """Every key in the sum derives from this, and so from the task and from who takes part."""
-        return digest(*(offer.signed_advert for offer in self.offers))
+        return digest(*(digest(offer.certificate, offer.signed_advert) for offer in self.offers))
 
 
 class Dealt(msgspec.Struct, frozen=True):
     shares: dict[int, bytes]  # by recipient
 
 
-class Delivered(Step, frozen=True):
+class Delivered(Step, frozen=True, tag=Tag.DELIVERED.value):
     shares: dict[int, bytes]  # by dealer
 
 
@@ -82,7 +93,7 @@ class Masked(msgspec.Struct, frozen=True):
     vector: bytes
 
 
-class Survivors(Step, frozen=True):
+class Survivors(Step, frozen=True, tag=Tag.SURVIVORS.value):
     places: tuple[int, ...]
 
 
@@ -97,7 +108,7 @@ class Signature(msgspec.Struct, frozen=True):
     signed_list: bytes
 
 
-class Signatures(Step, frozen=True):
+class Signatures(Step, frozen=True, tag=Tag.SIGNATURES.value):
     signed_lists: dict[int, bytes]
 
 
