@@ -1,4 +1,4 @@
-"""What an earlier version stored opens whole. Each folder in stored/ is one version's samples."""
+"""The samples in stored/0.1.0 open whole. Those in stored/0.1.0-fleet have tests beside them."""
 
 import shutil
 
@@ -19,9 +19,9 @@ from hushfleet_edge.storage import Twin
 from support import ROOT, hushfleet
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/stored/[0-9]*")), ids=lambda path: path.name)
-def folder(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "sample")
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(ROOT / "tests/stored/0.1.0", tmp_path / "sample")
 
 
 def test_the_owners_folder_and_its_backup(folder):
