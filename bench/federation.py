@@ -91,8 +91,7 @@ def start_worker() -> None:
 def trial(recipe: Recipe, seen: list[Path], unseen: list[Path], local: bool) -> list[float]:
     """Train on some sites, as a fleet or pooled, and test on others."""
     if local:
-        pool = [recording for site in seen for recording in read_recordings(site, recipe.data)]
-        model = pooled.train(recipe, pool, sites=len(seen))
+        model = pooled.train(recipe, {str(s): read_recordings(s, recipe.data) for s in seen})
     else:
         with tempfile.TemporaryDirectory() as folder:
             model = Simulation(Path(folder), seen).train(recipe)
@@ -167,7 +166,7 @@ def upload() -> list[Row]:
         fleet = Simulation(Path(folder), [SHOULDER / "s01" / "pen_left.csv.gz"] * 50)
         model = fleet.train(recipe, lambda _: marks.append(fleet.upload_bytes))
     parameters = len(updates.flatten(model.weights))
-    each = (marks[1] - marks[0]) / model.rounds[0].devices / parameters
+    each = (marks[2] - marks[1]) / model.rounds[0].devices / parameters
     return [
         Row("parameters", parameters),
         at_most("upload with 50 devices, bytes a parameter", each, 4.2),

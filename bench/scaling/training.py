@@ -76,7 +76,7 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
 
     class Fleet(Simulation):
         def deliver(self, message: Message) -> Message | None:
-            masks = marks and isinstance(protocol.request(message), protocol.Delivered)
+            masks = len(marks) > 1 and isinstance(protocol.request(message), protocol.Delivered)
             dropped = masks and message.metadata.dst_node_id < 2 + dropping
             return None if dropped else super().deliver(message)
 
@@ -85,7 +85,7 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
         recipe = files.read_settings(case.write(folder), Recipe)
         fleet = Fleet(folder, sorted((folder / "data").iterdir()))
         whole = costs.call(lambda: fleet.train(recipe, lambda _: marks.append(time.process_time())))
-    return costs.Cost((marks[1] - marks[0]) / case.sites, whole.megabytes / case.sites)
+    return costs.Cost((marks[2] - marks[1]) / case.sites, whole.megabytes / case.sites)
 
 
 def measure(data: Path | None) -> Iterator[Row]:

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from hushfleet import files
 from hushfleet.access import signing
 from hushfleet.errors import CloudError, InputError
-from hushfleet.federation import census, protocol, updates
-from hushfleet.federation.job import STATISTICS, Checkpoint, Job, Model, RoundReport
+from hushfleet.federation import census, magnitudes, protocol, updates
+from hushfleet.federation.job import MAGNITUDES, STATISTICS, Checkpoint, Job, Model, RoundReport
 from hushfleet.models import measures
 from hushfleet_cloud import strategy
-from hushfleet_cloud.secure_sum import SumFailed
+from hushfleet_cloud.secure_sum import SumFailed, Total
 
 # A sum is tried this often while no device has contributed. As many lost rounds in a row end a job.
 ATTEMPTS = 3
@@ -63,18 +63,15 @@ class _Stage:
         self._arrays = strategy.as_record(updates.flatten(checkpoint.weights))
 
     def count(self) -> Checkpoint:
-        job, secure = self._job, self._strategy
+        """Take the next of the two sums that give the census: the vote, and then the moments."""
+        old, job = self._checkpoint, self._job
         if job.recipe.privacy.epsilon:
-            return replace(self._checkpoint, census=census.checked(None, job))
-
-        def attempt() -> None:
-            query = RecordDict({"arrays": strategy.as_record(np.empty(0))})
-            asked = (Message(query, node, MessageType.QUERY) for node in self._grid.get_node_ids())
-            secure.sum(self._exchange(secure.with_task(asked, self._grid)))
-
-        self._persist(STATISTICS, attempt)
-        known = census.conclude(secure.total.arrays, secure.total.devices, job)
-        return replace(self._checkpoint, census=known)
+            return replace(old, census=census.checked(None, job))
+        if not old.magnitudes:
+            votes = self._query(MAGNITUDES).arrays["votes"]
+            return replace(old, magnitudes=magnitudes.typical(votes))
+        total = self._query(STATISTICS)
+        return replace(old, census=census.conclude(total.arrays, total.devices, job))
 
     def train(self) -> Checkpoint:
         old, secure, began = self._checkpoint, self._strategy, time.monotonic()
@@ -108,7 +105,13 @@ class _Stage:
     def validate(self) -> Checkpoint:
         old, job, secure, number = self._checkpoint, self._job, self._strategy, self._job.last_sum
         assert old.census
-        model = Model(job.recipe, old.census.scaling, old.weights, old.rounds)
+        model = Model(
+            job.recipe,
+            old.census.scaling,
+            old.weights,
+            old.rounds,
+            far_devices=old.census.far_devices,
+        )
         if number == self._settings.rounds:
             return replace(old, model=model)
 
@@ -134,9 +137,27 @@ class _Stage:
             model = replace(model, incumbent_validation=measured)
         return replace(old, model=model)
 
+    def _query(self, number: int) -> Total:
+        secure = self._strategy
+
+        def attempt() -> None:
+            query = RecordDict({"arrays": strategy.as_record(np.empty(0))})
+            asked = (Message(query, node, MessageType.QUERY) for node in self._grid.get_node_ids())
+            secure.sum(self._exchange(secure.with_task(asked, self._grid)))
+
+        self._persist(number, attempt)
+        return secure.total
+
     def _persist(self, number: int, attempt: Callable[[], None], incumbent: bytes = b"") -> None:
         old = self._checkpoint
-        self._strategy.task = protocol.Task(old.signed_job, number, 0, old.census, incumbent)
+        self._strategy.task = protocol.Task(
+            old.signed_job,
+            number,
+            devices=0,
+            census=old.census,
+            incumbent=incumbent,
+            magnitudes=old.magnitudes,
+        )
         unable, first = set[int](), number == self._job.first_sum
         for left in reversed(range(ATTEMPTS)):
             self._await_quorum(unable)

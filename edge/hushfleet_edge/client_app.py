@@ -24,7 +24,7 @@ from flwr.clientapp import ClientApp
 from hushfleet import files
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.federation import protocol
-from hushfleet.federation.job import STATISTICS, Declined, Fault, Job, digest
+from hushfleet.federation.job import MAGNITUDES, STATISTICS, Declined, Fault, Job, digest
 from hushfleet.federation.masking import Arrays
 from hushfleet.federation.participant import Participant, Session
 from hushfleet.models.settings import MAX_DEVICES
@@ -82,7 +82,11 @@ app = ClientApp(mods=[errors_as_codes, secure_aggregation])
 
 @app.query()
 def statistics(message: Message, context: Context) -> Message:
-    return _reply(message, _device(message, context).data.statistics)
+    device, task = _device(message, context), _task(message)
+    if task.number == MAGNITUDES:
+        return _reply(message, device.data.votes())
+    device.data.profile.warn_if_far(task.magnitudes, device.name)
+    return _reply(message, device.data.statistics(task.magnitudes))
 
 
 @app.train()
@@ -107,7 +111,7 @@ class _Device:
         if settings.training is None:
             raise InputError(f"{settings_path} names no training data")
         credentials = settings.current_bundle().credentials
-        self._name, self._job = credentials.name, credentials.from_owner(Job, signed_job)
+        self.name, self._job = credentials.name, credentials.from_owner(Job, signed_job)
         self.data = Holdings.read(settings.training.data, self._job.recipe)
 
     @functools.cached_property
@@ -117,17 +121,17 @@ class _Device:
         from hushfleet.federation.site import Site
 
         torch.set_num_threads(1)  # the other cores are for sensing
-        return Site(self._name, self._job, self.data)
+        return Site(self.name, self._job, self.data)
 
 
 _devices = functools.lru_cache(MAX_DEVICES)(_Device)  # one, unless a fleet is simulated here
 
 
 def _check(job: Job, task: protocol.Task, kind: str) -> None:
-    """Statistics and validation have one number each, so each is given once in a job."""
+    """The vote, statistics and validation have one number each, so each is given once in a job."""
     rounds = job.recipe.training.rounds
     allowed = {
-        MessageType.QUERY: task.number == STATISTICS == job.first_sum,
+        MessageType.QUERY: job.first_sum <= task.number <= STATISTICS,
         MessageType.TRAIN: 1 <= task.number <= rounds,
         MessageType.EVALUATE: rounds < task.number == job.last_sum,
     }

@@ -15,7 +15,7 @@ import hushfleet as hf
 from hushfleet import files
 from hushfleet.data.schema import Schema
 from hushfleet.federation import protocol
-from hushfleet.federation.job import Fault, Model
+from hushfleet.federation.job import MAGNITUDES, STATISTICS, Fault, Model
 from hushfleet.federation.site import Site
 from hushfleet.models import export
 from hushfleet.models.settings import Privacy, Recipe, Shape, Training
@@ -116,7 +116,9 @@ def test_a_misspelt_column_is_named_at_the_first_attempt(fleet, mistake, epsilon
     fleet.deliver = lambda message: tasks.append(protocol.request(message)) or deliver(message)
     with pytest.raises(hf.CloudError, match="column 'Why'"):
         fleet.train(replace(quick(), data=data, privacy=Privacy(epsilon)))
-    assert sum(isinstance(task, protocol.Task) for task in tasks) == 4
+    # A site may have no labels, so it takes the statistics to show that none has.
+    sums = [1] if epsilon else [MAGNITUDES, STATISTICS][: 1 + ("label" in mistake)]
+    assert [task.number for task in tasks if isinstance(task, protocol.Task)] == sorted(sums * 4)
 
 
 def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
@@ -127,7 +129,7 @@ def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
         ledger.unlink()
     looks = itertools.count()
     fleet.get_node_ids = lambda: [*fleet.contexts][: 3 if next(looks) < 6 else 6]
-    assert server_app.run(fleet, saved[0], lambda _: None).model.rounds[0].devices == 3
+    assert server_app.run(fleet, saved[1], lambda _: None).model.rounds[0].devices == 3
 
 
 def test_a_job_that_could_never_run_is_refused(fleet):

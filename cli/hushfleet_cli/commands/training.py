@@ -109,6 +109,15 @@ def show_round(report: "RoundReport", recipe: "Recipe") -> None:
     output.progress(line)
 
 
+def show_far_devices(model: "Model") -> None:
+    if count := model.far_devices:
+        devices = "1 device has" if count == 1 else f"{count} devices have"
+        output.progress(
+            f"{devices} data far from the fleet's, perhaps in other units, and may answer wrongly. "
+            "Each one's log names the channels."
+        )
+
+
 def _recipe(job: Path, epsilon: float | None) -> "Recipe":
     from msgspec.structs import replace
 
@@ -126,26 +135,27 @@ def _recipe(job: Path, epsilon: float | None) -> "Recipe":
 
 def _train_here(recipe: "Recipe", data: Path, out: Path | None, as_json: bool) -> None:
     from hushfleet import files
-    from hushfleet.data.recordings import find_recordings, read_recordings
+    from hushfleet.data.recordings import read_sites
     from hushfleet.errors import InputError
     from hushfleet.federation import pooled
 
     if out and out.exists():
         raise InputError(f"{out} already exists", "Move it, or choose another path.")
-    sites = {path.relative_to(data).parts[:1] for path in find_recordings(data)}
     report = functools.partial(show_round, recipe=recipe)
-    model = pooled.train(recipe, read_recordings(data, recipe.data), report, sites=len(sites))
+    model = pooled.train(recipe, read_sites(data, recipe.data), report)
     if out:
         files.write(out, model.to_bytes())
     _show_model(model, out, as_json)
 
 
 def _audit(recipe: "Recipe", data: Path, epsilon: float | None, as_json: bool) -> None:
-    from hushfleet.data.recordings import read_recordings
+    from hushfleet.data.recordings import read_sites
+    from hushfleet.federation import pooled
     from hushfleet.federation.audit import audit
 
     report = functools.partial(show_round, recipe=recipe)
-    plain, noised = audit(recipe, read_recordings(data, recipe.data), report, epsilon)
+    recordings, _ = pooled.pool(recipe, read_sites(data, recipe.data))
+    plain, noised = audit(recipe, recordings, report, epsilon)
     if as_json:
         output.json_lines([plain, noised])
     else:
@@ -155,8 +165,9 @@ def _audit(recipe: "Recipe", data: Path, epsilon: float | None, as_json: bool) -
 
 def _show_model(model: "Model", path: Path | None, as_json: bool) -> None:
     validation, privacy = model.validation, model.recipe.privacy
+    show_far_devices(model)
     if as_json:
-        shown = "rounds", "validation", "incumbent_validation", "anomaly_threshold"
+        shown = "rounds", "validation", "incumbent_validation", "anomaly_threshold", "far_devices"
         fields = {name: getattr(model, name) for name in shown}
         output.json_lines([{"model": path and str(path), **fields, "epsilon": privacy.epsilon}])
     elif validation:

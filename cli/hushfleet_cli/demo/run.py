@@ -17,7 +17,7 @@ from hushfleet.owner.folder import Owner
 from hushfleet.owner.status import DeviceStatus, status
 from hushfleet.reader.frames import Reader
 from hushfleet_cli import output
-from hushfleet_cli.commands.training import show_round
+from hushfleet_cli.commands.training import show_far_devices, show_round
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.outcome import Outcome, compare
 from hushfleet_cli.demo.study import Site, Study, shared_out
@@ -63,6 +63,7 @@ def run(study: Study, out: Path) -> Outcome:
             model = training.train(
                 owner, study.recipe, lambda report: show_round(report, study.recipe)
             )
+            show_far_devices(model)
             machines.stop(*trainers)
 
         with step("release", "Compiling the cloud stage for CKKS, and signing the release"):

@@ -84,8 +84,18 @@ def find_recordings(path: Path) -> list[Path]:
 
 def read_recordings(path: Path, schema: Schema) -> list[Recording]:
     """Every stretch in a file or folder."""
-    if found := [one for file in find_recordings(path) for one in stretches(file, schema)]:
-        return found
+    return [recording for site in read_sites(path, schema).values() for recording in site]
+
+
+def read_sites(path: Path, schema: Schema) -> dict[str, list[Recording]]:
+    """Every stretch in a file or folder, by site. Each entry of a folder is a site."""
+    sites: dict[str, list[Recording]] = {}
+    for file in find_recordings(path):
+        if found := stretches(file, schema):
+            name, *_ = file.relative_to(path).parts or [path.name]
+            sites.setdefault(name, []).extend(found)
+    if sites:
+        return sites
     raise InputError(f"{path} has no recording as long as the window of {schema.window} rows")
 
 

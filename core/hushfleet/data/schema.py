@@ -93,19 +93,26 @@ class Scaling(Versioned, frozen=True):
         mean = total / count
         variance = squares / count - mean**2
         varies = variance > 1e-14 * mean**2
-        return cls._of(mean, np.sqrt(np.where(varies, variance, 1)), regression)
+        return cls.of(mean, np.sqrt(np.where(varies, variance, 1)), regression=regression)
 
     @classmethod
     def from_ranges(cls, schema: Schema) -> Self:
         """Scaling that reads no data. A declared range spans four standard deviations."""
         low, high = np.array([schema.ranges[name] for name in schema.scaled_columns], float).T
-        return cls._of((low + high) / 2, (high - low) / 4, schema.regression)
+        return cls.of((low + high) / 2, (high - low) / 4, regression=schema.regression)
 
     @classmethod
-    def _of(cls, mean: Floats, deviation: Floats, regression: bool) -> Self:
+    def of(cls, mean: Floats, deviation: Floats, *, regression: bool) -> Self:
+        """Build it from each scaled column's mean and deviation."""
         means, deviations = mean.tolist(), deviation.tolist()
         label = (means.pop(), deviations.pop()) if regression else ()
         return cls(tuple(means), tuple(deviations), *label)
+
+    def columns(self, *, regression: bool) -> tuple[Floats, Floats]:
+        """Return each scaled column's mean and deviation, as `of` takes them."""
+        mean = self.mean + (self.label_mean,) * regression
+        deviation = self.deviation + (self.label_deviation,) * regression
+        return np.array(mean, float), np.array(deviation, float)
 
     def apply(self, rows: Floats) -> Floats:
         """Standardise [row, channel]. A missing reading becomes the fleet's mean."""

@@ -47,7 +47,9 @@ def audit(
     findings = []
     for each in (None, epsilon or recipe.privacy.epsilon or DEFAULT_EPSILON):
         privacy = replace(recipe.privacy, epsilon=each, budget=None)
-        model = pooled.train(Recipe(data, recipe.model, settings, privacy), members, report)
+        model = pooled.train(
+            Recipe(data, recipe.model, settings, privacy), {"pool": members}, report
+        )
         findings.append(attack(model, members, strangers))
     return findings
 

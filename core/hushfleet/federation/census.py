@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
-from hushfleet.data.schema import Scaling, Schema, moments
+from hushfleet.data.schema import Scaling, Schema
 from hushfleet.errors import InputError, IntegrityError
+from hushfleet.federation import magnitudes
 from hushfleet.federation.job import Census, Job
 from hushfleet.federation.masking import Arrays
 
@@ -20,14 +21,13 @@ MAX_DEVICE_WEIGHT, MAX_CLASS_WEIGHT = 4, 20
 
 
 def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
+    """Count a site's windows: those of each class, and all of them by their worth."""
     from hushfleet.data.recordings import labelled  # the cloud reads no files
 
     labels = np.concatenate([recording.windows(schema)[1] for recording in recordings])
     known = labels[labelled(labels)]
     classes = np.zeros(len(known), np.int64) if schema.regression else known
-    columns = (np.c_[r.rows, r.labels] if schema.regression else r.rows for r in recordings)
     return {
-        "moments": moments(columns).astype(np.float64),
         "classes": np.bincount(classes, minlength=schema.outputs).astype(np.float64),
         "examples": np.array([len(known) + UNLABELLED_WORTH * (len(labels) - len(known))]),
     }
@@ -47,7 +47,14 @@ def conclude(total: Arrays, devices: int, job: Job) -> Census:
         job.scaling or Scaling.from_moments(total["moments"], regression=schema.regression),
         tuple((weights * counts.sum() / (weights @ counts)).tolist()),
         float(total["examples"][0]) / devices,
+        far_devices=int(total["far"][0]),
     )
+
+
+def declared_magnitudes(schema: Schema) -> magnitudes.Typical:
+    """What a device compares itself with under differential privacy, where there is no vote."""
+    sizes = np.hypot(*Scaling.from_ranges(schema).columns(regression=schema.regression))
+    return magnitudes.typical(magnitudes.votes(magnitudes.of(sizes)))
 
 
 def checked(sent: Census | None, job: Job) -> Census:

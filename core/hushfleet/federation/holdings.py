@@ -10,10 +10,12 @@ import numpy as np
 from hushfleet.data.recordings import Recording, find_recordings, hold_out, read_recordings
 from hushfleet.data.tables import read_pieces
 from hushfleet.errors import InputError
-from hushfleet.federation import census
+from hushfleet.federation import census, glitches, masking
 from hushfleet.federation.job import Declined, Fault
+from hushfleet.federation.magnitudes import Typical
 from hushfleet.federation.masking import Arrays
-from hushfleet.models.settings import Recipe
+from hushfleet.federation.profile import Profile
+from hushfleet.models.settings import MAX_DEVICES, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,8 @@ log = logging.getLogger(__name__)
 class Holdings:
     training: list[Recording]
     validation: list[Recording]
-    statistics: Arrays
+    counts: Arrays
+    profile: Profile  # of the training part
 
     @classmethod
     def read(cls, path: Path, recipe: Recipe) -> Self:
@@ -42,16 +45,41 @@ class Holdings:
     @classmethod
     def of(cls, recordings: list[Recording], recipe: Recipe) -> Self:
         schema, kept, held = recipe.data, recordings, list[Recording]()
+        # Under differential privacy, no example may change how another is used.
         if not recipe.privacy.epsilon:
-            kept, held = hold_out(recordings, schema, recipe.training.validation)
+            sound = without_wild_labels(recordings) if schema.regression else recordings
+            kept, held = hold_out(sound, schema, recipe.training.validation)
         if not kept:
             raise InputError("nothing is left to train on", "Shorten the window, or validate less.")
-        statistics = census.count(kept, schema)
-        if not statistics["classes"].any():
+        counts = census.count(kept, schema)
+        if not counts["classes"].any():
             fault = f"no recording has a label in a column {schema.label!r} or a label file"
             if recipe.privacy.epsilon:  # no count would tell the owner of a misspelt column
                 raise Declined(Fault.NO_COLUMN + len(schema.channels), fault)
             log.warning("%s, so only the autoencoder learns here", fault)
         # In order of name, recordings with one label would follow each other.
         order = np.random.default_rng(0).permutation(len(held))
-        return cls(kept, [held[index] for index in order], statistics)
+        return cls(kept, [held[index] for index in order], counts, Profile.of(kept, schema))
+
+    def votes(self) -> Arrays:
+        """Return the site's part of the job's first sum.
+
+        Readings too large to add up are refused here. In the next sum, a refusal would depend on
+        the magnitudes that the cloud chose to send.
+        """
+        masking.encode({"moments": self.profile.moments}, MAX_DEVICES)
+        return {"votes": self.profile.votes()}
+
+    def statistics(self, typical: Typical) -> Arrays:
+        return self.counts | self.profile.statistics(typical)
+
+
+def without_wild_labels(recordings: list[Recording]) -> list[Recording]:
+    """Leave a regression's glitched rows unlabelled. Unlike a reading, a label is never clipped."""
+    labels = np.concatenate([recording.labels for recording in recordings])
+    if not (wild := glitches.find(labels)).any():
+        return recordings
+    log.warning("%d labels lie wildly beyond the others, and are left out", wild.sum())
+    ends = np.cumsum([len(recording) for recording in recordings])
+    parts = np.split(np.where(wild, np.nan, labels), ends[:-1])
+    return [Recording(r.rows, part) for r, part in zip(recordings, parts, strict=True)]

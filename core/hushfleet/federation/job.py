@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling
 from hushfleet.errors import Error
+from hushfleet.federation.magnitudes import Typical
 from hushfleet.formats import Document, Versioned
 from hushfleet.models.measures import Validation
 from hushfleet.models.settings import Recipe
 
-# A job's sums are numbered: its statistics, then each round from 1, then its validation.
-STATISTICS = 0
+# A job's sums are numbered: its vote on magnitudes, its statistics, each round from 1, and then
+# its validation.
+MAGNITUDES, STATISTICS = -1, 0
 
 
 class Job(Document, frozen=True):
@@ -40,7 +42,7 @@ class Job(Document, frozen=True):
     @property
     def first_sum(self) -> int:
         """Under differential privacy, no statistics are taken."""
-        return 1 if self.recipe.privacy.epsilon else STATISTICS
+        return 1 if self.recipe.privacy.epsilon else MAGNITUDES
 
     @property
     def last_sum(self) -> int:
@@ -74,6 +76,7 @@ class Model(Document, frozen=True):
     anomaly_threshold: float | None = None
     validation: Validation | None = None
     incumbent_validation: Validation | None = None  # the released model's, on the same data
+    far_devices: int | None = None  # whose data is far from the fleet's; None if nobody counted
 
 
 class Census(Versioned, frozen=True):
@@ -82,6 +85,7 @@ class Census(Versioned, frozen=True):
     scaling: Scaling
     class_weights: tuple[float, ...] = ()
     mean_examples: float | None = None  # of a device; None makes all devices count alike
+    far_devices: int | None = None
 
 
 class Checkpoint(Document, frozen=True):
@@ -99,6 +103,7 @@ class Checkpoint(Document, frozen=True):
     rounds: tuple[RoundReport, ...] = ()
     model: Model | None = None
     failure: str = ""
+    magnitudes: Typical = ()
 
     @property
     def ended(self) -> bool:

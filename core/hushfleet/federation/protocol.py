@@ -21,6 +21,7 @@ from hushfleet.access import certificates, signing
 from hushfleet.access.certificates import Identity, Role
 from hushfleet.errors import IntegrityError
 from hushfleet.federation.job import Census, digest
+from hushfleet.federation.magnitudes import Typical
 from hushfleet.formats import Document
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Task(Step, frozen=True, tag=Tag.TASK.value):
     devices: int  # how many were asked, which bounds what each may add
     census: Census | None = None
     incumbent: bytes = b""
+    magnitudes: Typical = ()
 
 
 class Advert(Document, frozen=True):

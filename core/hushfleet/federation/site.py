@@ -16,6 +16,7 @@ from hushfleet.errors import IntegrityError
 from hushfleet.federation import census, updates
 from hushfleet.federation.holdings import Holdings
 from hushfleet.federation.job import Census, Job, Model, digest
+from hushfleet.federation.magnitudes import Typical
 from hushfleet.federation.masking import Arrays
 from hushfleet.federation.protocol import Task
 from hushfleet.models import export, measures, training
@@ -28,7 +29,10 @@ BRIEF_WINDOWS = 1024
 class Site:
     def __init__(self, name: str, job: Job, data: Holdings) -> None:
         self.name, self.job, self.data, self.network = name, job, data, Network(job.recipe)
+        self._typical: Typical = ()
         self._scaled = functools.lru_cache(1)(lambda by: [r.scaled(by) for r in data.training])
+        if job.recipe.privacy.epsilon:
+            data.profile.warn_if_far(census.declared_magnitudes(job.recipe.data), name)
 
     def train(self, task: Task, weights: Floats) -> Arrays:
         recipe, known = self.job.recipe, self._load(task, weights)
@@ -37,7 +41,7 @@ class Site:
             sums["scores"] = measures.brief(self.tally(self.network, known.scaling, brief=True))
         self.learn(task.number, known, task.devices)
         after = torch.cat([parameter.detach().ravel() for parameter in self._parameters()]).numpy()
-        weight, limit = census.weight(self.data.statistics, known), recipe.training.max_update_norm
+        weight, limit = census.weight(self.data.counts, known), recipe.training.max_update_norm
         return sums | updates.quantise(after - weights, weight, limit, task.devices)
 
     def validate(self, task: Task, weights: Floats) -> Arrays:
@@ -53,7 +57,7 @@ class Site:
     def learn(self, number: int, known: Census, devices: int, turn: int = 0) -> None:
         """Train the network in place, for one round."""
         recipe, only = self.job.recipe, self.job.cloud_stage_only
-        scaled = self._scaled(known.scaling)
+        scaled = self._scaled(self.data.profile.scaling(known.scaling, self._typical, recipe.data))
         if recipe.privacy.epsilon:
             from hushfleet.models import private
 
@@ -71,6 +75,7 @@ class Site:
         """Validate a network, which may read fewer channels than the job does."""
         schema = network.recipe.data
         columns = [self.job.recipe.data.channels.index(name) for name in schema.channels]
+        scaling = self.data.profile.scaling(scaling, self._typical, schema)
         held = self.data.validation
         if brief:
             rows = BRIEF_WINDOWS * schema.hop + schema.window
@@ -88,6 +93,8 @@ class Site:
         if weights.dtype != np.float32 or weights.shape != (sum(p.numel() for p in parameters),):
             raise IntegrityError("the model that was sent does not fit the job")
         torch.nn.utils.vector_to_parameters(torch.tensor(weights), parameters)
+        # Under differential privacy, no example may change how another is scaled.
+        self._typical = () if self.job.recipe.privacy.epsilon else task.magnitudes
         return census.checked(task.census, self.job)
 
     def _parameters(self) -> list[torch.nn.Parameter]:
