@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import fx, nn
 
 from hushfleet.arrays import Floats
-from hushfleet.ckks import circuit, packing, planner, precision, trace, trial
+from hushfleet.ckks import circuit, fidelity, packing, planner, precision, trace, trial
 from hushfleet.ckks.chain import Moduli, required_capacity
 from hushfleet.ckks.design import Design
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
@@ -41,6 +41,7 @@ class Task:
 
     graph: fx.GraphModule
     samples: Floats
+    outputs: Floats  # the module's own, as [sample, value]
     limits: tuple[float, float]
     batch: int
     max_error: float
@@ -85,7 +86,9 @@ class Task:
 
     def refitted(self, share: float) -> Self:
         """The same, with this share of max_error for the polynomials that stand for activations."""
-        traced, allowance = _circuit(self.graph, self.samples, self.limits, self.max_error, share)
+        traced, allowance = _circuit(
+            self.graph, self.samples, self.outputs, self.limits, self.max_error, share=share
+        )
         return replace(self, traced=traced, allowance=allowance)
 
     @functools.cached_property
@@ -149,10 +152,20 @@ def prepare(
     if not 0 <= headroom_bits <= 32:
         raise InputError(f"headroom_bits must be from 0 to 32, not {headroom_bits!r}")
     x = as_samples(samples)
-    limits, graph = _limits(x, input_range), trace.graph_of(module)
-    traced, allowance = _circuit(graph, x, limits, max_error)
+    limits = _limits(x, input_range)
+    graph, outputs = _checked_graph(module, x, limits, batch=int(batch), max_error=max_error)
+    traced, allowance = _circuit(graph, x, outputs, limits, max_error)
     return Task(
-        graph, x, limits, int(batch), float(max_error), security, headroom_bits, traced, allowance
+        graph=graph,
+        samples=x,
+        outputs=outputs,
+        limits=limits,
+        batch=int(batch),
+        max_error=float(max_error),
+        security=security,
+        headroom_bits=headroom_bits,
+        traced=traced,
+        allowance=allowance,
     )
 
 
@@ -163,8 +176,11 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     if x.shape[1:] != contract.request.shape:
         raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
     limits = _limits(x, (contract.request.low, contract.request.high))
-    graph, names = trace.graph_of(module), {stage.name for stage in plan.stages}
-    traced, allowance = _circuit(graph, x, limits, plan.max_error, carries=names)
+    graph, outputs = _checked_graph(
+        module, x, limits, batch=contract.batch, max_error=plan.max_error
+    )
+    names = {stage.name for stage in plan.stages}
+    traced, allowance = _circuit(graph, x, outputs, limits, plan.max_error, carries=names)
     nodes, earlier = traced.circuit, circuit.from_bytes(plan.circuit)
 
     def outline(some: circuit.Circuit) -> list[object]:
@@ -216,9 +232,21 @@ def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]
     return low, high
 
 
+def _checked_graph(
+    module: nn.Module, x: Floats, limits: tuple[float, float], *, batch: int, max_error: float
+) -> tuple[fx.GraphModule, Floats]:
+    """Return the module's graph, once it is seen to match the module, and the module's outputs."""
+    graph = trace.graph_of(module)
+    comparison = fidelity.Comparison(
+        module=module, substitute=trace.Exact(graph), name="the traced graph", max_error=max_error
+    )
+    return graph, comparison.checked_outputs(x, limits, batch)
+
+
 def _circuit(
     graph: fx.GraphModule,
     x: Floats,
+    outputs: Floats,
     limits: tuple[float, float],
     max_error: float,
     share: float = _APPROXIMATION_SHARE,
@@ -233,19 +261,16 @@ def _circuit(
                 raise CompileError(
                     f"layer {layer.name!r} has weights or values that are not finite"
                 )
-        error = max(_gap(graph, traced.circuit, chunk) for chunk in circuit.chunks(x))
-        if not traced.approximates and not error <= max_error / 64:
+        found = np.hstack(
+            [circuit.evaluate(traced.circuit, rows)[-1] for rows in circuit.chunks(x)]
+        )
+        error = float(np.abs(found.T - outputs).max())
+        if not traced.approximates and not error <= fidelity.NEGLIGIBLE_SHARE * max_error:
             raise CompileError(
                 f"the traced circuit differs from the module by {error:.2g}",
-                "Each output must depend on its own sample alone, with no batch statistics.",
+                fidelity.OWN_SAMPLE_ALONE,
             )
         # Unseen inputs may fall on a worse part of the polynomial than any sample did.
         if 1.5 * error <= share * max_error:
             return traced, max_error * (1 - _ROUNDING_SHARE) - 1.5 * error
         tolerance /= 2
-
-
-@torch.no_grad()
-def _gap(graph: fx.GraphModule, nodes: circuit.Circuit, x: Floats) -> float:
-    expected = graph(torch.tensor(x)).reshape(len(x), -1).numpy()
-    return float(np.abs(circuit.evaluate(nodes, x)[-1].T - expected).max())

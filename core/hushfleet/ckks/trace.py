@@ -1,8 +1,8 @@
 """From a torch module to a circuit."""
 
-import copy
+import contextlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +12,11 @@ from scipy import sparse
 from torch import Tensor, fx, nn
 
 from hushfleet.arrays import Floats
-from hushfleet.ckks import operations
+from hushfleet.ckks import operations, reference
 from hushfleet.ckks.activations import approximate
 from hushfleet.ckks.builder import Builder, Value
-from hushfleet.ckks.circuit import Circuit
+from hushfleet.ckks.circuit import Circuit, Matrix
+from hushfleet.ckks.fidelity import OWN_SAMPLE_ALONE
 from hushfleet.ckks.layout import MAX_VALUES
 from hushfleet.ckks.operations import Kind
 from hushfleet.ckks.probing import ROWS, matrix_of, zeros
@@ -32,9 +33,10 @@ class Traced:
 
 def graph_of(module: nn.Module) -> fx.GraphModule:
     """The module in evaluation mode and double precision, with every layer known to compile."""
+    # Wrapped, so that a lone layer is a call and is not opened up.
+    wrapped = nn.Sequential(reference.in_double(module))
     try:
-        # Wrapped, so that a lone layer is a call and is not opened up.
-        graph = fx.symbolic_trace(nn.Sequential(copy.deepcopy(module)).cpu().double().eval())
+        graph = fx.symbolic_trace(wrapped)
     except Exception as error:
         raise CompileError(
             f"torch.fx cannot trace the module: {error}",
@@ -77,6 +79,47 @@ def trace(
     return Traced(circuit, bounds, output.shape, tracer.approximates)
 
 
+class Exact(nn.Module):
+    """The function that `trace` reads from a graph, with true activations for its polynomials."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, x: Tensor) -> Any:
+        return _Unaliased(self.graph).run(x)
+
+
+class _Unaliased(fx.Interpreter):
+    """Runs the graph on tensors as `_Tracer` runs it on values, which never share memory."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+        self.encrypted: set[fx.Node] = set()
+
+    def run_node(self, n: fx.Node) -> Any:
+        inputs = [source for source in n.all_input_nodes if source in self.encrypted]
+        if n.op == "placeholder":
+            self.encrypted.add(n)
+        if n.op == "output" or not inputs:
+            return super().run_node(n)
+        first = self.env[inputs[0]]
+        if operations.kind_of(operations.name_of(n, self.module)) is Kind.IDENTITY:
+            self.encrypted.add(n)
+            return first
+
+        copies = {source: _contiguous_copy(self.env[source]) for source in inputs}
+        args, kwargs = fx.node.map_arg((n.args, n.kwargs), lambda a: copies.get(a, self.env[a]))
+        with _blaming(_label(n)):
+            result = getattr(self, n.op)(n.target, args, kwargs)
+        if isinstance(result, Tensor):
+            self.encrypted.add(n)
+            if _works_in_place(n, self.module):
+                first.data = _contiguous_copy(result)
+        return result
+
+
 class _Tracer(fx.Interpreter):
     """Runs the graph with a `Value` for each tensor that depends on the input."""
 
@@ -98,7 +141,7 @@ class _Tracer(fx.Interpreter):
             )
             return getattr(self, n.op)(n.target, *filled)
 
-        try:
+        with _blaming(label):
             blank = call(lambda value: zeros(value.shape))
             kind = operations.kind_of(name)
             if kind is Kind.SHAPE and not isinstance(blank, Tensor):
@@ -111,6 +154,7 @@ class _Tracer(fx.Interpreter):
             _check_size(label, shape)
             if kind is Kind.ACTIVATION:
                 self.approximates = True
+                _check_elementwise(lambda x: call(lambda _: x), shape, label)
                 result = approximate(
                     self.builder,
                     values[0],
@@ -121,37 +165,35 @@ class _Tracer(fx.Interpreter):
             elif kind is Kind.ARITHMETIC and not kwargs:
                 result = self._arithmetic(operations.plain(name), shape, label, *args)
             else:
-                result = self._linear(call, values, blank)
-        except Error:
-            raise
-        except Exception as error:
-            raise CompileError(f"layer {label!r} fails on samples of this shape: {error}") from None
-        if name.endswith("_") or kwargs.get("inplace") or self._works_in_place(n):
+                result = self._linear(call, values, blank, label)
+        if _works_in_place(n, self.module):
             vars(values[0]).update(vars(result))
         if result is not values[0]:
             result.name = label
         return result
-
-    def _works_in_place(self, n: fx.Node) -> bool:
-        return n.op == "call_module" and getattr(self.fetch_attr(str(n.target)), "inplace", False)
 
     def _linear(
         self,
         call: Callable[[Callable[[Value], Tensor]], Tensor],
         values: list[Value],
         blank: Tensor,
+        label: str,
     ) -> Value:
         bias, shape = blank[0].flatten().numpy(), tuple(blank.shape[1:])
 
-        def through(value: Value) -> Value:
+        def matrix_for(value: Value) -> Matrix:
             def alone(x: Tensor) -> Tensor:
                 return call(lambda other: x if other is value else zeros(other.shape))
 
-            matrix = matrix_of(alone, value.shape, blank)
+            return matrix_of(alone, value.shape, blank)
+
+        def through(value: Value, matrix: Matrix) -> Value:
             self.builder.carry(value, matrix)
             return value.mapped(matrix, np.zeros(len(bias)), shape)
 
-        first, *others = map(through, dict.fromkeys(values))
+        matrices = {value: matrix_for(value) for value in dict.fromkeys(values)}
+        _check_linear(call, matrices, bias, label)
+        first, *others = (through(value, matrix) for value, matrix in matrices.items())
         total = sum(others, first)
         return replace(total, bias=total.bias + bias, low=total.low + bias, high=total.high + bias)
 
@@ -199,6 +241,65 @@ def _broadcast(operand: Any, shape: tuple[int, ...]) -> Any:
     size = len(operand.bias)
     picks = np.broadcast_to(np.arange(size).reshape(operand.shape), shape).ravel()
     return operand.mapped(sparse.eye_array(size).tocsr()[picks], np.zeros(len(picks)), shape)
+
+
+def _works_in_place(node: fx.Node, root: nn.Module) -> bool:
+    if node.op == "call_module":
+        return bool(getattr(root.get_submodule(str(node.target)), "inplace", False))
+    return operations.name_of(node, root).endswith("_") or bool(node.kwargs.get("inplace"))
+
+
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@contextlib.contextmanager
+def _blaming(label: str) -> Iterator[None]:
+    """Turn an exception from torch into an error that names the layer."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise CompileError(f"layer {label!r} fails on samples of this shape: {error}") from None
+
+
+def _check_linear(
+    call: Callable[[Callable[[Value], Tensor]], Tensor],
+    matrices: dict[Value, Matrix],
+    bias: Floats,
+    label: str,
+) -> None:
+    """Refuse a layer that its matrices do not describe. Its name alone said that it was linear."""
+    rng = np.random.default_rng(0)
+    inputs = {value: rng.normal(size=(ROWS, *value.shape)) for value in matrices}
+    found = call(lambda value: torch.tensor(inputs[value]))[0].flatten().numpy()
+    expected = bias + sum(matrix @ inputs[value][0].ravel() for value, matrix in matrices.items())
+    if _differ(found, expected):
+        raise CompileError(
+            f"layer {label!r} is not linear",
+            "It may multiply two inputs as matrices, or have a hook or a replaced forward. "
+            + OWN_SAMPLE_ALONE,
+        )
+
+
+def _check_elementwise(
+    function: Callable[[Tensor], Tensor], shape: tuple[int, ...], label: str
+) -> None:
+    """Refuse an activation whose result depends on an element's place, or on other elements."""
+    x = np.random.default_rng(0).normal(size=(2, *shape))
+    found = function(torch.tensor(x)).numpy()
+    in_a_column = function(torch.tensor(x.reshape(-1, 1))).numpy()
+    if found.size != in_a_column.size or _differ(found.ravel(), in_a_column.ravel()):
+        raise CompileError(
+            f"layer {label!r} does not treat each element alike",
+            "Move the work of its hook, or of its replaced forward, to a layer of its own.",
+        )
+
+
+def _differ(found: Floats, expected: Floats) -> bool:
+    """Whether they differ by more than rounding. Values that are not finite are refused later."""
+    return bool(np.abs(found - expected).max() > 1e-6 * (1 + np.abs(found).max()))
 
 
 def _check_size(label: str, shape: tuple[int, ...]) -> None:

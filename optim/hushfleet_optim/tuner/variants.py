@@ -1,7 +1,6 @@
 """The forms that a model may take: for any module, and for a fleet's network."""
 
 import bisect
-import copy
 import math
 import time
 import timeit
@@ -12,7 +11,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from hushfleet.ckks import compiler, planner, wire
+from hushfleet.arrays import Floats
+from hushfleet.ckks import compiler, fidelity, planner, reference, wire
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS
 from hushfleet.errors import CompileError, InputError
@@ -65,6 +65,8 @@ def tune(
             rest, inputs, plain_ms = _cut(module, x, split) if split else (module, x, 0)
             limits = None if split else input_range
             task = compiler.prepare(rest, inputs, batch, max_error, limits, security, headroom_bits)
+            if split:
+                _check_split(module, split, x, task)
             yield Variant(task, task.batch, split, plain_ms * batch)
 
     return _tune(offer, max_error, security, goal, effort)
@@ -100,6 +102,8 @@ def _tune(offer: Offer, max_error: float, security: int, goal: Goal, effort: Eff
     try:
         variants = [next(offered)]
         variants[0].task.solution  # noqa: B018  (it is cached, and raises if there is none)
+    except fidelity.Mismatch:
+        raise
     except CompileError as error:
         effort.progress("It does not compile. Looking for limits that it can meet")
         raise _nearest(offer, max_error, security) or error from None
@@ -124,12 +128,28 @@ def _refits(variant: Variant) -> Iterator[Variant]:
 def _cut(module: nn.Module, x: ArrayLike, split: int) -> tuple[nn.Module, ArrayLike, float]:
     """The cloud's layers, their inputs, and the milliseconds for a row of the device's layers."""
     assert isinstance(module, nn.Sequential)
-    head, rows = copy.deepcopy(module[:split]).cpu().double().eval(), torch.tensor(x)
+    head, rows = reference.in_double(module[:split]), torch.tensor(x)
     try:
         spent = timeit.repeat(lambda: head(rows.clone()), timer=time.thread_time, number=1)
     except RuntimeError as error:
         raise InputError(f"the module fails on samples of this shape: {error}") from None
     return module[split:], head(rows).numpy(), 1e3 * min(spent) / len(rows)
+
+
+def _check_split(module: nn.Module, split: int, x: Floats, task: compiler.Task) -> None:
+    """Refuse a split whose parts do not make the module. A slice leaves the module's hooks out."""
+    assert isinstance(module, nn.Sequential)
+    comparison = fidelity.Comparison(
+        module=module,
+        substitute=reference.in_double(nn.Sequential(module[:split], module[split:])),
+        name=f"the split at {split}",
+        max_error=task.max_error,
+    )
+    try:
+        comparison.checked_outputs(x, limits=(x.min(), x.max()), batch=task.batch)
+    except fidelity.Mismatch as error:
+        hint = "Split only an nn.Sequential that has no hook or forward of its own."
+        raise fidelity.Mismatch(error.fault, hint) from None
 
 
 def _other_windows(recipe: Recipe, goal: Goal, untuned: Variant) -> list[int]:
