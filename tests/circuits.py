@@ -50,3 +50,14 @@ def assert_matches_torch(module, shape, batch=1, rows=None, **options):
     assert found.shape == expected.shape
     assert np.abs(found - expected).max() <= plan.max_error
     return plan
+
+
+def as_version_1(message):
+    """A CKKS message as release 0.1.0 wrote it: with no flag after the header, and no checksum."""
+    return message[:4] + b"\x01" + message[5:42] + message[43:-4]
+
+
+def flipped(data, bit):
+    damaged = bytearray(data)
+    damaged[bit // 8] ^= 1 << bit % 8
+    return bytes(damaged)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import hushfleet as hf
-from circuits import encrypted, head, in_torch, uniform
+from circuits import as_version_1, encrypted, head, in_torch, uniform
 from hushfleet.ckks import bits, torus, wire
 from hushfleet.ckks.parameters import Parameters, next_prime
 
@@ -121,7 +121,7 @@ def test_damaged_bytes_raise_nothing_but_our_errors(plan, key, runner, messages,
     except hf.Error:
         assert damaged != sound
     else:
-        assert len(damaged) == len(sound)
+        assert damaged == sound
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_a_plan_that_is_at_odds_with_itself_is_called_damaged(plan, path, value)
 
 def test_a_residue_past_its_prime_is_refused(runner, messages):
     with pytest.raises(hf.IntegrityError, match="exceeds its prime"):
-        runner.run(messages["request"][:-16] + b"\xff" * 16)
+        runner.run(as_version_1(messages["request"])[:-16] + b"\xff" * 16)
 
 
 def test_a_failed_rekey_leaves_the_old_keys_or_none(plan, key, messages):
@@ -167,7 +167,7 @@ def test_a_failed_rekey_leaves_the_old_keys_or_none(plan, key, messages):
     found = key.decrypt(runner.run(messages["request"]))
     np.testing.assert_allclose(found, in_torch(head(), X), atol=1e-3)
     with pytest.raises(hf.IntegrityError, match="exceeds its prime"):
-        runner.rekey(messages["keys"][:-16] + b"\xff" * 16)
+        runner.rekey(as_version_1(messages["keys"])[:-16] + b"\xff" * 16)
     with pytest.raises(hf.IntegrityError, match="keys were damaged"):
         runner.run(messages["request"])
 

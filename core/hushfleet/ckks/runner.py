@@ -53,23 +53,26 @@ class Runner:
         self._program = plan if isinstance(plan, Program) else Program(plan)
         self._ring, self._contract = self._program.ring, self._program.plan.contract
         ring, contract = self._ring, self._contract
-        wire.parse(wire.Kind.KEYS, contract, evaluation_keys)  # before making room for them
+        keys = wire.parse(wire.Kind.KEYS, contract, evaluation_keys)  # before making room for them
         elements = [ring.galois_element(step) for step in contract.rotations]
         self._relinearization = ring.blank_keys(seal.RelinKeys, [2] * contract.relinearizes)
         self._rotation = ring.blank_keys(seal.GaloisKeys, elements)
         self._turn = threading.Lock()  # `rekey` writes over the keys that `run` reads
-        self.rekey(evaluation_keys)
+        self._load(keys)
 
     def rekey(self, evaluation_keys: bytes) -> None:
         """Serve another secret key from now on. This is quicker than making a new runner."""
+        self._load(wire.parse(wire.Kind.KEYS, self._contract, evaluation_keys))
+
+    def _load(self, message: wire.Message) -> None:
         contract = self._contract
-        message = wire.parse(wire.Kind.KEYS, contract, evaluation_keys)
         digits = self._ring.key_digits(contract.rotations, self._relinearization, self._rotation)
         with self._turn:
             self.key_id = b""  # if these keys prove damaged, no request may run on half of them
             for index, digit in enumerate(digits):
                 view = self._ring.view(digit)
                 wire.unpack_fresh(message.body, index, contract.parameters.key_primes, view)
+            self._keys_verified = message.verified
             self.key_id = message.key_id
 
     @_unsound("the request, its keys or the plan are not sound")
@@ -79,13 +82,16 @@ class Runner:
             if not self.key_id:
                 raise IntegrityError("the last evaluation keys were damaged", "Rekey the runner.")
             message = wire.parse(wire.Kind.REQUEST, contract, request, self.key_id)
+            verified = message.verified and self._keys_verified
             fractions = [
                 self._answers(output)
                 for group in range(wire.groups(contract, message.rows))
                 for output in self._evaluate(message, group)
             ]
         body = wire.pack_reply(contract, map(np.stack, zip(*fractions, strict=True)))
-        return wire.frame(wire.Kind.REPLY, contract, message.key_id, message.rows, *body)
+        return wire.frame(
+            wire.Kind.REPLY, contract, message.key_id, message.rows, *body, verified=verified
+        )
 
     def _evaluate(self, message: wire.Message, group: int) -> list[Ciphertext]:
         program, ring = self._program, self._ring

@@ -13,6 +13,7 @@ from tenseal import sealapi as seal
 from hushfleet.arrays import Floats, Words
 from hushfleet.ckks import torus, wire
 from hushfleet.ckks.plan import REPLY_ROOM, Contract, Plan
+from hushfleet.ckks.plausibility import Limits
 from hushfleet.ckks.ring import Ciphertext, Ring, slot_roots
 from hushfleet.errors import InputError, IntegrityError
 from hushfleet.formats import Document
@@ -90,8 +91,10 @@ class SecretKey:
         ciphertexts = (keyed.encrypted(vector, scale) for vector in slots)
         return self._fresh(wire.Kind.REQUEST, len(rows), keyed, ciphertexts)
 
-    def decrypt(self, reply: bytes) -> Floats:
-        """Return the outputs, rounded to the plan's precision.
+    def decrypt(self, reply: bytes, *, limits: Limits | None = None) -> Floats:
+        """Return the outputs, rounded to the plan's precision, or raise if the reply is damaged.
+
+        limits: what a reply must keep within, if it or its request or keys had no checksum.
 
         Whoever chose the reply can learn the key from the result. Never pass it back to the cloud.
         """
@@ -103,9 +106,14 @@ class SecretKey:
         roots = slot_roots(degree)
         slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
         by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
-        values = by_place[:, form.sheets.layout.places].swapaxes(1, 2).reshape(-1, *form.shape)
-        rounded = np.rint(values[: message.rows] * (REPLY_ROOM * contract.capacity / form.step))
-        return np.asarray(rounded * form.step)
+        by_place = by_place * (REPLY_ROOM * contract.capacity)
+        places = form.sheets.layout.places
+        answers = by_place[:, places]
+        if not message.verified:
+            limits = limits or Limits.of_contract(contract)
+            limits.check(answers, spare=np.delete(by_place, places, axis=1))
+        values = answers.swapaxes(1, 2).reshape(-1, *form.shape)[: message.rows]
+        return np.asarray(np.rint(values / form.step) * form.step)
 
     def _checked(self, x: ArrayLike) -> Floats:
         request, batch = self.contract.request, self.contract.batch

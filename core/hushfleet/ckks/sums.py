@@ -13,16 +13,21 @@ def most_addends(plan: Plan) -> int:
 
 
 def add_replies(plan: Plan, replies: Sequence[bytes]) -> bytes:
-    """They must be for one key, and have as many rows as each other."""
+    """Return the sum of replies that are for one key, and have as many rows as each other.
+
+    The sum is verified only if every addend is, so that its own checksum hides no damage.
+    """
     contract = plan.contract
     first = wire.parse(wire.Kind.REPLY, contract, replies[0])
     totals = wire.unpack_reply(contract, first)
+    verified = first.verified
     for reply in replies[1:]:
         message = wire.parse(wire.Kind.REPLY, contract, reply, first.key_id)
         if message.rows != first.rows:
             raise InputError("replies with different numbers of rows cannot be added")
+        verified &= message.verified
         for total, part in zip(totals, wire.unpack_reply(contract, message), strict=True):
             total += part
     wrapped = (total & 2**bits - 1 for total, bits in zip(totals, contract.reply.bits, strict=True))
     body = wire.pack_reply(contract, wrapped)
-    return wire.frame(wire.Kind.REPLY, contract, first.key_id, first.rows, *body)
+    return wire.frame(wire.Kind.REPLY, contract, first.key_id, first.rows, *body, verified=verified)

@@ -1,9 +1,13 @@
 """Requests, replies and evaluation keys as bytes. All checking happens here, before SEAL.
 
     header   "HFCK", version, kind, the contract's digest, the key's id, rows
+    flag     one byte: whether the message is verified, as `Message` defines it
     request  seed, then each ciphertext's first part, bit-packed prime by prime
     keys     the same, for each digit of each key
     reply    for each part, every ciphertext's fractions; of the first part, only the answers
+    checksum a CRC-32 of all that comes before. Later versions must end in the same way.
+
+Version 1 has no flag and no checksum. It is read, and never written.
 
 The second part of a fresh ciphertext is uniform, so it travels as a seed for AES in counter mode.
 """
@@ -11,6 +15,7 @@ The second part of a fresh ciphertext is uniform, so it travels as a seed for AE
 import enum
 import math
 import struct
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -20,11 +25,13 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hushfleet.arrays import Words
 from hushfleet.ckks import bits, torus
 from hushfleet.ckks.plan import Contract
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
 
-MAGIC, VERSION = b"HFCK", 1
+MAGIC, VERSION = b"HFCK", 2
 SEED_BYTES, KEY_ID_BYTES = 32, 16
 _HEADER = struct.Struct(f"<4sBB16s{KEY_ID_BYTES}sI")
+_CHECKSUM_BYTES = 4
+_FRAME_BYTES = _HEADER.size + 1 + _CHECKSUM_BYTES
 
 
 class Kind(enum.IntEnum):
@@ -33,40 +40,79 @@ class Kind(enum.IntEnum):
     KEYS = 3
 
 
+_NAMES = {Kind.REQUEST: "request", Kind.REPLY: "reply", Kind.KEYS: "set of evaluation keys"}
+
+
 @dataclass(frozen=True)
 class Message:
     key_id: bytes
     rows: int
     body: memoryview
+    verified: bool  # checksums covered it, and every message that it was computed from
 
 
-def frame(kind: Kind, contract: Contract, key_id: bytes, rows: int, *body: bytes) -> bytes:
-    return b"".join([_HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows), *body])
+def frame(
+    kind: Kind, contract: Contract, key_id: bytes, rows: int, *body: bytes, verified: bool = True
+) -> bytes:
+    """Put a header and a checksum around the parts of a body."""
+    header = _HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows)
+    parts = [header, bytes([verified]), *body]
+    return b"".join([*parts, _checksum(parts)])
 
 
 def parse(kind: Kind, contract: Contract, data: bytes, key_id: bytes | None = None) -> Message:
-    what = {Kind.REQUEST: "request", Kind.REPLY: "reply", Kind.KEYS: "set of evaluation keys"}[kind]
+    """Check a message of either version, and return it in today's form."""
+    what = _NAMES[kind]
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"a {what} is bytes, not {type(data).__name__}")
     if len(data) < _HEADER.size or data[:4] != MAGIC or data[5] != kind:
         raise IntegrityError(f"these bytes are not a {what}")
     _, version, _, digest, found_id, rows = _HEADER.unpack_from(data)
-    if version != VERSION:
-        raise InputError(f"the {what} has format {version}, not {VERSION}", "Upgrade Hushfleet.")
+    size = {
+        Kind.REQUEST: request_size(contract, rows),
+        Kind.REPLY: reply_size(contract, rows),
+        Kind.KEYS: keys_size(contract),
+    }[kind]
+    body, verified = _unframed(memoryview(data), version, what, size)
     if digest != contract.digest:
         raise IntegrityError(f"the {what} was made for another plan")
     if key_id not in (None, found_id):
         raise IntegrityError(f"the {what} is for key {found_id.hex()}, not {key_id.hex()}")
     if not (rows == 0 if kind is Kind.KEYS else 1 <= rows <= contract.batch):
         raise IntegrityError(f"the {what} claims {rows} rows, with a batch of {contract.batch}")
-    size = {
-        Kind.REQUEST: request_size(contract, rows),
-        Kind.REPLY: reply_size(contract, rows),
-        Kind.KEYS: keys_size(contract),
-    }[kind]
-    if len(data) != size:
-        raise IntegrityError(f"the {what} has {len(data):,} bytes, and should have {size:,}")
-    return Message(found_id, rows, memoryview(data)[_HEADER.size :])
+    if missing := size - _FRAME_BYTES - len(body):
+        raise IntegrityError(
+            f"the {what} has {len(data):,} bytes, and should have {len(data) + missing:,}"
+        )
+    return Message(key_id=found_id, rows=rows, body=body, verified=verified)
+
+
+def _unframed(data: memoryview, version: int, what: str, size: int) -> tuple[memoryview, bool]:
+    """Return the body, and whether it is verified. Only this knows of version 1.
+
+    Damage cannot make version 2 pass for version 1: the numbers differ in two bits, and the
+    message would be five bytes too long.
+    """
+    if version == 1:
+        return data[_HEADER.size :], False
+    if _checksum([data[:-_CHECKSUM_BYTES]]) != data[-_CHECKSUM_BYTES:]:
+        length = f", and it has {len(data):,} bytes where it should have {size:,}"
+        raise IntegrityError(
+            f"the {what} is damaged: its checksum is wrong{length if len(data) != size else ''}"
+        )
+    if version != VERSION:
+        raise UpgradeNeeded(
+            f"the {what} has format {version}, and this Hushfleet reads up to {VERSION}"
+        )
+    flag, body = data[_HEADER.size : _HEADER.size + 1], data[_HEADER.size + 1 : -_CHECKSUM_BYTES]
+    return body, any(flag)
+
+
+def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
+    crc = 0
+    for part in parts:
+        crc = zlib.crc32(part, crc)
+    return crc.to_bytes(_CHECKSUM_BYTES)
 
 
 def key_id_of(data: bytes) -> bytes:
@@ -88,18 +134,18 @@ def polynomial_size(degree: int, primes: Sequence[int]) -> int:
 def request_size(contract: Contract, rows: int) -> int:
     count = groups(contract, rows) * contract.request_ciphertexts
     each = polynomial_size(contract.parameters.degree, contract.parameters.primes)
-    return _HEADER.size + SEED_BYTES + count * each
+    return _FRAME_BYTES + SEED_BYTES + count * each
 
 
 def keys_size(contract: Contract) -> int:
     parameters = contract.parameters
     count = (len(contract.rotations) + contract.relinearizes) * len(parameters.primes)
     each = polynomial_size(parameters.degree, parameters.key_primes)
-    return _HEADER.size + SEED_BYTES + count * each
+    return _FRAME_BYTES + SEED_BYTES + count * each
 
 
 def reply_size(contract: Contract, rows: int) -> int:
-    return _HEADER.size + sum(
+    return _FRAME_BYTES + sum(
         bits.packed_size(math.prod(shape), width)
         for shape, kept in _reply_parts(contract, rows)
         for width in torus.limb_widths(kept)
