@@ -10,6 +10,11 @@ from multiprocessing.process import BaseProcess
 # Not fork: gRPC's threads do not survive it.
 CONTEXT = multiprocessing.get_context("spawn")
 
+_USUAL_CAUSES = {
+    "SIGILL": " (an instruction that this processor lacks)",
+    "SIGKILL": " (often for want of memory)",
+}
+
 
 def follow_parent() -> None:
     """In a child: leave Ctrl-C to the parent, and exit when the parent does."""
@@ -37,6 +42,19 @@ def stop(*processes: BaseProcess, patience_s: float = 10) -> None:
         process.join(patience_s)
         process.kill()
         process.join()
+
+
+def ending(exit_code: int | None) -> str:
+    """Say how a process ended, as in "was killed by SIGILL". A negative code is a signal."""
+    if exit_code is None:
+        return "ended for an unknown reason"
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    try:
+        name = signal.Signals(-exit_code).name
+    except ValueError:
+        name = f"signal {-exit_code}"
+    return f"was killed by {name}{_USUAL_CAUSES.get(name, '')}"
 
 
 def _run(target: Callable[..., object], *args: object) -> None:

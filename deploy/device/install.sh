@@ -8,8 +8,6 @@
 # With --root, files go under DIR, and the system's users and services are left alone.
 set -eu
 
-TORCH=torch==2.10.0  # the last whose ARM wheel on PyPI needs no CUDA libraries, which take several GB
-
 fail() { echo "Error: $1" >&2; exit 1; }
 
 here=$(dirname "$(readlink -f "$0")") training='' root='' wheel=''
@@ -34,7 +32,7 @@ fi
 
 umask 022
 home=$root/opt/hushfleet
-name=$({ cat "$wheel" "$here"/requirements*.txt; echo "$training$TORCH"; python3 -V; } | sha256sum | cut -c-12)
+name=$({ cat "$wheel" "$here"/requirements*.txt; echo "$training"; python3 -V; } | sha256sum | cut -c-12)
 version=$home/versions/$name
 
 if [ ! -e "$version/complete" ]; then
@@ -45,8 +43,8 @@ if [ ! -e "$version/complete" ]; then
   "$version/bin/python" -I -c 'import hushfleet_edge.agent'
   if [ -n "$training" ]; then
     add --requirement "$here/requirements-training.txt"
-    add "$TORCH"
-    "$version/bin/python" -I -c 'import hushfleet_edge.trainer'
+    "$version/bin/python" -I -m hushfleet_edge.training_probe ||
+      fail "this machine cannot train, and nothing was changed. Without --training it can still infer."
   fi
   sync
   touch "$version/complete"

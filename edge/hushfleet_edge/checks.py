@@ -21,6 +21,7 @@ from hushfleet.errors import Error, InputError
 from hushfleet.link import PROTOCOL, Link
 from hushfleet_edge.outbox import Holder, Outbox
 from hushfleet_edge.settings import Broker, Settings
+from hushfleet_edge.training_probe import try_training
 from hushfleet_protos.devices_pb2 import Hello
 
 MIN_MEMORY, TRAINING_MEMORY = 350e6, 800e6  # what a 512 MB Pi and a 1 GB Pi leave to Linux
@@ -64,7 +65,7 @@ def examine(settings_path: Path | None) -> Iterator[Finding]:
     if settings and (broker := settings.answers.mqtt):
         yield _finding("answers", lambda: _broker(broker))
     if settings and settings.training:
-        yield _finding("training", lambda: require_training(settings))
+        yield _finding("training", lambda: _training(settings))
 
 
 def time_fault(credentials: Credentials | None, now: datetime | None = None) -> Error | None:
@@ -207,6 +208,11 @@ def _source(settings: Settings) -> str:
             raise InputError(f"cannot read {path}", "Add the agent's user to the file's group.")
         return str(path)
     return "standard input"
+
+
+def _training(settings: Settings) -> str:
+    data = require_training(settings)
+    return f"{data}, with PyTorch {try_training()}"
 
 
 def _broker(broker: Broker) -> str:

@@ -1,7 +1,6 @@
 """Making a period's keys in a child process, since SEAL never gives back the memory it takes."""
 
 import logging
-from concurrent.futures import BrokenExecutor
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.secret import SecretKey
 from hushfleet.errors import InputError
 from hushfleet_edge.sealing import NewKey, Order, make_key
-from hushfleet_edge.supervisor import in_child
+from hushfleet_edge.supervisor import ChildDied, in_child
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 def make_key_apart(order: Order) -> NewKey:
     try:
         return in_child(make_key, order).result()
-    except (OSError, BrokenExecutor) as error:
+    except (OSError, ChildDied) as error:
         log.warning("making keys in the agent, since a child process failed: %s", error)
         return make_key(order)
 
@@ -26,7 +25,7 @@ def try_keys(plan: Plan) -> None:
     """Raise unless this machine can make a key for the plan, and encrypt with it."""
     try:
         in_child(_encrypt_zeros, plan).result()
-    except (OSError, BrokenExecutor) as error:
+    except (OSError, ChildDied) as error:
         raise InputError(f"a key for it cannot be made here: {error}") from None
 
 

@@ -6,18 +6,24 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TypeVar
 
 from hushfleet import processes
+from hushfleet.errors import Error
 
 T = TypeVar("T")
 
 RETRY_S = 20
 
 log = logging.getLogger(__name__)
+
+
+class ChildDied(Error):
+    """A child process ended without an answer."""
 
 
 class Supervisor:
@@ -46,22 +52,65 @@ class Supervisor:
                 self._ensure()
 
     def _ensure(self) -> None:
-        alive = self._process and self._process.is_alive()
-        if self._wanted and not self._closed and not (alive and self._job == self._wanted):
+        self._reap()
+        if self._wanted and not self._closed and not (self._process and self._job == self._wanted):
             self._stop()
             log.info("joining job %d", self._wanted)
             self._job, self._process = self._wanted, processes.spawn(_train, self._settings_path)
 
+    def _reap(self) -> None:
+        """Forget a trainer that has ended by itself, and log how if it failed."""
+        if self._process and not self._process.is_alive():
+            if code := self._process.exitcode:
+                log.warning("the trainer of job %d %s", self._job, processes.ending(code))
+            self._process = None
+
     def _stop(self) -> None:
+        self._reap()
         if self._process:
             processes.stop(self._process)
+            self._process = None
 
 
 def in_child(work: Callable[..., T], *arguments: object) -> Future[T]:
-    pool = ProcessPoolExecutor(1, processes.CONTEXT, processes.follow_parent)
-    future = pool.submit(work, *arguments)
-    pool.shutdown(wait=False)
+    """Make one call in a new process. If that dies, the future raises `ChildDied` to say how."""
+    pipe, childs_end = processes.CONTEXT.Pipe()
+    with childs_end:
+        process = processes.spawn(_answer, childs_end)
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def ask() -> None:
+        """In a thread, since large arguments wait in the pipe until the child has started."""
+        try:
+            with pipe:
+                pipe.send((work, arguments))
+                result, failure = pipe.recv()
+        except (EOFError, OSError):
+            process.join()
+            result, failure = None, ChildDied(f"its process {processes.ending(process.exitcode)}")
+        except Exception as error:  # something could not be pickled
+            result, failure = None, error
+        if failure is None:
+            future.set_result(result)
+        else:
+            future.set_exception(failure)
+        process.join()
+
+    threading.Thread(target=ask, daemon=True).start()
     return future
+
+
+def _answer(pipe: Connection) -> None:
+    """In a child: make the call that comes down the pipe, and send its result or its exception."""
+    with contextlib.suppress(EOFError, OSError):  # the agent has gone
+        work, arguments = pipe.recv()
+        try:
+            result = work(*arguments)
+        except Exception as error:
+            pipe.send((None, error))
+        else:
+            pipe.send((result, None))
 
 
 def step_back() -> None:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+from hushfleet import processes
 from hushfleet.errors import Error
 
 # The cloud's workers have one thread each, and idle BLAS threads would count as processor time.
@@ -25,7 +26,7 @@ def run(module: str, question: bytes = b"") -> bytes:
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Crashed(
-            f"a measuring process failed: {said or f'its exit status was {done.returncode}'}",
+            f"a measuring process failed: {said or f'it {processes.ending(done.returncode)}'}",
             "Check that the machine has memory to spare.",
         )
     return done.stdout

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib import metadata
 
 import pytest
@@ -12,17 +13,31 @@ from hushfleet_edge.settings import Settings
 from support import ROOT
 
 DEVICE = ROOT / "deploy/device"
+PI = {"platform_machine": "aarch64"}
 
 
 def pinned(name):
     lines = (DEVICE / name).read_text().splitlines()
-    return dict(line.split("==") for line in lines if not line.startswith("#"))
+    pins = on_a_pi(line for line in lines if not line.startswith("#"))
+    return {pin.name: str(pin.specifier).removeprefix("==") for pin in pins}
+
+
+def on_a_pi(lines):
+    requirements = map(Requirement, lines)
+    return [r for r in requirements if not r.marker or r.marker.evaluate(PI)]
 
 
 def test_a_device_gets_the_versions_that_were_tested():
     device = pinned("requirements.txt") | pinned("requirements-training.txt")
     tested = pinned(ROOT / "constraints.txt")
     assert {name: tested.get(name, version) for name, version in device.items()} == device
+
+
+def test_however_it_is_installed_a_pi_gets_the_torch_that_runs_on_it():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    [torch] = [each for each in on_a_pi(project["dependencies"]) if each.name == "torch"]
+    assert pinned("requirements-training.txt")["torch"] == "2.9.1"
+    assert [*torch.specifier.filter(["2.9.1", "2.10.0", "2.13.0"])] == ["2.9.1"]
 
 
 def test_the_list_for_inference_is_whole_and_has_no_torch():
@@ -37,7 +52,6 @@ def test_all_that_a_device_runs_imports_from_its_lists_alone():
     names = {
         *pinned("requirements.txt"),
         *pinned("requirements-training.txt"),
-        "torch",
         "hushfleet",
     }
     absent = [
