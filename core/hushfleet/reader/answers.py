@@ -10,6 +10,7 @@ import polars as pl
 
 from hushfleet import records
 from hushfleet.arrays import Floats
+from hushfleet.ckks.plausibility import Limits
 from hushfleet.errors import Error, IntegrityError
 from hushfleet.reader.download import Download, Opened
 from hushfleet.reader.sequences import Sequences
@@ -100,7 +101,9 @@ def _decrypted(
 ) -> _Batch:
     made = download.release(result.release)
     sidecar = records.Sidecar.opened(header, period.secret, made.windows_per_request)
-    scores = period.key_for(made).decrypt(result.contents)[0].T[: header.label.windows]
+    limits = Limits.of_release(made.plan)
+    scores = period.key_for(made).decrypt(result.contents, limits=limits)[0].T
+    scores = scores[: header.label.windows]
     return _Batch(header.label, made, scores, sidecar)
 
 
@@ -110,7 +113,8 @@ def _totals_of_sum(download: Download, period: Opened, part: pb.Sum) -> pl.DataF
     if not (abs(part.day) < 2**19 and 0 < part.records < 2**32 and part.windows > 0):
         raise IntegrityError("a day's sum has counts that cannot be right")
     made = download.release(part.release)
-    scores = period.key_for(made).decrypt(part.reply)[0].T[: part.windows]
+    limits = Limits.of_release(made.plan, addends=part.records)
+    scores = period.key_for(made).decrypt(part.reply, limits=limits)[0].T[: part.windows]
     return _totals(period.signer.name, part.day, made, len(scores) * part.records, scores.sum(0))
 
 
