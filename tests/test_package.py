@@ -68,7 +68,7 @@ def test_a_document_names_what_is_wrong_with_it():
     with pytest.raises(InputError, match="is a Hushfleet job, but a ticket is needed"):
         Other.from_bytes(data)
     with pytest.raises(InputError, match="format 9"):
-        Job.from_bytes(data.replace(b" v1\n", b" v9\n"))
+        Job.from_bytes(data.replace(b" v2\n", b" v9\n"))
     for length in range(len(data)):
         with pytest.raises(IntegrityError):
             Job.from_bytes(data[:length])

@@ -23,9 +23,11 @@ _LASTING: dict[int, str] = {
     Fault.DATA_UNUSABLE: "could not use their data, as a file or a class may not match the job",
     Fault.BUDGET_SPENT: "would exceed their privacy budget, which `privacy.budget` sets",
     Fault.NOT_FINITE: "have values that are too large to add up",
+    Fault.EXPIRED: "found the job expired, so check their clocks",
 }
 _PASSING: dict[int, str] = {
     Fault.ALREADY_CONTRIBUTED: "had already contributed to the round",
+    Fault.ASKED_TOO_OFTEN: "had been asked for the round too often",
     flower.ErrorCode.NODE_UNAVAILABLE: "lost their connection",
 }
 
@@ -74,7 +76,8 @@ class SecureSum:
     def total(self, replies: Iterable[Message]) -> Total:
         self._members = members = self._cohort(self._read(replies, Offer))
         # A round that most have contributed to, before a restart, is not run again on the rest.
-        self._spent = self._faults[Fault.ALREADY_CONTRIBUTED] > len(members)
+        done = self._faults[Fault.ALREADY_CONTRIBUTED] + self._faults[Fault.ASKED_TOO_OFTEN]
+        self._spent = done > len(members)
         self._require(0 if self._spent else len(members), self.minimum)
         self._needed = protocol.threshold(len(members), self.minimum)
         cohort = protocol.Cohort(tuple(member.offer for member in members))

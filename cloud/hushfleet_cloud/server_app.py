@@ -16,14 +16,12 @@ from msgspec.structs import replace
 from hushfleet import files
 from hushfleet.access import signing
 from hushfleet.errors import CloudError, InputError
-from hushfleet.federation import census, magnitudes, protocol, updates
+from hushfleet.federation import census, lifetime, magnitudes, protocol, updates
 from hushfleet.federation.job import MAGNITUDES, STATISTICS, Checkpoint, Job, Model, RoundReport
+from hushfleet.federation.lifetime import ATTEMPTS, Lease
 from hushfleet.models import measures
 from hushfleet_cloud import strategy
 from hushfleet_cloud.secure_sum import SumFailed, Total
-
-# A sum is tried this often while no device has contributed. As many lost rounds in a row end a job.
-ATTEMPTS = 3
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +35,17 @@ def main(grid: Grid, context: Context) -> None:
     run(grid, Checkpoint.load(path), lambda new: files.write(path, new.to_bytes(), replace=True))
 
 
-def run(grid: Grid, checkpoint: Checkpoint, save: Callable[[Checkpoint], None]) -> Checkpoint:
+def run(
+    grid: Grid,
+    checkpoint: Checkpoint,
+    save: Callable[[Checkpoint], None],
+    newest_lease: Callable[[], bytes] = lambda: b"",
+) -> Checkpoint:
     job = signing.verify(Job, checkpoint.signed_job, checkpoint.owner)
     while not checkpoint.ended:
-        stage = _Stage(grid, job, checkpoint)
+        stage = _Stage(grid, job, checkpoint, newest_lease)
         try:
+            refuse_expired(job)
             if not checkpoint.census:
                 checkpoint = stage.count()
             elif len(checkpoint.rounds) < job.recipe.training.rounds:
@@ -54,8 +58,16 @@ def run(grid: Grid, checkpoint: Checkpoint, save: Callable[[Checkpoint], None]) 
     return checkpoint
 
 
+def refuse_expired(job: Job) -> None:
+    if lifetime.expired(job):
+        raise InputError(f"job {job.version} has expired", "Run `hushfleet train` again.")
+
+
 class _Stage:
-    def __init__(self, grid: Grid, job: Job, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, grid: Grid, job: Job, checkpoint: Checkpoint, newest_lease: Callable[[], bytes]
+    ) -> None:
+        self._newest_lease = newest_lease
         self._grid, self._job, self._checkpoint = grid, job, checkpoint
         self._settings = job.recipe.training
         inner = strategy.restore(self._settings, checkpoint.optimizer)
@@ -161,6 +173,7 @@ class _Stage:
         unable, first = set[int](), number == self._job.first_sum
         for left in reversed(range(ATTEMPTS)):
             self._await_quorum(unable)
+            self._strategy.task = replace(self._strategy.task, signed_lease=self._await_lease())
             try:
                 return attempt()
             except SumFailed as error:
@@ -181,6 +194,17 @@ class _Stage:
                     "Check `hushfleet status`, or raise round_timeout_s for slow devices.",
                 )
             time.sleep(0.1)
+
+    def _await_lease(self) -> bytes:
+        """Return a current lease. Devices refuse a job with none, so it waits for its owner."""
+        while self._job.leased:
+            signed = self._newest_lease()
+            refuse_expired(self._job)
+            if lifetime.now() <= signing.verify(Lease, signed, self._checkpoint.owner).until:
+                return signed
+            self._grid.get_node_ids()  # which raises once the job is stopped or replaced
+            time.sleep(0.5)
+        return b""
 
     def _exchange(self, messages: Iterable[Message]) -> Iterable[Message]:
         return self._grid.send_and_receive(messages, timeout=self._settings.round_timeout_s)

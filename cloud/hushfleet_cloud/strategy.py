@@ -13,11 +13,9 @@ from msgspec.structs import replace
 
 from hushfleet.arrays import Floats
 from hushfleet.federation import protocol, updates
+from hushfleet.federation.lifetime import STEP_TIMEOUT_S
 from hushfleet.models.settings import MAX_DEVICES, Recipe, Training
 from hushfleet_cloud.secure_sum import SecureSum, SumFailed, Total
-
-# The steps after a sum's first take a device milliseconds.
-STEP_TIMEOUT_S = 120
 
 
 class SecureAggregation(Strategy):

@@ -22,8 +22,9 @@ from flwr.app import (
 from flwr.clientapp import ClientApp
 
 from hushfleet import files
+from hushfleet.access.bundles import Credentials
 from hushfleet.errors import InputError, IntegrityError
-from hushfleet.federation import protocol
+from hushfleet.federation import lifetime, protocol
 from hushfleet.federation.job import MAGNITUDES, STATISTICS, Declined, Fault, Job, digest
 from hushfleet.federation.masking import Arrays
 from hushfleet.federation.participant import Participant, Session
@@ -61,16 +62,21 @@ def secure_aggregation(message: Message, context: Context, call_next: Next) -> M
     step = protocol.request(message)
     if isinstance(step, protocol.Task):
         job = bundle.credentials.from_owner(Job, step.signed_job)
+        ledger.notice(job)
         if not job.invites(bundle.credentials.identity.public_key):
             raise IntegrityError(f"job {job.version} was signed before this device was enrolled")
         _check(job, step, message.metadata.message_type)
-        ledger.admit(job, step.number)
+        until = _valid_until(job, step, bundle.credentials)
+        lifetime.check_on_device(job, until)
+        ledger.begin(job, step.number)
         sent = digest(protocol.body(message.content), _weights(message).data)
         result = call_next(message, context).content.array_records["sums"]
         session = participant.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
+        session.deadline = until + job.recipe.training.round_timeout_s
         reply = protocol.pack(session.offer)
     else:
         session = protocol.unpack(RecordDict({protocol.RECORD: saved}), Session)
+        lifetime.check_on_device(session.job, session.deadline)
         reply = protocol.pack(participant.advance(session, step))
     if session.expected:
         context.state.update(protocol.pack(session))
@@ -137,6 +143,13 @@ def _check(job: Job, task: protocol.Task, kind: str) -> None:
     }
     if not allowed.get(kind) or not 1 <= task.devices <= MAX_DEVICES:
         raise IntegrityError(f"job {job.version} has no such sum")
+
+
+def _valid_until(job: Job, task: protocol.Task, credentials: Credentials) -> int:
+    if not job.leased:
+        return job.expires
+    lease = lifetime.open_lease(credentials, task.signed_lease, task.signed_job)
+    return min(job.expires, lease.until)
 
 
 def _device(message: Message, context: Context) -> _Device:

@@ -1,8 +1,9 @@
-"""What a device has given to training, kept across restarts: its contributions and its privacy."""
+"""What a device has given to training, kept across restarts: its work and its privacy."""
 
 import contextlib
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from hushfleet import files
@@ -10,12 +11,17 @@ from hushfleet.errors import Error, IntegrityError
 from hushfleet.federation.job import Declined, Fault, Job
 from hushfleet.formats import Document
 
+# How often a device computes one sum. That allows for the cloud's tries, and for two restarts.
+MAX_COMPUTATIONS = 10
+
 
 class _Entries(Document, frozen=True):
     KIND = "training ledger"
 
     newest: tuple[int, int] = (0, -1)  # the job and the sum that it last contributed to
     spent: dict[int, tuple[float, float, int]] = {}  # noqa: RUF012  (msgspec copies it) by job
+    seen: int = 0  # the newest job that it has been shown
+    computations: dict[int, int] = msgspec.field(default_factory=dict)  # of that job, by sum
 
 
 class Ledger:
@@ -24,11 +30,39 @@ class Ledger:
     def __init__(self, folder: Path) -> None:
         self._copies = folder / "training-ledger", folder / "training-ledger.copy"
 
-    def admit(self, job: Job, number: int) -> None:
-        """Raise unless the device may contribute to this sum."""
+    def notice(self, job: Job) -> None:
+        """Remember that the owner has signed this job, which retires every older one."""
         entries = self._load()
-        if job.version < entries.newest[0]:
-            raise IntegrityError(f"job {job.version} is older than one that this device has run")
+        if job.version > entries.seen:
+            self._save(replace(entries, seen=job.version, computations={}))
+
+    def begin(self, job: Job, number: int) -> None:
+        """Count one computation of a sum before it starts, or raise if there may be none."""
+        self.notice(job)
+        entries = self._admit(job, number)
+        count = entries.computations.get(number, 0)
+        if count >= MAX_COMPUTATIONS:
+            raise Declined(Fault.ASKED_TOO_OFTEN, f"it has computed round {number} {count} times")
+        self._save(replace(entries, computations=entries.computations | {number: count + 1}))
+
+    def record(self, job: Job, number: int) -> None:
+        """Note a contribution, or raise if there may be none."""
+        entries = self._admit(job, number)
+        later = {n: count for n, count in entries.computations.items() if n > number}
+        entries = replace(entries, newest=(job.version, number), computations=later)
+        if job.recipe.privacy.epsilon:
+            from hushfleet.models import private
+
+            noise, rate, steps = private.spending(job.recipe, 1)
+            before = entries.spent.get(job.version, (noise, rate, 0))[2]
+            entries.spent[job.version] = noise, rate, before + steps
+        self._save(entries)
+
+    def _admit(self, job: Job, number: int) -> _Entries:
+        """Return the entries if the device may contribute to this sum, and otherwise raise."""
+        entries = self._load()
+        if job.version < max(entries.seen, entries.newest[0]):
+            raise IntegrityError(f"job {job.version} is older than one that this device has seen")
         if (job.version, number) <= entries.newest:
             raise Declined(Fault.ALREADY_CONTRIBUTED, f"it has contributed to round {number}")
         privacy = job.recipe.privacy
@@ -42,16 +76,9 @@ class Ledger:
                     Fault.BUDGET_SPENT,
                     f"this job would bring epsilon to {total:.2f}, and the budget is {budget:g}",
                 )
+        return entries
 
-    def record(self, job: Job, number: int) -> None:
-        self.admit(job, number)
-        entries = replace(self._load(), newest=(job.version, number))
-        if job.recipe.privacy.epsilon:
-            from hushfleet.models import private
-
-            noise, rate, steps = private.spending(job.recipe, 1)
-            before = entries.spent.get(job.version, (noise, rate, 0))[2]
-            entries.spent[job.version] = noise, rate, before + steps
+    def _save(self, entries: _Entries) -> None:
         for path in self._copies:
             files.write(path, entries.to_bytes(), replace=True)
 

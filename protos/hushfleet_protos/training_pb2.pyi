@@ -23,7 +23,7 @@ class TrainRequest(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     REPORTED_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.bytes
-    """The job's first checkpoint: the job as the owner signed it, and its starting weights."""
+    """The job's first checkpoint: the job as the owner signed it, a lease, and the starting weights."""
     reported: _builtins.int
     """How many round reports the caller has had."""
     def __init__(
@@ -39,6 +39,26 @@ class TrainRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TrainRequest: _TypeAlias = TrainRequest  # noqa: Y015
+
+@_typing.final
+class RenewRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    lease: _builtins.bytes
+    """A job lease, signed by the owner."""
+    def __init__(
+        self,
+        *,
+        lease: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewRequest: _TypeAlias = RenewRequest  # noqa: Y015
 
 @_typing.final
 class StopRequest(_message.Message):

@@ -93,7 +93,7 @@ class Services:
         self.fetched.append(query.version)
         return SignedRelease(release=self.releases[query.version])
 
-    Publish = RollOut = Rescore = Train = Stop = None  # the owner's calls
+    Publish = RollOut = Rescore = Train = Renew = Stop = None  # the owner's calls
 
 
 class BreachedCloud(Simulation):

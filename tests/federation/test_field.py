@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -12,8 +13,11 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import link
-from hushfleet.federation import protocol
-from hushfleet.models.settings import Shape, Training
+from hushfleet.federation import lifetime, protocol
+from hushfleet.federation.job import Checkpoint
+from hushfleet.formats import Document
+from hushfleet.models import export
+from hushfleet.models.settings import Recipe, Shape, Training
 from hushfleet.owner.training import train
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, tables
@@ -188,3 +192,56 @@ def test_ctrl_c_stops_a_job_and_a_cut_off_command_follows_it_again(fleet, monkey
     train(fleet.owner, replace(TINY, training=settings), news.append, joined=news.append)
     assert [news[0], *(report.number for report in news[1:])] == [3, *range(1, 31)]
     assert fleet.log("cloud").count("starts at") == 2
+
+
+def test_the_owner_renews_its_lease_while_it_follows_a_job(fleet, monkeypatch):
+    monkeypatch.setattr(lifetime, "RENEW_S", 0.1)
+    devices, leases = Devices(fleet, 3, monkeypatch), set()
+
+    def before(n, step):
+        if isinstance(step, protocol.Task):
+            leases.add(step.signed_lease)
+
+    def stop_once_renewed(report):
+        if len(leases) > 2:
+            raise KeyboardInterrupt
+
+    devices.before = before
+    with pytest.raises(KeyboardInterrupt):
+        devices.run(range(3), Training(rounds=300, steps=1), stop_once_renewed)
+    assert devices.have_left()
+
+
+def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypatch):
+    devices, settings = Devices(fleet, 3, monkeypatch), Training(rounds=1, steps=1)
+    with monkeypatch.context() as long_ago:
+        long_ago.setattr(lifetime, "now", lambda: time.time() - 10**6)
+        long_ago.setattr("hushfleet.owner.training._follow", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            train(fleet.owner, replace(TINY, training=settings), print)
+    assert (fleet.owner.path / "job").exists()
+    assert devices.run(range(3), settings).rounds[0].devices == 3
+    assert "job 2 starts at" in fleet.log("cloud")
+
+
+def test_a_job_with_no_expiry_is_ended_by_the_cloud_and_replaced_by_the_owner(fleet, monkeypatch):
+    devices, settings = Devices(fleet, 3, monkeypatch), Training(rounds=1, steps=1)
+    owner, recipe = fleet.owner, replace(TINY, training=settings)
+
+    class FirstJob(Document, frozen=True):
+        KIND = "job"
+
+        version: int
+        recipe: Recipe
+
+    signed = owner.sign(FirstJob(owner.ledger.take_version("train"), recipe))
+    weights = export.initial_weights(recipe)
+    stored = Checkpoint(signed, owner.admin.owner, owner.admin.authority, weights).to_bytes()
+    fleet.stop("cloud")
+    (owner.path / "job").write_bytes(stored)
+    Store(fleet.data).save_checkpoint(1, stored)
+    fleet.start_cloud()
+    fleet.wait(lambda: "job 1 has ended" in fleet.log("cloud"), "the old job's end", 60)
+    assert "has expired" in Checkpoint.from_bytes(Store(fleet.data).checkpoint()).failure
+    assert devices.run(range(3), settings).rounds[0].devices == 3
+    assert "job 1 starts at" not in fleet.log("cloud")

@@ -46,7 +46,7 @@ def train(
     """Train a model across the devices, as the TOML file JOB describes.
 
     The cloud sees only sums over at least three devices. Ctrl-C stops the job. If the command
-    is cut off instead, the job goes on, and the same command follows it again.
+    is cut off instead, the job goes on for up to an hour, and the same command follows it again.
 
     \b
     Example:
@@ -80,9 +80,11 @@ def train(
         except KeyboardInterrupt:
             output.progress("\nThe cloud was asked to stop the job. No model was kept.")
             raise
-    elif superlink.exists():
+    elif superlink.exists() and not training.holds_expired_job(owner, superlink):
         model = training.take_back(owner, superlink)
     else:
+        if superlink.exists():
+            output.progress(f"The job in {superlink} had expired, so a new one takes its place.")
         training.hand_over(owner, recipe, superlink, cloud_stage_only=cloud_stage_only)
         if as_json:
             return output.json_lines([{"job": str(superlink)}])

@@ -11,13 +11,20 @@ from msgspec.structs import replace
 from hushfleet.access.bundles import Credentials
 from hushfleet.access.certificates import Role
 from hushfleet.errors import Error, InputError, Unreachable
+from hushfleet.federation import lifetime
 from hushfleet.federation.job import Checkpoint, Job
 from hushfleet_cloud import server_app
 from hushfleet_cloud.grid import Closed, StreamGrid
 from hushfleet_cloud.presence import Presence
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
-from hushfleet_protos.training_pb2 import FlowerMessage, Progress, StopRequest, TrainRequest
+from hushfleet_protos.training_pb2 import (
+    FlowerMessage,
+    Progress,
+    RenewRequest,
+    StopRequest,
+    TrainRequest,
+)
 
 # How long a job waits for enough devices to attach, and then for them all to start a trainer.
 ATTACH_TIMEOUT_S, JOIN_TIMEOUT_S = 20, 120
@@ -31,6 +38,7 @@ class _Run:
     checkpoint: Checkpoint
     grid: StreamGrid
     resumed: bool
+    signed_lease: bytes  # the newest
     followers: int = 0
     joined: int = 0  # when it started
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -93,6 +101,12 @@ class Training:
             run.followers -= 1
 
     @allow(Role.OWNER)
+    async def renew(self, request: RenewRequest, call: Call) -> Progress:
+        if run := self._current():
+            self._take_lease(run, request.lease)
+        return Progress()
+
+    @allow(Role.OWNER)
     async def stop(self, request: StopRequest, call: Call) -> Progress:
         if (run := self._current()) and run.job.version == request.job:
             await self._fail(run, "the job was stopped")
@@ -133,13 +147,16 @@ class Training:
 
     def _open(self, checkpoint: Checkpoint, *, resumed: bool) -> _Run:
         job = self._credentials.from_owner(Job, checkpoint.signed_job)
-        return _Run(job, checkpoint, StreamGrid(job.version), resumed)
+        return _Run(job, checkpoint, StreamGrid(job.version), resumed, checkpoint.signed_lease)
 
     async def _submit(self, checkpoint: Checkpoint) -> _Run:
         """A job that is here already is followed. One that nobody follows gives way to a newer."""
         if (old := self._current()) and old.checkpoint.signed_job == checkpoint.signed_job:
+            self._take_lease(old, checkpoint.signed_lease)
             return old
         run = self._open(checkpoint, resumed=False)
+        server_app.refuse_expired(run.job)
+        self._take_lease(run, checkpoint.signed_lease)
         if old and run.job.version <= old.job.version:
             raise InputError(f"job {run.job.version} is not newer than job {old.job.version}")
         if old and old.followers and not old.checkpoint.ended:
@@ -151,6 +168,17 @@ class Training:
         self._submitted.set()
         return run
 
+    def _take_lease(self, run: _Run, signed: bytes) -> None:
+        if not run.job.leased:
+            return
+        lease = lifetime.open_lease(self._credentials, signed, run.checkpoint.signed_job)
+        if lifetime.now() > lease.until:
+            raise InputError(
+                "the job's new lease has already lapsed",
+                "Check the owner's clock, and the cloud's.",
+            )
+        run.signed_lease = signed
+
     async def _conduct(self, run: _Run) -> None:
         loop = asyncio.get_running_loop()
 
@@ -158,14 +186,17 @@ class Training:
             run.grid.check_open()
             asyncio.run_coroutine_threadsafe(self._save(run, checkpoint), loop).result()
 
-        log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
-        await self._presence.announce(job=run.job.version)
         try:
+            server_app.refuse_expired(run.job)
+            log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
+            await self._presence.announce(job=run.job.version)
             with contextlib.suppress(Closed):
                 await self._gather(run)
                 run.joined = len(run.grid.devices())
                 run.wake()
-                await asyncio.to_thread(server_app.run, run.grid, run.checkpoint, save)
+                await asyncio.to_thread(
+                    server_app.run, run.grid, run.checkpoint, save, lambda: run.signed_lease
+                )
         except Error as error:
             await self._fail(run, str(error))
         except Exception:
@@ -183,7 +214,7 @@ class Training:
             if run.checkpoint.ended:
                 return
             if run is self._run and self._coordinating:
-                data = checkpoint.to_bytes()
+                data = replace(checkpoint, signed_lease=run.signed_lease).to_bytes()
                 await asyncio.to_thread(self._store.save_checkpoint, run.job.version, data)
             run.checkpoint = checkpoint
             run.wake()

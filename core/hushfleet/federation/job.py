@@ -23,6 +23,7 @@ class Job(Document, frozen=True):
     """Signed by the owner. A device trains on nothing else."""
 
     KIND = "job"
+    VERSION = 2  # a device that reads only version 1 would ignore the expiry
 
     version: int
     recipe: Recipe
@@ -32,6 +33,8 @@ class Job(Document, frozen=True):
     # Those enrolled when it was signed. So a newer device cannot be given an old job, and a stolen
     # one is no peer even to a device from which its revocation is withheld.
     devices: frozenset[bytes] = frozenset()
+    expires: int = 0  # in Unix seconds. A job of version 1 has none, and so counts as expired.
+    leased: bool = False  # whether devices also need a current lease from the owner
 
     def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
         return replace(self, devices=frozenset(map(_short, public_keys)))
@@ -104,6 +107,7 @@ class Checkpoint(Document, frozen=True):
     model: Model | None = None
     failure: str = ""
     magnitudes: Typical = ()
+    signed_lease: bytes = b""
 
     @property
     def ended(self) -> bool:
@@ -119,6 +123,8 @@ class Fault(enum.IntEnum):
     ALREADY_CONTRIBUTED = 104
     BUDGET_SPENT = 105
     NOT_FINITE = 106
+    EXPIRED = 107
+    ASKED_TOO_OFTEN = 108
     NO_COLUMN = 1000  # plus the column's place among the job's channels and label
 
 

@@ -39,6 +39,7 @@ class Session(msgspec.Struct):
     mask_seed: bytes
     self_seed: bytes
     expected: protocol.Tag | None = protocol.Tag.COHORT  # None once the sum is over
+    deadline: float = 0  # in Unix seconds, for the steps that remain
     cohort: bytes = b""
     place: int = 0
     needed: int = 0

@@ -52,6 +52,7 @@ class Task(Step, frozen=True, tag=Tag.TASK.value):
     census: Census | None = None
     incumbent: bytes = b""
     magnitudes: Typical = ()
+    signed_lease: bytes = b""
 
 
 class Advert(Document, frozen=True):

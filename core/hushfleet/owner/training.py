@@ -1,7 +1,8 @@
 """Training a model across the fleet."""
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +12,20 @@ from msgspec.structs import replace
 from hushfleet import files
 from hushfleet.access.certificates import Role
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.errors import CloudError, Error, InputError, Unreachable
-from hushfleet.federation import updates
+from hushfleet.errors import CloudError, Error, InputError, Rejected, Unreachable
+from hushfleet.federation import lifetime, updates
 from hushfleet.federation.job import Checkpoint, Job, Model, RoundReport, digest
 from hushfleet.federation.retries import persistently
-from hushfleet.link import Link
+from hushfleet.link import CALL_TIMEOUT_S, Link
 from hushfleet.models import export
 from hushfleet.models.settings import Recipe
 from hushfleet.owner import releases
 from hushfleet.owner.folder import Owner
-from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
+from hushfleet_protos.training_pb2 import RenewRequest, StopRequest, TrainRequest
 
 # A message holds the new model and the released one, and must fit the link's limit.
 MAX_PARAMETERS = 4_000_000
+_PENDING = "job"  # the file in the owner's folder that holds a job until it is seen to end
 
 
 class Withheld(Error):
@@ -40,15 +42,37 @@ def train(
 ) -> Model:
     """Run a job, and keep its model in the owner's folder until it is released.
 
-    If the same job was submitted and never seen to end, this follows that one.
+    If the same job was submitted and never seen to end, this follows that one. If that one turns
+    out to have expired before it gave a model, this starts afresh.
     """
-    pending, (job, weights, incumbent) = owner.path / "job", _draft(owner, recipe, cloud_stage_only)
-    start = Checkpoint.load(pending) if pending.exists() else None
-    if not start or replace(_job(owner, start), version=0, devices=frozenset()) != job:
-        with Link(owner.admin) as cloud:
-            version = owner.next_version(cloud, "train")
-        start = _signed(owner, replace(job, version=version), weights, incumbent)
-        files.write(pending, start.to_bytes(), replace=True)
+    job, weights, incumbent = _draft(owner, recipe, cloud_stage_only)
+    job = replace(job, leased=True)
+    pending = owner.path / _PENDING
+    if pending.exists():
+        start = Checkpoint.load(pending)
+        earlier = _job(owner, start)
+        # A job of version 1 is not leased, so it never matches, and is replaced.
+        if replace(earlier, version=0, devices=frozenset(), expires=0) == job:
+            try:
+                return _see_through(owner, start, report, joined)
+            except Rejected:
+                if not lifetime.expired(earlier):
+                    raise
+    with Link(owner.admin) as cloud:
+        version = owner.next_version(cloud, "train")
+    start = _signed(owner, replace(job, version=version), weights, incumbent)
+    files.write(pending, start.to_bytes(), replace=True)
+    return _see_through(owner, start, report, joined)
+
+
+def _see_through(
+    owner: Owner,
+    start: Checkpoint,
+    report: Callable[[RoundReport], None],
+    joined: Callable[[int], None],
+) -> Model:
+    """Follow the pending job to its end, and accept its model."""
+    pending = owner.path / _PENDING
     try:
         model = _follow(owner, start, report, joined)
     except Unreachable as error:
@@ -66,11 +90,19 @@ def train(
 
 
 def hand_over(owner: Owner, recipe: Recipe, path: Path, *, cloud_stage_only: bool = False) -> None:
-    """Write a signed job to a file, for a SuperLink to run."""
+    """Write a signed job to a file, for a SuperLink to run. It may replace only an expired job."""
     job, weights, incumbent = _draft(owner, recipe, cloud_stage_only)
     version = owner.ledger.take_version("train")
     start = _signed(owner, replace(job, version=version), weights, incumbent)
-    files.write(path, start.to_bytes())
+    files.write(path, start.to_bytes(), replace=holds_expired_job(owner, path))
+
+
+def holds_expired_job(owner: Owner, path: Path) -> bool:
+    """Whether a SuperLink's file has no model, and can no longer come to have one."""
+    if not path.exists():
+        return False
+    checkpoint = Checkpoint.load(path)
+    return not checkpoint.model and lifetime.expired(_job(owner, checkpoint))
 
 
 def take_back(owner: Owner, path: Path) -> Model:
@@ -128,6 +160,7 @@ def _signed(owner: Owner, job: Job, weights: bytes, incumbent: bytes) -> Checkpo
             f"the job needs {needed} devices with training data, and {count} are enrolled",
             "Run `hushfleet enroll`, or train on this machine with --local.",
         )
+    job = replace(job, expires=lifetime.expiry(job))
     return Checkpoint(owner.sign(job), owner.admin.owner, owner.admin.authority, weights, incumbent)
 
 
@@ -141,9 +174,10 @@ def _follow(
     report: Callable[[RoundReport], None],
     joined: Callable[[int], None],
 ) -> Model:
-    request = TrainRequest(checkpoint=start.to_bytes())
+    request = TrainRequest()
 
     def listen() -> Model:
+        request.checkpoint = replace(start, signed_lease=_new_lease(owner, start)).to_bytes()
         with Link(owner.admin) as cloud:
             for progress in cloud.training.Train(request):
                 if progress.model:
@@ -155,7 +189,35 @@ def _follow(
                     request.reported += 1
         raise Unreachable("the cloud closed the stream before the job ended")
 
-    return persistently(listen)
+    with _renewing(owner, start):
+        return persistently(listen)
+
+
+@contextlib.contextmanager
+def _renewing(owner: Owner, start: Checkpoint) -> Iterator[None]:
+    """Keep sending the cloud new leases. It may take several tries to reach the right replica."""
+    done = threading.Event()
+
+    def send() -> None:
+        if not done.is_set():
+            with Link(owner.admin) as cloud:
+                request = RenewRequest(lease=_new_lease(owner, start))
+                cloud.training.Renew(request, timeout=CALL_TIMEOUT_S)
+
+    def renew() -> None:
+        while not done.wait(lifetime.RENEW_S):
+            with contextlib.suppress(Error):
+                persistently(send)
+
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _new_lease(owner: Owner, start: Checkpoint) -> bytes:
+    return owner.sign(lifetime.new_lease(start.signed_job))
 
 
 def _accept(owner: Owner, checkpoint: Checkpoint, model: Model) -> Model:

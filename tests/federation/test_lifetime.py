@@ -1,0 +1,179 @@
+"""A device obeys a job for a bounded time, and computes each sum a bounded number of times."""
+
+import shutil
+import time
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, Message
+from msgspec.structs import replace
+
+import hushfleet as hf
+from hushfleet import files
+from hushfleet.access import signing
+from hushfleet.federation import lifetime, protocol
+from hushfleet.federation.holdings import Holdings
+from hushfleet.federation.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job
+from hushfleet.models.settings import Shape, Training
+from hushfleet.owner import training
+from hushfleet.owner.folder import Owner
+from hushfleet_cli.demo.simulation import Simulation
+from hushfleet_cloud import server_app
+from hushfleet_cloud.secure_sum import SecureSum, SumFailed
+from hushfleet_edge.ledger import MAX_COMPUTATIONS, Ledger
+from support import RECIPE, ROOT, hushfleet, write_site
+
+TINY = replace(RECIPE, model=Shape(filters=4, blocks=1), training=Training(rounds=2, steps=1))
+NODES = 2, 3, 4
+HOUR = 3600
+RELEASED = ROOT / "tests/stored/0.1.0-fleet"
+
+
+class Cloud(Simulation):
+    def new_job(self, **changes):
+        (path := self.folder / "job").unlink(missing_ok=True)
+        training.hand_over(self.owner, TINY, path)
+        start = Checkpoint.load(path)
+        return replace(start, signed_job=self.owner.sign(replace(self.job(start), **changes)))
+
+    def job(self, start):
+        return self.owner.admin.from_owner(Job, start.signed_job)
+
+    def lease(self, start):
+        return self.owner.sign(lifetime.new_lease(start.signed_job))
+
+    def ask(self, start, lease=b"", number=MAGNITUDES, node=2):
+        content = protocol.pack(protocol.Task(start.signed_job, number, 3, signed_lease=lease))
+        content["arrays"] = ArrayRecord({"weights": Array(np.empty(0))})
+        return self.send_and_receive([Message(content, node, "query")])[0]
+
+    def fault(self, *task, **options):
+        reply = self.ask(*task, **options)
+        return reply.error.code if reply.has_error() else None
+
+
+@pytest.fixture
+def cloud(tmp_path):
+    return Cloud(tmp_path, [write_site(tmp_path / "site", 0, 120)] * len(NODES))
+
+
+@pytest.fixture
+def set_clock(monkeypatch):
+    return lambda moment: monkeypatch.setattr(lifetime, "now", lambda: moment)
+
+
+def test_a_device_refuses_an_expired_job_and_allows_for_its_clock(cloud, set_clock):
+    start = cloud.new_job()
+    expires = cloud.job(start).expires
+    for moment, fault in ((time.time() - HOUR, None), (expires + 1200, None)):
+        set_clock(moment)
+        assert cloud.fault(start) == fault
+    set_clock(expires + HOUR)
+    assert cloud.fault(start) == Fault.EXPIRED
+
+
+def test_the_expiry_fits_the_rounds_the_timeouts_and_the_route(set_clock):
+    def hours(leased=True, **settings):
+        job = Job(1, replace(RECIPE, training=Training(**settings)), leased=leased)
+        return lifetime.expiry(job) / HOUR
+
+    set_clock(0)
+    assert 30 * 600 / HOUR < hours() < 24
+    assert hours(rounds=1000, round_timeout_s=HOUR) > 3000
+    assert hours(rounds=1, round_timeout_s=10) < 1.1
+    assert hours(leased=False, rounds=1, round_timeout_s=10) > 48
+
+
+def test_a_job_that_its_owner_no_longer_follows_lapses(cloud, set_clock):
+    other, start = cloud.new_job(leased=True), cloud.new_job(leased=True)
+    lease = cloud.lease(start)
+    assert cloud.fault(start, lease) is None
+    set_clock(time.time() + 2 * HOUR)
+    assert cloud.fault(start, lease) == Fault.EXPIRED
+    forged = signing.sign(lifetime.new_lease(start.signed_job), signing.new_key())
+    for lie in (b"", forged, cloud.lease(other)):
+        assert cloud.fault(start, lie) == Fault.JOB_REFUSED
+    assert cloud.fault(start, cloud.lease(start)) is None
+    set_clock(cloud.job(start).expires + HOUR)
+    assert cloud.fault(start, cloud.lease(start)) == Fault.EXPIRED
+
+
+def test_a_sum_that_began_in_time_cannot_be_finished_later(cloud, set_clock):
+    start = cloud.new_job(leased=True)
+    lease = cloud.lease(start)
+    offers = [cloud.ask(start, lease, node=node) for node in NODES]
+    set_clock(time.time() + 2 * HOUR)
+    with pytest.raises(SumFailed, match="3 found the job expired"):
+        SecureSum(cloud, cloud.owner.admin.authority, 3, 1).total(offers)
+
+
+def test_the_cloud_pauses_a_lapsed_job_until_it_is_followed_or_expires(cloud, set_clock):
+    start = cloud.new_job(leased=True)
+    lapsed = cloud.lease(start)
+    set_clock(time.time() + 2 * HOUR)
+    leases = iter([lapsed] * 3)
+    end = server_app.run(cloud, start, lambda _: None, lambda: next(leases, cloud.lease(start)))
+    assert [report.devices for report in end.model.rounds] == [3, 3]
+
+    def never_renewed():
+        set_clock(lifetime.now() + 24 * HOUR)
+        return lapsed
+
+    assert "has expired" in server_app.run(cloud, start, lambda _: None, never_renewed).failure
+
+
+@pytest.mark.parametrize("newer", [{}, {"expires": 1}, {"devices": frozenset()}])
+def test_a_device_that_has_only_seen_a_newer_job_refuses_older_ones(cloud, newer):
+    old, new = cloud.new_job(), cloud.new_job(**newer)
+    assert cloud.fault(old) is None
+    cloud.ask(new)
+    assert cloud.fault(old) == Fault.JOB_REFUSED
+    with pytest.raises(hf.IntegrityError, match="older"):
+        Ledger(cloud.folder / "pi2.state").record(cloud.job(old), MAGNITUDES)
+
+
+def test_a_device_computes_one_sum_only_so_often(cloud, monkeypatch):
+    start, computed, votes = cloud.new_job(), [], Holdings.votes
+    monkeypatch.setattr(Holdings, "votes", lambda data: computed.append(1) or votes(data))
+    faults = []
+    for _ in range(MAX_COMPUTATIONS + 2):
+        cloud.contexts[2].state.clear()  # as a restart would
+        faults.append(cloud.fault(start))
+        cloud.ask(start, number=STATISTICS)  # turning to another sum does not reset the count
+    assert faults == [None] * MAX_COMPUTATIONS + [Fault.ASKED_TOO_OFTEN] * 2
+    assert len(computed) == MAX_COMPUTATIONS >= 3 * lifetime.ATTEMPTS
+    assert cloud.fault(cloud.new_job()) is None
+
+
+def test_a_round_that_was_asked_for_too_often_is_lost_and_the_job_goes_on(cloud):
+    start = cloud.new_job()
+    for node in NODES:
+        for _ in range(MAX_COMPUTATIONS):
+            Ledger(cloud.folder / f"pi{node}.state").begin(cloud.job(start), 1)
+    end = server_app.run(cloud, start, lambda _: None)
+    assert [report.devices for report in end.model.rounds] == [0, 3]
+
+
+def test_a_job_of_the_first_format_opens_and_counts_as_expired(cloud, tmp_path):
+    for name in ("owner/job", "jobs/waiting.checkpoint"):
+        stored = Checkpoint.load(RELEASED / name)
+        assert "has expired" in server_app.run(cloud, stored, lambda _: None).failure
+        job = signing.verify(Job, stored.signed_job, stored.owner)
+        with pytest.raises(Declined, match="expired"):
+            lifetime.check_on_device(job, job.expires)
+
+    ledger = Ledger(shutil.copytree(RELEASED / "home-1.state", tmp_path / "stored.state"))
+    with pytest.raises(hf.IntegrityError, match="older"):
+        ledger.begin(Job(1, TINY), 1)
+    ledger.begin(Job(job.version + 10, TINY), 1)
+
+
+def test_an_expired_superlink_file_is_replaced_by_a_fresh_job(cloud, tmp_path):
+    start, path = cloud.new_job(expires=0), tmp_path / "job.checkpoint"
+    files.write(path, start.to_bytes())
+    (tmp_path / "job.toml").write_text('[data]\nchannels = ["x"]\nlabel = "y"\nclasses = [0, 1]')
+    done = hushfleet("train", "job.toml", "--superlink", path, cwd=tmp_path)
+    assert "had expired" in done.stderr
+    fresh = Owner.open(tmp_path / "owner").admin.from_owner(Job, Checkpoint.load(path).signed_job)
+    assert fresh.version > cloud.job(start).version
+    assert not lifetime.expired(fresh)
