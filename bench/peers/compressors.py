@@ -32,8 +32,11 @@ def zfp(block, bounds):
 
 
 def pcodec(block, bounds):
-    levels = _quantised(block, bounds)
-    return min(len(standalone.simple_compress(levels, config)) for config in _PCODEC)
+    return pcodec_exact(_quantised(block, bounds))
+
+
+def pcodec_exact(integers):
+    return min(len(standalone.simple_compress(integers, config)) for config in _PCODEC)
 
 
 def delta_zstd(block, bounds):

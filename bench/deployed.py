@@ -1,0 +1,150 @@
+"""What a fleet gets on default settings: a trained release's costs, its archive and its alerts.
+
+Everything here goes through the commands, the agent and the cloud, as a user's fleet would.
+"""
+
+import sqlite3
+import statistics
+import tempfile
+from pathlib import Path
+
+from harness import Row, main
+from rig import Fleet
+
+# isort: split
+import numpy as np
+import polars as pl
+import tomli_w
+from sklearn.metrics import f1_score, roc_auc_score
+
+from hushfleet.codecs.segments import Segment
+from hushfleet.data.tables import find_tables, read_table
+from hushfleet.owner import releases
+from hushfleet.owner.folder import Owner
+from hushfleet_edge.storage import Shelf
+from peers.compressors import pcodec, pcodec_exact
+from support import hushfleet
+
+MONTH_S, ROWS_A_SECOND = 30 * 86_400, 50
+SKAB_TRAINING_ROWS, SKAB_WINDOW = 400, 16
+
+
+def costs(folder):
+    """From the database that the demo leaves."""
+    hushfleet("demo", "--out", folder)
+    release = releases.in_use(Owner.open(folder / "fleet/owner"))
+    database = sqlite3.connect(folder / "fleet/cloud-data/cloud.sqlite")
+    request, reply, keys = (
+        database.execute(f"SELECT max({size}) FROM {table}").fetchone()[0]
+        for size, table in (
+            ("length(header) + length(body)", "records"),
+            ("length(reply)", "results"),
+            ("length(evaluation)", "keys"),
+        )
+    )
+    # A key's first record also loads it.
+    later = "SELECT seconds FROM results JOIN records ON id = record WHERE sequence > 0"
+    seconds = statistics.median(row[0] for row in database.execute(later))
+    windows = MONTH_S * ROWS_A_SECOND / release.recipe.data.hop
+    records = max(windows / release.windows_per_request, MONTH_S / 300)
+    yield Row("the demo's release: a record, ms", 1e3 * seconds)
+    yield Row("the demo's release: windows in a record", release.windows_per_request)
+    yield from (
+        Row(f"the demo's release: {name}, KB", size / 1e3)
+        for name, size in (("request", request), ("reply", reply), ("keys", keys))
+    )
+    yield Row("a device-month at 50 Hz: sent, GB", (records * request + keys) / 1e9)
+    yield Row("a device-month at 50 Hz: stored, GB", (records * (request + reply) + keys) / 1e9)
+
+
+def archive(fleet, name, frame):
+    """An agent archives the frame's channels within 1% of their deviations."""
+    channels = frame.drop("time").columns
+    bounds = {channel: 0.01 * frame[channel].std() for channel in channels}
+    unused = dict.fromkeys("xyz", 0)  # the release's own channels
+    frame.with_columns(**unused).write_parquet(fleet.folder / f"{name}.parquet")
+    fleet.enroll(name, source={"files": [f"{name}.parquet"]}, archive={"max_error": bounds})
+    fleet.replay(name)
+    spool = Shelf(fleet.folder / f"{name}.state/spool")
+    ours, peers, values, start = 0, 0, frame.select(channels).to_numpy().astype(np.float32), 0
+    for number in spool.listed():
+        _, times = Segment.from_bytes(segment := spool.get(number)).rows()
+        block, start = values[start : start + len(times)], start + len(times)
+        ours += len(segment)
+        peers += pcodec_exact(times) + sum(
+            pcodec(column[None], np.array([bound]))
+            for column, bound in zip(block.T, bounds.values(), strict=True)
+        )
+    assert start == len(frame)
+    yield Row(f"the archive of {name}: ratio against float32", values.nbytes / ours)
+    yield Row(f"the archive of {name}: times quantising and pcodec", peers / ours)
+
+
+def archives(data, folder):
+    def at_rate(frame, rows_a_second):
+        micros = 1_700_000_000_000_000 + pl.int_range(pl.len()) * round(1e6 / rows_a_second)
+        return frame.drop_nulls().with_columns(time=micros.cast(pl.Datetime("us", "UTC")))
+
+    def numbers(path, columns):
+        tables = [read_table(each) for each in find_tables(path)]
+        values = np.concatenate([table.numbers(table.frame.columns[columns]) for table in tables])
+        return pl.DataFrame(values, nan_to_null=True)
+
+    with Fleet(folder) as fleet:
+        fleet.release_untrained()
+        for name, path, columns, rate in (
+            ("motionsense", "motionsense/s01", slice(6), 50),
+            ("skab", "skab/anomaly-free", slice(1, 9), 1),
+            ("intel_lab", "intel_lab/mote01.txt.gz", slice(4, 8), 1 / 31),
+        ):
+            yield from archive(fleet, name, at_rate(numbers(data / path, columns), rate))
+
+
+def alerts(data, folder):
+    """Three devices train on the normal start of each SKAB run, and a fourth replays the rest.
+
+    A job needs a label, so each start gets one that says which half of it a row is in.
+    """
+    runs = [table.frame for table in map(read_table, find_tables(data / "skab"))]
+    runs = [frame for frame in runs if "anomaly" in frame.columns]
+    channels = runs[0].columns[1:9]
+    half = pl.int_range(pl.len()) * 2 // SKAB_TRAINING_ROWS
+    for number, frame in enumerate(runs):
+        start, rest = frame[:SKAB_TRAINING_ROWS], frame[SKAB_TRAINING_ROWS:]
+        for place, rows in ((f"pump{number % 3}", start.with_columns(half=half)), ("test", rest)):
+            (folder / place).mkdir(parents=True, exist_ok=True)
+            rows.write_parquet(folder / place / f"{number:02}.parquet")
+    job = {"channels": channels, "label": "half", "classes": [0, 1], "window": SKAB_WINDOW}
+    (folder / "job.toml").write_text(tomli_w.dumps({"data": job}))
+    with Fleet(folder) as fleet:
+        for name in ("pump0", "pump1", "pump2"):
+            fleet.enroll(name, training={"data": name})
+            fleet.start(name, "edge", "run", folder / f"{name}.toml")
+        fleet.enroll("test", source={"files": ["test"]})
+        reader = fleet.grant("reader", "role:physio", "site:test")
+        hushfleet("train", "job.toml", cwd=folder)
+        hushfleet("release", cwd=folder)
+        local = fleet.replay("test")
+        read = reader.answers().sort("window")
+
+    def is_anomalous(answer):
+        """At the window's last row. An answer names its first, counted from 1."""
+        last_row = SKAB_TRAINING_ROWS + (answer["row"] - 1) + (SKAB_WINDOW - 1)
+        return runs[int(Path(answer["source"]).stem)]["anomaly"][last_row] > 0
+
+    truth = [*map(is_anomalous, local)]
+    yield Row("alerts on SKAB: F1", f1_score(truth, read["alert"]))
+    yield Row("alerts on SKAB: false alarms", read["alert"].filter(~pl.Series(truth)).mean())
+    yield Row("alerts on SKAB: the score's AUC", roc_auc_score(truth, read["anomaly"]))
+
+
+def measure(data):
+    with tempfile.TemporaryDirectory() as scratch:
+        yield from costs(Path(scratch, "demo"))
+        if data:
+            yield from archives(data, Path(scratch, "archives"))
+            yield from alerts(data, Path(scratch, "alerts"))
+
+
+if __name__ == "__main__":
+    main(__doc__, measure)
