@@ -29,7 +29,8 @@ from hushfleet.data.tables import find_tables, read_table
 from hushfleet.federation import pooled, updates
 from hushfleet.federation.job import Model
 from hushfleet.models import cloud_plan, export, training
-from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.models.job_file import DataTable, ModelTable, TrainingTable, recipe_for
+from hushfleet.models.settings import Recipe
 from hushfleet.owner import members
 from hushfleet.owner.folder import Owner
 from hushfleet.owner.training import train
@@ -44,8 +45,8 @@ Split = tuple[Recipe, list[Path], list[Path]]  # the job, the sites that train, 
 SEEDS, FOLDS = (0, 1, 2), 5
 TARGETS = {"shoulder": 0.90, "motionsense": 0.95, "heart_hospitals": 0.81}
 AXES = ("ax", "ay", "az", "wx", "wy", "wz")
-EXERCISES = Schema(AXES, "exercise", ("ABD", "ER", "FEL", "IR", "PEN", "ROW", "TRAP"))
-ACTIVITIES = Schema(AXES, "activity", ("dws", "jog", "sit", "std", "ups", "wlk"))
+EXERCISES = DataTable(AXES, "exercise", ("ABD", "ER", "FEL", "IR", "PEN", "ROW", "TRAP")).signed()
+ACTIVITIES = DataTable(AXES, "activity", ("dws", "jog", "sit", "std", "ups", "wlk")).signed()
 HEART = Schema(
     tuple(map(str, range(1, 14))),
     "14",
@@ -55,7 +56,11 @@ HEART = Schema(
     aliases=dict.fromkeys("234", 1),
 )
 # About 100,000 parameters, and as little training as a job can ask for.
-IDLE = Recipe(EXERCISES, Shape(filters=70), Training(steps=1, batch=1, validation=0))
+IDLE = recipe_for(
+    EXERCISES,
+    ModelTable(filters=70).signed(),
+    TrainingTable(steps=1, batch=1, validation=0).signed(),
+)
 
 
 def measure(data: Path | None) -> Iterator[Row]:
@@ -130,7 +135,11 @@ def accuracies(model: Model, sites: list[list[Recording]], encrypted: bool) -> l
 def by_person(folder: Path, schema: Schema, held: int) -> Iterator[Split]:
     people = sorted(path for path in folder.iterdir() if path.is_dir())
     for seed in SEEDS:
-        yield Recipe(schema, training=Training(seed=seed)), people[:-held], people[-held:]
+        yield (
+            recipe_for(schema, training=TrainingTable(seed=seed).signed()),
+            people[:-held],
+            people[-held:],
+        )
 
 
 def by_fold(folder: Path, scratch: Path) -> Iterator[Split]:
@@ -146,7 +155,11 @@ def by_fold(folder: Path, scratch: Path) -> Iterator[Split]:
                 for index, frame in enumerate(frames):
                     rows = frame.filter((folds[index] == fold) == (side is unseen))
                     rows.write_parquet(side / f"{index}.parquet")
-            yield Recipe(HEART, training=Training(seed=seed)), find_tables(seen), [unseen]
+            yield (
+                recipe_for(HEART, training=TrainingTable(seed=seed).signed()),
+                find_tables(seen),
+                [unseen],
+            )
 
 
 def summary(name: str, edge: float, cloud: float, local: float) -> Iterator[Row]:

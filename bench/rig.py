@@ -9,13 +9,14 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its fleet and its devices
 
 from hushfleet import files
-from hushfleet.data.schema import Schema
-from hushfleet.models.settings import Recipe
+from hushfleet.models.job_file import DataTable, recipe_for
 from hushfleet.owner import releases
 from hushfleet.release import Release
 from support import Fleet, untrained_model
 
-RECIPE = Recipe(Schema(("ax", "ay", "az", "wx", "wy", "wz"), "exercise", tuple("abcdefg")))
+RECIPE = recipe_for(
+    DataTable(("ax", "ay", "az", "wx", "wy", "wz"), "exercise", tuple("abcdefg")).signed()
+)
 
 
 @contextmanager

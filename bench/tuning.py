@@ -23,10 +23,9 @@ from hushfleet.ckks.circuit import Product, depths_of
 from hushfleet.ckks.costs import NOMINAL
 from hushfleet.ckks.parameters import MAX_MODULUS_BITS, next_prime
 from hushfleet.ckks.problem import Infeasible
-from hushfleet.data.schema import Schema
 from hushfleet.models import cloud_plan
+from hushfleet.models.job_file import DataTable, recipe_for
 from hushfleet.models.network import Network
-from hushfleet.models.settings import Recipe
 from hushfleet_optim import ALGORITHMS, Choice, Integer, Space, minimize, profile
 from hushfleet_optim.tuner import Effort, Goal, Tuned, tune, tune_network
 from hushfleet_optim.tuner.choices import Candidate, Choices, Variant
@@ -42,7 +41,7 @@ def models() -> Iterator[tuple[str, compiler.Task, Callable[[], Tuned], np.ndarr
     """Each model's name, its untuned task, how to tune it, and inputs that it has not seen."""
     torch.manual_seed(0)
     rng = np.random.default_rng(1)
-    network = Network(Recipe(Schema(tuple("abcdef"), "exercise", tuple(range(7)))))
+    network = Network(recipe_for(DataTable(tuple("abcdef"), "exercise", tuple(range(7))).signed()))
     task = cloud_plan.prepare(network, cloud_plan.usual_windows(network.recipe))
     latents = np.tanh(rng.normal(size=(1, *task.samples.shape[1:])))
     yield DEMO, task, functools.partial(tune_network, network), latents

@@ -15,7 +15,7 @@ from hushfleet import files
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation.job import Model
-from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.models.job_file import ModelTable, TrainingTable, recipe_for
 from hushfleet.owner import members, releases
 from hushfleet.owner.folder import Owner
 from hushfleet.reader.frames import Reader
@@ -25,7 +25,9 @@ from hushfleet_cli.demo.run import devices
 ROOT = Path(__file__).parent.parent
 CLASSES = ("rest", "walk", "run")
 SCHEMA = Schema(("x", "y", "z"), "activity", CLASSES, window=16)
-RECIPE = Recipe(SCHEMA, Shape(filters=16, blocks=2), Training(rounds=4, steps=30))
+RECIPE = recipe_for(
+    SCHEMA, ModelTable(filters=16, blocks=2).signed(), TrainingTable(rounds=4, steps=30).signed()
+)
 POLICY = "role:physio and site:test"
 
 

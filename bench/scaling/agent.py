@@ -49,9 +49,9 @@ def release(folder: Path, channels: int) -> None:
     from hushfleet.data.schema import Scaling, Schema
     from hushfleet.federation.job import Model
     from hushfleet.models.export import initial_weights
-    from hushfleet.models.settings import Recipe
+    from hushfleet.models.job_file import recipe_for
 
-    recipe = Recipe(Schema(tuple(names(channels)), "label", ("a", "b", "c"), WINDOW))
+    recipe = recipe_for(Schema(tuple(names(channels)), "label", ("a", "b", "c"), WINDOW))
     model = Model(recipe, Scaling((0,) * channels, (1,) * channels), initial_weights(recipe), ())
     owner = Owner.open(folder)
     files.write(owner.model_path, model.to_bytes(), replace=True)

@@ -122,12 +122,12 @@ def calls(folder):
     from hushfleet.codecs.cells import Packer, Unpacker, suggest_interval
     from hushfleet.codecs.segments import Segment
     from hushfleet.data.recordings import read_recordings
-    from hushfleet.data.schema import Schema
     from hushfleet.data.stream import LineParser
     from hushfleet.data.tables import read_table
+    from hushfleet.models.job_file import DataTable
 
     names = [f"column_{number}" for number in range(8)]
-    schema = Schema(tuple(names), "state", ("idle", "run", "fault"))
+    schema = DataTable(tuple(names), "state", ("idle", "run", "fault")).signed()
 
     def table(rows):
         return write(folder / f"{rows}.csv", rows)

@@ -12,9 +12,9 @@ import tomli_w
 from flwr.app import Message
 
 from harness import Row, main
-from hushfleet import files, logs
+from hushfleet import logs
 from hushfleet.federation import protocol
-from hushfleet.models.settings import Recipe
+from hushfleet.models import job_file
 from hushfleet.owner.folder import Owner
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
@@ -82,7 +82,7 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, marks = Path(scratch), list[float]()
-        recipe = files.read_settings(case.write(folder), Recipe)
+        recipe = job_file.read(case.write(folder))
         fleet = Fleet(folder, sorted((folder / "data").iterdir()))
         whole = costs.call(lambda: fleet.train(recipe, lambda _: marks.append(time.process_time())))
     return costs.Cost((marks[2] - marks[1]) / case.sites, whole.megabytes / case.sites)

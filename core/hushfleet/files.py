@@ -21,6 +21,10 @@ T = TypeVar("T")
 DRAFT_PREFIX = ".draft-"  # of the scratch folder that a kill may leave behind
 
 
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table in a TOML file. A misspelt key is an error, and not a default."""
+
+
 def write(path: Path, data: bytes, *, replace: bool = False) -> None:
     with drafted(path, replace=replace) as draft:
         draft.write_bytes(data)

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.access.credentials import Address
 from hushfleet.data.options import ReadOptions
 from hushfleet.errors import IntegrityError
+from hushfleet.files import Table
 from hushfleet_edge.storage import Twin
 
 Seconds = Annotated[float, Meta(ge=0.001, le=86_400)]
@@ -21,10 +21,6 @@ Channels = Annotated[tuple[str, ...], Meta(min_length=1, max_length=1024)]
 
 _FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
-
-
-class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A misspelt key is an error, and not a default."""
 
 
 class Broker(Table, frozen=True):

@@ -32,14 +32,14 @@ def _train_briefly() -> str:
     import hushfleet_edge.trainer  # noqa: F401
     from hushfleet.data.recordings import Recording
     from hushfleet.data.schema import Schema
+    from hushfleet.models.job_file import ModelTable, TrainingTable, recipe_for
     from hushfleet.models.network import Network
-    from hushfleet.models.settings import Recipe, Shape, Training
     from hushfleet.models.training import train_round
 
-    recipe = Recipe(
+    recipe = recipe_for(
         data=Schema(channels=("x", "y"), label="label", classes=("a", "b"), window=16),
-        model=Shape(filters=8, blocks=1),
-        training=Training(rounds=1, steps=1),
+        model=ModelTable(filters=8, blocks=1).signed(),
+        training=TrainingTable(rounds=1, steps=1).signed(),
     )
     rng = np.random.default_rng(0)
     recording = Recording(

@@ -19,10 +19,9 @@ import hushfleet as hf
 from circuits import head, in_torch, uniform
 from hushfleet import files
 from hushfleet.ckks import sums
-from hushfleet.data.schema import Schema
 from hushfleet.errors import Overloaded
 from hushfleet.models import cloud_plan, export
-from hushfleet.models.settings import Recipe, Shape
+from hushfleet.models.job_file import DataTable, ModelTable, recipe_for
 from hushfleet.owner import changes, releases
 from hushfleet_cloud import summaries
 from hushfleet_cloud.store import Store, backup, tables
@@ -188,7 +187,10 @@ def test_the_commands(fleet):
 
 
 def test_a_regression_is_read_in_its_labels_units(tmp_path):
-    recipe = Recipe(Schema(("x",), "y", regression=True, window=1), Shape(latent=2, cloud_blocks=1))
+    recipe = recipe_for(
+        DataTable(("x",), "y", regression=True, window=1).signed(),
+        ModelTable(latent=2, cloud_blocks=1).signed(),
+    )
     model = untrained_model(recipe)
     model = replace(model, scaling=replace(model.scaling, label_mean=100, label_deviation=10))
     with Fleet(tmp_path) as fleet:

@@ -6,6 +6,7 @@ from hushfleet.data.options import ReadOptions
 from hushfleet.data.recordings import UNLABELLED, Recording, hold_out, read_recordings
 from hushfleet.data.schema import Scaling, Schema, moments
 from hushfleet.errors import InputError
+from hushfleet.models.job_file import DataTable
 
 SIGNAL = Schema(("x",), "y", ("a", "b"), window=8)
 TABLE = Schema(("x",), "y", ("a", "b"), window=1)
@@ -79,7 +80,7 @@ def test_aliases_and_declared_missing_values(tmp_path):
     assert recording.labels.tolist() == [0, 1]
     assert np.isnan(recording.rows[0, 0])
     with pytest.raises(ValueError, match="missing value for 'z'"):
-        Schema(("x",), "y", (0, 1), read=ReadOptions(missing=("X=0", "z=0")))
+        DataTable(("x",), "y", (0, 1), read=ReadOptions(missing=("X=0", "z=0"))).signed()
 
 
 def test_the_label_column_is_found_as_any_other_is(tmp_path):

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from hushfleet.data.schema import CLIP, Schema
 from hushfleet.models import onnx_graph
+from hushfleet.models.job_file import ModelTable, recipe_for
 from hushfleet.models.network import Network
-from hushfleet.models.settings import Recipe, Shape
 from hushfleet_edge.inference import DeviceStage
 
 
@@ -20,7 +20,9 @@ from hushfleet_edge.inference import DeviceStage
 def test_the_graph_computes_what_the_network_does(released, channels, window, filters, blocks):
     schema = Schema(tuple(f"c{n}" for n in range(channels)), "label", ("a", "b"), window)
     torch.manual_seed(0)
-    network = Network(Recipe(schema, Shape(filters, blocks, latent=5))).requires_grad_(False)
+    network = Network(
+        recipe_for(schema, ModelTable(filters, blocks, latent=5).signed())
+    ).requires_grad_(False)
     for weight in network.parameters():  # so that no scale is 1 and no shift is 0
         weight += 0.05 * torch.randn_like(weight)
     graph = onnx_graph.device_stage(network)

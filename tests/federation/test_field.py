@@ -17,14 +17,15 @@ from hushfleet.federation import lifetime, protocol
 from hushfleet.federation.job import Checkpoint
 from hushfleet.formats import Document
 from hushfleet.models import export
-from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.models.job_file import ModelTable, TrainingTable
+from hushfleet.models.settings import Recipe
 from hushfleet.owner.training import train
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, tables
 from hushfleet_edge import client_app, supervisor, trainer
 from support import RECIPE, write_site
 
-TINY = replace(RECIPE, model=Shape(filters=4, blocks=1))
+TINY = replace(RECIPE, model=ModelTable(filters=4, blocks=1).signed())
 DEADLINE_S = 15
 
 
@@ -105,7 +106,9 @@ def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, m
             killed.wait()
 
     devices.before, reports = before, []
-    settings = Training(rounds=4, steps=1, batch=4, min_devices=40, round_timeout_s=DEADLINE_S)
+    settings = TrainingTable(
+        rounds=4, steps=1, batch=4, min_devices=40, round_timeout_s=DEADLINE_S
+    ).signed()
     job = devices.submit(range(50), settings, reports.append)
     devices.wait(job, reached.is_set)
     fleet.kill("cloud")
@@ -132,7 +135,7 @@ def pause_in_round_2(devices, numbers, start_others=lambda: None):
             go_on.wait()
 
     devices.before = before
-    job = devices.submit(numbers, Training(rounds=3, steps=1))
+    job = devices.submit(numbers, TrainingTable(rounds=3, steps=1).signed())
     start_others()
     devices.wait(job, reached.is_set)
     return job, go_on.set
@@ -169,11 +172,11 @@ def test_training_may_outlast_the_keepalive(fleet, monkeypatch):
     monkeypatch.setattr(link, "OPTIONS", tuple((dict(link.OPTIONS) | brisk).items()))
     devices = Devices(fleet, 3, monkeypatch)
     devices.before = lambda n, step: time.sleep(2.5 * (getattr(step, "number", 0) == 1))
-    assert devices.run(range(3), Training(rounds=1, steps=1)).rounds[0].devices == 3
+    assert devices.run(range(3), TrainingTable(rounds=1, steps=1).signed()).rounds[0].devices == 3
 
 
 def test_ctrl_c_stops_a_job_and_a_cut_off_command_follows_it_again(fleet, monkeypatch):
-    devices, settings = Devices(fleet, 3, monkeypatch), Training(rounds=30, steps=1)
+    devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=30, steps=1).signed()
 
     def raising(error):
         def report(_):
@@ -208,12 +211,12 @@ def test_the_owner_renews_its_lease_while_it_follows_a_job(fleet, monkeypatch):
 
     devices.before = before
     with pytest.raises(KeyboardInterrupt):
-        devices.run(range(3), Training(rounds=300, steps=1), stop_once_renewed)
+        devices.run(range(3), TrainingTable(rounds=300, steps=1).signed(), stop_once_renewed)
     assert devices.have_left()
 
 
 def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypatch):
-    devices, settings = Devices(fleet, 3, monkeypatch), Training(rounds=1, steps=1)
+    devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=1, steps=1).signed()
     with monkeypatch.context() as long_ago:
         long_ago.setattr(lifetime, "now", lambda: time.time() - 10**6)
         long_ago.setattr("hushfleet.owner.training._follow", lambda *_: sys.exit())
@@ -225,7 +228,7 @@ def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypa
 
 
 def test_a_job_with_no_expiry_is_ended_by_the_cloud_and_replaced_by_the_owner(fleet, monkeypatch):
-    devices, settings = Devices(fleet, 3, monkeypatch), Training(rounds=1, steps=1)
+    devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=1, steps=1).signed()
     owner, recipe = fleet.owner, replace(TINY, training=settings)
 
     class FirstJob(Document, frozen=True):

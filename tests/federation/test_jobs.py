@@ -18,7 +18,8 @@ from hushfleet.federation import protocol
 from hushfleet.federation.job import MAGNITUDES, STATISTICS, Fault, Model
 from hushfleet.federation.site import Site
 from hushfleet.models import export
-from hushfleet.models.settings import Privacy, Recipe, Shape, Training
+from hushfleet.models.job_file import ModelTable, PrivacyTable, TrainingTable, recipe_for
+from hushfleet.models.settings import Recipe
 from hushfleet.owner.training import Withheld
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
@@ -26,12 +27,12 @@ from hushfleet_cli.demo.simulation import Simulation
 from hushfleet_cloud import server_app
 from support import RECIPE, SCHEMA, untrained_plan, write_site
 
-SMALL = Shape(filters=16, blocks=1)
+SMALL = ModelTable(filters=16, blocks=1).signed()
 TABLE = Schema(("a", "b"), "y", ("no", "yes"), window=1)
 
 
 def quick(recipe=RECIPE, **settings):
-    return replace(recipe, training=replace(Training(rounds=4, steps=10), **settings))
+    return replace(recipe, training=replace(TrainingTable(rounds=4, steps=10).signed(), **settings))
 
 
 def tables(folder, label, sites=3):
@@ -78,7 +79,7 @@ def test_sites_may_lack_a_class_or_all_labels(tmp_path):
 
 def test_a_rare_class_is_not_ignored(tmp_path):
     fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: "yes" if a > 1.6 else "no"))
-    figures = fleet.train(quick(Recipe(TABLE, SMALL), rounds=8, validation=0.4)).validation
+    figures = fleet.train(quick(recipe_for(TABLE, SMALL), rounds=8, validation=0.4)).validation
     assert figures.edge.figures["sensitivity"] > 0.8
     assert figures.edge.figures["specificity"] > 0.9
 
@@ -86,7 +87,7 @@ def test_a_rare_class_is_not_ignored(tmp_path):
 def test_a_regression_answers_in_the_labels_unit(tmp_path):
     fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: 5000 + 100 * (a - b)))
     model = fleet.train(
-        quick(Recipe(replace(TABLE, classes=(), regression=True), SMALL), rounds=10)
+        quick(recipe_for(replace(TABLE, classes=(), regression=True), SMALL), rounds=10)
     )
     assert min(model.validation.edge.score, model.validation.cloud.score) > 0.9
     window = torch.tensor(model.scaling.apply(np.array([[1.0, 0.0]]))[..., None])
@@ -115,7 +116,7 @@ def test_a_misspelt_column_is_named_at_the_first_attempt(fleet, mistake, epsilon
     data = replace(data, ranges=dict.fromkeys(data.channels, (-3, 3)))
     fleet.deliver = lambda message: tasks.append(protocol.request(message)) or deliver(message)
     with pytest.raises(hf.CloudError, match="column 'Why'"):
-        fleet.train(replace(quick(), data=data, privacy=Privacy(epsilon)))
+        fleet.train(replace(quick(), data=data, privacy=PrivacyTable(epsilon).signed()))
     # A site may have no labels, so it takes the statistics to show that none has.
     sums = [1] if epsilon else [MAGNITUDES, STATISTICS][: 1 + ("label" in mistake)]
     assert [task.number for task in tasks if isinstance(task, protocol.Task)] == sorted(sums * 4)
@@ -137,7 +138,7 @@ def test_a_job_that_could_never_run_is_refused(fleet):
         fleet.train(quick(min_devices=5))
     wide = replace(SCHEMA, channels=tuple(map(str, range(1024))), window=2048)
     with pytest.raises(hf.InputError, match="at most 4,000,000"):
-        fleet.train(Recipe(wide))
+        fleet.train(recipe_for(wide))
 
 
 def test_when_no_device_has_examples_the_last_good_model_stays(fleet):
@@ -164,7 +165,7 @@ def test_retraining_the_cloud_stage_changes_nothing_else(fleet):
     old = fleet.train(quick(rounds=2))
     released(fleet, old)
     write_site(fleet.folder / "s0" / "more", 9)
-    new = fleet.train(replace(quick(), model=Shape()), cloud_stage_only=True)
+    new = fleet.train(replace(quick(), model=ModelTable().signed()), cloud_stage_only=True)
     before, after = (safetensors.numpy.load(model.weights) for model in (old, new))
     changed = {name for name in before if (before[name] != after[name]).any()}
     assert changed == {name for name in before if name.startswith("cloud.")}
@@ -184,7 +185,9 @@ def test_statistics_are_given_once_and_errors_are_codes(fleet):
 def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path):
     fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: "yes" if a > 0 else "no"))
     data = replace(TABLE, ranges={"a": (-2, 2), "b": (-2, 2)})
-    recipe = Recipe(data, SMALL, Training(rounds=4, learning_rate=0.01), Privacy(4))
+    recipe = Recipe(
+        data, SMALL, TrainingTable(rounds=4, learning_rate=0.01).signed(), PrivacyTable(4).signed()
+    )
     deliver, summed = fleet.deliver, set()
 
     def watch(message):
@@ -211,10 +214,10 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
 
     with pytest.raises(hf.CloudError, match="3 would exceed their privacy budget"):
         fleet.train(recipe)
-    again = fleet.train(replace(recipe, privacy=Privacy(4, budget=5.5)))
+    again = fleet.train(replace(recipe, privacy=PrivacyTable(4, budget=5.5).signed()))
     assert again.weights != model.weights  # no seed chooses the noise
     with pytest.raises(hf.CloudError, match="privacy budget"):
-        fleet.train(replace(recipe, privacy=Privacy(4, budget=5.5)))
+        fleet.train(replace(recipe, privacy=PrivacyTable(4, budget=5.5).signed()))
 
 
 def test_a_device_can_refuse_a_job_or_give_statistics_without_loading_torch():

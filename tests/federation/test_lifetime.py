@@ -14,7 +14,7 @@ from hushfleet.access import signing
 from hushfleet.federation import lifetime, protocol
 from hushfleet.federation.holdings import Holdings
 from hushfleet.federation.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job
-from hushfleet.models.settings import Shape, Training
+from hushfleet.models.job_file import ModelTable, TrainingTable
 from hushfleet.owner import training
 from hushfleet.owner.folder import Owner
 from hushfleet_cli.demo.simulation import Simulation
@@ -23,7 +23,11 @@ from hushfleet_cloud.secure_sum import SecureSum, SumFailed
 from hushfleet_edge.ledger import MAX_COMPUTATIONS, Ledger
 from support import RECIPE, ROOT, hushfleet, write_site
 
-TINY = replace(RECIPE, model=Shape(filters=4, blocks=1), training=Training(rounds=2, steps=1))
+TINY = replace(
+    RECIPE,
+    model=ModelTable(filters=4, blocks=1).signed(),
+    training=TrainingTable(rounds=2, steps=1).signed(),
+)
 NODES = 2, 3, 4
 HOUR = 3600
 RELEASED = ROOT / "tests/stored/0.1.0-fleet"
@@ -74,7 +78,7 @@ def test_a_device_refuses_an_expired_job_and_allows_for_its_clock(cloud, set_clo
 
 def test_the_expiry_fits_the_rounds_the_timeouts_and_the_route(set_clock):
     def hours(leased=True, **settings):
-        job = Job(1, replace(RECIPE, training=Training(**settings)), leased=leased)
+        job = Job(1, replace(RECIPE, training=TrainingTable(**settings).signed()), leased=leased)
         return lifetime.expiry(job) / HOUR
 
     set_clock(0)

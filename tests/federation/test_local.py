@@ -10,8 +10,8 @@ from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation.job import Model
 from hushfleet.models import export, measures, private, training
 from hushfleet.models.descent import Descent
+from hushfleet.models.job_file import DataTable, ModelTable, PrivacyTable, recipe_for
 from hushfleet.models.network import Network
-from hushfleet.models.settings import Privacy, Recipe, Shape
 from hushfleet.models.training import Answers
 from support import hushfleet, json_lines, write_site
 
@@ -58,7 +58,7 @@ def test_the_audit_finds_memorised_rows_and_dp_hides_them(tmp_path):
 
 @pytest.mark.parametrize("classes", [2, 4])
 def test_measures_from_summed_tallies_match_scikit_learn(classes):
-    rng, schema = np.random.default_rng(0), Schema(("x",), "y", tuple(range(classes)))
+    rng, schema = np.random.default_rng(0), DataTable(("x",), "y", tuple(range(classes))).signed()
     labels = rng.integers(classes, size=3000)
     scores, errors = rng.normal(size=(3000, classes)) + np.eye(classes)[labels], rng.random(3000)
     parts = [
@@ -95,7 +95,11 @@ def test_measures_from_summed_tallies_match_scikit_learn(classes):
 
 def private_gradient(monkeypatch, rows, sample_rate=1):
     schema = Schema(("x",), "y", (0, 1), 1, ranges={"x": (0, 1)})
-    recipe = Recipe(schema, Shape(blocks=1), privacy=Privacy(3, sample_rate=sample_rate, steps=1))
+    recipe = recipe_for(
+        schema,
+        ModelTable(blocks=1).signed(),
+        privacy=PrivacyTable(3, sample_rate=sample_rate, steps=1).signed(),
+    )
     steps, rows = [], np.array(rows, np.float32)[:, None]
     monkeypatch.setattr(Descent, "step", lambda _, gradient: steps.append(gradient))
     network = export.network_from(recipe, export.initial_weights(recipe))
@@ -119,7 +123,7 @@ def test_a_private_step_has_the_accounted_noise_even_with_no_example(monkeypatch
 
 @pytest.mark.parametrize("window", [1, 16])
 def test_the_short_cuts_give_what_the_convolutions_do(window):
-    recipe = Recipe(Schema(("x", "y"), "z", (0, 1, 2), window))
+    recipe = recipe_for(Schema(("x", "y"), "z", (0, 1, 2), window))
     network, latents = Network(recipe), torch.rand(5, recipe.model.latent)
     held = network.cloud(latents[..., None].expand(-1, -1, recipe.context + 1))[..., 0]
     torch.testing.assert_close(network.cloud_scores_if_steady(latents), held)
@@ -130,7 +134,10 @@ def test_the_short_cuts_give_what_the_convolutions_do(window):
 
 def test_retraining_the_cloud_stage_moves_it_no_further_than_a_whole_job(monkeypatch):
     """Or a small table's would outgrow the release's keys, and could not re-score its history."""
-    network, rates = Network(Recipe(Schema(("x",), "y", (0, 1), 1), Shape(blocks=1))), []
+    network, rates = (
+        Network(recipe_for(Schema(("x",), "y", (0, 1), 1), ModelTable(blocks=1).signed())),
+        [],
+    )
     rows, rng = (
         [Recording(np.zeros((8, 1), np.float32), np.arange(8) % 2)],
         np.random.default_rng(0),

@@ -8,13 +8,17 @@ from msgspec.structs import replace
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation import protocol, updates
 from hushfleet.federation.job import Census, Checkpoint, Fault
-from hushfleet.models.settings import Recipe, Shape, Training
+from hushfleet.models.job_file import ModelTable, TrainingTable, recipe_for
 from hushfleet.owner import training
 from hushfleet_cli.demo.simulation import Simulation
 from hushfleet_cloud.secure_sum import SecureSum, SumFailed
 
 TABLE = Schema(("a",), "y", (0, 1), window=1)
-RECIPE = Recipe(TABLE, Shape(filters=8, blocks=1), Training(rounds=1, validation=0.3))
+RECIPE = recipe_for(
+    TABLE,
+    ModelTable(filters=8, blocks=1).signed(),
+    TrainingTable(rounds=1, validation=0.3).signed(),
+)
 CENSUS = Census(Scaling((0,), (1,)), (1, 1), 25)  # every device has the full weight
 NODES = 2, 3, 4, 5
 

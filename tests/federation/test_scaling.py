@@ -9,16 +9,17 @@ from hushfleet.data.schema import Scaling, Schema, moments
 from hushfleet.federation import magnitudes
 from hushfleet.federation.profile import Profile
 from hushfleet.models import export, training
-from hushfleet.models.settings import Privacy, Recipe, Shape, Training
+from hushfleet.models.job_file import DataTable, ModelTable, PrivacyTable, TrainingTable, recipe_for
+from hushfleet.models.settings import Recipe
 from hushfleet_cli.demo.simulation import Simulation
 from support import RECIPE, SCHEMA, hushfleet, json_lines, write_site
 
-QUICK = replace(RECIPE, training=Training(rounds=5, steps=12))
+QUICK = replace(RECIPE, training=TrainingTable(rounds=5, steps=12).signed())
 COLUMN = Schema(("a",), "y", (0, 1), window=1)
-REGRESSION = Recipe(
-    Schema(("a", "b"), "y", window=1, regression=True),
-    Shape(filters=16, blocks=1),
-    Training(rounds=10, steps=10),
+REGRESSION = recipe_for(
+    DataTable(("a", "b"), "y", window=1, regression=True).signed(),
+    ModelTable(filters=16, blocks=1).signed(),
+    TrainingTable(rounds=10, steps=10).signed(),
 )
 
 
@@ -120,7 +121,12 @@ def test_a_regressions_label_is_as_robust(tmp_path, fault):
 
 def test_under_differential_privacy_only_the_devices_log_is_told(tmp_path, caplog):
     data = replace(SCHEMA, ranges=dict.fromkeys("xyz", (-2, 2)))
-    recipe = Recipe(data, Shape(filters=4, blocks=1), Training(rounds=2), Privacy(3, steps=1))
+    recipe = Recipe(
+        data,
+        ModelTable(filters=4, blocks=1).signed(),
+        TrainingTable(rounds=2).signed(),
+        PrivacyTable(3, steps=1).signed(),
+    )
     saved = []
     model = Simulation(tmp_path, sites(tmp_path, in_units(1000))).train(recipe, saved.append)
     assert model.far_devices is None

@@ -6,14 +6,16 @@ import hushfleet as hf
 from hushfleet import files
 from hushfleet.ckks.costs import NOMINAL, Line
 from hushfleet.models import cloud_plan, export
-from hushfleet.models.settings import Shape
+from hushfleet.models.job_file import ModelTable
 from hushfleet.owner.folder import Owner
 from hushfleet_cli.commands.tuning import tune
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_optim.profile import Profile
 from support import RECIPE, hushfleet, json_lines, untrained_model
 
-SMALL = msgspec.structs.replace(RECIPE, model=Shape(filters=8, blocks=1, latent=4, cloud_blocks=1))
+SMALL = msgspec.structs.replace(
+    RECIPE, model=ModelTable(filters=8, blocks=1, latent=4, cloud_blocks=1).signed()
+)
 
 
 @pytest.fixture(scope="module")

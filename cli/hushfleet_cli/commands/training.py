@@ -59,9 +59,11 @@ def train(
         raise click.UsageError("--cloud-stage-only and --superlink need a fleet, so not --local.")
     if audit and out:
         raise click.UsageError("An audit trains on half of the data, and saves no model.")
+    from hushfleet.models import job_file
+
     if data and audit:
-        return _audit(_recipe(job, None), data, epsilon, as_json)
-    recipe = _recipe(job, epsilon)
+        return _audit(job_file.read(job), data, epsilon, as_json)
+    recipe = job_file.read(job, epsilon=epsilon)
     if data:
         return _train_here(recipe, data, out, as_json)
 
@@ -118,21 +120,6 @@ def show_far_devices(model: "Model") -> None:
             f"{devices} data far from the fleet's, perhaps in other units, and may answer wrongly. "
             "Each one's log names the channels."
         )
-
-
-def _recipe(job: Path, epsilon: float | None) -> "Recipe":
-    from msgspec.structs import replace
-
-    from hushfleet import files
-    from hushfleet.errors import InputError
-    from hushfleet.models.settings import Recipe
-
-    recipe = files.read_settings(job, Recipe)
-    try:
-        privacy = replace(recipe.privacy, epsilon=epsilon or recipe.privacy.epsilon)
-        return Recipe(recipe.data, recipe.model, recipe.training, privacy)
-    except ValueError as error:
-        raise InputError(f"{job}: {error}") from None
 
 
 def _train_here(recipe: "Recipe", data: Path, out: Path | None, as_json: bool) -> None:

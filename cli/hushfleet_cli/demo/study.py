@@ -10,10 +10,11 @@ import polars as pl
 
 from hushfleet import files
 from hushfleet.data.recordings import find_recordings
-from hushfleet.data.schema import DEFAULT_WINDOW, Schema
+from hushfleet.data.schema import Schema
 from hushfleet.data.tables import Table, is_table, read_table
 from hushfleet.errors import InputError
-from hushfleet.models.settings import MIN_DEVICES, Recipe, Training
+from hushfleet.models.job_file import DEFAULT_WINDOW, TrainingTable, recipe_for
+from hushfleet.models.settings import MIN_DEVICES, Recipe
 
 SHOULDER = Path(__file__).with_name("shoulder")
 MAX_SITES = 64  # each is two processes on this machine
@@ -65,10 +66,10 @@ def plan(
             "Pass a smaller --window.",
         )
 
-    settings = Training(rounds=rounds or Training().rounds)
+    settings = TrainingTable(rounds=rounds or TrainingTable().rounds).signed()
     return Study(
         data.resolve().name if data else "Shoulder physiotherapy at home",
-        Recipe(schema, training=settings),
+        recipe_for(schema, training=settings),
         training,
         [site for name, site in sites.items() if name in test],
         [name for name in others if name not in channels],

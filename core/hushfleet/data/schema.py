@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -15,14 +15,13 @@ from hushfleet.formats import Versioned
 
 # Scaled readings stop here, in standard deviations, so that a stuck sensor cannot swamp a window.
 CLIP = 8.0
-DEFAULT_WINDOW = 128
 
 
-class Schema(Versioned, frozen=True, forbid_unknown_fields=True):
-    channels: Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=1024)]
+class Schema(Versioned, frozen=True):
+    channels: tuple[str, ...]
     label: str
-    classes: Annotated[tuple[str | int, ...], msgspec.Meta(max_length=256)] = ()
-    window: Annotated[int, msgspec.Meta(ge=1, le=4096)] = DEFAULT_WINDOW
+    classes: tuple[str | int, ...]
+    window: int
     regression: bool = False  # the label is a number, and there are no classes
     read: ReadOptions = DEFAULTS  # such as `missing = [-200]`
     # Other labels, and the class that each counts as.

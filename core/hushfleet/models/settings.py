@@ -1,4 +1,4 @@
-"""A model's shape and how it is trained: the contents of a job's TOML file."""
+"""A model's shape and how it is trained, as the owner signs them. `job_file` has the defaults."""
 
 from typing import Annotated, Literal
 
@@ -11,50 +11,50 @@ from hushfleet.formats import Versioned
 MIN_DEVICES, MAX_DEVICES = 3, 256
 
 
-class Shape(Versioned, frozen=True, forbid_unknown_fields=True):
-    filters: Annotated[int, Meta(ge=4, le=256)] = 48
-    blocks: Annotated[int, Meta(ge=1, le=8)] = 4
-    latent: Annotated[int, Meta(ge=2, le=128)] = 16
-    cloud_blocks: Annotated[int, Meta(ge=1, le=3)] = 2
-    cloud_kernel: Annotated[int, Meta(ge=1, le=5)] = 4
+class Shape(Versioned, frozen=True):
+    filters: int
+    blocks: int
+    latent: int
+    cloud_blocks: int
+    cloud_kernel: int
 
 
-class Training(Versioned, frozen=True, forbid_unknown_fields=True):
-    rounds: Annotated[int, Meta(ge=1, le=10_000)] = 30
-    steps: Annotated[int, Meta(ge=1, le=100_000)] = 24
-    batch: Annotated[int, Meta(ge=1, le=4096)] = 32
-    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.003
-    validation: Annotated[float, Meta(ge=0, le=0.5)] = 0.15
-    balance: Annotated[float, Meta(ge=0, le=1)] = 0.5
-    strategy: Literal["fedavg", "fedprox", "fedadam"] = "fedavg"
-    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.6
-    proximal_mu: Annotated[float, Meta(gt=0, le=100)] = 0.01
-    server_learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.02
-    max_update_norm: Annotated[float, Meta(gt=0, le=1000)] = 32
-    min_devices: Annotated[int, Meta(ge=MIN_DEVICES, le=MAX_DEVICES)] = MIN_DEVICES
-    round_timeout_s: Annotated[float, Meta(gt=0, le=86_400)] = 600
-    seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+class Training(Versioned, frozen=True):
+    rounds: int
+    steps: int
+    batch: int
+    learning_rate: float
+    validation: float
+    balance: float
+    strategy: Literal["fedavg", "fedprox", "fedadam"]
+    momentum: float
+    proximal_mu: float
+    server_learning_rate: float
+    max_update_norm: float
+    min_devices: Annotated[int, Meta(ge=MIN_DEVICES)]  # a device takes no fewer from anyone
+    round_timeout_s: float
+    seed: int
 
 
-class Privacy(Versioned, frozen=True, forbid_unknown_fields=True):
+class Privacy(Versioned, frozen=True):
     """DP-SGD, which `epsilon` turns on. Its unit is one row of a table, or one window."""
 
-    epsilon: Annotated[float, Meta(ge=0.2, le=100)] | None = None
-    delta: Annotated[float, Meta(ge=1e-12, le=0.01)] = 1e-5
-    budget: Annotated[float, Meta(gt=0, le=1000)] | None = None  # over all jobs; else `epsilon`
-    sample_rate: Annotated[float, Meta(gt=0, le=1)] = 0.1
-    steps: Annotated[int, Meta(ge=1, le=10_000)] = 5
+    epsilon: float | None
+    delta: float
+    budget: float | None  # over all jobs; else `epsilon`
+    sample_rate: float
+    steps: int
 
     def __post_init__(self) -> None:
         if self.budget and not (self.epsilon and self.epsilon <= self.budget):
             raise ValueError("a privacy budget needs an epsilon that is no larger")
 
 
-class Recipe(Versioned, frozen=True, forbid_unknown_fields=True):
+class Recipe(Versioned, frozen=True):
     data: Schema
-    model: Shape = Shape()
-    training: Training = Training()
-    privacy: Privacy = Privacy()
+    model: Shape
+    training: Training
+    privacy: Privacy
 
     def __post_init__(self) -> None:
         undeclared = [name for name in self.data.scaled_columns if name not in self.data.ranges]
