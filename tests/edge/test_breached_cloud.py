@@ -355,7 +355,8 @@ def test_the_trainer_refuses_stale_and_forged_jobs(cloud):
     cloud.start_trainer()
     assert cloud.sum_statistics(current) == len(NODES)
 
-    newer = replace(cloud.owner.admin.from_owner(Job, current), version=10**6)
+    job = cloud.owner.admin.from_owner(Job, current)
+    newer, expired = replace(job, version=10**6), cloud.owner.sign(replace(job, expires=1))
     lies = {
         "stale": stale,
         "a stranger's": cloud.stranger.sign(newer),
@@ -368,6 +369,7 @@ def test_the_trainer_refuses_stale_and_forged_jobs(cloud):
             cloud.start_trainer()
         for name, lie in lies.items():
             assert fault(cloud.ask(lie)) not in (None, Fault.FAILED), name
+        assert fault(cloud.ask(expired)) == Fault.EXPIRED
         assert fault(cloud.ask(current)) == Fault.ALREADY_CONTRIBUTED
     assert cloud.sum_statistics(cloud.new_job().signed_job) == len(NODES)
 

@@ -257,6 +257,7 @@ def test_a_machine_profile_is_tuned_for(folder):
 
 def test_superlink_job_files(folder):
     waiting = "train", "jobs/first.toml", "--superlink", "jobs/waiting.checkpoint"
+    assert "had expired" in hushfleet(*waiting).stderr  # as does any job that names no expiry
     assert "has not ended" in hushfleet(*waiting, check=False).stderr
     ended = "train", "jobs/cloud-stage.toml", "--superlink", "jobs/ended.checkpoint"
     model = json.loads(hushfleet(*ended, "--cloud-stage-only", "--json").stdout)
