@@ -3,6 +3,7 @@
 Everything here goes through the commands, the agent and the cloud, as a user's fleet would.
 """
 
+import shutil
 import sqlite3
 import statistics
 import tempfile
@@ -20,7 +21,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from hushfleet.codecs.segments import Segment
 from hushfleet.data.tables import find_tables, read_table
 from hushfleet.owner import releases
-from hushfleet.owner.folder import Owner
+from hushfleet_cli.demo.study import SHOULDER
 from hushfleet_edge.storage import Shelf
 from peers.compressors import pcodec, pcodec_exact
 from support import hushfleet
@@ -29,11 +30,14 @@ MONTH_S, ROWS_A_SECOND = 30 * 86_400, 50
 SKAB_TRAINING_ROWS, SKAB_WINDOW = 400, 16
 
 
-def costs(folder):
-    """From the database that the demo leaves."""
-    hushfleet("demo", "--out", folder)
-    release = releases.in_use(Owner.open(folder / "fleet/owner"))
-    database = sqlite3.connect(folder / "fleet/cloud-data/cloud.sqlite")
+def costs(model, folder):
+    """A fleet releases the demo's model, and a device replays all of the demo's recordings."""
+    with Fleet(folder) as fleet:
+        shutil.copy(model, fleet.owner.model_path)
+        release = releases.release(fleet.owner)
+        fleet.enroll("pi", source={"files": [str(SHOULDER)]})
+        fleet.replay("pi")
+    database = sqlite3.connect(fleet.data / "cloud.sqlite")
     request, reply, keys = (
         database.execute(f"SELECT max({size}) FROM {table}").fetchone()[0]
         for size, table in (
@@ -42,9 +46,7 @@ def costs(folder):
             ("length(evaluation)", "keys"),
         )
     )
-    # A key's first record also loads it.
-    later = "SELECT seconds FROM results JOIN records ON id = record WHERE sequence > 0"
-    seconds = statistics.median(row[0] for row in database.execute(later))
+    seconds = statistics.median(row[0] for row in database.execute("SELECT seconds FROM results"))
     windows = MONTH_S * ROWS_A_SECOND / release.recipe.data.hop
     records = max(windows / release.windows_per_request, MONTH_S / 300)
     yield Row("the demo's release: a record, ms", 1e3 * seconds)
@@ -140,7 +142,8 @@ def alerts(data, folder):
 
 def measure(data):
     with tempfile.TemporaryDirectory() as scratch:
-        yield from costs(Path(scratch, "demo"))
+        hushfleet("demo", "--out", demo := Path(scratch, "demo"))
+        yield from costs(demo / "fleet/owner/model", Path(scratch, "costs"))
         if data:
             yield from archives(data, Path(scratch, "archives"))
             yield from alerts(data, Path(scratch, "alerts"))

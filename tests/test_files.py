@@ -2,17 +2,17 @@ import pytest
 
 import hushfleet as hf
 from hushfleet import files
-from hushfleet.models.settings import Recipe
+from hushfleet.models.job_file import JobFile
 from hushfleet_edge.settings import Settings
 
 
 @pytest.mark.parametrize(
     ("kind", "text", "hint"),
     [
-        (Recipe, "[training]\nRouds = 3", "Did you mean rounds in [training]?"),
-        (Recipe, "rounds = 3", "Did you mean rounds in [training]?"),
-        (Recipe, "[trainng]", "Did you mean training?"),
-        (Recipe, "zzz = 3", ""),
+        (JobFile, "[training]\nRouds = 3", "Did you mean rounds in [training]?"),
+        (JobFile, "rounds = 3", "Did you mean rounds in [training]?"),
+        (JobFile, "[trainng]", "Did you mean training?"),
+        (JobFile, "zzz = 3", ""),
         (Settings, "[uplink]\nmax_dely = 5", "Did you mean max_delay in [uplink]?"),
     ],
 )

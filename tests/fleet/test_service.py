@@ -17,6 +17,7 @@ from hushfleet_protos.reading_pb2_grpc import ReadingStub
 from support import Fleet, hushfleet, write_site
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")
 def test_the_migrations_build_the_tables_that_the_code_uses(tmp_path):
     store = Store(tmp_path)
     store.migrate()
