@@ -58,18 +58,18 @@ def measure(_: Path | None) -> Iterator[Row]:
             hf.SecretKey.from_bytes(period.secret_key),
             hf.Runner(release.plan, made.evaluation),
         )
-        request, sidecar = (
+        request, sealed_metadata = (
             key.encrypt(device.latents[None]),
-            records.Sidecar(*np.zeros((2, windows))),
+            records.SealedMetadata(*np.zeros((2, windows))),
         )
         identity = signer.identity
 
         def there_and_back() -> None:
-            extra = sidecar.sealed(record.label, period.secret_key, windows)
+            extra = sealed_metadata.sealed(record.metadata, period.secret_key, windows)
             header, body = records.wrap(
-                record.label, request, period.request_key, signer.key, extra
+                record.metadata, request, period.request_key, signer.key, extra
             )
-            label = records.checked_header(header, identity, body).label
+            label = records.checked_header(header, identity, body).metadata
             records.unwrap(label, body, period.request_key)
 
         envelope = cpu_ms(there_and_back, 99)

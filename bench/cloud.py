@@ -22,10 +22,10 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import records
-from hushfleet.access.credentials import Address
-from hushfleet.errors import Unreachable
-from hushfleet.link import Link
+from hushfleet.access.pki.credentials import Address
 from hushfleet.release import Release
+from hushfleet.support.errors import Unreachable
+from hushfleet.transport import Link
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, backup, tables
 from hushfleet_protos.reading_pb2 import ReadQuery
@@ -67,7 +67,7 @@ def ready_device(fleet: Fleet, release: Release, name: str) -> Device:
 def bare_ms(device: Device, release: Release) -> float:
     record, [key] = device.seal(), device.keys
     device.send(record)
-    request = records.unwrap(record.label, record.body, key.period.request_key)
+    request = records.unwrap(record.metadata, record.body, key.period.request_key)
     runner = hf.Runner(release.plan, key.evaluation)
     return cpu_ms(lambda: runner.run(request), 15)
 

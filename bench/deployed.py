@@ -20,9 +20,9 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from hushfleet.codecs.segments import Segment
 from hushfleet.data.tables import find_tables, read_table
-from hushfleet.owner import releases
 from hushfleet_cli.demo.study import SHOULDER
-from hushfleet_edge.storage import Shelf
+from hushfleet_edge.storage import Spool
+from hushfleet_owner import releases
 from peers.compressors import pcodec, pcodec_exact
 from support import hushfleet
 
@@ -47,7 +47,7 @@ def costs(model, folder):
         )
     )
     seconds = statistics.median(row[0] for row in database.execute("SELECT seconds FROM results"))
-    windows = MONTH_S * ROWS_A_SECOND / release.recipe.data.hop
+    windows = MONTH_S * ROWS_A_SECOND / release.job_config.data.hop
     records = max(windows / release.windows_per_request, MONTH_S / 300)
     yield Row("the demo's release: a record, ms", 1e3 * seconds)
     yield Row("the demo's release: windows in a record", release.windows_per_request)
@@ -67,7 +67,7 @@ def archive(fleet, name, frame):
     frame.with_columns(**unused).write_parquet(fleet.folder / f"{name}.parquet")
     fleet.enroll(name, source={"files": [f"{name}.parquet"]}, archive={"max_error": bounds})
     fleet.replay(name)
-    spool = Shelf(fleet.folder / f"{name}.state/spool")
+    spool = Spool(fleet.folder / f"{name}.state/spool")
     ours, peers, values, start = 0, 0, frame.select(channels).to_numpy().astype(np.float32), 0
     for number in spool.listed():
         _, times = Segment.from_bytes(segment := spool.get(number)).rows()

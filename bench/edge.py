@@ -19,53 +19,55 @@ import torch
 
 import harness
 from harness import Row, at_least, at_most, cpu_ms
-from hushfleet import files, logs
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks import wire
 from hushfleet.data.stream import Rows
 from hushfleet.data.tables import read_table
-from hushfleet.federation.job import Model
-from hushfleet.models import export
-from hushfleet.owner import members, releases
-from hushfleet.owner.folder import Owner
-from hushfleet.records import Sidecar
+from hushfleet.job import TrainedModel
+from hushfleet.ml import export
+from hushfleet.records import SealedMetadata
 from hushfleet.release import Release
+from hushfleet.support import files, logs
 from hushfleet_cli.demo import study
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
-from hushfleet_cli.demo.simulation import Simulation
-from hushfleet_edge.inference import DeviceStage
-from hushfleet_edge.pace import Pace
-from hushfleet_edge.sealing import KEY_LIFETIME_S, Place, Sealer
-from hushfleet_edge.sensing import Answerer
-from hushfleet_edge.settings import Uplink
+from hushfleet_edge.inference.device_stage import DeviceStage
+from hushfleet_edge.inference.sensing import WindowPredictor
+from hushfleet_edge.settings import UplinkSettings
 from hushfleet_edge.sources import Origin, Piece
-from hushfleet_edge.timeline import Timeline
+from hushfleet_edge.sources.timeline import Timeline
+from hushfleet_edge.uplink.batcher import Batcher
+from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Place, Sealer
+from hushfleet_owner import members, releases
+from hushfleet_owner.folder import Owner
+from simulation import Simulation
 
 HUSHFLEET = sys.executable, "-m", "hushfleet_cli"
 RATE, SAMPLES = 50, 1_000_000  # the shoulder data's rows a second
 
 
-def trained(demo: study.Study, folder: Path) -> Model:
+def trained(demo: study.Study, folder: Path) -> TrainedModel:
     logs.start()
-    return Simulation(folder, [site.path for site in demo.training]).train(demo.recipe)
+    return Simulation(folder, [site.path for site in demo.training]).train(demo.job_config)
 
 
 def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
     """From an array of readings to JSON lines, on both sides."""
-    schema, stage = release.recipe.data, DeviceStage(release)
-    network = export.network_from(release.recipe, release.weights)
+    schema, stage = release.job_config.data, DeviceStage(release)
+    network = export.network_from(release.job_config, release.weights)
     mean, deviation = np.array(release.scaling.mean), np.array(release.scaling.deviation)
     names, encode, lines = schema.class_names, msgspec.json.Encoder().encode_lines, []
 
     def agent(step: int) -> None:
         counts, origin = Counter(), Origin("sensor")
         timeline = Timeline(counts)
-        answerer = Answerer(release, stage, lambda answers: lines.append(encode(answers)), counts)
+        predictor = WindowPredictor(
+            release, stage, lambda answers: lines.append(encode(answers)), counts
+        )
         for start in range(0, len(rows), step):
             piece = Piece(origin, start, schema.channels, Rows(rows[start : start + step], None), 0)
             for run in timeline.runs(piece):
-                answerer.answer(run)
+                predictor.answer(run)
 
     @torch.inference_mode()
     def eager(step: int) -> None:
@@ -95,16 +97,21 @@ def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
 
 def upload(release: Release, bundle: DeviceBundle) -> Iterator[Row]:
     """A day of the default pace, with records as they are sent: header, padding and all."""
-    schema, pace = release.recipe.data, Pace(release.windows_per_request, Uplink().max_delay)
+    schema, pace = (
+        release.job_config.data,
+        Batcher(release.windows_per_request, UplinkSettings().max_delay),
+    )
     period, made, sent, requests = schema.hop / RATE, 0, 0, 0
     for now in np.arange(0, 86_400, 0.1):
         made = int(now / period) + 1
         if count := pace.due(made - sent, now - sent * period):
             sent, requests = sent + count, requests + 1
     latents = np.zeros(release.plan.contract.request.shape)
-    sidecar = Sidecar(np.full(pace.quota, time.time()), np.zeros(pace.quota))
+    sealed_metadata = SealedMetadata(np.full(pace.quota, time.time()), np.zeros(pace.quota))
     place = Place(bytes(16), 10**5, 10**7)
-    record = Sealer(bundle, None, lambda key: None).seal_latents(release, latents, place, sidecar)
+    record = Sealer(bundle, None, lambda key: None).seal_latents(
+        release, latents, place, sealed_metadata
+    )
     size = len(record.header) + len(record.body)
     keys = wire.keys_size(release.plan.contract) * 86_400 / KEY_LIFETIME_S
     raw = 4 * len(schema.channels) * schema.hop * sent
@@ -165,7 +172,7 @@ def measure(_: Path | None) -> Iterator[Row]:
     torch.set_num_threads(1)
     yield at_most("hushfleet --help, s", statistics.median(help_s() for _ in range(5)), 0.3)
     demo = study.plan(None, None, [], None, None)
-    schema = demo.recipe.data
+    schema = demo.job_config.data
     paths = [path for site in demo.test for path in site.recordings]
     rows = np.concatenate([read_table(path).numbers(schema.channels) for path in paths])
     lines = [",".join(map(str, row)).encode() + b"\n" for row in rows.tolist()]

@@ -21,26 +21,28 @@ from msgspec.structs import replace
 import harness  # first: it sets the thread count
 import hushfleet as hf
 from harness import Row, at_least, at_most
-from hushfleet import logs, processes
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.recordings import Recording, read_recordings
 from hushfleet.data.schema import Schema
 from hushfleet.data.tables import find_tables, read_table
 from hushfleet.federation import pooled, updates
-from hushfleet.federation.job import Model
-from hushfleet.models import cloud_plan, export, training
-from hushfleet.models.job_file import DataTable, ModelTable, TrainingTable, recipe_for
-from hushfleet.models.settings import Recipe
-from hushfleet.owner import members
-from hushfleet.owner.folder import Owner
-from hushfleet.owner.training import train
+from hushfleet.job import TrainedModel
+from hushfleet.ml import cloud_plan, export, training
+from hushfleet.ml.config import JobConfig
+from hushfleet.ml.job_file import DataTable, ModelTable, TrainingTable, job_config_for
+from hushfleet.support import logs, processes
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
-from hushfleet_cli.demo.simulation import Simulation
 from hushfleet_cli.demo.study import SHOULDER
+from hushfleet_owner import members
+from hushfleet_owner.folder import Owner
+from hushfleet_owner.training import train
 from peers import superlink
+from simulation import Simulation
 
-Split = tuple[Recipe, list[Path], list[Path]]  # the job, the sites that train, and those that test
+Split = tuple[
+    JobConfig, list[Path], list[Path]
+]  # the job, the sites that train, and those that test
 
 SEEDS, FOLDS = (0, 1, 2), 5
 TARGETS = {"shoulder": 0.90, "motionsense": 0.95, "heart_hospitals": 0.81}
@@ -56,7 +58,7 @@ HEART = Schema(
     aliases=dict.fromkeys("234", 1),
 )
 # About 100,000 parameters, and as little training as a job can ask for.
-IDLE = recipe_for(
+IDLE = job_config_for(
     EXERCISES,
     ModelTable(filters=70).signed(),
     TrainingTable(steps=1, batch=1, validation=0).signed(),
@@ -93,21 +95,23 @@ def start_worker() -> None:
     logs.start()
 
 
-def trial(recipe: Recipe, seen: list[Path], unseen: list[Path], local: bool) -> list[float]:
+def trial(job_config: JobConfig, seen: list[Path], unseen: list[Path], local: bool) -> list[float]:
     """Train on some sites, as a fleet or pooled, and test on others."""
     if local:
-        model = pooled.train(recipe, {str(s): read_recordings(s, recipe.data) for s in seen})
+        model = pooled.train(
+            job_config, {str(s): read_recordings(s, job_config.data) for s in seen}
+        )
     else:
         with tempfile.TemporaryDirectory() as folder:
-            model = Simulation(Path(folder), seen).train(recipe)
-    test = [read_recordings(site, recipe.data) for site in unseen]
-    return accuracies(model, test, encrypted=not local and recipe.data.window > 1)
+            model = Simulation(Path(folder), seen).train(job_config)
+    test = [read_recordings(site, job_config.data) for site in unseen]
+    return accuracies(model, test, encrypted=not local and job_config.data.window > 1)
 
 
-def accuracies(model: Model, sites: list[list[Recording]], encrypted: bool) -> list[float]:
+def accuracies(model: TrainedModel, sites: list[list[Recording]], encrypted: bool) -> list[float]:
     """The device's and the cloud's. Each site is one stream, its recordings in a random order."""
-    network = export.network_from(model.recipe, model.weights)
-    rng = np.random.default_rng(model.recipe.training.seed)
+    network = export.network_from(model.job_config, model.weights)
+    rng = np.random.default_rng(model.job_config.training.seed)
     streams = [
         training.answer(
             network, [site[i].scaled(model.scaling) for i in rng.permutation(len(site))]
@@ -116,7 +120,7 @@ def accuracies(model: Model, sites: list[list[Recording]], encrypted: bool) -> l
     ]
     cloud = [stream.cloud_scores for stream in streams]
     if encrypted:
-        plan, context = cloud_plan.compile_stage(network), model.recipe.context
+        plan, context = cloud_plan.compile_stage(network), model.job_config.context
         key, steps = hf.SecretKey.generate(plan), plan.contract.request.shape[-1]
         runner, cloud = hf.Runner(plan, key.evaluation_keys()), []
         for stream in streams:
@@ -136,7 +140,7 @@ def by_person(folder: Path, schema: Schema, held: int) -> Iterator[Split]:
     people = sorted(path for path in folder.iterdir() if path.is_dir())
     for seed in SEEDS:
         yield (
-            recipe_for(schema, training=TrainingTable(seed=seed).signed()),
+            job_config_for(schema, training=TrainingTable(seed=seed).signed()),
             people[:-held],
             people[-held:],
         )
@@ -156,7 +160,7 @@ def by_fold(folder: Path, scratch: Path) -> Iterator[Split]:
                     rows = frame.filter((folds[index] == fold) == (side is unseen))
                     rows.write_parquet(side / f"{index}.parquet")
             yield (
-                recipe_for(HEART, training=TrainingTable(seed=seed).signed()),
+                job_config_for(HEART, training=TrainingTable(seed=seed).signed()),
                 find_tables(seen),
                 [unseen],
             )
@@ -174,10 +178,10 @@ def summary(name: str, edge: float, cloud: float, local: float) -> Iterator[Row]
 
 def upload() -> list[Row]:
     """All five of a device's messages in a round, as Flower serialises them."""
-    recipe, marks = replace(IDLE, training=replace(IDLE.training, rounds=1)), []
+    job_config, marks = replace(IDLE, training=replace(IDLE.training, rounds=1)), []
     with tempfile.TemporaryDirectory() as folder:
         fleet = Simulation(Path(folder), [SHOULDER / "s01" / "pen_left.csv.gz"] * 50)
-        model = fleet.train(recipe, lambda _: marks.append(fleet.upload_bytes))
+        model = fleet.train(job_config, lambda _: marks.append(fleet.upload_bytes))
     parameters = len(updates.flatten(model.weights))
     each = (marks[2] - marks[1]) / model.rounds[0].devices / parameters
     return [

@@ -8,13 +8,13 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its fleet and its devices
 
-from hushfleet import files
-from hushfleet.models.job_file import DataTable, recipe_for
-from hushfleet.owner import releases
+from hushfleet.ml.job_file import DataTable, job_config_for
 from hushfleet.release import Release
+from hushfleet.support import files
+from hushfleet_owner import releases
 from support import Fleet, untrained_model
 
-RECIPE = recipe_for(
+JOB_CONFIG = job_config_for(
     DataTable(("ax", "ay", "az", "wx", "wy", "wz"), "exercise", tuple("abcdefg")).signed()
 )
 
@@ -22,5 +22,5 @@ RECIPE = recipe_for(
 @contextmanager
 def demo_fleet() -> Iterator[tuple[Fleet, Release]]:
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
-        files.write(fleet.owner.model_path, untrained_model(RECIPE).to_bytes())
+        files.write(fleet.owner.model_path, untrained_model(JOB_CONFIG).to_bytes())
         yield fleet, releases.release(fleet.owner)

@@ -17,15 +17,17 @@ import torch
 from torch import nn
 
 import hushfleet as hf
-from hushfleet.ckks import compiler, design, planner, wire
-from hushfleet.ckks.chain import Chain
+from hushfleet.ckks import wire
 from hushfleet.ckks.circuit import Product, depths_of
-from hushfleet.ckks.costs import NOMINAL
-from hushfleet.ckks.parameters import MAX_MODULUS_BITS, next_prime
-from hushfleet.ckks.problem import Infeasible
-from hushfleet.models import cloud_plan
-from hushfleet.models.job_file import DataTable, recipe_for
-from hushfleet.models.network import Network
+from hushfleet.ckks.compiler import compilation
+from hushfleet.ckks.compiler.planning import design, planner
+from hushfleet.ckks.compiler.planning.chain import Chain
+from hushfleet.ckks.compiler.planning.costs import NOMINAL
+from hushfleet.ckks.compiler.planning.problem import Infeasible
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, next_prime
+from hushfleet.ml import cloud_plan
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.job_file import DataTable, job_config_for
 from hushfleet_optim import ALGORITHMS, Choice, Integer, Space, minimize, profile
 from hushfleet_optim.tuner import Effort, Goal, Tuned, tune, tune_network
 from hushfleet_optim.tuner.choices import Candidate, Choices, Variant
@@ -37,12 +39,14 @@ COMPARISON_BUDGET = 1000
 DEMO = "the demo's cloud stage"
 
 
-def models() -> Iterator[tuple[str, compiler.Task, Callable[[], Tuned], np.ndarray]]:
+def models() -> Iterator[tuple[str, compilation.Compilation, Callable[[], Tuned], np.ndarray]]:
     """Each model's name, its untuned task, how to tune it, and inputs that it has not seen."""
     torch.manual_seed(0)
     rng = np.random.default_rng(1)
-    network = Network(recipe_for(DataTable(tuple("abcdef"), "exercise", tuple(range(7))).signed()))
-    task = cloud_plan.prepare(network, cloud_plan.usual_windows(network.recipe))
+    network = Network(
+        job_config_for(DataTable(tuple("abcdef"), "exercise", tuple(range(7))).signed())
+    )
+    task = cloud_plan.prepare(network, cloud_plan.usual_windows(network.job_config))
     latents = np.tanh(rng.normal(size=(1, *task.samples.shape[1:])))
     yield DEMO, task, functools.partial(tune_network, network), latents
 
@@ -53,11 +57,11 @@ def models() -> Iterator[tuple[str, compiler.Task, Callable[[], Tuned], np.ndarr
         ("16-32-GELU-4, 16 rows", smooth, 16),
     ):
         samples, x = np.split(rng.uniform(-1, 1, (512 + batch, module[0].in_features)), [512])
-        task = compiler.prepare(module, samples, batch, 1e-3, None, 128, 0)
+        task = compilation.prepare(module, samples, batch, 1e-3, None, 128, 0)
         yield name, task, functools.partial(tune, module, samples, batch=batch), x
 
 
-def hand_picked(task: compiler.Task) -> hf.Plan:
+def hand_picked(task: compilation.Compilation) -> hf.Plan:
     """60-bit ends, a 40-bit prime for each multiplication, and a scale of 2^40.
 
     All else is in its favour: the planner's best packing for those primes, no special prime where
@@ -103,7 +107,7 @@ class Running:
         self.sizes = len(request), len(reply), len(keys)
 
 
-def plans(name: str, task: compiler.Task, tuner: Callable[[], Tuned], x) -> Iterator[Row]:
+def plans(name: str, task: compilation.Compilation, tuner: Callable[[], Tuned], x) -> Iterator[Row]:
     began = time.perf_counter()
     tuned = tuner()
     seconds = time.perf_counter() - began
@@ -151,7 +155,7 @@ def goals(name: str, tuner: Callable[..., Tuned], effort: Effort) -> Iterator[Ro
         yield Row(f"{name}: {least} as the goal, against untuned", score)
 
 
-def objective(task: compiler.Task) -> tuple[Space, Callable[[dict], float]]:
+def objective(task: compilation.Compilation) -> tuple[Space, Callable[[dict], float]]:
     """Time x bytes against the untuned plan, on nominal costs so that every run is the same."""
     choices = Choices([Variant(task, task.batch)], NOMINAL, NOMINAL)
     untuned, goal = choices.untuned()[0].figures, Goal()
@@ -165,7 +169,7 @@ def objective(task: compiler.Task) -> tuple[Space, Callable[[dict], float]]:
     return choices.space, score
 
 
-def enumeration(name: str, task: compiler.Task) -> Iterator[Row]:
+def enumeration(name: str, task: compilation.Compilation) -> Iterator[Row]:
     """The choices that matter most, with the others left as `compile` has them."""
     whole, score = objective(task)
     variables = {
@@ -199,7 +203,7 @@ def enumeration(name: str, task: compiler.Task) -> Iterator[Row]:
     yield Row(f"{name}: the same for random search", hits("random"))
 
 
-def comparison(name: str, task: compiler.Task) -> Iterator[Row]:
+def comparison(name: str, task: compilation.Compilation) -> Iterator[Row]:
     """On the whole space, from random points: no optimizer is given the untuned plan."""
     space, score = objective(task)
     means = {}

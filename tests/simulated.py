@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 
-from hushfleet.link import KEY_CHUNK_BYTES, Link
-from hushfleet.records import Sidecar
-from hushfleet_edge.sealing import Place, Sealer
+from hushfleet.records import SealedMetadata
+from hushfleet.transport import KEY_CHUNK_BYTES, Link
+from hushfleet_edge.uplink.sealing import Place, Sealer
 from hushfleet_protos.devices_pb2 import KeyPart, Record, Report
 from hushfleet_protos.members_pb2 import TermsQuery
 
@@ -29,7 +29,9 @@ class Device:
     def catch_up(self):
         with self.link() as cloud:
             self.bundle = self.bundle.updated(cloud.members.GetTerms(TermsQuery()).terms)
-            cloud.devices.CheckIn(Report(acknowledgement=self.sealer.adopt(self.bundle.charter)))
+            cloud.devices.CheckIn(
+                Report(acknowledgement=self.sealer.adopt(self.bundle.device_policy))
+            )
 
     def seal(self, windows=3, times=None):
         """A record of random latents, which are left in `self.latents`."""
@@ -37,10 +39,10 @@ class Device:
         windows = len(times)
         shape = self.release.plan.contract.request.shape
         self.latents = np.random.default_rng(self.sequence).uniform(-1, 1, shape)
-        sidecar = Sidecar(times, np.arange(windows) / 8)
+        sealed_metadata = SealedMetadata(times, np.arange(windows) / 8)
         place = Place(self.stream, self.sequence, self.window)
         self.sequence, self.window = self.sequence + 1, self.window + windows
-        return self.sealer.seal_latents(self.release, self.latents, place, sidecar)
+        return self.sealer.seal_latents(self.release, self.latents, place, sealed_metadata)
 
     def put_keys(self, cloud):
         for key in list(self.unsent_keys):

@@ -11,21 +11,21 @@ import numpy as np
 import tomli_w
 from msgspec.structs import force_setattr, replace
 
-from hushfleet import files
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation.job import Model
-from hushfleet.models.job_file import ModelTable, TrainingTable, recipe_for
-from hushfleet.owner import members, releases
-from hushfleet.owner.folder import Owner
-from hushfleet.reader.frames import Reader
+from hushfleet.job import TrainedModel
+from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
+from hushfleet.support import files
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
+from hushfleet_owner import members, releases
+from hushfleet_owner.folder import Owner
+from hushfleet_reader.reader import Reader
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ("rest", "walk", "run")
 SCHEMA = Schema(("x", "y", "z"), "activity", CLASSES, window=16)
-RECIPE = recipe_for(
+JOB_CONFIG = job_config_for(
     SCHEMA, ModelTable(filters=16, blocks=2).signed(), TrainingTable(rounds=4, steps=30).signed()
 )
 POLICY = "role:physio and site:test"
@@ -55,19 +55,21 @@ def write_site(folder, seed, rows=800):
     return folder
 
 
-def untrained_model(recipe=RECIPE):
-    from hushfleet.models import export
+def untrained_model(job_config=JOB_CONFIG):
+    from hushfleet.ml import export
 
-    width = len(recipe.data.channels)
-    return Model(recipe, Scaling((0,) * width, (1,) * width), export.initial_weights(recipe), ())
+    width = len(job_config.data.channels)
+    return TrainedModel(
+        job_config, Scaling((0,) * width, (1,) * width), export.initial_weights(job_config), ()
+    )
 
 
 @functools.cache
 def untrained_plan():
     """Compiled once for all tests."""
-    from hushfleet.models import cloud_plan, export
+    from hushfleet.ml import cloud_plan, export
 
-    return cloud_plan.compile_stage(export.network_from(RECIPE, untrained_model().weights))
+    return cloud_plan.compile_stage(export.network_from(JOB_CONFIG, untrained_model().weights))
 
 
 def weakened(plan):
@@ -119,7 +121,7 @@ class Fleet(Machines):
         return self.release_model()
 
     def release_model(self):
-        with mock.patch("hushfleet.models.cloud_plan.for_release", return_value=untrained_plan()):
+        with mock.patch("hushfleet.ml.cloud_plan.for_release", return_value=untrained_plan()):
             return releases.release(self.owner)
 
     def replay(self, name):

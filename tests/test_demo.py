@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_cli.demo import study
 from support import hushfleet, json_lines, write_site
 
@@ -48,7 +48,7 @@ def test_the_shipped_data_is_eight_sites_and_two_unseen():
     planned = study.plan(None, None, [], None, None)
     assert [site.name for site in planned.test] == ["s09", "s10"]
     assert len(planned.training) == 8
-    assert (planned.recipe.data.window, len(planned.recipe.data.classes)) == (128, 7)
+    assert (planned.job_config.data.window, len(planned.job_config.data.classes)) == (128, 7)
 
 
 def test_a_wrong_site_or_label_is_named(tmp_path):

@@ -1,9 +1,9 @@
 import pytest
 
 import hushfleet as hf
-from hushfleet import files
-from hushfleet.models.job_file import JobFile
-from hushfleet_edge.settings import Settings
+from hushfleet.ml.job_file import JobFile
+from hushfleet.support import files
+from hushfleet_edge.settings import DeviceSettings
 
 
 @pytest.mark.parametrize(
@@ -13,7 +13,7 @@ from hushfleet_edge.settings import Settings
         (JobFile, "rounds = 3", "Did you mean rounds in [training]?"),
         (JobFile, "[trainng]", "Did you mean training?"),
         (JobFile, "zzz = 3", ""),
-        (Settings, "[uplink]\nmax_dely = 5", "Did you mean max_delay in [uplink]?"),
+        (DeviceSettings, "[uplink]\nmax_dely = 5", "Did you mean max_delay in [uplink]?"),
     ],
 )
 def test_an_unknown_key_is_refused_with_the_nearest_known_one(tmp_path, kind, text, hint):

@@ -18,10 +18,10 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 import hushfleet
-from hushfleet import formats
-from hushfleet.access import signing
-from hushfleet.errors import IntegrityError, UpgradeNeeded
-from hushfleet.formats import Document, Verbatim, Versioned
+from hushfleet.access.pki import signing
+from hushfleet.support import formats
+from hushfleet.support.errors import IntegrityError, UpgradeNeeded
+from hushfleet.support.formats import Document, Verbatim, Versioned
 from support import ROOT
 
 LAYOUT = ROOT / "tests/stored/layout.json"
@@ -128,14 +128,14 @@ def test_any_well_framed_contents_open_or_raise_our_errors(contents):
 def test_stored_data_opens_after_a_field_is_added_to_every_class(tmp_path):
     """In a copy of the source, every stored class gains a field, and every version rises."""
     copy = shutil.copytree(Path(hushfleet.__file__).parent, tmp_path / "hushfleet")
-    text = (copy / "formats.py").read_text()
+    text = (copy / "support/formats.py").read_text()
     for old, new in {
         "VERSION: ClassVar[int] = 1": "VERSION: ClassVar[int] = 5\n    added: int = 0",
         "class Versioned(msgspec.Struct,": "class Versioned(msgspec.Struct, kw_only=True,",
     }.items():
         assert text.count(old) == 1
         text = text.replace(old, new)
-    (copy / "formats.py").write_text(text)
+    (copy / "support/formats.py").write_text(text)
     search_path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
 
     def python(*arguments):
@@ -151,7 +151,7 @@ def test_stored_data_opens_after_a_field_is_added_to_every_class(tmp_path):
 
 
 def documents():
-    for name in ("hushfleet", "hushfleet_edge", "hushfleet_optim"):
+    for name in ("hushfleet", "hushfleet_owner", "hushfleet_edge", "hushfleet_optim"):
         package = importlib.import_module(name)
         for module in pkgutil.walk_packages(package.__path__, f"{name}."):
             for value in vars(importlib.import_module(module.name)).values():

@@ -5,11 +5,11 @@ import click
 import pytest
 
 import hushfleet as hf
-from hushfleet.errors import InputError, IntegrityError
-from hushfleet.federation.job import Job
-from hushfleet.formats import Document
+from hushfleet.job import Job
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.formats import Document
 from hushfleet_cli.main import hushfleet
-from support import RECIPE
+from support import JOB_CONFIG
 
 
 def loaded_by(module):
@@ -30,8 +30,11 @@ def test_every_exported_name_loads():
         ("hushfleet", {"numpy", "torch"}),
         ("hushfleet_cli.main", {"numpy", "torch", "grpc"}),
         ("hushfleet.ckks.plan", {"torch", "scipy"}),
-        ("hushfleet_cloud.server", {"torch", "hushfleet.ckks.secret", "hushfleet.owner"}),
-        ("hushfleet_cloud.worker", {"torch", "flwr", "hushfleet.ckks.secret"}),
+        (
+            "hushfleet_cloud.server",
+            {"torch", "hushfleet.ckks.client.secret_key", "hushfleet.owner"},
+        ),
+        ("hushfleet_cloud.inference.worker", {"torch", "flwr", "hushfleet.ckks.client.secret_key"}),
         ("hushfleet_edge.agent", {"torch", "flwr", "scipy"}),
     ],
 )
@@ -63,8 +66,8 @@ def test_a_document_names_what_is_wrong_with_it():
     class Other(Document, frozen=True):
         KIND = "ticket"
 
-    data = Job(1, RECIPE).to_bytes()
-    assert Job.from_bytes(data) == Job(1, RECIPE)
+    data = Job(1, JOB_CONFIG).to_bytes()
+    assert Job.from_bytes(data) == Job(1, JOB_CONFIG)
     with pytest.raises(InputError, match="is a Hushfleet job, but a ticket is needed"):
         Other.from_bytes(data)
     with pytest.raises(InputError, match="format 9"):

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 import hushfleet as hf
 from hushfleet.access.bundles import DeviceBundle, ReaderBundle
 from hushfleet.data.tables import read_table
-from hushfleet.federation.job import Model
-from hushfleet.models import export
-from hushfleet.owner import backup, releases
-from hushfleet.owner.folder import Owner
+from hushfleet.job import TrainedModel
+from hushfleet.ml import export
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_edge.storage import Twin
+from hushfleet_edge.storage import ABFile
+from hushfleet_owner import backup, releases
+from hushfleet_owner.folder import Owner
 from support import ROOT, hushfleet
 
 
@@ -31,9 +31,11 @@ def test_the_owners_folder_and_its_backup(folder):
     ):
         assert [member.name for member in owner.ledger.active()] == ["cloud", "pi", "physio"]
         assert len(owner.ledger.generations) == 2
-        release, model = releases.in_use(owner), Model.load(owner.model_path)
+        release, model = releases.in_use(owner), TrainedModel.load(owner.model_path)
         assert release.weights == model.weights
-        assert export.network_from(release.recipe, release.weights).recipe == model.recipe
+        assert (
+            export.network_from(release.job_config, release.weights).job_config == model.job_config
+        )
 
 
 def test_the_database_the_bundles_and_the_queue(folder):
@@ -41,7 +43,7 @@ def test_the_database_the_bundles_and_the_queue(folder):
     hushfleet("cloud", "restore", folder / "cloud.backup", "--data", data)
     # The port that the sample used may be taken now.
     device = DeviceBundle.load(folder / "pi.bundle").updated(
-        Twin(folder / "pi.state/charter").read()
+        ABFile(folder / "pi.state/charter").read()
     )
     moved = replace(device, credentials=replace(device.credentials, cloud=address))
     (folder / "pi.bundle").write_bytes(moved.to_bytes())

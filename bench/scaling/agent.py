@@ -20,13 +20,13 @@ import tomli_w
 from paho.mqtt import client as paho
 
 from harness import Row, main
-from hushfleet import files, processes
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.owner import members, releases
-from hushfleet.owner.folder import Owner
+from hushfleet.support import files, processes
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sealing import Place, Sealer
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Place, Sealer
+from hushfleet_owner import members, releases
+from hushfleet_owner.folder import Owner
 from scaling.costs import TIMES, Cost, command, growth
 
 WINDOW, CHANNELS, ROWS = 100, 5, 30_000
@@ -47,12 +47,14 @@ def lines(rows: int, channels: int = CHANNELS) -> list[bytes]:
 def release(folder: Path, channels: int) -> None:
     """In a child, since it loads torch."""
     from hushfleet.data.schema import Scaling, Schema
-    from hushfleet.federation.job import Model
-    from hushfleet.models.export import initial_weights
-    from hushfleet.models.job_file import recipe_for
+    from hushfleet.job import TrainedModel
+    from hushfleet.ml.export import initial_weights
+    from hushfleet.ml.job_file import job_config_for
 
-    recipe = recipe_for(Schema(tuple(names(channels)), "label", ("a", "b", "c"), WINDOW))
-    model = Model(recipe, Scaling((0,) * channels, (1,) * channels), initial_weights(recipe), ())
+    job_config = job_config_for(Schema(tuple(names(channels)), "label", ("a", "b", "c"), WINDOW))
+    model = TrainedModel(
+        job_config, Scaling((0,) * channels, (1,) * channels), initial_weights(job_config), ()
+    )
     owner = Owner.open(folder)
     files.write(owner.model_path, model.to_bytes(), replace=True)
     releases.release(owner)

@@ -124,7 +124,7 @@ def calls(folder):
     from hushfleet.data.recordings import read_recordings
     from hushfleet.data.stream import LineParser
     from hushfleet.data.tables import read_table
-    from hushfleet.models.job_file import DataTable
+    from hushfleet.ml.job_file import DataTable
 
     names = [f"column_{number}" for number in range(8)]
     schema = DataTable(tuple(names), "state", ("idle", "run", "fault")).signed()

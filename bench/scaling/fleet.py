@@ -19,13 +19,13 @@ import sqlalchemy as sa
 import hushfleet as hf
 from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
-from hushfleet.link import Link
-from hushfleet.owner import changes
-from hushfleet.owner.folder import Owner
 from hushfleet.release import Release
+from hushfleet.transport import Link
 from hushfleet_cli.dashboard import page
 from hushfleet_cloud.store import Store, tables
-from hushfleet_edge.sealing import Place
+from hushfleet_edge.uplink.sealing import Place
+from hushfleet_owner import changes
+from hushfleet_owner.folder import Owner
 from hushfleet_protos.devices_pb2 import Report
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 from rig import demo_fleet

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import hushfleet as hf
-from hushfleet.ckks.costs import NOMINAL
+from hushfleet.ckks.compiler.planning.costs import NOMINAL
 from hushfleet_optim import ALGORITHMS, Box, Integer, Space, minimize
 from hushfleet_optim.profile import Profile
 from hushfleet_optim.tuner import Effort, Goal, tune

@@ -12,14 +12,14 @@ import tomli_w
 from flwr.app import Message
 
 from harness import Row, main
-from hushfleet import logs
-from hushfleet.federation import protocol
-from hushfleet.models import job_file
-from hushfleet.owner.folder import Owner
+from hushfleet.ml import job_file
+from hushfleet.secagg import protocol
+from hushfleet.support import logs
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
-from hushfleet_cli.demo.simulation import Simulation
+from hushfleet_owner.folder import Owner
 from scaling import costs
+from simulation import Simulation
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,11 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, marks = Path(scratch), list[float]()
-        recipe = job_file.read(case.write(folder))
+        job_config = job_file.read(case.write(folder))
         fleet = Fleet(folder, sorted((folder / "data").iterdir()))
-        whole = costs.call(lambda: fleet.train(recipe, lambda _: marks.append(time.process_time())))
+        whole = costs.call(
+            lambda: fleet.train(job_config, lambda _: marks.append(time.process_time()))
+        )
     return costs.Cost((marks[2] - marks[1]) / case.sites, whole.megabytes / case.sites)
 
 

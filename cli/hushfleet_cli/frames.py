@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import polars as pl
 
-from hushfleet import files
-from hushfleet.errors import InputError
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
 from hushfleet_cli import output
 
 # A spreadsheet runs a cell that starts like this, unless it is only a number.

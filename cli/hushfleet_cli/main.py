@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import click
 
-from hushfleet.errors import Error
+from hushfleet.support.errors import Error
 from hushfleet_cli import output
 from hushfleet_cli.commands import (
     cloud,

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hushfleet import reports
-from hushfleet.federation.job import RoundReport
+from hushfleet.job import RoundReport
+from hushfleet.support import pages
 
 
 def rounds(history: Sequence[RoundReport]) -> str:
-    figure, [axes] = reports.figure(1, height=2.8)
+    figure, [axes] = pages.figure(1, height=2.8)
     numbers = [report.number for report in history]
     scores = [(report.edge_accuracy, report.cloud_accuracy) for report in history]
     axes.plot(numbers, np.array(scores, float).reshape(-1, 2), label=["device", "cloud"])
     axes.set(xlabel="round", ylabel="validation accuracy, or R²")
     axes.legend()
-    return reports.svg(figure)
+    return pages.svg(figure)

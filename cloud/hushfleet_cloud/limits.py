@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from hushfleet.errors import InputError, Overloaded
+from hushfleet.support.errors import InputError, Overloaded
 
 MAX_RECORD_BYTES = 16 * 2**20
 MAX_KEY_BYTES = 256 * 2**20

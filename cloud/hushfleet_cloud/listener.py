@@ -7,9 +7,9 @@ from typing import Self
 
 import grpc
 
-from hushfleet import link
-from hushfleet.access.credentials import Address, Credentials
-from hushfleet.errors import InputError
+from hushfleet import transport
+from hushfleet.access.pki.credentials import Address, Credentials
+from hushfleet.support.errors import InputError
 
 GRACE_S = 5  # for calls under way when a server stops
 
@@ -60,7 +60,7 @@ async def _start(
     shared: bool = True,
 ) -> grpc.aio.Server:
     server = grpc.aio.server(
-        options=[*link.OPTIONS, link.NARROW, ("grpc.so_reuseport", int(shared))]
+        options=[*transport.OPTIONS, transport.NARROW, ("grpc.so_reuseport", int(shared))]
     )
     add_services(server)
     tls = grpc.ssl_server_credentials([(shown.key, shown.certificate)], shown.authority, True)

@@ -8,8 +8,8 @@ from wsgiref.simple_server import WSGIRequestHandler, make_server
 from prometheus_client import Counter, Gauge, Histogram, make_wsgi_app
 from prometheus_client.exposition import ThreadingWSGIServer
 
-from hushfleet.access.credentials import Address
-from hushfleet.errors import InputError
+from hushfleet.access.pki.credentials import Address
+from hushfleet.support.errors import InputError
 
 CALLS = Counter("hushfleet_calls", "Finished calls.", ["method", "code"])
 STORED_BYTES = Counter("hushfleet_stored_bytes", "Bytes of new records.")

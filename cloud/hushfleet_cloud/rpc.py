@@ -14,11 +14,11 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from hushfleet import link
-from hushfleet.access import certificates
-from hushfleet.access.certificates import Identity, Role
-from hushfleet.access.terms import NO_ROSTER, Roster
-from hushfleet.errors import Error, InputError, Refused, Unreachable
+from hushfleet import transport
+from hushfleet.access.member_config import NO_REVOCATIONS, RevocationList
+from hushfleet.access.pki import certificates
+from hushfleet.access.pki.certificates import Identity, Role
+from hushfleet.support.errors import Error, InputError, Refused, Unreachable
 from hushfleet_cloud import metrics
 from hushfleet_cloud.limits import OPEN_CALLS, Slots
 from hushfleet_cloud.store import Store
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _CODES: dict[type[Error], grpc.StatusCode] = {
     Unreachable: grpc.StatusCode.UNAVAILABLE,
-    **{kind: code for code, kind in link.STATUS_ERRORS.items()},
+    **{kind: code for code, kind in transport.STATUS_ERRORS.items()},
 }
 # Characters. Each can take 12 bytes in a trailer, and clients drop trailers of over 8 KiB.
 _MAX_DETAILS = 600
@@ -52,19 +52,19 @@ def allow(*roles: Role) -> Callable[[Handler], Handler]:
     return mark
 
 
-class Gate:
+class AuthInterceptor:
     """Every call passes through here."""
 
     def __init__(self, authority: bytes, store: Store) -> None:
         self._authority, self._store = authority, store
-        self._roster = NO_ROSTER
+        self._revocation_list = NO_REVOCATIONS
         self._open: dict[asyncio.Timeout, Identity] = {}  # each call's cut-off, and its caller
         self._slots = Slots(each=OPEN_CALLS)
 
-    def enforce(self, roster: Roster) -> None:
-        self._roster = roster
+    def enforce(self, revocation_list: RevocationList) -> None:
+        self._revocation_list = revocation_list
         for cut_off, caller in self._open.items():
-            if roster.refuses(caller) and not cut_off.expired():
+            if revocation_list.refuses(caller) and not cut_off.expired():
                 cut_off.reschedule(0)
 
     def handlers(
@@ -103,7 +103,7 @@ class Gate:
     async def _admitted(
         self, caller: Identity, name: str, roles: tuple[Role, ...]
     ) -> AsyncIterator[None]:
-        if caller.role in roles and not self._roster.refuses(caller):
+        if caller.role in roles and not self._revocation_list.refuses(caller):
             cut_off = asyncio.timeout(None)
             try:
                 async with cut_off:
@@ -116,7 +116,7 @@ class Gate:
                     raise
             finally:
                 del self._open[cut_off]
-        revoked = self._roster.refuses(caller)
+        revoked = self._revocation_list.refuses(caller)
         reason = "the certificate is revoked" if revoked else f"{caller.role}s may not call {name}"
         await asyncio.to_thread(
             self._store.fleet.note_event, caller.name, f"refused {name}: {reason}"

@@ -12,18 +12,18 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from hushfleet.access.bundles import CloudBundle
-from hushfleet.access.credentials import Address
-from hushfleet_cloud import metrics, presence
+from hushfleet.access.pki.credentials import Address
+from hushfleet_cloud import cluster_state, metrics
 from hushfleet_cloud.coordinator import LEASE_S, Coordinator
+from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.limits import Limits
 from hushfleet_cloud.listener import Listener, refuse_taken
-from hushfleet_cloud.pool import Pool
-from hushfleet_cloud.rpc import Gate
-from hushfleet_cloud.services.devices import Devices
-from hushfleet_cloud.services.members import Members
-from hushfleet_cloud.services.reading import Reading
-from hushfleet_cloud.services.releases import Releases
-from hushfleet_cloud.services.training import Training
+from hushfleet_cloud.rpc import AuthInterceptor
+from hushfleet_cloud.services.devices import DevicesService
+from hushfleet_cloud.services.members import MembersService
+from hushfleet_cloud.services.reading import ReadingService
+from hushfleet_cloud.services.releases import ReleasesService
+from hushfleet_cloud.services.training import TrainingService
 from hushfleet_cloud.store import Store
 from hushfleet_protos import (
     devices_pb2,
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     data: Path | str
     workers: int
     listen: Address | None = None
@@ -48,22 +48,25 @@ class Settings:
     keep_days: float | None = None
 
 
-async def serve(bundle: CloudBundle, settings: Settings) -> None:
+async def serve(bundle: CloudBundle, settings: ServerSettings) -> None:
     credentials, store = bundle.credentials, Store(settings.data)
     store.migrate()
     store.belong_to(credentials.authority)
-    news, pool = presence.Presence(bundle, store), Pool(bundle, store)
-    gate, training = Gate(credentials.authority, store), Training(credentials, store, news)
-    news.on_roster = gate.enforce
+    news, pool = cluster_state.ClusterState(bundle, store), Pool(bundle, store)
+    gate, training = (
+        AuthInterceptor(credentials.authority, store),
+        TrainingService(credentials, store, news),
+    )
+    news.on_revocation_list = gate.enforce
     await news.refresh()
     coordinator = Coordinator(store, training.coordinate)
-    devices, checks = Devices(store, news, pool, Limits()), health.aio.HealthServicer()
+    devices, checks = DevicesService(store, news, pool, Limits()), health.aio.HealthServicer()
     handlers = [
         gate.handlers(devices_pb2, devices),
         gate.handlers(inference_pb2, devices),
-        gate.handlers(members_pb2, Members(credentials, store, news, pool)),
-        gate.handlers(reading_pb2, Reading(credentials, store, news)),
-        gate.handlers(releases_pb2, Releases(credentials, store, news, pool)),
+        gate.handlers(members_pb2, MembersService(credentials, store, news, pool)),
+        gate.handlers(reading_pb2, ReadingService(credentials, store, news)),
+        gate.handlers(releases_pb2, ReleasesService(credentials, store, news, pool)),
         gate.handlers(training_pb2, training, active=coordinator.leads),
     ]
 
@@ -108,9 +111,9 @@ async def serve(bundle: CloudBundle, settings: Settings) -> None:
     listener = await Listener.open(address, add_services, news.bundle.credentials)
     async with asyncio.TaskGroup() as group:
         chores = [
-            _every(presence.POLL_S, poll),
-            _every(presence.POLL_S, renew),
-            _every(presence.HEARTBEAT_S, news.heartbeat),
+            _every(cluster_state.POLL_S, poll),
+            _every(cluster_state.POLL_S, renew),
+            _every(cluster_state.HEARTBEAT_S, news.heartbeat),
             _every(LEASE_S / 8, coordinator.campaign),
             _every(SWEEP_S, sweep),
             *(pool.run_worker() for _ in range(settings.workers)),

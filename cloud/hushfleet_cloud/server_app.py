@@ -13,15 +13,16 @@ from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from msgspec.structs import replace
 
-from hushfleet import files
-from hushfleet.access import signing
-from hushfleet.errors import CloudError, InputError
-from hushfleet.federation import census, lifetime, magnitudes, protocol, updates
-from hushfleet.federation.job import MAGNITUDES, STATISTICS, Checkpoint, Job, Model, RoundReport
+from hushfleet.access.pki import signing
+from hushfleet.federation import dataset_statistics, lifetime, updates
 from hushfleet.federation.lifetime import ATTEMPTS, Lease
-from hushfleet.models import measures
-from hushfleet_cloud import strategy
-from hushfleet_cloud.secure_sum import SumFailed, Total
+from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Job, RoundReport, TrainedModel
+from hushfleet.ml import magnitudes, metrics
+from hushfleet.secagg import protocol
+from hushfleet.support import files
+from hushfleet.support.errors import CloudError, InputError
+from hushfleet_cloud.training import strategy
+from hushfleet_cloud.training.secure_sum import SumFailed, Total
 
 log = logging.getLogger(__name__)
 
@@ -46,9 +47,9 @@ def run(
         stage = _Stage(grid, job, checkpoint, newest_lease)
         try:
             refuse_expired(job)
-            if not checkpoint.census:
+            if not checkpoint.statistics:
                 checkpoint = stage.count()
-            elif len(checkpoint.rounds) < job.recipe.training.rounds:
+            elif len(checkpoint.rounds) < job.job_config.training.rounds:
                 checkpoint = stage.train()
             else:
                 checkpoint = stage.validate()
@@ -69,21 +70,23 @@ class _Stage:
     ) -> None:
         self._newest_lease = newest_lease
         self._grid, self._job, self._checkpoint = grid, job, checkpoint
-        self._settings = job.recipe.training
+        self._settings = job.job_config.training
         inner = strategy.restore(self._settings, checkpoint.optimizer)
-        self._strategy = strategy.SecureAggregation(inner, job.recipe, checkpoint.authority)
+        self._strategy = strategy.SecureAggregation(inner, job.job_config, checkpoint.authority)
         self._arrays = strategy.as_record(updates.flatten(checkpoint.weights))
 
     def count(self) -> Checkpoint:
         """Take the next of the two sums that give the census: the vote, and then the moments."""
         old, job = self._checkpoint, self._job
-        if job.recipe.privacy.epsilon:
-            return replace(old, census=census.checked(None, job))
+        if job.job_config.privacy.epsilon:
+            return replace(old, statistics=dataset_statistics.checked(None, job))
         if not old.magnitudes:
             votes = self._query(MAGNITUDES).arrays["votes"]
             return replace(old, magnitudes=magnitudes.typical(votes))
         total = self._query(STATISTICS)
-        return replace(old, census=census.conclude(total.arrays, total.devices, job))
+        return replace(
+            old, statistics=dataset_statistics.conclude(total.arrays, total.devices, job)
+        )
 
     def train(self) -> Checkpoint:
         old, secure, began = self._checkpoint, self._strategy, time.monotonic()
@@ -105,7 +108,7 @@ class _Stage:
             return replace(old, rounds=lost)
         total, seconds = secure.total, time.monotonic() - began
         summed = total.arrays.get("scores")
-        edge, cloud = (None, None) if summed is None else measures.scores(summed)
+        edge, cloud = (None, None) if summed is None else metrics.scores(summed)
         report = RoundReport(number, total.devices, edge, cloud, total.upload_bytes, seconds)
         return replace(
             old,
@@ -116,13 +119,13 @@ class _Stage:
 
     def validate(self) -> Checkpoint:
         old, job, secure, number = self._checkpoint, self._job, self._strategy, self._job.last_sum
-        assert old.census
-        model = Model(
-            job.recipe,
-            old.census.scaling,
+        assert old.statistics
+        model = TrainedModel(
+            job.job_config,
+            old.statistics.scaling,
             old.weights,
             old.rounds,
-            far_devices=old.census.far_devices,
+            far_devices=old.statistics.far_devices,
         )
         if number == self._settings.rounds:
             return replace(old, model=model)
@@ -132,21 +135,21 @@ class _Stage:
             secure.aggregate_evaluate(number, self._exchange(asked))
 
         try:
-            self._persist(number, attempt, old.incumbent)
+            self._persist(number, attempt, old.baseline)
         except CloudError as error:
             log.warning("the model could not be validated: %s", error.fault)
             return replace(old, model=model)
         total = secure.total.arrays
         model = replace(
             model,
-            anomaly_threshold=measures.anomaly_threshold(total),
-            validation=measures.validation(job.recipe.data, model.scaling, total),
+            anomaly_threshold=metrics.anomaly_threshold(total),
+            validation=metrics.validation(job.job_config.data, model.scaling, total),
         )
-        if old.incumbent:
-            rival = Model.from_bytes(old.incumbent)
+        if old.baseline:
+            rival = TrainedModel.from_bytes(old.baseline)
             its = {n.removeprefix("incumbent "): total[n] for n in total if "incumbent " in n}
-            measured = measures.validation(rival.recipe.data, rival.scaling, its)
-            model = replace(model, incumbent_validation=measured)
+            measured = metrics.validation(rival.job_config.data, rival.scaling, its)
+            model = replace(model, baseline_validation=measured)
         return replace(old, model=model)
 
     def _query(self, number: int) -> Total:
@@ -160,14 +163,14 @@ class _Stage:
         self._persist(number, attempt)
         return secure.total
 
-    def _persist(self, number: int, attempt: Callable[[], None], incumbent: bytes = b"") -> None:
+    def _persist(self, number: int, attempt: Callable[[], None], baseline: bytes = b"") -> None:
         old = self._checkpoint
         self._strategy.task = protocol.Task(
             old.signed_job,
             number,
             devices=0,
-            census=old.census,
-            incumbent=incumbent,
+            statistics=old.statistics,
+            baseline=baseline,
             magnitudes=old.magnitudes,
         )
         unable, first = set[int](), number == self._job.first_sum

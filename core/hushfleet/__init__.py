@@ -16,13 +16,13 @@ os.environ.update(
 )
 
 if TYPE_CHECKING:
-    from hushfleet.access.abe import Authority
-    from hushfleet.access.envelope import seal, seal_tagged, unseal
-    from hushfleet.ckks.compiler import compile, recompile
+    from hushfleet.access.abe.envelope import seal, seal_tagged, unseal
+    from hushfleet.access.abe.kem import Authority
+    from hushfleet.ckks.client.secret_key import SecretKey
+    from hushfleet.ckks.compiler.compilation import compile, recompile
     from hushfleet.ckks.plan import Plan
-    from hushfleet.ckks.runner import Runner
-    from hushfleet.ckks.secret import SecretKey
-    from hushfleet.errors import (
+    from hushfleet.ckks.runtime.runner import Runner
+    from hushfleet.support.errors import (
         AccessDenied,
         CloudError,
         CompileError,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         InputError,
         IntegrityError,
     )
-    from hushfleet.reader.frames import Reader
+    from hushfleet_reader.reader import Reader
 
 __all__ = [
     "AccessDenied",
@@ -51,24 +51,24 @@ __all__ = [
     "unseal",
 ]
 
-_HOMES = dict.fromkeys(__all__, "errors") | {
-    "Authority": "access.abe",
-    "Plan": "ckks.plan",
-    "Reader": "reader.frames",
-    "Runner": "ckks.runner",
-    "SecretKey": "ckks.secret",
-    "compile": "ckks.compiler",
-    "recompile": "ckks.compiler",
-    "seal": "access.envelope",
-    "seal_tagged": "access.envelope",
-    "unseal": "access.envelope",
+_HOMES = dict.fromkeys(__all__, "hushfleet.support.errors") | {
+    "Authority": "hushfleet.access.abe.kem",
+    "Plan": "hushfleet.ckks.plan",
+    "Reader": "hushfleet_reader.reader",
+    "Runner": "hushfleet.ckks.runtime.runner",
+    "SecretKey": "hushfleet.ckks.client.secret_key",
+    "compile": "hushfleet.ckks.compiler.compilation",
+    "recompile": "hushfleet.ckks.compiler.compilation",
+    "seal": "hushfleet.access.abe.envelope",
+    "seal_tagged": "hushfleet.access.abe.envelope",
+    "unseal": "hushfleet.access.abe.envelope",
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'hushfleet' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hushfleet.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, field
 
-from hushfleet.access import envelope, signing
-from hushfleet.access.certificates import Identity, Role
-from hushfleet.arrays import Floats
-from hushfleet.errors import IntegrityError
-from hushfleet.formats import Document, Verbatim
+from hushfleet.access.abe import envelope
+from hushfleet.access.pki import signing
+from hushfleet.access.pki.certificates import Identity, Role
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import IntegrityError
+from hushfleet.support.formats import Document, Verbatim
 
 STREAM_ID_BYTES = 16
 LAST_TIME = 2.0**36
@@ -22,15 +23,15 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(ge=-(2**35), le=LAST_TIME)]
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
-_SIDECAR = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
+_SEALED_METADATA = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
 
 
-class Kind(enum.StrEnum):
+class RecordKind(enum.StrEnum):
     LATENTS = "latents"  # a CKKS request
     SIGNAL = "signal"  # a cell of the compressed archive
 
 
-class KeyNote(Document, frozen=True):
+class WrappedKeys(Document, frozen=True):
     """One period's three secrets, each sealed under a policy and, if opted in, for auditors."""
 
     KIND = "key note"
@@ -43,11 +44,11 @@ class KeyNote(Document, frozen=True):
     evaluation_digest: bytes
 
 
-class Label(Verbatim, frozen=True):
+class RecordMetadata(Verbatim, frozen=True):
     """All that the cloud knows of a record. None of it may depend on a reading."""
 
     device: str
-    kind: Kind
+    kind: RecordKind
     key_id: Id
     stream: Id  # random, and new whenever a device's numbering starts again
     sequence: Count
@@ -58,35 +59,42 @@ class Label(Verbatim, frozen=True):
     end: Seconds
 
 
-class Header(Document, frozen=True):
+class RecordHeader(Document, frozen=True):
     KIND = "record header"
 
-    label: Label
+    metadata: RecordMetadata = field(name="label")
     body_digest: bytes
-    sidecar: bytes  # encrypted for whoever can read the answers
+    sealed_metadata: bytes = field(name="sidecar")  # encrypted for whoever can read the answers
 
 
 @dataclass(frozen=True)
-class Sidecar:
+class SealedMetadata:
     """What readers get of each window besides the cloud's answer."""
 
     times: Floats  # seconds since 1970
     anomaly: Floats
 
-    def sealed(self, label: Label, secret_key: bytes, capacity: int) -> bytes:
-        rows = np.zeros(capacity, _SIDECAR)
-        rows["time"][: label.windows], rows["anomaly"][: label.windows] = self.times, self.anomaly
-        return envelope.encrypt(_sidecar_key(secret_key), rows.tobytes(), label.stored_bytes)
+    def sealed(self, metadata: RecordMetadata, secret_key: bytes, capacity: int) -> bytes:
+        rows = np.zeros(capacity, _SEALED_METADATA)
+        rows["time"][: metadata.windows], rows["anomaly"][: metadata.windows] = (
+            self.times,
+            self.anomaly,
+        )
+        return envelope.encrypt(
+            _sealed_metadata_key(secret_key), rows.tobytes(), metadata.stored_bytes
+        )
 
     @staticmethod
-    def opened(header: Header, secret_key: bytes, capacity: int) -> "Sidecar":
-        data = envelope.decrypt(_sidecar_key(secret_key), header.sidecar, header.label.stored_bytes)
-        label, whole = header.label, len(data) == capacity * _SIDECAR.itemsize
-        rows = np.frombuffer(data if whole else b"", _SIDECAR)[: label.windows]
-        timely = (label.start <= rows["time"]) & (rows["time"] <= label.end)
-        if not (0 < len(rows) == label.windows and timely.all()):
-            raise IntegrityError(f"record {label.sequence} does not match its own header")
-        return Sidecar(rows["time"], rows["anomaly"])
+    def opened(header: RecordHeader, secret_key: bytes, capacity: int) -> "SealedMetadata":
+        data = envelope.decrypt(
+            _sealed_metadata_key(secret_key), header.sealed_metadata, header.metadata.stored_bytes
+        )
+        metadata, whole = header.metadata, len(data) == capacity * _SEALED_METADATA.itemsize
+        rows = np.frombuffer(data if whole else b"", _SEALED_METADATA)[: metadata.windows]
+        timely = (metadata.start <= rows["time"]) & (rows["time"] <= metadata.end)
+        if not (0 < len(rows) == metadata.windows and timely.all()):
+            raise IntegrityError(f"record {metadata.sequence} does not match its own header")
+        return SealedMetadata(rows["time"], rows["anomaly"])
 
 
 def digest(data: bytes) -> bytes:
@@ -94,26 +102,30 @@ def digest(data: bytes) -> bytes:
 
 
 def wrap(
-    label: Label, contents: bytes, envelope_key: bytes, key: bytes, sidecar: bytes = b""
+    metadata: RecordMetadata,
+    contents: bytes,
+    envelope_key: bytes,
+    key: bytes,
+    sealed_metadata: bytes = b"",
 ) -> tuple[bytes, bytes]:
     """Return a record's signed header and its body."""
-    body = envelope.encrypt(envelope_key, contents, label.stored_bytes)
-    return signing.sign(Header(label, digest(body), sidecar), key), body
+    body = envelope.encrypt(envelope_key, contents, metadata.stored_bytes)
+    return signing.sign(RecordHeader(metadata, digest(body), sealed_metadata), key), body
 
 
-def unwrap(label: Label, body: bytes, envelope_key: bytes) -> bytes:
-    return envelope.decrypt(envelope_key, body, label.stored_bytes)
+def unwrap(metadata: RecordMetadata, body: bytes, envelope_key: bytes) -> bytes:
+    return envelope.decrypt(envelope_key, body, metadata.stored_bytes)
 
 
-def checked_note(signed: bytes, signer: Identity) -> KeyNote:
-    note = signing.verify(KeyNote, signed, signer.public_key)
+def checked_note(signed: bytes, signer: Identity) -> WrappedKeys:
+    note = signing.verify(WrappedKeys, signed, signer.public_key)
     _check_author(note.device, signer)
     return note
 
 
-def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -> Header:
-    header = signing.verify(Header, signed, signer.public_key)
-    _check_author(header.label.device, signer)
+def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -> RecordHeader:
+    header = signing.verify(RecordHeader, signed, signer.public_key)
+    _check_author(header.metadata.device, signer)
     if body is not None and digest(body) != header.body_digest:
         raise IntegrityError("the record's body is not the one that was signed")
     return header
@@ -124,5 +136,5 @@ def _check_author(claimed: str, signer: Identity) -> None:
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")
 
 
-def _sidecar_key(secret_key: bytes) -> bytes:
+def _sealed_metadata_key(secret_key: bytes) -> bytes:
     return digest(b"hushfleet sidecar v1" + secret_key)

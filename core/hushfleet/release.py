@@ -3,16 +3,17 @@
 from typing import Self
 
 import numpy as np
+from msgspec import field
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.arrays import Floats
 from hushfleet.ckks.plan import Plan
 from hushfleet.data.schema import Scaling
-from hushfleet.errors import IntegrityError
-from hushfleet.federation.job import Model, RoundReport
-from hushfleet.formats import Document
-from hushfleet.link import BULK_TIMEOUT_S, Link
-from hushfleet.models.settings import Recipe
+from hushfleet.job import RoundReport, TrainedModel
+from hushfleet.ml.config import JobConfig
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import IntegrityError
+from hushfleet.support.formats import Document
+from hushfleet.transport import BULK_TIMEOUT_S, Link
 from hushfleet_protos.releases_pb2 import ReleaseQuery
 
 Verdict = tuple[str | float, float | None]  # a class and its confidence, or a value and None
@@ -22,7 +23,7 @@ class Release(Document, frozen=True):
     KIND = "release"
 
     version: int
-    recipe: Recipe
+    job_config: JobConfig = field(name="recipe")
     scaling: Scaling
     device_stage: bytes  # ONNX
     weights: bytes  # safetensors, for the whole model
@@ -32,10 +33,10 @@ class Release(Document, frozen=True):
     rounds: tuple[RoundReport, ...] = ()
 
     @classmethod
-    def of(cls, version: int, model: Model, device_stage: bytes, plan: Plan) -> Self:
+    def of(cls, version: int, model: TrainedModel, device_stage: bytes, plan: Plan) -> Self:
         return cls(
             version,
-            model.recipe,
+            model.job_config,
             model.scaling,
             device_stage,
             model.weights,
@@ -50,11 +51,11 @@ class Release(Document, frozen=True):
 
     def verdicts(self, scores: Floats) -> list[Verdict]:
         """[window, score] -> each window's likeliest class and its probability, or its value."""
-        if self.recipe.data.regression:
+        if self.job_config.data.regression:
             values = scores[:, 0].astype(np.float64) * self.scaling.label_deviation
             return [(value, None) for value in (values + self.scaling.label_mean).tolist()]
         confidence = 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1, dtype=np.float64)
-        names = np.array(self.recipe.data.class_names, object)[scores.argmax(1)]
+        names = np.array(self.job_config.data.class_names, object)[scores.argmax(1)]
         return list(zip(names, confidence.round(3).tolist(), strict=True))
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hushfleet.formats import Document
+from hushfleet.support.formats import Document
 
 if TYPE_CHECKING:
     from hushfleet.release import Release

@@ -43,7 +43,7 @@ if [ ! -e "$version/complete" ]; then
   "$version/bin/python" -I -c 'import hushfleet_edge.agent'
   if [ -n "$training" ]; then
     add --requirement "$here/requirements-training.txt"
-    "$version/bin/python" -I -m hushfleet_edge.training_probe ||
+    "$version/bin/python" -I -m hushfleet_edge.training.probe ||
       fail "this machine cannot train, and nothing was changed. Without --training it can still infer."
   fi
   sync

@@ -9,20 +9,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hushfleet import files
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.errors import CloudError, InputError
-from hushfleet_edge import checks, storage, uplink
+from hushfleet.support import files
+from hushfleet.support.errors import CloudError, InputError
+from hushfleet_edge import checks, storage
 from hushfleet_edge.health import Watchdog, warn
-from hushfleet_edge.orders import Orders
-from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.inference.sensing import LocalAnswer
 from hushfleet_edge.pipeline import Pipeline
-from hushfleet_edge.renewal import make_key_apart
-from hushfleet_edge.sealing import Period, Sealer
-from hushfleet_edge.sensing import LocalAnswer
-from hushfleet_edge.settings import Settings
+from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.sources import PATIENCE_S
 from hushfleet_edge.supervisor import Supervisor
+from hushfleet_edge.uplink import uploader
+from hushfleet_edge.uplink.control_plane import ControlPlane
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.renewal import make_key_apart
+from hushfleet_edge.uplink.sealing import Period, Sealer
 
 Emit = Callable[[list[LocalAnswer]], None]
 
@@ -36,7 +37,7 @@ class Agent:
     def __init__(self, settings_path: Path) -> None:
         _return_large_blocks()
         self._settings_path = settings_path
-        self._settings = settings = files.read_settings(settings_path, Settings)
+        self._settings = settings = files.read_settings(settings_path, DeviceSettings)
         bundle = DeviceBundle.load(settings.bundle)
         checks.require_training(settings)  # a mistake fails now, not during a job
 
@@ -46,12 +47,12 @@ class Agent:
         outbox.open()
         outbox.save(holder)
         self._sealer = Sealer(bundle, outbox.load(Period), outbox.add_key, make=make_key_apart)
-        self._orders = Orders(settings, bundle, outbox, self._sealer)
+        self._orders = ControlPlane(settings, bundle, outbox, self._sealer)
         self._stopped = threading.Event()
         self._stopping = False
         monthly = settings.uplink.monthly_mb
-        allowance = uplink.Allowance(monthly and monthly * 1e6, outbox)
-        self._courier = uplink.Courier(outbox, allowance, self._orders.standing, self._stopped)
+        allowance = uploader.TokenBucket(monthly and monthly * 1e6, outbox)
+        self._uploader = uploader.Uploader(outbox, allowance, self._orders.standing, self._stopped)
 
     def stop(self) -> None:
         """Have `run` queue what is waiting, and return. A signal handler may call this."""
@@ -101,7 +102,7 @@ class Agent:
                     log.info("sending what is queued. If you stop now, the next run sends it.")
                 if not once and source and source.stdin:
                     # Waiting for the cloud would keep a supervisor from starting the sensor again.
-                    self._wait(lambda: not outbox.backlog and self._courier.has_reported)
+                    self._wait(lambda: not outbox.backlog and self._uploader.has_reported)
                     return True
             pipeline.step() if pipeline else time.sleep(PATIENCE_S)
         if pipeline:
@@ -115,9 +116,9 @@ class Agent:
         return bool(switched)
 
     def _finish(self) -> bool:
-        courier = self._courier
+        uploader = self._uploader
         self._wait(
-            lambda: courier.has_reported, _IN_TOUCH_S if courier.in_touch else _LAST_REPORT_S
+            lambda: uploader.has_reported, _IN_TOUCH_S if uploader.in_touch else _LAST_REPORT_S
         )
         if rejected := self._outbox.rejected:
             hint = "The lines above say why. They stay queued, and the next run tries them again."
@@ -130,9 +131,9 @@ class Agent:
             time.sleep(0.02)
 
     def _connect(self, on_job: Callable[[int], None]) -> None:
-        for work in (functools.partial(self._orders.listen, on_job), self._courier.deliver):
+        for work in (functools.partial(self._orders.listen, on_job), self._uploader.deliver):
             arguments = lambda: self._orders.bundle.credentials, work, self._stopped
-            threading.Thread(target=uplink.keep_connected, args=arguments, daemon=True).start()
+            threading.Thread(target=uploader.keep_connected, args=arguments, daemon=True).start()
 
 
 def _return_large_blocks() -> None:

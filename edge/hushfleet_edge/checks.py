@@ -14,14 +14,14 @@ from pathlib import Path
 
 from cryptography import x509
 
-from hushfleet import files
 from hushfleet.access.bundles import Credentials
 from hushfleet.data.recordings import find_recordings
-from hushfleet.errors import Error, InputError
-from hushfleet.link import PROTOCOL, Link
-from hushfleet_edge.outbox import Holder, Outbox
-from hushfleet_edge.settings import Broker, Settings
-from hushfleet_edge.training_probe import try_training
+from hushfleet.support import files
+from hushfleet.support.errors import Error, InputError
+from hushfleet.transport import PROTOCOL, Link
+from hushfleet_edge.settings import Broker, DeviceSettings
+from hushfleet_edge.training.probe import try_training
+from hushfleet_edge.uplink.outbox import Holder, Outbox
 from hushfleet_protos.devices_pb2 import Hello
 
 MIN_MEMORY, TRAINING_MEMORY = 350e6, 800e6  # what a 512 MB Pi and a 1 GB Pi leave to Linux
@@ -46,7 +46,7 @@ def examine(settings_path: Path | None) -> Iterator[Finding]:
     try:
         if settings_path:
             check = "settings"
-            settings = files.read_settings(settings_path, Settings)
+            settings = files.read_settings(settings_path, DeviceSettings)
             check = "bundle"
             credentials = settings.current_bundle().credentials
     except OSError as error:
@@ -86,7 +86,7 @@ def time_fault(credentials: Credentials | None, now: datetime | None = None) -> 
     return None
 
 
-def require_own_state(settings: Settings, credentials: Credentials) -> Holder:
+def require_own_state(settings: DeviceSettings, credentials: Credentials) -> Holder:
     """Another's keys and queue would be refused, and its progress would skip this one's data."""
     mine, folder = Holder(credentials.name, credentials.owner), settings.state_folder
     if (found := Outbox(folder).load(Holder) or mine) != mine:
@@ -95,7 +95,7 @@ def require_own_state(settings: Settings, credentials: Credentials) -> Holder:
     return mine
 
 
-def require_training(settings: Settings) -> str:
+def require_training(settings: DeviceSettings) -> str:
     if not settings.training:
         return "it does not train"
     if not all(map(importlib.util.find_spec, ("torch", "flwr"))):
@@ -143,7 +143,7 @@ def _clock(credentials: Credentials | None) -> str:
     return f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def _disk(settings: Settings | None) -> str:
+def _disk(settings: DeviceSettings | None) -> str:
     folder = (settings.state_folder if settings else Path()).absolute()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     try:
@@ -173,7 +173,7 @@ def _size(folder: Path) -> int:
     return total
 
 
-def _bundle(settings: Settings, credentials: Credentials) -> str:
+def _bundle(settings: DeviceSettings, credentials: Credentials) -> str:
     if settings.bundle.stat().st_mode & 0o007:
         hint = f"Run `chmod 600 {settings.bundle}`."
         raise InputError(f"every user can read the key in {settings.bundle}", hint)
@@ -183,7 +183,7 @@ def _bundle(settings: Settings, credentials: Credentials) -> str:
     return f"{credentials.name}, until {credentials.identity.expires:%Y-%m-%d}"
 
 
-def _connection(settings: Settings, credentials: Credentials) -> str:
+def _connection(settings: DeviceSettings, credentials: Credentials) -> str:
     hello = Hello(protocol=PROTOCOL, trains=settings.training is not None)
     try:
         with Link(credentials) as cloud:
@@ -194,7 +194,7 @@ def _connection(settings: Settings, credentials: Credentials) -> str:
     return f"protocol {PROTOCOL} with the cloud at {credentials.cloud}{waiting}"
 
 
-def _source(settings: Settings) -> str:
+def _source(settings: DeviceSettings) -> str:
     source = settings.source
     assert source
     if source.files:
@@ -210,7 +210,7 @@ def _source(settings: Settings) -> str:
     return "standard input"
 
 
-def _training(settings: Settings) -> str:
+def _training(settings: DeviceSettings) -> str:
     data = require_training(settings)
     return f"{data}, with PyTorch {try_training()}"
 

@@ -21,19 +21,20 @@ from flwr.app import (
 )
 from flwr.clientapp import ClientApp
 
-from hushfleet import files
 from hushfleet.access.bundles import Credentials
-from hushfleet.errors import InputError, IntegrityError
-from hushfleet.federation import lifetime, protocol
-from hushfleet.federation.job import MAGNITUDES, STATISTICS, Declined, Fault, Job, digest
-from hushfleet.federation.masking import Arrays
-from hushfleet.federation.participant import Participant, Session
-from hushfleet.models.settings import MAX_DEVICES
-from hushfleet_edge.ledger import Ledger
-from hushfleet_edge.settings import Settings
+from hushfleet.federation import lifetime
+from hushfleet.job import MAGNITUDES, STATISTICS, Declined, Fault, Job, digest
+from hushfleet.ml.config import MAX_DEVICES
+from hushfleet.secagg import protocol
+from hushfleet.secagg.masking import Arrays
+from hushfleet.secagg.participant import Participant, Session
+from hushfleet.support import files
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet_edge.settings import DeviceSettings
+from hushfleet_edge.training.ledger import TrainingLedger
 
 if TYPE_CHECKING:
-    from hushfleet.federation.site import Site
+    from hushfleet.federation.local_trainer import LocalTrainer
 
 Next = Callable[[Message, Context], Message]
 
@@ -56,9 +57,9 @@ def errors_as_codes(message: Message, context: Context, call_next: Next) -> Mess
 def secure_aggregation(message: Message, context: Context, call_next: Next) -> Message:
     # The session is out of the state while it is in use, so that any error ends it.
     saved = context.state.pop(protocol.RECORD, ConfigRecord())
-    settings = files.read_settings(_settings_path(context), Settings)
-    bundle, ledger = settings.current_bundle(), Ledger(settings.state_folder)
-    participant = Participant(bundle.credentials, bundle.charter.revoked, ledger.record)
+    settings = files.read_settings(_settings_path(context), DeviceSettings)
+    bundle, ledger = settings.current_bundle(), TrainingLedger(settings.state_folder)
+    participant = Participant(bundle.credentials, bundle.device_policy.revoked, ledger.record)
     step = protocol.request(message)
     if isinstance(step, protocol.Task):
         job = bundle.credentials.from_owner(Job, step.signed_job)
@@ -72,7 +73,7 @@ def secure_aggregation(message: Message, context: Context, call_next: Next) -> M
         sent = digest(protocol.body(message.content), _weights(message).data)
         result = call_next(message, context).content.array_records["sums"]
         session = participant.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
-        session.deadline = until + job.recipe.training.round_timeout_s
+        session.deadline = until + job.job_config.training.round_timeout_s
         reply = protocol.pack(session.offer)
     else:
         session = protocol.unpack(RecordDict({protocol.RECORD: saved}), Session)
@@ -111,23 +112,23 @@ class _Device:
     """What lasts for a job. Libraries load when they are needed, which most messages never do."""
 
     def __init__(self, settings_path: Path, signed_job: bytes) -> None:
-        from hushfleet.federation.holdings import Holdings
+        from hushfleet.federation.local_dataset import LocalDataset
 
-        settings = files.read_settings(settings_path, Settings)
+        settings = files.read_settings(settings_path, DeviceSettings)
         if settings.training is None:
             raise InputError(f"{settings_path} names no training data")
         credentials = settings.current_bundle().credentials
         self.name, self._job = credentials.name, credentials.from_owner(Job, signed_job)
-        self.data = Holdings.read(settings.training.data, self._job.recipe)
+        self.data = LocalDataset.read(settings.training.data, self._job.job_config)
 
     @functools.cached_property
-    def site(self) -> "Site":
+    def site(self) -> "LocalTrainer":
         import torch
 
-        from hushfleet.federation.site import Site
+        from hushfleet.federation.local_trainer import LocalTrainer
 
         torch.set_num_threads(1)  # the other cores are for sensing
-        return Site(self.name, self._job, self.data)
+        return LocalTrainer(self.name, self._job, self.data)
 
 
 _devices = functools.lru_cache(MAX_DEVICES)(_Device)  # one, unless a fleet is simulated here
@@ -135,7 +136,7 @@ _devices = functools.lru_cache(MAX_DEVICES)(_Device)  # one, unless a fleet is s
 
 def _check(job: Job, task: protocol.Task, kind: str) -> None:
     """The vote, statistics and validation have one number each, so each is given once in a job."""
-    rounds = job.recipe.training.rounds
+    rounds = job.job_config.training.rounds
     allowed = {
         MessageType.QUERY: job.first_sum <= task.number <= STATISTICS,
         MessageType.TRAIN: 1 <= task.number <= rounds,

@@ -15,10 +15,10 @@ from paho.mqtt import client as paho
 from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import Broker
-from hushfleet_edge.sources.live import Inlet
+from hushfleet_edge.sources.live import BoundedBuffer
 
 MAX_WAITING_ANSWERS = 5000
 _MAX_IN_FLIGHT = 4096  # messages that a broker may send again. Mosquitto's default is 20.
@@ -107,14 +107,14 @@ class Subscriber:
     paho acknowledges a message when its callback returns, so by then it must be in the inlet.
     """
 
-    def __init__(self, broker: Broker, device: str, inlet: Inlet) -> None:
-        self._broker, self._inlet = broker, inlet
+    def __init__(self, broker: Broker, device: str, buffer: BoundedBuffer) -> None:
+        self._broker, self._buffer = broker, buffer
         self._recent = deque[int](maxlen=_MAX_IN_FLIGHT)
         self._connection = _Connection(broker, f"hushfleet-{device}-in", lasting=True)
         client = self._connection.client
         # A broker that has restarted may have forgotten the session, so each connection subscribes.
         self._connection.accepted = lambda: client.subscribe(broker.topic, qos=1)
-        self._connection.lost = inlet.lose
+        self._connection.lost = buffer.lose
         # Not on_message: the session may still hold the topic of earlier settings.
         client.message_callback_add(broker.topic, self._on_message)
         client.on_subscribe = self._on_subscribe
@@ -136,7 +136,7 @@ class Subscriber:
         # A retained message is an old reading. One whose acknowledgement was lost comes again.
         if not message.retain and not (message.dup and mark in self._recent):
             self._recent.append(mark)
-            self._inlet.put(_as_lines(payload), _ROOM_S)
+            self._buffer.put(_as_lines(payload), _ROOM_S)
 
 
 class Publisher:

@@ -11,18 +11,17 @@ from msgspec.structs import replace
 from hushfleet.data.options import DEFAULTS
 from hushfleet.data.recordings import find_recordings
 from hushfleet.release import Release
-from hushfleet_edge import pace
 from hushfleet_edge.health import warn
-from hushfleet_edge.inference import DeviceStage
-from hushfleet_edge.orders import Orders
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.recorder import Recorder
-from hushfleet_edge.sealing import Sealer
-from hushfleet_edge.sensing import Answerer, LocalAnswer, Progress, Requests
-from hushfleet_edge.settings import Settings
-from hushfleet_edge.settings import Source as SourceSettings
-from hushfleet_edge.sources import PATIENCE_S, Cursor, Piece, Selection, Source, files, live
-from hushfleet_edge.timeline import Timeline
+from hushfleet_edge.inference.device_stage import DeviceStage
+from hushfleet_edge.inference.sensing import LocalAnswer, Progress, Requests, WindowPredictor
+from hushfleet_edge.settings import DeviceSettings, SourceSettings
+from hushfleet_edge.sources import PATIENCE_S, ColumnSelection, Cursor, Piece, Source, files, live
+from hushfleet_edge.sources.timeline import Timeline
+from hushfleet_edge.training.recorder import Recorder
+from hushfleet_edge.uplink import batcher
+from hushfleet_edge.uplink.control_plane import ControlPlane
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Sealer
 
 SUMMARY_S = 3600
 
@@ -32,8 +31,8 @@ log = logging.getLogger(__name__)
 class Pipeline:
     def __init__(
         self,
-        settings: Settings,
-        orders: Orders,
+        settings: DeviceSettings,
+        orders: ControlPlane,
         outbox: Outbox,
         sealer: Sealer,
         emit: Callable[[list[LocalAnswer]], None],
@@ -52,7 +51,7 @@ class Pipeline:
         self._recorder = Recorder(settings.record) if settings.record else None
         self._archive, self._archived = None, dict[str, Cursor]()
         if settings.archive:
-            from hushfleet_edge.archive import Archive
+            from hushfleet_edge.archive.archiver import Archive
 
             folder = settings.state_folder
             self._archive = Archive(settings.archive, folder, outbox, sealer, self._counts)
@@ -61,7 +60,7 @@ class Pipeline:
         cursors = [saved.cursors, self._archived] if self._archive else [saved.cursors]
         device = orders.bundle.credentials.name
         self._source = _source(settings.source, device, cursors, self._counts, once)
-        self._answerer: Answerer | None = None
+        self._predictor: WindowPredictor | None = None
         self._requests: Requests | None = None
         self._summary_due = time.monotonic() + SUMMARY_S
         if self._recorder:
@@ -77,17 +76,17 @@ class Pipeline:
 
     def use(self, release: Release, stage: DeviceStage) -> None:
         """What the last release has answered is queued under that release."""
-        if self._requests and self._answerer:
+        if self._requests and self._predictor:
             self._requests.flush()
-            self._inference_s += self._answerer.seconds
+            self._inference_s += self._predictor.seconds
         self._source.select(self._selection(release))
-        delay, before = self._settings.uplink.max_delay, self._answerer or self._saved.windows
-        self._answerer = Answerer(release, stage, self._emit, self._counts, before)
+        delay, before = self._settings.uplink.max_delay, self._predictor or self._saved.windows
+        self._predictor = WindowPredictor(release, stage, self._emit, self._counts, before)
         self._requests = Requests(release, self._outbox, self._sealer, delay, self._completed)
         if self._archive:
             self._archive.use(release)
         if not self._chosen.files:
-            log.info("%s", pace.cost(release, delay))
+            log.info("%s", batcher.cost(release, delay))
 
     def step(self) -> None:
         """Take what the source has, or wait a moment for it. Then do what has fallen due."""
@@ -121,7 +120,7 @@ class Pipeline:
 
     @property
     def _wanted(self) -> bool:
-        return bool(self._answerer or self._recorder)
+        return bool(self._predictor or self._recorder)
 
     @property
     def _held_up(self) -> bool:
@@ -135,9 +134,9 @@ class Pipeline:
         for run in self._timeline.runs(piece):
             if self._recorder:
                 self._recorder.add(run)
-            if self._answerer and self._requests:
+            if self._predictor and self._requests:
                 if fresh := run.after(self._saved.cursors):
-                    self._requests.add(self._answerer.answer(fresh))
+                    self._requests.add(self._predictor.answer(fresh))
                 if self._archive and (fresh := run.after(self._archived)):
                     self._archive.add(fresh)
 
@@ -168,21 +167,24 @@ class Pipeline:
         text = f"This run: {', '.join(found) or 'no rows'}"
         return f"{text}. Earlier runs: {n:,} windows" if (n := self._saved.windows) else text
 
-    def _selection(self, release: Release | None) -> Selection:
-        record, trained = self._settings.record, release.recipe.data.read if release else DEFAULTS
+    def _selection(self, release: Release | None) -> ColumnSelection:
+        record, trained = (
+            self._settings.record,
+            release.job_config.data.read if release else DEFAULTS,
+        )
         channels, options = (
-            release.recipe.data.channels if release else (),
+            release.job_config.data.channels if release else (),
             self._chosen.read or trained,
         )
         options = replace(options, missing=tuple({*options.missing, *trained.missing}))
         if release and self._settings.archive:
             channels += tuple(self._settings.archive.bounds(channels))
         channels = tuple(dict.fromkeys(channels + (record.channels if record else ())))
-        return Selection(channels, options, record.label if record else None)
+        return ColumnSelection(channels, options, record.label if record else None)
 
     def _completed(self, progress: Progress) -> Progress:
-        assert self._answerer
-        seconds = self._inference_s + self._answerer.seconds
+        assert self._predictor
+        seconds = self._inference_s + self._predictor.seconds
         return replace(progress, inference_s=seconds)
 
 
@@ -199,7 +201,7 @@ def _source(
         sensor = live.from_broker(source.mqtt, device, counts)
     else:
         sensor = live.from_stdin(counts)
-    return live.Held(sensor, source.hold) if source.hold else sensor
+    return live.SampleAndHold(sensor, source.hold) if source.hold else sensor
 
 
 def _recordings(sources: tuple[Path, ...]) -> list[Path]:

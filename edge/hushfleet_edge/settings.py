@@ -8,11 +8,11 @@ from typing import Annotated
 from msgspec import Meta
 
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.access.credentials import Address
+from hushfleet.access.pki.credentials import Address
 from hushfleet.data.options import ReadOptions
-from hushfleet.errors import IntegrityError
-from hushfleet.files import Table
-from hushfleet_edge.storage import Twin
+from hushfleet.support.errors import IntegrityError
+from hushfleet.support.files import TomlTable
+from hushfleet_edge.storage import ABFile
 
 Seconds = Annotated[float, Meta(ge=0.001, le=86_400)]
 Megabytes = Annotated[float, Meta(ge=1, le=1e6)]
@@ -23,7 +23,7 @@ _FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
 
 
-class Broker(Table, frozen=True):
+class Broker(TomlTable, frozen=True):
     topic: Annotated[str, Meta(min_length=1, max_length=1024)]
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
@@ -60,12 +60,12 @@ class Broker(Table, frozen=True):
         return same and ends[0].port == ends[1].port and topic_matches_sub(self.topic, other.topic)
 
 
-class Serial(Table, frozen=True):
+class Serial(TomlTable, frozen=True):
     port: Path
     baud: Annotated[int, Meta(ge=50, le=12_000_000)] = 115_200
 
 
-class Source(Table, frozen=True):
+class SourceSettings(TomlTable, frozen=True):
     files: tuple[Path, ...] = ()  # recordings or folders of them, replayed in this order
     follow: Path | None = None  # a text file that grows
     stdin: bool = False
@@ -91,7 +91,7 @@ class Source(Table, frozen=True):
         return bool(self.serial or self.mqtt or self.hold)
 
 
-class Answers(Table, frozen=True):
+class AnswerSettings(TomlTable, frozen=True):
     mqtt: Broker | None = None  # in place of standard output
 
     def __post_init__(self) -> None:
@@ -99,20 +99,20 @@ class Answers(Table, frozen=True):
             raise ValueError("answers go to one topic, which cannot hold + or #")
 
 
-class Uplink(Table, frozen=True):
+class UplinkSettings(TomlTable, frozen=True):
     max_delay: Annotated[float, Meta(ge=0.1, le=86_400)] = 300
     queue_mb: Megabytes = 1000
     monthly_mb: Megabytes | None = None
 
 
-class Record(Table, frozen=True):
+class RecordingSettings(TomlTable, frozen=True):
     folder: Path
     channels: Channels  # named here, since there may be no release yet to name them
     label: str | None = None
     max_mb: Megabytes = 200
 
 
-class Archive(Table, frozen=True):
+class ArchiveSettings(TomlTable, frozen=True):
     max_error: Bound | dict[str, Bound]  # for the release's channels, or for each named one
     every: Annotated[float, Meta(ge=0.1, le=86_400)] = 300  # seconds from one cell to the next
     cell_bytes: Annotated[int, Meta(ge=1024, le=65_535)] = 32_768
@@ -128,19 +128,19 @@ class Archive(Table, frozen=True):
         return given if isinstance(given, dict) else dict.fromkeys(channels, given)
 
 
-class Training(Table, frozen=True):
+class TrainingSettings(TomlTable, frozen=True):
     data: Path  # a labelled recording, or a folder of them
 
 
-class Settings(Table, frozen=True):
+class DeviceSettings(TomlTable, frozen=True):
     bundle: Path
     state: Path | None = None
-    source: Source | None = None
-    answers: Answers = Answers()
-    uplink: Uplink = Uplink()
-    record: Record | None = None
-    archive: Archive | None = None
-    training: Training | None = None
+    source: SourceSettings | None = None
+    answers: AnswerSettings = AnswerSettings()
+    uplink: UplinkSettings = UplinkSettings()
+    record: RecordingSettings | None = None
+    archive: ArchiveSettings | None = None
+    training: TrainingSettings | None = None
 
     def __post_init__(self) -> None:
         if self.archive and not self.source:
@@ -158,17 +158,17 @@ class Settings(Table, frozen=True):
         return self.state or self.bundle.with_suffix(".state")
 
     @property
-    def adopted_charter(self) -> Twin:
-        return Twin(self.state_folder / "charter")
+    def adopted_device_policy(self) -> ABFile:
+        return ABFile(self.state_folder / "charter")
 
     def current_bundle(self) -> DeviceBundle:
         """The bundle, under the newest charter that the device has adopted."""
         bundle = DeviceBundle.load(self.bundle)
-        if self.adopted_charter.lost:  # the bundle's own may be of a revoked generation
+        if self.adopted_device_policy.lost:  # the bundle's own may be of a revoked generation
             raise IntegrityError(
-                f"both copies of {self.adopted_charter.path} are damaged",
+                f"both copies of {self.adopted_device_policy.path} are damaged",
                 "Run the agent, and it will get the charter from the cloud again.",
             )
         with contextlib.suppress(IntegrityError):  # a replaced key's
-            return bundle.updated(self.adopted_charter.read() or b"")
+            return bundle.updated(self.adopted_device_policy.read() or b"")
         return bundle

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from hushfleet import files
-from hushfleet.errors import InputError
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
 from hushfleet_edge.health import warn
 
 MEMORY_BYTES = 16 * 2**20  # that a shelf may hold while the disk refuses them
@@ -46,7 +46,7 @@ def on_disk(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Twin:
+class ABFile:
     """One value in two files, overwritten in place, one after the other.
 
     One of them is whole at every moment. Their room is reserved, so a full disk does not stop a
@@ -95,7 +95,7 @@ class Twin:
                 warn(error)
 
 
-class Shelf:
+class Spool:
     """Numbered values, each written once to a file of its own, or held in memory if it cannot be.
 
     Damage to a file costs one value.

@@ -12,8 +12,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TypeVar
 
-from hushfleet import processes
-from hushfleet.errors import Error
+from hushfleet.support import processes
+from hushfleet.support.errors import Error
 
 T = TypeVar("T")
 
@@ -122,6 +122,6 @@ def step_back() -> None:
 
 def _train(settings_path: Path) -> None:
     step_back()
-    from hushfleet_edge import trainer  # torch and Flower load in the child alone
+    from hushfleet_edge.training import trainer  # torch and Flower load in the child alone
 
     trainer.take_part(settings_path)

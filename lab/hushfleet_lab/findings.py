@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 T = TypeVar("T")
 Cell = str | float | None

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from sklearn.metrics import mean_squared_error
 
-from hushfleet.arrays import Floats
 from hushfleet.data.tables import read_table
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 from hushfleet_lab.findings import Setup
 
 MIN_FRAMES, MAX_FRAMES, MIN_SENSORS, MAX_SENSORS = 200, 100_000, 10, 256

@@ -4,12 +4,12 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from hushfleet import reports
+from hushfleet.support import pages
 from hushfleet_lab.findings import Cell, Findings
 
 
 def page(findings: Findings, quick: bool) -> str:
-    return reports.render(__package__, "report.html", findings=findings, quick=quick, show=show)
+    return pages.render(__package__, "report.html", findings=findings, quick=quick, show=show)
 
 
 def summary(findings: Findings) -> dict[str, object]:
@@ -51,4 +51,4 @@ def with_legend(made: Figure) -> str:
     made.legend(
         handles, labels, loc="outside upper center", ncols=len(labels) if len(labels) < 8 else 4
     )
-    return reports.svg(made)
+    return pages.svg(made)

@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 
-from hushfleet import processes
-from hushfleet.errors import Error
+from hushfleet.support import processes
+from hushfleet.support.errors import Error
 
 # The cloud's workers have one thread each, and idle BLAS threads would count as processor time.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")

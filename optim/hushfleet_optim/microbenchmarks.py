@@ -13,17 +13,19 @@ import numpy as np
 from scipy.sparse import csr_array
 from tenseal import sealapi as seal
 
-from hushfleet.ckks import bits, circuit, costs, design, planner, precision, torus, wire
-from hushfleet.ckks.chain import Chain
-from hushfleet.ckks.costs import Costs, Line
-from hushfleet.ckks.layers import Evaluation
-from hushfleet.ckks.layout import Layout, Sheets, Spread
-from hushfleet.ckks.parameters import next_prime
+from hushfleet.ckks import circuit, wire
+from hushfleet.ckks.client.secret_key import SecretKey
+from hushfleet.ckks.compiler.planning import costs, design, planner, precision
+from hushfleet.ckks.compiler.planning.chain import Chain
+from hushfleet.ckks.compiler.planning.costs import Costs, Line
+from hushfleet.ckks.compiler.planning.problem import Problem
+from hushfleet.ckks.layout import InputPacking, Layout, OutputPacking
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.problem import Problem
-from hushfleet.ckks.ring import Ciphertext, Ring
-from hushfleet.ckks.runner import Program
-from hushfleet.ckks.secret import SecretKey
+from hushfleet.ckks.ring import bits, modulus_switching
+from hushfleet.ckks.ring.parameters import next_prime
+from hushfleet.ckks.ring.seal import Ciphertext, Ring
+from hushfleet.ckks.runtime.layers import Evaluation
+from hushfleet.ckks.runtime.runner import Program
 from hushfleet_optim.profile import Profile
 
 _LEVELS = {4096: (2, 4), 8192: (2, 5), 16384: (2, 7), 32768: (3, 7)}
@@ -67,7 +69,7 @@ def _operations(degree: int, level: int) -> dict[str, tuple[Work, int]]:
     """Each piece of work, and how many times it does its operation."""
     plan = _dense_plan(degree, level, 1, 1)
     key, primes = SecretKey.generate(plan), plan.contract.parameters.primes
-    body = wire.parse(wire.Kind.REQUEST, plan.contract, key.encrypt([[0.5]])).body
+    body = wire.parse(wire.MessageKind.REQUEST, plan.contract, key.encrypt([[0.5]])).body
     ring, rotation_keys = Ring(degree, primes), seal.GaloisKeys()
     evaluator, element = ring.evaluator, ring.galois_element(1)
     seal.KeyGenerator(ring.context).create_galois_keys([element], rotation_keys)
@@ -92,8 +94,10 @@ def _operations(degree: int, level: int) -> dict[str, tuple[Work, int]]:
         coefficients = seal.Ciphertext()
         evaluator.transform_from_ntt(x, coefficients)
         for part in ring.view(coefficients):
-            limbs = torus.to_limbs(torus.from_residues(part, primes, kept), kept)
-            for limb, width in zip(limbs, torus.limb_widths(kept), strict=True):
+            limbs = modulus_switching.to_limbs(
+                modulus_switching.from_residues(part, primes, kept), kept
+            )
+            for limb, width in zip(limbs, modulus_switching.limb_widths(kept), strict=True):
                 bits.pack(limb, width)
 
     return {
@@ -135,7 +139,9 @@ def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
     primes: list[int] = []
     while len(primes) < level:
         primes.append(next_prime(degree, _PRIME_BITS, primes))
-    packed = planner.Packer(nodes).pack(1, Spread(first, 1, 1), Sheets(last, 1, 1))
+    packed = planner.PackingSearch(nodes).pack(
+        1, InputPacking(first, 1, 1), OutputPacking(last, 1, 1)
+    )
     made = design.assemble(problem, packed, Chain(degree, {1: primes}, None, [2**8, 2**16]))
     return Plan(made.contract, made.stages, circuit.to_bytes(nodes), 1, needs.output_bound)
 

@@ -1,7 +1,7 @@
 """How fast one machine does each CKKS operation. Taking a profile needs no torch."""
 
-from hushfleet.ckks.costs import NOMINAL, Costs
-from hushfleet.formats import Document
+from hushfleet.ckks.compiler.planning.costs import NOMINAL, Costs
+from hushfleet.support.formats import Document
 from hushfleet_optim import disposable
 
 

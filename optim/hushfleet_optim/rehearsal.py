@@ -5,9 +5,10 @@ import sys
 import msgspec
 import numpy as np
 
-from hushfleet.arrays import Floats
-from hushfleet.ckks import circuit, trial
+from hushfleet.ckks import circuit
+from hushfleet.ckks.compiler import trial
 from hushfleet.ckks.plan import Plan
+from hushfleet.support.arrays import Floats
 from hushfleet_optim import disposable
 
 _KEYS = 2

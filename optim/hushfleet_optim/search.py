@@ -8,8 +8,8 @@ from typing import Generic
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hushfleet.arrays import Floats
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 from hushfleet_optim.algorithms import ALGORITHMS, DEFAULT
 from hushfleet_optim.algorithms.swarm import Swarm
 from hushfleet_optim.spaces import Domain, Point

@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hushfleet.arrays import Floats
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 
 Point = TypeVar("Point")
 

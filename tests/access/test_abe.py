@@ -8,8 +8,8 @@ from py_arkworks_bls12381 import GT, G1Point, G2Point
 
 import hushfleet as hf
 from hushfleet import records
-from hushfleet.access import abe, fabeo
-from hushfleet.access.envelope import _Sealed
+from hushfleet.access.abe import fabeo, kem
+from hushfleet.access.abe.envelope import _Sealed
 
 AUTHORITY = hf.Authority.create()
 NAMES = list("abcde")
@@ -89,10 +89,10 @@ def test_two_readers_cannot_pool_their_keys():
 
 def test_each_use_of_an_attribute_has_its_own_randomness():
     """With one t for both uses of a, the ratio of their rows would strip H(a) and expose h^l."""
-    capsule, _ = abe.encapsulate(AUTHORITY.public, "(a or b) and (a or c)")
+    capsule, _ = kem.encapsulate(AUTHORITY.public, "(a or b) and (a or c)")
     assert len(set(capsule.points.g2)) == 3
     with pytest.raises(hf.AccessDenied):
-        abe.decapsulate(capsule, AUTHORITY.issue(["b"]))
+        kem.decapsulate(capsule, AUTHORITY.issue(["b"]))
 
 
 def test_another_authority_opens_nothing():

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hushfleet.access import attributes, policy
-from hushfleet.errors import InputError
+from hushfleet.access.abe import attributes, policy
+from hushfleet.support.errors import InputError
 
 OPERATORS = {
     "<": operator.lt,

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import hushfleet as hf
 from circuits import Apply, assert_matches_torch, encrypted, head, in_torch, square, uniform
-from hushfleet.ckks import compiler
+from hushfleet.ckks.compiler import compilation
 
 
 @pytest.fixture(autouse=True)
@@ -162,7 +162,7 @@ def test_noise_does_not_swell_the_bound_of_a_deep_model_that_damps_it():
         nn.init.constant_(layer.weight, 0.2)
         nn.init.constant_(layer.bias, 0.1)
     module = nn.Sequential(*(each for layer in layers for each in (layer, square())))
-    task = compiler.prepare(module, uniform(8, 2), 1, 1e-3, None, 128, 0)
+    task = compilation.prepare(module, uniform(8, 2), 1, 1e-3, None, 128, 0)
     assert task.problem.needs.output_bound < 100
 
 

@@ -11,8 +11,9 @@ from torch import nn
 
 import hushfleet as hf
 from circuits import as_version_1, flipped, head, in_torch, square, uniform
-from hushfleet.ckks import sums, wire
-from hushfleet.ckks.plausibility import Limits
+from hushfleet.ckks import wire
+from hushfleet.ckks.client.plausibility import ReplyLimits
+from hushfleet.ckks.runtime import sums
 from support import untrained_plan
 
 X = uniform(1, 32, seed=5)
@@ -111,7 +112,7 @@ def test_a_new_checksum_does_not_hide_damage_to_version_1(release):
 
 
 def test_a_flip_in_a_releases_version_1_reply_is_refused_or_small(release):
-    stored, limits = as_version_1(release.reply), Limits.of_release(release.plan)
+    stored, limits = as_version_1(release.reply), ReplyLimits.of_release(release.plan)
     sound = release.key.decrypt(stored, limits=limits)
     for bit in some_bits(stored):
         with contextlib.suppress(hf.IntegrityError):
@@ -125,7 +126,9 @@ def test_the_largest_sum_of_a_releases_version_1_replies_is_not_refused(release)
         x = np.full((1, *plan.contract.request.shape), latent)
         reply = as_version_1(release.runner.run(release.key.encrypt(x)))
         total = sums.add_replies(plan, [reply] * count)
-        mean = release.key.decrypt(total, limits=Limits.of_release(plan, addends=count)) / count
+        mean = (
+            release.key.decrypt(total, limits=ReplyLimits.of_release(plan, addends=count)) / count
+        )
         np.testing.assert_allclose(mean, release.key.decrypt(reply), atol=plan.max_error)
 
 

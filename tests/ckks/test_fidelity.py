@@ -201,11 +201,11 @@ def test_the_tuner_checks_that_the_parts_of_a_split_make_the_whole():
 
 
 def test_a_release_checks_its_cloud_stage():
-    from hushfleet.models import cloud_plan
-    from hushfleet.models.network import Network
-    from support import RECIPE
+    from hushfleet.ml import cloud_plan
+    from hushfleet.ml.acc_dtcn.network import Network
+    from support import JOB_CONFIG
 
-    network = Network(RECIPE)
+    network = Network(JOB_CONFIG)
     network.cloud.append(untraced(torch.neg))
     with pytest.raises(hf.CompileError, match="type"):
         cloud_plan.compile_stage(network)

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from circuits import as_version_1, encrypted, head, in_torch, uniform
-from hushfleet.ckks import bits, torus, wire
-from hushfleet.ckks.parameters import Parameters, next_prime
+from hushfleet.ckks import wire
+from hushfleet.ckks.ring import bits, modulus_switching
+from hushfleet.ckks.ring.parameters import Parameters, next_prime
 
 X = uniform(1, 32, seed=5)
 
@@ -56,7 +57,7 @@ def test_a_request_carries_the_noise_that_makes_it_secure(plan, key):
     """Swapping in the seeded part must leave SEAL's error as it was."""
     keyed = key._under(plan.contract.parameters.primes)
     ring, level = keyed.ring, len(keyed.ring.primes)
-    message = wire.parse(wire.Kind.REQUEST, plan.contract, key.encrypt(np.zeros((1, 32))))
+    message = wire.parse(wire.MessageKind.REQUEST, plan.contract, key.encrypt(np.zeros((1, 32))))
     ciphertext, q = ring.blank(2, level), ring.primes[0]
     wire.unpack_fresh(message.body, 0, ring.primes[:level], ring.view(ciphertext))
     error = ring.to_coefficients(keyed.decrypted(ciphertext))[0].astype(np.int64)
@@ -185,6 +186,8 @@ def test_fractions_agree_with_exact_arithmetic(width, random):
     primes = [next_prime(4096, size, ()) for size in (60, 41, 23)]
     modulus = math.prod(primes)
     c = random.randrange(modulus)
-    fractions = torus.from_residues(np.array([[c % q] for q in primes], np.uint64), primes, width)
+    fractions = modulus_switching.from_residues(
+        np.array([[c % q] for q in primes], np.uint64), primes, width
+    )
     assert (int(fractions[0]) - (c << width) // modulus + 2) % 2**width <= 5
-    assert torus.from_limbs(torus.to_limbs(fractions, width)) == fractions
+    assert modulus_switching.from_limbs(modulus_switching.to_limbs(fractions, width)) == fractions

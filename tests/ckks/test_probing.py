@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from hushfleet.ckks import probing
+from hushfleet.ckks.compiler.tracing import probing
 
 OPERATIONS = {
     "a dilated convolution": (lambda: nn.Conv1d(3, 4, 4, dilation=4), (3, 700)),

@@ -8,10 +8,12 @@ from torch import nn
 
 import hushfleet as hf
 from circuits import assert_matches_torch, encrypted, head, in_torch, square, uniform
-from hushfleet.ckks import builder, circuit, compiler, trial, wire
+from hushfleet.ckks import circuit, wire
+from hushfleet.ckks.compiler import compilation, trial
+from hushfleet.ckks.compiler.tracing import builder
 from hushfleet.ckks.layout import Layout
-from hushfleet.models.network import CloudBlock, Network
-from support import RECIPE
+from hushfleet.ml.acc_dtcn.network import CloudBlock, Network
+from support import JOB_CONFIG
 
 
 def test_retrained_weights_run_on_stored_requests_and_keys():
@@ -36,7 +38,7 @@ def test_retrained_weights_run_on_stored_requests_and_keys():
 
 
 def test_a_plan_whose_trial_uses_up_the_headroom_is_made_more_precise(monkeypatch):
-    task = compiler.prepare(head(), uniform(8, 32), 1, 1e-3, None, 128, 2)
+    task = compilation.prepare(head(), uniform(8, 32), 1, 1e-3, None, 128, 2)
     errors = iter([task.allowance / 2, 0])
     monkeypatch.setattr(trial, "run", lambda *_: trial.Trial(next(errors), 1, 1))
     assert task.solution.problem.needs.tolerance[0] < task.problem.needs.tolerance[0] / 2
@@ -54,13 +56,15 @@ def test_spare_reply_slots_do_not_follow_the_input():
     assert len(spare) > 50
 
     def everything(x):
-        message = wire.parse(wire.Kind.REPLY, plan.contract, runner.run(key.encrypt(x)))
+        message = wire.parse(wire.MessageKind.REPLY, plan.contract, runner.run(key.encrypt(x)))
         sheets = replace(form.sheets, layout=Layout(places, 1, 1, 1))
         greedy = replace(
             plan.contract, reply=replace(form, shape=(places,), sheets=sheets, step=1e-12)
         )
         snoop = hf.SecretKey(replace(key._saved, contract=greedy))
-        return snoop.decrypt(wire.frame(wire.Kind.REPLY, greedy, key.id, 1, message.body))[0, spare]
+        return snoop.decrypt(wire.frame(wire.MessageKind.REPLY, greedy, key.id, 1, message.body))[
+            0, spare
+        ]
 
     x, y = uniform(1, 8, 128, seed=1), np.zeros((1, 8, 128))
     seen = np.array([[everything(x), everything(y)] for _ in range(6)])
@@ -72,8 +76,8 @@ def test_spare_reply_slots_do_not_follow_the_input():
 @pytest.mark.parametrize("blocks_on_device", [0, 1, 2])
 def test_the_cloud_stage_can_start_after_any_block(blocks_on_device):
     torch.manual_seed(0)
-    rest = nn.Sequential(*list(Network(RECIPE).cloud)[blocks_on_device:])
-    assert_matches_torch(rest, (RECIPE.model.latent, RECIPE.context + 8))
+    rest = nn.Sequential(*list(Network(JOB_CONFIG).cloud)[blocks_on_device:])
+    assert_matches_torch(rest, (JOB_CONFIG.model.latent, JOB_CONFIG.context + 8))
 
 
 def test_a_residual_path_gets_a_node_and_retraining_follows_the_plan(monkeypatch):
@@ -100,7 +104,7 @@ def test_a_residual_path_gets_a_node_and_retraining_follows_the_plan(monkeypatch
 def test_layers_share_baby_steps_as_the_planner_counts_on(monkeypatch):
     torch.manual_seed(0)
     module, shape = nn.Sequential(CloudBlock(4, 4, 1), CloudBlock(4, 4, 4)), (4, 1024)
-    task = compiler.prepare(module, uniform(8, *shape), 1, 0.01, None, 128, 0)
+    task = compilation.prepare(module, uniform(8, *shape), 1, 0.01, None, 128, 0)
     plan, rotate, steps = task.solution.plan, hf.Runner._rotate, []
     monkeypatch.setattr(hf.Runner, "_rotate", lambda *args: steps.append(args[2]) or rotate(*args))
     encrypted(plan, uniform(1, *shape))

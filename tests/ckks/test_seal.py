@@ -14,9 +14,9 @@ from tenseal import sealapi as seal
 
 import hushfleet as hf
 from circuits import head, in_torch, uniform
-from hushfleet.ckks import ring as rings
-from hushfleet.ckks.parameters import next_prime
-from hushfleet.ckks.ring import Ring, slot_roots
+from hushfleet.ckks.ring import seal as rings
+from hushfleet.ckks.ring.parameters import next_prime
+from hushfleet.ckks.ring.seal import Ring, slot_roots
 
 DEGREE = 4096
 PRIMES = [next_prime(DEGREE, bits, ()) for bits in (40, 30)]

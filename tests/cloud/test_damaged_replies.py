@@ -18,7 +18,7 @@ def history(tmp_path_factory):
     """A fleet whose one device has two answered records."""
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
         made = fleet.release_untrained()
-        rows = made.windows_per_request * made.recipe.data.hop // 2
+        rows = made.windows_per_request * made.job_config.data.hop // 2
         write_site(fleet.folder / "site", seed=0, rows=rows)
         fleet.enroll("pi", source={"files": ["site"]})
         fleet.physio = fleet.grant("physio", "role:physio", "site:test")

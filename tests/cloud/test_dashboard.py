@@ -15,14 +15,14 @@ import pytest
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet import files
 from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
-from hushfleet.federation.job import RoundReport
+from hushfleet.job import RoundReport
+from hushfleet.support import files
 from hushfleet_cli.dashboard.server import Dashboard
-from hushfleet_edge.sealing import Place
+from hushfleet_edge.uplink.sealing import Place
 from simulated import Device
-from support import RECIPE, SCHEMA, Fleet, hushfleet, untrained_model
+from support import JOB_CONFIG, SCHEMA, Fleet, hushfleet, untrained_model
 
 HOSTILE = "<img src=x onerror=document.title=1>$"
 ROWS = np.sin(np.arange(3000)[:, None] / [40, 90, 200])
@@ -36,7 +36,7 @@ def fleet(tmp_path_factory):
         classes = tuple(f"{HOSTILE}{n}" for n in range(3))
         model = replace(
             untrained_model(),
-            recipe=replace(RECIPE, data=replace(SCHEMA, classes=classes)),
+            job_config=replace(JOB_CONFIG, data=replace(SCHEMA, classes=classes)),
             rounds=tuple(RoundReport(n, 3, 1 - 0.5 / n, 1 - 0.4 / n, 0, 0) for n in range(1, 9)),
             anomaly_threshold=10.0,
         )

@@ -11,12 +11,12 @@ import sqlalchemy as sa
 
 import hushfleet as hf
 from hushfleet.access.bundles import ReaderBundle
-from hushfleet.errors import Interrupted
-from hushfleet.link import Link
-from hushfleet.owner import changes
-from hushfleet.reader import download
+from hushfleet.support.errors import Interrupted
+from hushfleet.transport import Link
 from hushfleet_cloud.store import Store, backup, queries, tables
+from hushfleet_owner import changes
 from hushfleet_protos.reading_pb2 import ReadQuery
+from hushfleet_reader import download
 from simulated import Device
 from support import hushfleet
 

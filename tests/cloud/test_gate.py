@@ -9,11 +9,11 @@ import pytest
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet.access.credentials import Address
-from hushfleet.errors import Overloaded, Refused
-from hushfleet.link import PROTOCOL, Link
-from hushfleet.owner import changes
+from hushfleet.access.pki.credentials import Address
+from hushfleet.support.errors import Overloaded, Refused
+from hushfleet.transport import PROTOCOL, Link
 from hushfleet_cloud import limits
+from hushfleet_owner import changes
 from hushfleet_protos.devices_pb2 import Hello, Record, Report
 from support import Fleet, hushfleet
 

@@ -17,14 +17,14 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from circuits import head, in_torch, uniform
-from hushfleet import files
-from hushfleet.ckks import sums
-from hushfleet.errors import Overloaded
-from hushfleet.models import cloud_plan, export
-from hushfleet.models.job_file import DataTable, ModelTable, recipe_for
-from hushfleet.owner import changes, releases
-from hushfleet_cloud import summaries
+from hushfleet.ckks.runtime import sums
+from hushfleet.ml import cloud_plan, export
+from hushfleet.ml.job_file import DataTable, ModelTable, job_config_for
+from hushfleet.support import files
+from hushfleet.support.errors import Overloaded
+from hushfleet_cloud.inference import summaries
 from hushfleet_cloud.store import Store, backup, tables
+from hushfleet_owner import changes, releases
 from hushfleet_protos.reading_pb2 import ReadQuery
 from simulated import Device
 from support import Fleet, hushfleet, json_lines, untrained_model
@@ -58,7 +58,7 @@ def scores(frame):
 
 
 def assert_scored_by(release, frame, latents):
-    stage = export.network_from(release.recipe, release.weights).cloud.double()
+    stage = export.network_from(release.job_config, release.weights).cloud.double()
     expected = stage(torch.tensor(np.array(latents)))[..., :3].transpose(1, 2).flatten(0, 1)
     np.testing.assert_allclose(scores(frame), expected.detach(), atol=cloud_plan.MAX_SCORE_ERROR)
 
@@ -187,11 +187,11 @@ def test_the_commands(fleet):
 
 
 def test_a_regression_is_read_in_its_labels_units(tmp_path):
-    recipe = recipe_for(
+    job_config = job_config_for(
         DataTable(("x",), "y", regression=True, window=1).signed(),
         ModelTable(latent=2, cloud_blocks=1).signed(),
     )
-    model = untrained_model(recipe)
+    model = untrained_model(job_config)
     model = replace(model, scaling=replace(model.scaling, label_mean=100, label_deviation=10))
     with Fleet(tmp_path) as fleet:
         files.write(fleet.owner.model_path, model.to_bytes())

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 import sqlalchemy as sa
 
-from hushfleet.records import Header, Kind, Label
+from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
 from hushfleet_cloud.store import Store, tables, tasks
 from simulated import Device
 from support import Fleet
@@ -31,8 +31,10 @@ class Queue:
 
     def add(self, count):
         for number in itertools.islice(self.numbers, count):
-            label = Label("pi", Kind.LATENTS, bytes(16), bytes(16), number, 1, 0, 1, 0.0, 0.0)
-            self.store.history.add_record(Header(label, b"", b""), b"header", b"body")
+            label = RecordMetadata(
+                "pi", RecordKind.LATENTS, bytes(16), bytes(16), number, 1, 0, 1, 0.0, 0.0
+            )
+            self.store.history.add_record(RecordHeader(label, b"", b""), b"header", b"body")
 
 
 def test_a_claim_leases_one_task_whatever_the_planner_believes(location):

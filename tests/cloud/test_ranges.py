@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hushfleet.models import cloud_plan
+from hushfleet.ml import cloud_plan
 from hushfleet_cloud.store import Store, tables
 from simulated import Device
 from support import Fleet, hushfleet, json_lines

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hushfleet as hf
-from hushfleet.reader.frames import query
-from hushfleet.reader.sequences import Sequences
 from hushfleet_cli import frames
+from hushfleet_reader.reader import query
+from hushfleet_reader.sequences import Sequences
 
 
 def test_names_and_labels_stay_text_in_a_spreadsheet(tmp_path):

@@ -21,13 +21,14 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.access.bundles import CloudBundle
-from hushfleet.errors import Overloaded, Refused, Unreachable
-from hushfleet.link import PROTOCOL, Link
-from hushfleet.models import cloud_plan, export
-from hushfleet.owner import changes
+from hushfleet.ml import cloud_plan, export
+from hushfleet.support.errors import Overloaded, Refused, Unreachable
+from hushfleet.transport import PROTOCOL, Link
 from hushfleet_cli.demo.machines import free_address
-from hushfleet_cloud import limits, worker
+from hushfleet_cloud import limits
+from hushfleet_cloud.inference import worker
 from hushfleet_cloud.store import Store, tables
+from hushfleet_owner import changes
 from hushfleet_protos.devices_pb2 import Hello
 from simulated import Device
 from support import ROOT, Fleet
@@ -58,7 +59,7 @@ def test_probes_metrics_a_direct_call_and_a_dead_worker(tmp_path):
         os.kill(*workers_of(fleet), signal.SIGKILL)
 
         example = [sys.executable, ROOT / "docs/examples/infer.py", tmp_path / "pi.bundle"]
-        stage = export.network_from(release.recipe, release.weights).cloud
+        stage = export.network_from(release.job_config, release.weights).cloud
         expected = stage(torch.zeros(1, *release.plan.contract.request.shape))[0, :, 0].detach()
         found = json.loads(subprocess.check_output(example))
         np.testing.assert_allclose(found, expected, atol=cloud_plan.MAX_SCORE_ERROR)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hushfleet.codecs.anomaly import Detector, Monitor
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 
 def pump(rows=1600):

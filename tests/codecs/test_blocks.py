@@ -35,10 +35,10 @@ def within(back, values, bounds):
 
 @pytest.fixture(scope="module")
 def model():
-    from hushfleet.models import export
+    from hushfleet.ml import export
 
     weights = untrained_model()
-    stage = export.device_stage(export.network_from(weights.recipe, weights.weights))
+    stage = export.device_stage(export.network_from(weights.job_config, weights.weights))
     release = Release.of(1, weights, stage, plan=None)
     blocks = learning.cut(signal(2048))
     fitted = learning.fit(blocks, CHANNELS, BOUNDS, CODECS[2:], keep_all=True, release=release)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hushfleet.codecs import autoencoders, vq
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 
 def test_a_codebook_finds_every_cluster():

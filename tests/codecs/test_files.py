@@ -9,7 +9,7 @@ from PIL import Image
 
 import hushfleet as hf
 from hushfleet.codecs import container, images, tables
-from hushfleet.codecs.container import Field, Frame, Header
+from hushfleet.codecs.container import Field, FileHeader, Frame
 from hushfleet.codecs.source import Bounds, Percent
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.tables import read_table
@@ -168,7 +168,9 @@ def test_an_output_is_never_another_format_than_its_name_says(tmp_path, name):
 
 def test_an_absurd_size_is_refused(tmp_path):
     with (tmp_path / "a").open("wb") as file:
-        container.write(file, Header((1.0,), 256, None, (Field("x", 0),)), [Frame(2**40, (b"",))])
+        container.write(
+            file, FileHeader((1.0,), 256, None, (Field("x", 0),)), [Frame(2**40, (b"",))]
+        )
     (tmp_path / "b").write_bytes(b"hushfleet compressed v1\n" + struct.pack("<I", 2**32 - 1))
     (tmp_path / "c").write_bytes(b"hushfleet compressed v2\n")
     for name, cause in (("a", "<= 524288"), ("b", "declares 4,294,967,295"), ("c", "Upgrade")):

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.recordings import UNLABELLED, Recording, hold_out, read_recordings
 from hushfleet.data.schema import Scaling, Schema, moments
-from hushfleet.errors import InputError
-from hushfleet.models.job_file import DataTable
+from hushfleet.ml.job_file import DataTable
+from hushfleet.support.errors import InputError
 
 SIGNAL = Schema(("x",), "y", ("a", "b"), window=8)
 TABLE = Schema(("x",), "y", ("a", "b"), window=1)

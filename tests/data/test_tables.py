@@ -13,7 +13,7 @@ from hushfleet.data.stream import LineParser, read_rows
 from hushfleet.data.summary import Summary
 from hushfleet.data.tables import find_tables, read_pieces, read_table
 from hushfleet.data.timing import Timing
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from support import hushfleet, json_lines
 
 CLEAN = "a,b,kind\n0.5,1200,x\n-1.25,,y\n3,7,x\n"

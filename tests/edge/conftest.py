@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from hushfleet.access.bundles import Address, DeviceBundle
 from hushfleet_cli.demo import machines
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sensing import Progress
+from hushfleet_edge.inference.sensing import Progress
+from hushfleet_edge.uplink.outbox import Outbox
 from support import SCHEMA, Fleet, json_lines
 
 FORKS = multiprocessing.get_context("forkserver")

@@ -9,22 +9,22 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.codecs.cells import Unpacker
 from hushfleet.codecs.segments import Segment
 from hushfleet_edge import settings
-from hushfleet_edge.archive import Archive, Archived
-from hushfleet_edge.outbox import Outbox, Queued
-from hushfleet_edge.sealing import Period, Sealer
-from hushfleet_edge.storage import Shelf
+from hushfleet_edge.archive.archiver import Archive, Archived
+from hushfleet_edge.storage import Spool
+from hushfleet_edge.uplink.outbox import Outbox, QueuedRecord
+from hushfleet_edge.uplink.sealing import Period, Sealer
 
 T0 = 1_700_000_000
 
 
 def queued_cells(pi):
     """The label and the plaintext of each cell that waits on a device whose link is cut."""
-    shelf, key = Shelf(pi.state / "queue"), Outbox(pi.state).load(Period).archive_key
+    spool, key = Spool(pi.state / "queue"), Outbox(pi.state).load(Period).archive_key
     signer, found = pi.identity, []
-    for number in shelf.listed():
-        record = Queued.from_bytes(shelf.get(number))
-        label = records.checked_header(record.header, signer, record.body).label
-        if label.kind is records.Kind.SIGNAL:
+    for number in spool.listed():
+        record = QueuedRecord.from_bytes(spool.get(number))
+        label = records.checked_header(record.header, signer, record.body).metadata
+        if label.kind is records.RecordKind.SIGNAL:
             found.append((label, records.unwrap(label, record.body, key)))
     return found
 
@@ -81,12 +81,12 @@ def test_cells_leave_on_a_beat_whatever_the_spool_holds(released, pi, tmp_path):
     bundle, every = DeviceBundle.load(pi.path(".bundle")), 1000
 
     def cells_by_half_beat(folder, segments):
-        spool = Shelf(folder / "spool")
+        spool = Spool(folder / "spool")
         for number in range(segments):
             spool.put(number, bytes(700))
         (outbox := Outbox(folder)).open()
         outbox.save(Archived(segments=segments))
-        chosen = settings.Archive(max_error=0, every=every, cell_bytes=1024)
+        chosen = settings.ArchiveSettings(max_error=0, every=every, cell_bytes=1024)
         archive = Archive(chosen, folder, outbox, Sealer(bundle, None, outbox.add_key), Counter())
         archive.use(released.release)
         start, counts = time.monotonic() + every / 4, []

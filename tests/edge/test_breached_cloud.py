@@ -13,33 +13,35 @@ from flwr.app import Array, ArrayRecord, Message
 from msgspec.structs import replace
 
 from hushfleet import records
-from hushfleet.access import abe, envelope, signing
+from hushfleet.access.abe import envelope, kem
 from hushfleet.access.bundles import Address, CloudBundle, DeviceBundle
-from hushfleet.access.terms import Acknowledgement
+from hushfleet.access.member_config import Acknowledgement
+from hushfleet.access.pki import signing
 from hushfleet.data.schema import Scaling
-from hushfleet.errors import Error
-from hushfleet.federation import flower, protocol, updates
-from hushfleet.federation.job import STATISTICS, Census, Checkpoint, Fault, Job
-from hushfleet.models import export
-from hushfleet.owner import training
-from hushfleet.owner.folder import Owner
+from hushfleet.federation import flower, updates
+from hushfleet.job import STATISTICS, Checkpoint, DatasetStatistics, Fault, Job
+from hushfleet.ml import export
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
+from hushfleet.secagg import protocol
+from hushfleet.support.errors import Error
 from hushfleet_cli.demo.machines import Machines
-from hushfleet_cli.demo.simulation import Simulation
-from hushfleet_cloud.secure_sum import SecureSum
+from hushfleet_cloud.training.secure_sum import SecureSum
+from hushfleet_owner import training
+from hushfleet_owner.folder import Owner
 from hushfleet_protos.devices_pb2 import Notice, Stored
 from hushfleet_protos.devices_pb2_grpc import add_DevicesServicer_to_server
 from hushfleet_protos.releases_pb2 import SignedRelease
 from hushfleet_protos.releases_pb2_grpc import add_ReleasesServicer_to_server
 from hushfleet_protos.training_pb2 import FlowerMessage
 from hushfleet_protos.training_pb2_grpc import add_TrainingServicer_to_server
-from support import RECIPE, SCHEMA, untrained_model, untrained_plan, weakened, write_site
+from simulation import Simulation
+from support import JOB_CONFIG, SCHEMA, untrained_model, untrained_plan, weakened, write_site
 
 PATIENCE_S = 150  # only a failure waits this long
 # The agent is the first node. Two devices in this process make up a cohort with it.
 AGENT, NAME, NODES = 2, "pi2", (2, 3, 4)
-CENSUS = Census(Scaling((0,) * 3, (1,) * 3), (1,) * 3, 25)
+CENSUS = DatasetStatistics(Scaling((0,) * 3, (1,) * 3), (1,) * 3, 25)
 
 
 class Stream:
@@ -78,12 +80,14 @@ class Services:
 
     def PutKey(self, parts, context):
         first, *_ = parts
-        note = records.KeyNote.from_bytes(signing.Signed.from_bytes(first.note).payload)
+        note = records.WrappedKeys.from_bytes(signing.Signed.from_bytes(first.note).payload)
         self.key_notes[note.key_id] = note
         return Stored()
 
     def Submit(self, record, context):
-        label = records.Header.from_bytes(signing.Signed.from_bytes(record.header).payload).label
+        label = records.RecordHeader.from_bytes(
+            signing.Signed.from_bytes(record.header).payload
+        ).label
         if label.key_id not in self.key_notes:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "put the key first")
         self.records.append(label)
@@ -162,7 +166,7 @@ class BreachedCloud(Simulation):
 
     def publish(self, version, signer=None, plan=None):
         model = untrained_model()
-        stage = export.device_stage(export.network_from(model.recipe, model.weights))
+        stage = export.device_stage(export.network_from(model.job_config, model.weights))
         release = Release.of(version, model, stage, plan or untrained_plan())
         self.services.releases[version] = (signer or self.owner).sign(release)
 
@@ -176,8 +180,8 @@ class BreachedCloud(Simulation):
 
     def new_generation(self):
         """Start one, as a revocation does, and return the agent's charter for it."""
-        self.owner.ledger.record("revoke", "a reader", generation=abe.Authority.create())
-        return self.owner.terms_for(self.owner.ledger.members[NAME])
+        self.owner.ledger.record("revoke", "a reader", generation=kem.Authority.create())
+        return self.owner.config_for(self.owner.ledger.members[NAME])
 
     def generations_that_open_the_next_record(self):
         label, opening = self.next_record(), []
@@ -197,7 +201,7 @@ class BreachedCloud(Simulation):
 
     def new_job(self):
         (path := self.folder / "job").unlink(missing_ok=True)
-        training.hand_over(self.owner, RECIPE, path)
+        training.hand_over(self.owner, JOB_CONFIG, path)
         return Checkpoint.load(path)
 
     def start_trainer(self):
@@ -253,26 +257,26 @@ def test_the_agent_refuses_stale_and_forged_charters(cloud):
     cloud.roll_out(1, release=1)
     assert cloud.generations_that_open_the_next_record() == [1]
     stale, current = cloud.new_generation(), cloud.new_generation()
-    cloud.tell(charter=current)
+    cloud.tell(device_policy=current)
 
     # The forgeries would go back to the first generation, or to another device's terms.
-    first = replace(cloud.enrolled.charter, version=10**6)
+    first = replace(cloud.enrolled.device_policy, version=10**6)
     cloud.new_generation()
     lies = {
         "stale": stale,
         "a stranger's": cloud.stranger.sign(first),
         "altered": altered(current, first),
-        "another device's": cloud.owner.terms_for(cloud.owner.ledger.members["pi3"]),
+        "another device's": cloud.owner.config_for(cloud.owner.ledger.members["pi3"]),
     }
-    cloud.tell(charter=stale)
+    cloud.tell(device_policy=stale)
     assert cloud.generations_that_open_the_next_record() == [3]
     for name, lie in lies.items():
         cloud.restart_agent()
-        cloud.tell(charter=lie)
+        cloud.tell(device_policy=lie)
         cloud.tell()
         assert cloud.generations_that_open_the_next_record() == [3], name
 
-    cloud.tell(charter=cloud.new_generation())
+    cloud.tell(device_policy=cloud.new_generation())
     assert cloud.generations_that_open_the_next_record() == [5]
     cloud.until(lambda: cloud.acknowledged_generations()[-1] == 5, "the acknowledgement")
     assert [number for number, _ in itertools.groupby(cloud.acknowledged_generations())] == [

@@ -93,7 +93,7 @@ def test_the_doctor_names_the_signal_that_torch_dies_of(pi, shadow):
 )
 def test_the_installers_probe_fails_with_the_cause(shadow, code, cause):
     shadow("torch", code)
-    command = [sys.executable, "-m", "hushfleet_edge.training_probe"]
+    command = [sys.executable, "-m", "hushfleet_edge.training.probe"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     assert cause in done.stderr

@@ -8,8 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from hushfleet import files
-from hushfleet_edge.settings import Settings
+from hushfleet.support import files
+from hushfleet_edge.settings import DeviceSettings
 from support import ROOT
 
 DEVICE = ROOT / "deploy/device"
@@ -60,13 +60,13 @@ def test_all_that_a_device_runs_imports_from_its_lists_alone():
         if not names & {*map(canonicalize_name, owners)} and module not in sys.stdlib_module_names
     ]
     modules = [f"hushfleet_edge.{name}" for name in ("agent", "archive", "mqtt", "trainer")]
-    modules += ["hushfleet.models.private", "hushfleet.data.containers", "hushfleet_cli.main"]
+    modules += ["hushfleet.ml.dp_sgd", "hushfleet.data.containers", "hushfleet_cli.main"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_example_settings_load():
-    assert files.read_settings(DEVICE / "device.toml", Settings).source.serial
+    assert files.read_settings(DEVICE / "device.toml", DeviceSettings).source.serial
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hushfleet.data.schema import CLIP, Schema
-from hushfleet.models import onnx_graph
-from hushfleet.models.job_file import ModelTable, recipe_for
-from hushfleet.models.network import Network
-from hushfleet_edge.inference import DeviceStage
+from hushfleet.ml.acc_dtcn import onnx_graph
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.job_file import ModelTable, job_config_for
+from hushfleet_edge.inference.device_stage import DeviceStage
 
 
 @settings(max_examples=25)
@@ -21,7 +21,7 @@ def test_the_graph_computes_what_the_network_does(released, channels, window, fi
     schema = Schema(tuple(f"c{n}" for n in range(channels)), "label", ("a", "b"), window)
     torch.manual_seed(0)
     network = Network(
-        recipe_for(schema, ModelTable(filters, blocks, latent=5).signed())
+        job_config_for(schema, ModelTable(filters, blocks, latent=5).signed())
     ).requires_grad_(False)
     for weight in network.parameters():  # so that no scale is 1 and no shift is 0
         weight += 0.05 * torch.randn_like(weight)

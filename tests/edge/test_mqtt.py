@@ -13,11 +13,11 @@ import pytest
 from paho.mqtt import client as paho
 
 from hushfleet.data.options import DEFAULTS
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_edge import mqtt
 from hushfleet_edge.settings import Broker
-from hushfleet_edge.sources import Selection, live
+from hushfleet_edge.sources import ColumnSelection, live
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
@@ -85,7 +85,7 @@ def hub(tmp_path):
 @contextlib.contextmanager
 def subscribed(port, topic="sensor"):
     source = live.from_broker(Broker(topic, port=port), "pi", Counter())
-    source.select(Selection(("x",), DEFAULTS))
+    source.select(ColumnSelection(("x",), DEFAULTS))
     try:
         yield source
     finally:
@@ -171,7 +171,7 @@ def test_it_subscribes_again_at_a_broker_that_has_forgotten_it(hub):
 
 
 def test_what_was_acknowledged_is_read_despite_a_full_buffer_and_a_stop(hub, monkeypatch):
-    monkeypatch.setattr(live.Inlet.__init__, "__defaults__", (2000,))
+    monkeypatch.setattr(live.BoundedBuffer.__init__, "__defaults__", (2000,))
     hub.start()
     with subscribed(hub.port) as source:
         hub.logs("SUBACK to hushfleet")

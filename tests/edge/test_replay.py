@@ -5,8 +5,8 @@ import pytest
 
 from hushfleet.data.options import DEFAULTS
 from hushfleet.data.tables import read_table
-from hushfleet.errors import InputError
-from hushfleet_edge.sources import Selection
+from hushfleet.support.errors import InputError
+from hushfleet_edge.sources import ColumnSelection
 from hushfleet_edge.sources.files import Replay
 
 LONG = 30_000  # rows: more than one piece
@@ -22,7 +22,7 @@ TEXTS = {
 
 def replayed(path):
     source, pieces = Replay([path], ()), []
-    source.select(Selection(("x",), DEFAULTS))
+    source.select(ColumnSelection(("x",), DEFAULTS))
     while not source.ended:
         pieces += filter(None, [source.read()])
     return [piece.rows for piece in pieces]

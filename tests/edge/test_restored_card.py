@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hushfleet.owner import changes
+from hushfleet_owner import changes
 from support import Fleet
 
 ROWS, WINDOWS = 400, 49

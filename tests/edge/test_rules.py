@@ -10,22 +10,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hushfleet import files, records
+from hushfleet import records
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.clock import NO_TIME
 from hushfleet.data.stream import Rows
 from hushfleet.data.tables import read_table
-from hushfleet.errors import InputError
-from hushfleet_edge import checks, pace, storage
-from hushfleet_edge.inference import DeviceStage
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.recorder import Recorder
-from hushfleet_edge.sealing import Sealed, Sealer
-from hushfleet_edge.sensing import Answerer, Requests
-from hushfleet_edge.settings import Broker, Record, Settings
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
+from hushfleet_edge import checks, storage
+from hushfleet_edge.inference.device_stage import DeviceStage
+from hushfleet_edge.inference.sensing import Requests, WindowPredictor
+from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings
 from hushfleet_edge.sources import Origin, Piece
-from hushfleet_edge.timeline import Timeline
-from hushfleet_edge.uplink import MONTH_S, Allowance
+from hushfleet_edge.sources.timeline import Timeline
+from hushfleet_edge.training.recorder import Recorder
+from hushfleet_edge.uplink import batcher
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Sealed, Sealer
+from hushfleet_edge.uplink.uploader import MONTH_S, TokenBucket
 from support import SCHEMA
 
 T0 = 1_700_000_000
@@ -51,8 +53,8 @@ def answered(released):
 
     def answer(some_runs, counts=None, release=released.release):
         answers, counts = [], Counter() if counts is None else counts
-        answerer = Answerer(release, stage, answers.extend, counts)
-        return answers, [batch for run in some_runs for batch in answerer.answer(run)]
+        predictor = WindowPredictor(release, stage, answers.extend, counts)
+        return answers, [batch for run in some_runs for batch in predictor.answer(run)]
 
     return answer
 
@@ -112,8 +114,10 @@ def test_the_cloud_sees_the_same_whatever_the_readings(answered, queued, full, t
     wild = np.random.default_rng(1).choice([np.nan, 1e308, -1e308, 0], (rows, 3))
     for number, values in enumerate([noise(rows), wild]):
         taken, headers = queued(answered(runs(values))[1], tmp_path / str(number))
-        labels = [replace(header.label, key_id=b"", stream=b"") for header in headers]
-        seen.append((labels, [len(r.body) for r in taken], [len(h.sidecar) for h in headers]))
+        labels = [replace(header.metadata, key_id=b"", stream=b"") for header in headers]
+        seen.append(
+            (labels, [len(r.body) for r in taken], [len(h.sealed_metadata) for h in headers])
+        )
     assert seen[0] == seen[1]
     assert [label.windows for label in seen[0][0]] == [19, full]
     assert len(set(seen[0][1])) == len(set(seen[0][2])) == 1
@@ -125,7 +129,7 @@ def test_fresh_and_old_records_take_turns_and_cost_what_is_said(
     taken, _ = queued(answered(runs(noise(SCHEMA.hop * 5 * full)))[1], tmp_path)
     assert [record.number for record in taken] == [4, 0, 3, 1, 2]
     size = len(taken[0].header) + len(taken[0].body)
-    assert pace.request_bytes(released.release) == pytest.approx(size, abs=200)
+    assert batcher.request_bytes(released.release) == pytest.approx(size, abs=200)
 
 
 def test_a_clock_that_says_1970_is_named(pi):
@@ -137,7 +141,7 @@ def test_a_clock_that_says_1970_is_named(pi):
 
 def paced(arrivals):
     """The count of each request, and the longest that a window waited."""
-    chosen, waiting, counts, longest = pace.Pace(241, 300), [], [], 0
+    chosen, waiting, counts, longest = batcher.Batcher(241, 300), [], [], 0
     arrivals = list(arrivals)[::-1]
     for now in np.arange(0, arrivals[0], 0.5):
         while arrivals[-1] <= now:
@@ -167,7 +171,7 @@ def test_a_months_bytes_are_spread_over_the_month(tmp_path):
     now, sent = 0, Counter()
     outbox = Outbox(tmp_path)
     outbox.save = lambda *_: None
-    allowance = Allowance(300e6, outbox, lambda: now)
+    allowance = TokenBucket(300e6, outbox, lambda: now)
     for now in range(0, MONTH_S, 300):
         if allowance.open():
             allowance.spend(176_000)
@@ -176,7 +180,7 @@ def test_a_months_bytes_are_spread_over_the_month(tmp_path):
 
 
 def test_a_twin_has_its_value_whichever_write_is_torn(tmp_path, monkeypatch):
-    twin = storage.Twin(tmp_path / "value")
+    twin = storage.ABFile(tmp_path / "value")
     twin.write(b"old")
 
     def torn(descriptor):
@@ -209,14 +213,14 @@ def test_a_record_and_its_name_are_durable_before_the_state_counts_it(tmp_path, 
 
 
 def test_a_recording_and_its_name_are_durable(tmp_path, synced):
-    recorder = Recorder(Record(tmp_path / "kept", ("x",)))
+    recorder = Recorder(RecordingSettings(tmp_path / "kept", ("x",)))
     recorder.add(next(runs(noise(5))))
     recorder.flush()
     assert synced == [tmp_path.name, "signal-000000001.csv", "kept"]
 
 
 def test_the_recorder_is_bounded_mends_a_torn_line_and_spares_labelled_files(tmp_path):
-    chosen = Record(tmp_path, ("x", "z"), "activity", max_mb=1)
+    chosen = RecordingSettings(tmp_path, ("x", "z"), "activity", max_mb=1)
     recorder, values = Recorder(chosen), noise(40_000)
     (tmp_path / "signal-000000002.labels.csv").touch()
     for run in runs(values, cuts=range(0, 40_000, 100), labels=["=1+1"] * 40_000):
@@ -262,7 +266,7 @@ def test_a_broker_on_another_machine_gets_tls_unless_told_otherwise():
 def test_a_wrong_setting_is_named(tmp_path, text, message):
     (tmp_path / "pi.toml").write_text(f"bundle = 'b'\n{text}")
     with pytest.raises(InputError, match=message):
-        files.read_settings(tmp_path / "pi.toml", Settings)
+        files.read_settings(tmp_path / "pi.toml", DeviceSettings)
 
 
 def test_two_agents_cannot_share_a_state_folder(tmp_path):

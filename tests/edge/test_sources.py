@@ -66,7 +66,7 @@ def test_sensing_a_pipe_or_a_plain_file_loads_no_heavy_library_and_a_wrong_colum
 
 def test_with_once_a_pipe_waits_for_the_archives_compressor(pi):
     pi.configure(source={"stdin": True}, archive={"max_error": 0.01})
-    small = "import hushfleet_edge.archive as a; a.BATCH_VALUES = a.SEGMENT_ROWS = 100"
+    small = "import hushfleet_edge.archive.archiver as a; a.BATCH_VALUES = a.SEGMENT_ROWS = 100"
     command = "-c", f"{small}; from hushfleet_cli.main import main; main()"
     done = piped(pi, "x,y,z\n" + pi.lines(2000), command=command)
     assert "archive: 24,000 bytes as float32" in done.stderr
@@ -175,7 +175,9 @@ def test_the_log_counts_this_run_apart_from_earlier_ones(pi):
 
 
 def test_a_cloud_of_another_protocol_says_which_side_to_upgrade(pi):
-    older = "import hushfleet.link as l; l.PROTOCOL = 0; import hushfleet_cli.main as m; m.main()"
+    older = (
+        "import hushfleet.transport as l; l.PROTOCOL = 0; import hushfleet_cli.main as m; m.main()"
+    )
     done = subprocess.run([sys.executable, "-c", older, "doctor", pi.toml], capture_output=True)
     assert done.returncode == 1
     assert b"Upgrade Hushfleet on the device" in done.stdout

@@ -13,18 +13,18 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from hushfleet import files
 from hushfleet.data.recordings import Recording
-from hushfleet.link import Link
-from hushfleet.models import cloud_plan, export, training
-from hushfleet.owner import changes, releases
-from hushfleet_edge.orders import MAX_CRASHES, Trial
-from hushfleet_edge.outbox import Outbox, Queued
-from hushfleet_edge.sealing import Period
-from hushfleet_edge.settings import Settings
-from hushfleet_edge.storage import Shelf
+from hushfleet.ml import cloud_plan, export, training
+from hushfleet.support import files
+from hushfleet.transport import Link
+from hushfleet_edge.settings import DeviceSettings
+from hushfleet_edge.storage import Spool
+from hushfleet_edge.uplink.control_plane import MAX_CRASHES, ReleaseTrial
+from hushfleet_edge.uplink.outbox import Outbox, QueuedRecord
+from hushfleet_edge.uplink.sealing import Period
+from hushfleet_owner import changes, releases
 from hushfleet_protos.releases_pb2 import SignedRelease
-from support import RECIPE, SCHEMA
+from support import JOB_CONFIG, SCHEMA
 
 
 def windows(frame):
@@ -67,7 +67,7 @@ def test_fifty_kills_lose_nothing_and_store_nothing_twice(released, pi, full):
     assert not released.physio.unread
     assert sorted(windows(frame)) == list(range(total))
     assert (pi.status.records, pi.status.dropped) == (-(-total // full), 0)
-    network = export.network_from(RECIPE, released.release.weights)
+    network = export.network_from(JOB_CONFIG, released.release.weights)
     rows = Recording.read(pi.data, SCHEMA).scaled(released.release.scaling)
     scores = frame.sort("window").select("^score.*$").to_numpy()
     expected = training.answer(network, [rows]).cloud_scores
@@ -185,8 +185,8 @@ def test_a_damaged_or_rejected_record_does_not_block_the_others(pi, cable, full)
     pi.until(lambda: pi.progress.records == 4)
     pi.stop()
     os.truncate(pi.queue[0], 1000)
-    shelf = Shelf(pi.state / "queue")
-    shelf.put(1, replace(Queued.from_bytes(shelf.get(1)), body=b"other").to_bytes())
+    spool = Spool(pi.state / "queue")
+    spool.put(1, replace(QueuedRecord.from_bytes(spool.get(1)), body=b"other").to_bytes())
 
     cable.plugged = True
     pi.run_once(code=1)
@@ -198,7 +198,7 @@ def test_a_damaged_or_rejected_record_does_not_block_the_others(pi, cable, full)
 def test_an_expired_certificate_is_named_and_sensing_goes_on(released, pi):
     pi.grow(1)
     pi.run_once()
-    with mock.patch("hushfleet.access.certificates.LIFETIME", timedelta(hours=-1)):
+    with mock.patch("hushfleet.access.pki.certificates.LIFETIME", timedelta(hours=-1)):
         expired = released.owner.keys.certify(pi.name, pi.identity.role, pi.identity.public_key)
     pi.change_credentials(certificate=expired)
     pi.grow(2)
@@ -212,7 +212,9 @@ def test_a_lost_charter_is_never_replaced_by_the_bundles_older_one(released, pi,
     pi.start()
     pi.until(lambda: "using release" in pi.log and (pi.state / "charter.copy").exists())
     pi.stop()
-    generation = files.read_settings(pi.toml, Settings).current_bundle().charter.generation
+    generation = (
+        files.read_settings(pi.toml, DeviceSettings).current_bundle().device_policy.generation
+    )
     for path in pi.state.glob("charter*"):
         os.truncate(path, 0)
 
@@ -226,16 +228,19 @@ def test_a_lost_charter_is_never_replaced_by_the_bundles_older_one(released, pi,
     assert not (pi.state / "keys").exists()
     cable.plugged = True
     pi.until(lambda: pi.status.records)
-    assert files.read_settings(pi.toml, Settings).current_bundle().charter.generation == generation
+    assert (
+        files.read_settings(pi.toml, DeviceSettings).current_bundle().device_policy.generation
+        == generation
+    )
     assert windows(pi.read()) == list(range(full))
 
 
 def test_releases_switch_between_two_windows_and_bad_ones_are_refused(released, pi, roll_out):
     first, second = released.release.version, publish(released)
-    other_columns = replace(RECIPE, data=replace(SCHEMA, channels=("x", "y", "w")))
+    other_columns = replace(JOB_CONFIG, data=replace(SCHEMA, channels=("x", "y", "w")))
     bad = {
         publish(released, device_stage=b"not ONNX"): "its device stage does not run",
-        publish(released, recipe=other_columns): "'w'",
+        publish(released, job_config=other_columns): "'w'",
     }
     pi.grow(5)
     pi.start()
@@ -262,7 +267,7 @@ def test_a_release_that_keeps_killing_the_agent_is_given_up(released, pi, roll_o
     pi.grow(1)
     pi.run_once()
     roll_out(deadly := publish(released))
-    Outbox(pi.state).save(Trial(deadly, released.owner.ledger.rollout.version, MAX_CRASHES))
+    Outbox(pi.state).save(ReleaseTrial(deadly, released.owner.ledger.rollout.version, MAX_CRASHES))
     pi.start()
     pi.until(lambda: "died 3 times" in pi.log)
     pi.grow(1)

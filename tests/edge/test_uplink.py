@@ -10,9 +10,9 @@ from grpc import StatusCode
 from msgspec.structs import replace
 
 from hushfleet.access.bundles import Address, CloudBundle
-from hushfleet_edge import uplink
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sealing import Sealed
+from hushfleet_edge.uplink import uploader
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Sealed
 from hushfleet_protos import devices_pb2_grpc
 from hushfleet_protos.devices_pb2 import Stored
 
@@ -56,16 +56,16 @@ def deliver(parties, folder, code, body=b""):
     (outbox := Outbox(folder)).open()
     for name in (b"a", b"b", b"c", b"bad"):
         outbox.add(Sealed(None, name, body))
-    allowance = uplink.Allowance(None, outbox)
-    courier = uplink.Courier(outbox, allowance, lambda: (b"", 1), devices.stopped)
-    uplink.keep_connected(lambda: device, courier.deliver, devices.stopped)
+    allowance = uploader.TokenBucket(None, outbox)
+    sender = uploader.Uploader(outbox, allowance, lambda: (b"", 1), devices.stopped)
+    uploader.keep_connected(lambda: device, sender.deliver, devices.stopped)
     server.stop(0)
     return outbox, devices
 
 
 @pytest.mark.parametrize("code", [code for code in StatusCode if code != StatusCode.OK])
 def test_no_failure_loses_a_record_or_holds_up_the_others(parties, tmp_path, monkeypatch, code):
-    monkeypatch.setattr("hushfleet_edge.outbox.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("hushfleet_edge.uplink.outbox.time", SimpleNamespace(monotonic=lambda: 0))
     outbox, _ = deliver(parties, tmp_path, code)
     assert (outbox.backlog, outbox.dropped, outbox.rejected) == (1, 0, code in FINAL)
     assert outbox.take() is None  # it has been put off

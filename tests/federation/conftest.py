@@ -1,8 +1,8 @@
 import pytest
 
 from hushfleet.access.bundles import Address, DeviceBundle
-from hushfleet.owner import members
-from hushfleet.owner.folder import Owner
+from hushfleet_owner import members
+from hushfleet_owner.folder import Owner
 from support import POLICY
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from hushfleet.access import signing
-from hushfleet.errors import IntegrityError
-from hushfleet.federation import masking
-from hushfleet.federation.job import Job
-from hushfleet.federation.participant import Participant
-from hushfleet.federation.protocol import Cohort, Delivered, Signatures, Survivors, Task
-from support import RECIPE
+from hushfleet.access.pki import signing
+from hushfleet.job import Job
+from hushfleet.secagg import masking
+from hushfleet.secagg.participant import Participant
+from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors, Task
+from hushfleet.support.errors import IntegrityError
+from support import JOB_CONFIG
 
 COPIER, VICTIM = 0, 1
 
@@ -25,19 +25,19 @@ class Members:
 
     def __init__(self, credentials, key, of, top_bit):
         self.size = len(credentials)
-        job = Job(1, RECIPE).for_devices(c.identity.public_key for c in credentials)
+        job = Job(1, JOB_CONFIG).for_devices(c.identity.public_key for c in credentials)
         self.updates = np.random.default_rng(0).integers(-1000, 1000, (self.size, 50))
         self.parties = [Participant(c, (), lambda *_: None) for c in credentials]
         self.sessions = [
             party.begin(job, Task(b"", 1, self.size), b"model", {"update": update})
             for party, update in zip(self.parties, self.updates, strict=True)
         ]
-        copied = bytearray(getattr(self.sessions[of].advert, key))
+        copied = bytearray(getattr(self.sessions[of].advertised, key))
         copied[-1] ^= 0x80 * top_bit  # X25519 ignores this bit
         own = self.sessions[COPIER]
-        own.advert = replace(own.advert, **{key: bytes(copied)})
-        signed = signing.sign(own.advert, credentials[COPIER].key)
-        own.offer = replace(own.offer, signed_advert=signed)
+        own.advertised = replace(own.advertised, **{key: bytes(copied)})
+        signed = signing.sign(own.advertised, credentials[COPIER].key)
+        own.offer = replace(own.offer, signed_advertised=signed)
         self.cohort = Cohort(tuple(session.offer for session in self.sessions))
         self.dealt = [self.step(n, self.cohort).shares for n in range(self.size)]
 
@@ -52,7 +52,7 @@ class Members:
             masked[n] = self.step(n, Delivered(shares)).vector
         signed = {n: self.step(n, Survivors(tuple(survivors))).signed_list for n in survivors}
         revealed = {n: self.step(n, Signatures(signed)) for n in survivors}
-        vector = masking.Vector(self.sessions[VICTIM].advert.layout)
+        vector = masking.Vector(self.sessions[VICTIM].advertised.layout)
         vector.add(masked[VICTIM])
         vector.add_self_mask(revealed[VICTIM].self_seed, self.cohort.digest(), -1)
         return vector, revealed
@@ -86,10 +86,10 @@ def recover_by_channel_key(credentials, top_bit):
     )
     shares = {n: reply.shares[COPIER] for n, reply in revealed.items()}
     seed = masking.combine(shares, members.sessions[VICTIM].needed)
-    masks = masking.Vector(members.sessions[VICTIM].advert.layout)
+    masks = masking.Vector(members.sessions[VICTIM].advertised.layout)
     for peer, session in enumerate(members.sessions):
         if peer != VICTIM:
-            key, cohort = session.advert.mask_key, members.cohort.digest()
+            key, cohort = session.advertised.mask_key, members.cohort.digest()
             masks.add_pair_mask(seed, key, cohort, place=VICTIM, peer=peer)
     vector.add(masks.to_bytes(), -1)
     return members.matches(vector)

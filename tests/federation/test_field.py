@@ -12,20 +12,22 @@ from flwr.app import Message
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet import link
-from hushfleet.federation import lifetime, protocol
-from hushfleet.federation.job import Checkpoint
-from hushfleet.formats import Document
-from hushfleet.models import export
-from hushfleet.models.job_file import ModelTable, TrainingTable
-from hushfleet.models.settings import Recipe
-from hushfleet.owner.training import train
+from hushfleet import transport
+from hushfleet.federation import lifetime
+from hushfleet.job import Checkpoint
+from hushfleet.ml import export
+from hushfleet.ml.config import JobConfig
+from hushfleet.ml.job_file import ModelTable, TrainingTable
+from hushfleet.secagg import protocol
+from hushfleet.support.formats import Document
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, tables
-from hushfleet_edge import client_app, supervisor, trainer
-from support import RECIPE, write_site
+from hushfleet_edge import client_app, supervisor
+from hushfleet_edge.training import trainer
+from hushfleet_owner.training import train
+from support import JOB_CONFIG, write_site
 
-TINY = replace(RECIPE, model=ModelTable(filters=4, blocks=1).signed())
+TINY = replace(JOB_CONFIG, model=ModelTable(filters=4, blocks=1).signed())
 DEADLINE_S = 15
 
 
@@ -142,14 +144,20 @@ def pause_in_round_2(devices, numbers, start_others=lambda: None):
 
 
 def test_a_job_moves_to_another_replica(fleet, monkeypatch):
-    devices, other, connect = Devices(fleet, 3, monkeypatch), free_address(), link.Link.__init__
+    devices, other, connect = (
+        Devices(fleet, 3, monkeypatch),
+        free_address(),
+        transport.Link.__init__,
+    )
     fleet.start_cloud("--listen", other, name="other")
     job, go_on = pause_in_round_2(devices, range(3))
     fleet.wait(lambda: "listening" in fleet.log("other"), "the other replica", 60)
     assert "starts at" not in fleet.log("other")
     fleet.kill("cloud")
     # As a balancer would, and as the lease would in a few seconds.
-    monkeypatch.setattr(link.Link, "__init__", lambda to, c: connect(to, replace(c, cloud=other)))
+    monkeypatch.setattr(
+        transport.Link, "__init__", lambda to, c: connect(to, replace(c, cloud=other))
+    )
     Store(fleet.data).run(tables.leases.update().values(until=0))
     go_on()
     assert [report.devices for report in devices.wait(job).rounds] == [3, 3, 3]
@@ -169,7 +177,7 @@ def test_a_trainer_that_dies_is_started_again(fleet, monkeypatch):
 
 def test_training_may_outlast_the_keepalive(fleet, monkeypatch):
     brisk = {"grpc.keepalive_time_ms": 1000, "grpc.keepalive_timeout_ms": 1000}
-    monkeypatch.setattr(link, "OPTIONS", tuple((dict(link.OPTIONS) | brisk).items()))
+    monkeypatch.setattr(transport, "OPTIONS", tuple((dict(transport.OPTIONS) | brisk).items()))
     devices = Devices(fleet, 3, monkeypatch)
     devices.before = lambda n, step: time.sleep(2.5 * (getattr(step, "number", 0) == 1))
     assert devices.run(range(3), TrainingTable(rounds=1, steps=1).signed()).rounds[0].devices == 3
@@ -219,7 +227,7 @@ def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypa
     devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=1, steps=1).signed()
     with monkeypatch.context() as long_ago:
         long_ago.setattr(lifetime, "now", lambda: time.time() - 10**6)
-        long_ago.setattr("hushfleet.owner.training._follow", lambda *_: sys.exit())
+        long_ago.setattr("hushfleet_owner.training._follow", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             train(fleet.owner, replace(TINY, training=settings), print)
     assert (fleet.owner.path / "job").exists()
@@ -229,16 +237,16 @@ def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypa
 
 def test_a_job_with_no_expiry_is_ended_by_the_cloud_and_replaced_by_the_owner(fleet, monkeypatch):
     devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=1, steps=1).signed()
-    owner, recipe = fleet.owner, replace(TINY, training=settings)
+    owner, job_config = fleet.owner, replace(TINY, training=settings)
 
     class FirstJob(Document, frozen=True):
         KIND = "job"
 
         version: int
-        recipe: Recipe
+        job_config: JobConfig
 
-    signed = owner.sign(FirstJob(owner.ledger.take_version("train"), recipe))
-    weights = export.initial_weights(recipe)
+    signed = owner.sign(FirstJob(owner.ledger.take_version("train"), job_config))
+    weights = export.initial_weights(job_config)
     stored = Checkpoint(signed, owner.admin.owner, owner.admin.authority, weights).to_bytes()
     fleet.stop("cloud")
     (owner.path / "job").write_bytes(stored)

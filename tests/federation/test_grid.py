@@ -7,11 +7,11 @@ import threading
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from hushfleet.errors import IntegrityError
 from hushfleet.federation import flower
+from hushfleet.support.errors import IntegrityError
 from hushfleet_cloud.coordinator import Coordinator
-from hushfleet_cloud.grid import Closed, StreamGrid
 from hushfleet_cloud.store import Store
+from hushfleet_cloud.training.grid import Closed, StreamGrid
 
 
 @pytest.fixture

@@ -12,27 +12,29 @@ from flwr.app import Message
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet import files
 from hushfleet.data.schema import Schema
-from hushfleet.federation import protocol
-from hushfleet.federation.job import MAGNITUDES, STATISTICS, Fault, Model
-from hushfleet.federation.site import Site
-from hushfleet.models import export
-from hushfleet.models.job_file import ModelTable, PrivacyTable, TrainingTable, recipe_for
-from hushfleet.models.settings import Recipe
-from hushfleet.owner.training import Withheld
+from hushfleet.federation.local_trainer import LocalTrainer
+from hushfleet.job import MAGNITUDES, STATISTICS, Fault, TrainedModel
+from hushfleet.ml import export
+from hushfleet.ml.config import JobConfig
+from hushfleet.ml.job_file import ModelTable, PrivacyTable, TrainingTable, job_config_for
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
-from hushfleet_cli.demo.simulation import Simulation
+from hushfleet.secagg import protocol
+from hushfleet.support import files
 from hushfleet_cloud import server_app
-from support import RECIPE, SCHEMA, untrained_plan, write_site
+from hushfleet_owner.training import Withheld
+from simulation import Simulation
+from support import JOB_CONFIG, SCHEMA, untrained_plan, write_site
 
 SMALL = ModelTable(filters=16, blocks=1).signed()
 TABLE = Schema(("a", "b"), "y", ("no", "yes"), window=1)
 
 
-def quick(recipe=RECIPE, **settings):
-    return replace(recipe, training=replace(TrainingTable(rounds=4, steps=10).signed(), **settings))
+def quick(job_config=JOB_CONFIG, **settings):
+    return replace(
+        job_config, training=replace(TrainingTable(rounds=4, steps=10).signed(), **settings)
+    )
 
 
 def tables(folder, label, sites=3):
@@ -79,7 +81,7 @@ def test_sites_may_lack_a_class_or_all_labels(tmp_path):
 
 def test_a_rare_class_is_not_ignored(tmp_path):
     fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: "yes" if a > 1.6 else "no"))
-    figures = fleet.train(quick(recipe_for(TABLE, SMALL), rounds=8, validation=0.4)).validation
+    figures = fleet.train(quick(job_config_for(TABLE, SMALL), rounds=8, validation=0.4)).validation
     assert figures.edge.figures["sensitivity"] > 0.8
     assert figures.edge.figures["specificity"] > 0.9
 
@@ -87,23 +89,23 @@ def test_a_rare_class_is_not_ignored(tmp_path):
 def test_a_regression_answers_in_the_labels_unit(tmp_path):
     fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: 5000 + 100 * (a - b)))
     model = fleet.train(
-        quick(recipe_for(replace(TABLE, classes=(), regression=True), SMALL), rounds=10)
+        quick(job_config_for(replace(TABLE, classes=(), regression=True), SMALL), rounds=10)
     )
     assert min(model.validation.edge.score, model.validation.cloud.score) > 0.9
     window = torch.tensor(model.scaling.apply(np.array([[1.0, 0.0]]))[..., None])
-    scores = export.network_from(model.recipe, model.weights)(window)[1].detach().numpy()
+    scores = export.network_from(model.job_config, model.weights)(window)[1].detach().numpy()
     assert released(fleet, model).verdicts(scores) == [(pytest.approx(5100, abs=30), None)]
 
 
 def test_a_device_whose_update_is_nan_does_not_spoil_the_model(fleet, monkeypatch):
-    learn = Site.learn
+    learn = LocalTrainer.learn
 
     def diverge(site, *arguments):
         learn(site, *arguments)
         if site.name == "pi2":
             site.network.head.bias.data[0] = np.nan
 
-    monkeypatch.setattr(Site, "learn", diverge)
+    monkeypatch.setattr(LocalTrainer, "learn", diverge)
     assert fleet.train(quick()).validation.edge.score > 0.9
 
 
@@ -138,7 +140,7 @@ def test_a_job_that_could_never_run_is_refused(fleet):
         fleet.train(quick(min_devices=5))
     wide = replace(SCHEMA, channels=tuple(map(str, range(1024))), window=2048)
     with pytest.raises(hf.InputError, match="at most 4,000,000"):
-        fleet.train(recipe_for(wide))
+        fleet.train(job_config_for(wide))
 
 
 def test_when_no_device_has_examples_the_last_good_model_stays(fleet):
@@ -147,7 +149,7 @@ def test_when_no_device_has_examples_the_last_good_model_stays(fleet):
         path.write_text("x,y,z,activity\n1,2,3,rest\n")
     with pytest.raises(hf.CloudError, match="4 could not use their data"):
         fleet.train(quick())
-    assert Model.load(fleet.owner.model_path).weights == good.weights
+    assert TrainedModel.load(fleet.owner.model_path).weights == good.weights
 
 
 def test_a_model_that_is_worse_than_the_release_is_withheld(fleet):
@@ -155,8 +157,11 @@ def test_a_model_that_is_worse_than_the_release_is_withheld(fleet):
     released(fleet, good)
     with pytest.raises(Withheld, match="current release"):
         fleet.train(quick(rounds=1, learning_rate=1e-6))
-    assert Model.load(fleet.owner.model_path).weights == good.weights
-    assert Model.load(fleet.owner.path / "withheld-model").incumbent_validation == good.validation
+    assert TrainedModel.load(fleet.owner.model_path).weights == good.weights
+    assert (
+        TrainedModel.load(fleet.owner.path / "withheld-model").baseline_validation
+        == good.validation
+    )
 
 
 def test_retraining_the_cloud_stage_changes_nothing_else(fleet):
@@ -169,7 +174,7 @@ def test_retraining_the_cloud_stage_changes_nothing_else(fleet):
     before, after = (safetensors.numpy.load(model.weights) for model in (old, new))
     changed = {name for name in before if (before[name] != after[name]).any()}
     assert changed == {name for name in before if name.startswith("cloud.")}
-    assert (new.scaling, new.recipe.model) == (old.scaling, old.recipe.model)
+    assert (new.scaling, new.job_config.model) == (old.scaling, old.job_config.model)
 
 
 def test_statistics_are_given_once_and_errors_are_codes(fleet):
@@ -185,7 +190,7 @@ def test_statistics_are_given_once_and_errors_are_codes(fleet):
 def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path):
     fleet = Simulation(tmp_path, tables(tmp_path, lambda n, a, b: "yes" if a > 0 else "no"))
     data = replace(TABLE, ranges={"a": (-2, 2), "b": (-2, 2)})
-    recipe = Recipe(
+    job_config = JobConfig(
         data, SMALL, TrainingTable(rounds=4, learning_rate=0.01).signed(), PrivacyTable(4).signed()
     )
     deliver, summed = fleet.deliver, set()
@@ -193,34 +198,34 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
     def watch(message):
         reply = deliver(message)
         if isinstance(protocol.request(message), protocol.Task) and reply.has_content():
-            _, advert = protocol.unpack(reply.content, protocol.Offer).open(
+            _, advertised = protocol.unpack(reply.content, protocol.Offer).open(
                 fleet.owner.admin.authority
             )
-            summed.update(name for name, *_ in advert.layout)
+            summed.update(name for name, *_ in advertised.layout)
         return reply
 
     fleet.deliver = watch
-    model = fleet.train(recipe)
+    model = fleet.train(job_config)
     assert summed == {"update", "weight"}
     assert (model.scaling.deviation, model.validation, model.anomaly_threshold) == (
         (1, 1),
         None,
         None,
     )
-    scores = export.network_from(recipe, model.weights)(
+    scores = export.network_from(job_config, model.weights)(
         torch.tensor([[[-1.5], [0]], [[1.5], [0]]])
     )[1]
     assert scores.argmax(1).tolist() == [0, 1]
 
     with pytest.raises(hf.CloudError, match="3 would exceed their privacy budget"):
-        fleet.train(recipe)
-    again = fleet.train(replace(recipe, privacy=PrivacyTable(4, budget=5.5).signed()))
+        fleet.train(job_config)
+    again = fleet.train(replace(job_config, privacy=PrivacyTable(4, budget=5.5).signed()))
     assert again.weights != model.weights  # no seed chooses the noise
     with pytest.raises(hf.CloudError, match="privacy budget"):
-        fleet.train(replace(recipe, privacy=PrivacyTable(4, budget=5.5).signed()))
+        fleet.train(replace(job_config, privacy=PrivacyTable(4, budget=5.5).signed()))
 
 
 def test_a_device_can_refuse_a_job_or_give_statistics_without_loading_torch():
-    modules = "hushfleet_edge.trainer, hushfleet.federation.holdings"
+    modules = "hushfleet_edge.training.trainer, hushfleet.federation.local_dataset"
     code = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,22 +9,23 @@ from flwr.app import Array, ArrayRecord, Message
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet import files
-from hushfleet.access import signing
-from hushfleet.federation import lifetime, protocol
-from hushfleet.federation.holdings import Holdings
-from hushfleet.federation.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job
-from hushfleet.models.job_file import ModelTable, TrainingTable
-from hushfleet.owner import training
-from hushfleet.owner.folder import Owner
-from hushfleet_cli.demo.simulation import Simulation
+from hushfleet.access.pki import signing
+from hushfleet.federation import lifetime
+from hushfleet.federation.local_dataset import LocalDataset
+from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job
+from hushfleet.ml.job_file import ModelTable, TrainingTable
+from hushfleet.secagg import protocol
+from hushfleet.support import files
 from hushfleet_cloud import server_app
-from hushfleet_cloud.secure_sum import SecureSum, SumFailed
-from hushfleet_edge.ledger import MAX_COMPUTATIONS, Ledger
-from support import RECIPE, ROOT, hushfleet, write_site
+from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed
+from hushfleet_edge.training.ledger import MAX_COMPUTATIONS, TrainingLedger
+from hushfleet_owner import training
+from hushfleet_owner.folder import Owner
+from simulation import Simulation
+from support import JOB_CONFIG, ROOT, hushfleet, write_site
 
 TINY = replace(
-    RECIPE,
+    JOB_CONFIG,
     model=ModelTable(filters=4, blocks=1).signed(),
     training=TrainingTable(rounds=2, steps=1).signed(),
 )
@@ -78,7 +79,9 @@ def test_a_device_refuses_an_expired_job_and_allows_for_its_clock(cloud, set_clo
 
 def test_the_expiry_fits_the_rounds_the_timeouts_and_the_route(set_clock):
     def hours(leased=True, **settings):
-        job = Job(1, replace(RECIPE, training=TrainingTable(**settings).signed()), leased=leased)
+        job = Job(
+            1, replace(JOB_CONFIG, training=TrainingTable(**settings).signed()), leased=leased
+        )
         return lifetime.expiry(job) / HOUR
 
     set_clock(0)
@@ -133,12 +136,12 @@ def test_a_device_that_has_only_seen_a_newer_job_refuses_older_ones(cloud, newer
     cloud.ask(new)
     assert cloud.fault(old) == Fault.JOB_REFUSED
     with pytest.raises(hf.IntegrityError, match="older"):
-        Ledger(cloud.folder / "pi2.state").record(cloud.job(old), MAGNITUDES)
+        TrainingLedger(cloud.folder / "pi2.state").record(cloud.job(old), MAGNITUDES)
 
 
 def test_a_device_computes_one_sum_only_so_often(cloud, monkeypatch):
-    start, computed, votes = cloud.new_job(), [], Holdings.votes
-    monkeypatch.setattr(Holdings, "votes", lambda data: computed.append(1) or votes(data))
+    start, computed, votes = cloud.new_job(), [], LocalDataset.votes
+    monkeypatch.setattr(LocalDataset, "votes", lambda data: computed.append(1) or votes(data))
     faults = []
     for _ in range(MAX_COMPUTATIONS + 2):
         cloud.contexts[2].state.clear()  # as a restart would
@@ -153,7 +156,7 @@ def test_a_round_that_was_asked_for_too_often_is_lost_and_the_job_goes_on(cloud)
     start = cloud.new_job()
     for node in NODES:
         for _ in range(MAX_COMPUTATIONS):
-            Ledger(cloud.folder / f"pi{node}.state").begin(cloud.job(start), 1)
+            TrainingLedger(cloud.folder / f"pi{node}.state").begin(cloud.job(start), 1)
     end = server_app.run(cloud, start, lambda _: None)
     assert [report.devices for report in end.model.rounds] == [0, 3]
 
@@ -166,7 +169,7 @@ def test_a_job_of_the_first_format_opens_and_counts_as_expired(cloud, tmp_path):
         with pytest.raises(Declined, match="expired"):
             lifetime.check_on_device(job, job.expires)
 
-    ledger = Ledger(shutil.copytree(RELEASED / "home-1.state", tmp_path / "stored.state"))
+    ledger = TrainingLedger(shutil.copytree(RELEASED / "home-1.state", tmp_path / "stored.state"))
     with pytest.raises(hf.IntegrityError, match="older"):
         ledger.begin(Job(1, TINY), 1)
     ledger.begin(Job(job.version + 10, TINY), 1)

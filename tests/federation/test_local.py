@@ -3,16 +3,23 @@
 import numpy as np
 import pytest
 import torch
-from sklearn import metrics
+from sklearn.metrics import (
+    accuracy_score,
+    f1_score,
+    matthews_corrcoef,
+    precision_score,
+    recall_score,
+    roc_auc_score,
+)
 
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation.job import Model
-from hushfleet.models import export, measures, private, training
-from hushfleet.models.descent import Descent
-from hushfleet.models.job_file import DataTable, ModelTable, PrivacyTable, recipe_for
-from hushfleet.models.network import Network
-from hushfleet.models.training import Answers
+from hushfleet.job import TrainedModel
+from hushfleet.ml import dp_sgd, export, metrics, training
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.job_file import DataTable, ModelTable, PrivacyTable, job_config_for
+from hushfleet.ml.optimizer import Optimizer
+from hushfleet.ml.training import Predictions
 from support import hushfleet, json_lines, write_site
 
 JOB = """
@@ -36,7 +43,7 @@ def test_local_training_pools_sites_and_needs_no_owner(tmp_path):
     command = "train", "job.toml", "--local", "--data", "data"
     [result] = json_lines(hushfleet(*command, "-o", "m", "--json", cwd=tmp_path).stdout)
     assert result["validation"]["edge"]["figures"]["mcc"] > 0.9
-    assert Model.load(tmp_path / "m").anomaly_threshold == result["anomaly_threshold"]
+    assert TrainedModel.load(tmp_path / "m").anomaly_threshold == result["anomaly_threshold"]
     assert "[data.ranges]" in hushfleet(*command, "--epsilon", 3, cwd=tmp_path, check=False).stderr
     (tmp_path / "job.toml").write_text(JOB + "min_devices = 2")
     assert "min_devices" in hushfleet(*command, cwd=tmp_path, check=False).stderr
@@ -62,13 +69,11 @@ def test_measures_from_summed_tallies_match_scikit_learn(classes):
     labels = rng.integers(classes, size=3000)
     scores, errors = rng.normal(size=(3000, classes)) + np.eye(classes)[labels], rng.random(3000)
     parts = [
-        measures.tally(schema, Answers(labels[s], None, scores[s], -scores[s], errors[s]))
+        metrics.tally(schema, Predictions(labels[s], None, scores[s], -scores[s], errors[s]))
         for s in (slice(1000), slice(1000, None))
     ]
-    total = {
-        name: sum(p[name] for p in [*parts, measures.tally(schema, None)]) for name in parts[0]
-    }
-    found = measures.validation(schema, Scaling((0,), (1,)), total)
+    total = {name: sum(p[name] for p in [*parts, metrics.tally(schema, None)]) for name in parts[0]}
+    found = metrics.validation(schema, Scaling((0,), (1,)), total)
     odds, said = torch.tensor(scores).softmax(1).numpy(), scores.argmax(1)
     asked = [1] if classes == 2 else range(classes)
 
@@ -76,41 +81,41 @@ def test_measures_from_summed_tallies_match_scikit_learn(classes):
         return np.mean([measure(labels == c, answers(c), **options) for c in asked])
 
     expected = {
-        "accuracy": metrics.accuracy_score(labels, said),
-        "sensitivity": mean(metrics.recall_score),
-        "specificity": mean(metrics.recall_score, pos_label=False),
-        "precision": mean(metrics.precision_score),
-        "npv": mean(metrics.precision_score, pos_label=False),
-        "fpr": 1 - mean(metrics.recall_score, pos_label=False),
-        "fnr": 1 - mean(metrics.recall_score),
-        "fdr": 1 - mean(metrics.precision_score),
-        "f1": mean(metrics.f1_score),
-        "mcc": mean(metrics.matthews_corrcoef),
-        "roc_auc": mean(metrics.roc_auc_score, lambda c: odds[:, c]),
+        "accuracy": accuracy_score(labels, said),
+        "sensitivity": mean(recall_score),
+        "specificity": mean(recall_score, pos_label=False),
+        "precision": mean(precision_score),
+        "npv": mean(precision_score, pos_label=False),
+        "fpr": 1 - mean(recall_score, pos_label=False),
+        "fnr": 1 - mean(recall_score),
+        "fdr": 1 - mean(precision_score),
+        "f1": mean(f1_score),
+        "mcc": mean(matthews_corrcoef),
+        "roc_auc": mean(roc_auc_score, lambda c: odds[:, c]),
     }
     assert found.edge.figures == pytest.approx(expected, abs=1e-3)
     assert found.cloud.figures["roc_auc"] < 0.5
-    assert measures.anomaly_threshold(total) == pytest.approx(0.99, rel=0.06)
+    assert metrics.anomaly_threshold(total) == pytest.approx(0.99, rel=0.06)
 
 
 def private_gradient(monkeypatch, rows, sample_rate=1):
     schema = Schema(("x",), "y", (0, 1), 1, ranges={"x": (0, 1)})
-    recipe = recipe_for(
+    job_config = job_config_for(
         schema,
         ModelTable(blocks=1).signed(),
         privacy=PrivacyTable(3, sample_rate=sample_rate, steps=1).signed(),
     )
     steps, rows = [], np.array(rows, np.float32)[:, None]
-    monkeypatch.setattr(Descent, "step", lambda _, gradient: steps.append(gradient))
-    network = export.network_from(recipe, export.initial_weights(recipe))
-    private.train_round(network, [Recording(rows, np.ones(len(rows), np.int64))], 1)
+    monkeypatch.setattr(Optimizer, "step", lambda _, gradient: steps.append(gradient))
+    network = export.network_from(job_config, export.initial_weights(job_config))
+    dp_sgd.train_round(network, [Recording(rows, np.ones(len(rows), np.int64))], 1)
     [gradient] = steps
-    return gradient, private.spending(recipe, recipe.training.rounds)
+    return gradient, dp_sgd.spending(job_config, job_config.training.rounds)
 
 
 @pytest.mark.parametrize(("rows", "length"), [([8], 1), ([8] * 150, 150), ([8, np.nan], 1)])
 def test_each_example_moves_a_private_step_by_at_most_one(monkeypatch, rows, length):
-    monkeypatch.setattr(private, "_normal", torch.zeros)
+    monkeypatch.setattr(dp_sgd, "_normal", torch.zeros)
     assert float(private_gradient(monkeypatch, rows)[0].norm()) == pytest.approx(length, rel=1e-3)
 
 
@@ -118,16 +123,16 @@ def test_each_example_moves_a_private_step_by_at_most_one(monkeypatch, rows, len
 def test_a_private_step_has_the_accounted_noise_even_with_no_example(monkeypatch, sample_rate):
     gradient, whole = private_gradient(monkeypatch, [8], sample_rate)
     assert float(gradient.std()) == pytest.approx(whole[0], rel=0.05)
-    assert 2.9 < private.epsilon([whole], 1e-5) <= 3
+    assert 2.9 < dp_sgd.epsilon([whole], 1e-5) <= 3
 
 
 @pytest.mark.parametrize("window", [1, 16])
 def test_the_short_cuts_give_what_the_convolutions_do(window):
-    recipe = recipe_for(Schema(("x", "y"), "z", (0, 1, 2), window))
-    network, latents = Network(recipe), torch.rand(5, recipe.model.latent)
-    held = network.cloud(latents[..., None].expand(-1, -1, recipe.context + 1))[..., 0]
+    job_config = job_config_for(Schema(("x", "y"), "z", (0, 1, 2), window))
+    network, latents = Network(job_config), torch.rand(5, job_config.model.latent)
+    held = network.cloud(latents[..., None].expand(-1, -1, job_config.context + 1))[..., 0]
     torch.testing.assert_close(network.cloud_scores_if_steady(latents), held)
-    conv, x = network.encoder[2].branch[1], torch.rand(5, recipe.model.filters, window)
+    conv, x = network.encoder[2].branch[1], torch.rand(5, job_config.model.filters, window)
     expected = torch.conv1d(x, conv.weight, conv.bias, padding=conv.kernel_size[0] - 1)
     torch.testing.assert_close(conv(x), expected[..., :window])
 
@@ -135,7 +140,7 @@ def test_the_short_cuts_give_what_the_convolutions_do(window):
 def test_retraining_the_cloud_stage_moves_it_no_further_than_a_whole_job(monkeypatch):
     """Or a small table's would outgrow the release's keys, and could not re-score its history."""
     network, rates = (
-        Network(recipe_for(Schema(("x",), "y", (0, 1), 1), ModelTable(blocks=1).signed())),
+        Network(job_config_for(Schema(("x",), "y", (0, 1), 1), ModelTable(blocks=1).signed())),
         [],
     )
     rows, rng = (

@@ -6,20 +6,21 @@ from flwr.app import Array, ArrayRecord, Message
 from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation import protocol, updates
-from hushfleet.federation.job import Census, Checkpoint, Fault
-from hushfleet.models.job_file import ModelTable, TrainingTable, recipe_for
-from hushfleet.owner import training
-from hushfleet_cli.demo.simulation import Simulation
-from hushfleet_cloud.secure_sum import SecureSum, SumFailed
+from hushfleet.federation import updates
+from hushfleet.job import Checkpoint, DatasetStatistics, Fault
+from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
+from hushfleet.secagg import protocol
+from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed
+from hushfleet_owner import training
+from simulation import Simulation
 
 TABLE = Schema(("a",), "y", (0, 1), window=1)
-RECIPE = recipe_for(
+JOB_CONFIG = job_config_for(
     TABLE,
     ModelTable(filters=8, blocks=1).signed(),
     TrainingTable(rounds=1, validation=0.3).signed(),
 )
-CENSUS = Census(Scaling((0,), (1,)), (1, 1), 25)  # every device has the full weight
+CENSUS = DatasetStatistics(Scaling((0,), (1,)), (1, 1), 25)  # every device has the full weight
 NODES = 2, 3, 4, 5
 
 
@@ -32,14 +33,14 @@ class Cloud(Simulation):
             (folder / f"{node}.csv").write_text("\n".join(["a,y", *rows]))
         super().__init__(folder, [folder / f"{node}.csv" for node in NODES])
 
-    def new_job(self, recipe=RECIPE):
+    def new_job(self, job_config=JOB_CONFIG):
         (path := self.folder / "job").unlink(missing_ok=True)
-        training.hand_over(self.owner, recipe, path)
+        training.hand_over(self.owner, job_config, path)
         self.job = Checkpoint.load(path)
         return updates.flatten(self.job.weights)
 
-    def ask(self, node, weights, census=CENSUS, number=1):
-        content = protocol.pack(protocol.Task(self.job.signed_job, number, len(NODES), census))
+    def ask(self, node, weights, statistics=CENSUS, number=1):
+        content = protocol.pack(protocol.Task(self.job.signed_job, number, len(NODES), statistics))
         content["arrays"] = ArrayRecord({"weights": Array(weights)})
         kind = "train" if number == 1 else "evaluate"
         return self.send_and_receive([Message(content, node, kind)])[0]
@@ -100,7 +101,7 @@ def test_withholding_a_revocation_does_not_let_stolen_devices_into_a_cohort(clou
     cloud.enroll(cloud.folder / "2.csv")
     weights = cloud.new_job()
     with monkeypatch.context() as thief:
-        thief.setattr("hushfleet.federation.job.Job.invites", lambda *_: True, raising=False)
+        thief.setattr("hushfleet.job.Job.invites", lambda *_: True, raising=False)
         replies = [cloud.ask(node, weights) for node in (2, 3, 5)]
     assert cloud.refuses_cohort(5, replies)
     assert not cloud.refuses_cohort(5, [cloud.ask(node, weights) for node in (4, 5, 6)])
@@ -116,6 +117,6 @@ def test_whether_a_device_answers_does_not_depend_on_its_readings(cloud, number)
     assert cloud.codes(weights, replace(CENSUS, class_weights=(1, np.inf)), number) == {None}
     assert cloud.codes(weights * 1e30, CENSUS, number) == {None}
 
-    weights = cloud.new_job(replace(RECIPE, data=replace(TABLE, classes=(), regression=True)))
-    tiny_unit = Census(Scaling((0,), (1,), 0, 1e-300), (1,), 25)
+    weights = cloud.new_job(replace(JOB_CONFIG, data=replace(TABLE, classes=(), regression=True)))
+    tiny_unit = DatasetStatistics(Scaling((0,), (1,), 0, 1e-300), (1,), 25)
     assert cloud.codes(weights, tiny_unit, number) == {None}

@@ -6,17 +6,16 @@ from msgspec.structs import replace
 
 from hushfleet.data.recordings import Recording, read_recordings
 from hushfleet.data.schema import Scaling, Schema, moments
-from hushfleet.federation import magnitudes
-from hushfleet.federation.profile import Profile
-from hushfleet.models import export, training
-from hushfleet.models.job_file import DataTable, ModelTable, PrivacyTable, TrainingTable, recipe_for
-from hushfleet.models.settings import Recipe
-from hushfleet_cli.demo.simulation import Simulation
-from support import RECIPE, SCHEMA, hushfleet, json_lines, write_site
+from hushfleet.ml import export, magnitudes, training
+from hushfleet.ml.column_profile import ColumnProfile
+from hushfleet.ml.config import JobConfig
+from hushfleet.ml.job_file import DataTable, ModelTable, PrivacyTable, TrainingTable, job_config_for
+from simulation import Simulation
+from support import JOB_CONFIG, SCHEMA, hushfleet, json_lines, write_site
 
-QUICK = replace(RECIPE, training=TrainingTable(rounds=5, steps=12).signed())
+QUICK = replace(JOB_CONFIG, training=TrainingTable(rounds=5, steps=12).signed())
 COLUMN = Schema(("a",), "y", (0, 1), window=1)
-REGRESSION = recipe_for(
+REGRESSION = job_config_for(
     DataTable(("a", "b"), "y", window=1, regression=True).signed(),
     ModelTable(filters=16, blocks=1).signed(),
     TrainingTable(rounds=10, steps=10).signed(),
@@ -55,7 +54,7 @@ def sites(folder, spoil):
 
 def accuracy_at_a_new_site(model, folder):
     recordings = read_recordings(write_site(folder / "new", 9), SCHEMA)
-    network = export.network_from(model.recipe, model.weights)
+    network = export.network_from(model.job_config, model.weights)
     answers = training.answer(network, [r.scaled(model.scaling) for r in recordings])
     return (answers.edge_scores.argmax(1) == answers.labels).mean()
 
@@ -121,14 +120,14 @@ def test_a_regressions_label_is_as_robust(tmp_path, fault):
 
 def test_under_differential_privacy_only_the_devices_log_is_told(tmp_path, caplog):
     data = replace(SCHEMA, ranges=dict.fromkeys("xyz", (-2, 2)))
-    recipe = Recipe(
+    job_config = JobConfig(
         data,
         ModelTable(filters=4, blocks=1).signed(),
         TrainingTable(rounds=2).signed(),
         PrivacyTable(3, steps=1).signed(),
     )
     saved = []
-    model = Simulation(tmp_path, sites(tmp_path, in_units(1000))).train(recipe, saved.append)
+    model = Simulation(tmp_path, sites(tmp_path, in_units(1000))).train(job_config, saved.append)
     assert model.far_devices is None
     assert not any(checkpoint.magnitudes for checkpoint in saved)
     assert caplog.text.count("far from the fleet's") == 1
@@ -136,7 +135,7 @@ def test_under_differential_privacy_only_the_devices_log_is_told(tmp_path, caplo
 
 def profile(column, schema=COLUMN, classes=2):
     column = np.asarray(column, float)
-    return Profile.of([Recording(column[:, None], np.arange(len(column)) % classes)], schema)
+    return ColumnProfile.of([Recording(column[:, None], np.arange(len(column)) % classes)], schema)
 
 
 def fleet_scaling(profiles):

@@ -8,15 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hushfleet.access import signing
-from hushfleet.errors import IntegrityError
-from hushfleet.federation import flower, masking, protocol, updates
-from hushfleet.federation.job import Declined, Fault, Job
-from hushfleet.federation.participant import Participant
-from hushfleet.federation.protocol import Cohort, Delivered, Signatures, Survivors, Task
-from hushfleet_cloud.secure_sum import SecureSum, SumFailed
-from hushfleet_edge.ledger import Ledger
-from support import RECIPE
+from hushfleet.access.pki import signing
+from hushfleet.federation import flower, updates
+from hushfleet.job import Declined, Fault, Job
+from hushfleet.secagg import masking, protocol
+from hushfleet.secagg.participant import Participant
+from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors, Task
+from hushfleet.support.errors import IntegrityError
+from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed
+from hushfleet_edge.training.ledger import TrainingLedger
+from support import JOB_CONFIG
 
 SIZE = 7  # the threshold is 5
 
@@ -27,7 +28,7 @@ class Devices:
     def __init__(self, keys, drops=None, revoked=(), models=(b"model",) * SIZE):
         self.credentials, self.drops = keys[1], drops or {}
         self.parties = [Participant(c, revoked, lambda *_: None) for c in self.credentials]
-        self.job = Job(1, RECIPE).for_devices(c.identity.public_key for c in self.credentials)
+        self.job = Job(1, JOB_CONFIG).for_devices(c.identity.public_key for c in self.credentials)
         self.sessions = [
             party.begin(self.job, Task(b"", 1, SIZE), models[n], self.arrays(n))
             for n, party in enumerate(self.parties)
@@ -91,9 +92,9 @@ def test_two_thirds_are_not_enough(keys, step):
 def test_one_upload_stays_noise_after_all_that_is_revealed(keys):
     devices = Devices(keys)
     devices.total()
-    masked = next(m for m in devices.sent if isinstance(m, protocol.Masked))
-    revealed = next(m for m in devices.sent if isinstance(m, protocol.Revealed))
-    vector = masking.Vector(devices.sessions[0].advert.layout)
+    masked = next(m for m in devices.sent if isinstance(m, protocol.MaskedInput))
+    revealed = next(m for m in devices.sent if isinstance(m, protocol.Unmasking))
+    vector = masking.Vector(devices.sessions[0].advertised.layout)
     vector.add(masked.vector)
     vector.add_self_mask(revealed.self_seed, devices.cohort.digest(), -1)
     bits = np.unpackbits(vector.arrays()["words"].view(np.uint8)).reshape(-1, 32)
@@ -110,7 +111,7 @@ def test_a_device_refuses_an_unsafe_cohort(keys):
 
     def offer_by(party):
         session = Participant(party, (), None).begin(
-            Job(1, RECIPE), Task(b"", 1, 7), b"model", Devices.arrays(0)
+            Job(1, JOB_CONFIG), Task(b"", 1, 7), b"model", Devices.arrays(0)
         )
         return session.offer
 
@@ -150,15 +151,15 @@ def test_devices_that_were_told_of_different_survivors_reveal_nothing(keys):
 
 @pytest.mark.parametrize("kept", [0, 0.5, 1])
 def test_one_contribution_a_round_outlasts_a_restart_and_a_damaged_file(tmp_path, kept):
-    Ledger(tmp_path).record(Job(2, RECIPE), 3)
+    TrainingLedger(tmp_path).record(Job(2, JOB_CONFIG), 3)
     path = tmp_path / "training-ledger"
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     for number in (0, 3):
         with pytest.raises(Declined):
-            Ledger(tmp_path).record(Job(2, RECIPE), number)
+            TrainingLedger(tmp_path).record(Job(2, JOB_CONFIG), number)
     with pytest.raises(IntegrityError, match="older"):
-        Ledger(tmp_path).record(Job(1, RECIPE), 4)
-    Ledger(tmp_path).record(Job(2, RECIPE), 4)
+        TrainingLedger(tmp_path).record(Job(1, JOB_CONFIG), 4)
+    TrainingLedger(tmp_path).record(Job(2, JOB_CONFIG), 4)
 
 
 def test_the_steps_keep_their_names_on_the_wire():

@@ -2,8 +2,8 @@ import runpy
 
 import tomli_w
 
-from hushfleet.federation.job import Checkpoint, Model
-from hushfleet_cli.demo.simulation import Simulation
+from hushfleet.job import Checkpoint, TrainedModel
+from simulation import Simulation
 from support import CLASSES, ROOT, hushfleet, write_site
 
 APPS = {"serverapp": "hushfleet_cloud.server_app:app", "clientapp": "hushfleet_edge.client_app:app"}
@@ -32,6 +32,6 @@ def test_the_same_apps_run_on_a_stock_superlink(tmp_path):
         lambda: Checkpoint.load(path).ended,
     )
     assert "epsilon 3" in hushfleet(*command, cwd=tmp_path).stdout
-    model = Model.load(fleet.owner.model_path)
+    model = TrainedModel.load(fleet.owner.model_path)
     assert [report.devices for report in model.rounds] == [3]
     assert model.weights != start.weights

@@ -11,15 +11,16 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import records
-from hushfleet.access import envelope, signing
+from hushfleet.access.abe import envelope
 from hushfleet.access.bundles import CloudBundle, ReaderBundle
-from hushfleet.errors import Refused, UnknownKey
-from hushfleet.link import PROTOCOL, Link
-from hushfleet.owner import changes, members
-from hushfleet.owner.folder import Owner
-from hushfleet.owner.status import cloud_events, status
+from hushfleet.access.pki import signing
 from hushfleet.release import Release
+from hushfleet.support.errors import Refused, UnknownKey
+from hushfleet.transport import PROTOCOL, Link
 from hushfleet_cloud.store import Store, tables
+from hushfleet_owner import changes, members
+from hushfleet_owner.folder import Owner
+from hushfleet_owner.status import cloud_events, status
 from hushfleet_protos import (
     devices_pb2,
     inference_pb2,
@@ -55,7 +56,7 @@ def keys_of(fleet, name):
 
 def opens(key, keys):
     """Which of a period's secrets these keys open, given the cloud's copy of its note."""
-    note = records.KeyNote.from_bytes(signing.Signed.from_bytes(key.note).payload)
+    note = records.WrappedKeys.from_bytes(signing.Signed.from_bytes(key.note).payload)
 
     def attempt(copies):
         try:
@@ -137,7 +138,7 @@ def test_revoking_a_reader(fleet):
     bundle, stolen = ReaderBundle.load(fleet.folder / "leaver.bundle"), []
     for [signed] in fleet.store.run(sa.select(tables.terms.c.signed)):
         with pytest.raises(hf.Error):
-            stolen += replace(bundle, signed_terms=signed).keys
+            stolen += replace(bundle, signed_config=signed).keys
     cloud = CloudBundle.load(fleet.folder / "cloud.bundle")
     cloud = cloud.updated(fleet.store.published.terms(cloud.credentials.identity.public_key))
     old, new = device.keys
@@ -155,11 +156,11 @@ def test_revoking_a_reader(fleet):
 def test_the_cloud_cannot_say_that_a_device_has_new_keys(fleet):
     device, other = new_device(fleet), new_device(fleet)
     device.catch_up()
-    stale = device.sealer.adopt(device.bundle.charter)
+    stale = device.sealer.adopt(device.bundle.device_policy)
     fleet.grant("passer-by", *PHYSIO)
     changes.revoke(fleet.owner, "passer-by")
     other.catch_up()
-    borrowed = other.sealer.adopt(other.bundle.charter)
+    borrowed = other.sealer.adopt(other.bundle.device_policy)
     promise = signing.Signed.from_bytes(borrowed).payload
     altered = replace(signing.Signed.from_bytes(stale), payload=promise).to_bytes()
 
@@ -192,7 +193,7 @@ def test_a_replaced_device_keeps_its_history(fleet):
     old = new_device(fleet)
     old.send()
     out = fleet.folder / "replacement.bundle"
-    changes.replace_device(fleet.owner, old.name, old.bundle.charter.access, out)
+    changes.replace_device(fleet.owner, old.name, old.bundle.device_policy.access, out)
     Device(type(old.bundle).load(out), fleet.release).send(), fleet.settle()
     assert len(fleet.physio.answers([old.name])) == 6
     assert not fleet.physio.unread
@@ -302,11 +303,11 @@ def test_one_devices_nonsense_spoils_nothing_else(fleet):
     sound, faulty = new_device(fleet), new_device(fleet)
     sound.send()
     record, [key] = faulty.seal(), faulty.keys
-    request = records.unwrap(record.label, record.body, key.period.request_key)
-    short = records.Sidecar(0, 0).sealed(record.label, key.period.secret_key, 1)
+    request = records.unwrap(record.metadata, record.body, key.period.request_key)
+    short = records.SealedMetadata(0, 0).sealed(record.metadata, key.period.secret_key, 1)
     signer = faulty.bundle.credentials.key
-    wrapped = records.wrap(record.label, request, key.period.request_key, signer, short)
-    faulty.send(type(record)(record.label, *wrapped)), fleet.settle()
+    wrapped = records.wrap(record.metadata, request, key.period.request_key, signer, short)
+    faulty.send(type(record)(record.metadata, *wrapped)), fleet.settle()
     assert set(fleet.physio.answers([faulty.name, sound.name])["device"]) == {sound.name}
     assert "does not match its own header" in str(*fleet.physio.unread)
 
@@ -315,12 +316,12 @@ def test_a_device_takes_only_its_owners_newer_word(fleet, tmp_path):
     device, other = new_device(fleet), new_device(fleet)
     first = device.bundle
     changes.renew(fleet.owner), device.catch_up()
-    assert device.bundle.charter.version > first.charter.version
-    assert device.bundle.updated(first.signed_terms) is device.bundle
+    assert device.bundle.device_policy.version > first.device_policy.version
+    assert device.bundle.updated(first.signed_config) is device.bundle
 
     stranger = Owner.create(tmp_path / "owner", fleet.owner.ledger.cloud, tmp_path / "cloud.bundle")
-    forged = stranger.sign(replace(first.charter, version=10**6))
-    for signed in (forged, other.bundle.signed_terms, fleet.owner.sign(fleet.release)):
+    forged = stranger.sign(replace(first.device_policy, version=10**6))
+    for signed in (forged, other.bundle.signed_config, fleet.owner.sign(fleet.release)):
         with pytest.raises(hf.Error):
             device.bundle.updated(signed)
     with pytest.raises(hf.IntegrityError):

@@ -9,16 +9,16 @@ from datetime import timedelta
 import pytest
 
 import hushfleet as hf
-from hushfleet.access import certificates
 from hushfleet.access.bundles import DeviceBundle, ReaderBundle
-from hushfleet.errors import Refused, Unreachable
-from hushfleet.link import Link
-from hushfleet.owner import backup, changes, members, releases
-from hushfleet.owner.folder import Owner
-from hushfleet.owner.status import status
+from hushfleet.access.pki import certificates
+from hushfleet.support.errors import Refused, Unreachable
+from hushfleet.transport import Link
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.backup import back_up, restore
+from hushfleet_owner import backup, changes, members, releases
+from hushfleet_owner.folder import Owner
+from hushfleet_owner.status import status
 from simulated import Device
 from support import Fleet, hushfleet, json_lines
 
@@ -35,7 +35,7 @@ def test_fifty_devices_at_once_or_none(tmp_path):
     table.write_text("\n".join(["Name;Read;Tags", *rows]))
     hushfleet(*arguments, cwd=tmp_path)
     assert len(list(tmp_path.glob("bundles/*.bundle"))) == 50
-    access = DeviceBundle.load(tmp_path / "bundles/007.bundle").charter.access
+    access = DeviceBundle.load(tmp_path / "bundles/007.bundle").device_policy.access
     assert (access.read, access.tags) == ("role:physio", ("site:leeds", "ward=2"))
     assert "is taken" in hushfleet(*arguments, cwd=tmp_path, check=False).stderr
 

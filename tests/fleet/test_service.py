@@ -6,12 +6,12 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet.access.certificates import CLOUD_NAME, Role
-from hushfleet.errors import Unreachable
-from hushfleet.link import Link
-from hushfleet.owner.folder import Owner
+from hushfleet.access.pki.certificates import CLOUD_NAME, Role
+from hushfleet.support.errors import Unreachable
+from hushfleet.transport import Link
 from hushfleet_cloud.store import Store, backup, tables
-from hushfleet_edge.outbox import Outbox
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_owner.folder import Owner
 from hushfleet_protos.reading_pb2 import StatusQuery
 from hushfleet_protos.reading_pb2_grpc import ReadingStub
 from support import Fleet, hushfleet, write_site

@@ -8,13 +8,13 @@ import hushfleet as hf
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.data.recordings import Recording
 from hushfleet.data.tables import find_tables
-from hushfleet.models import cloud_plan, export, training
-from hushfleet.owner import releases
-from hushfleet.owner.training import train
-from hushfleet_edge.inference import DeviceStage
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sealing import Period
-from support import RECIPE, SCHEMA, Fleet, write_site
+from hushfleet.ml import cloud_plan, export, training
+from hushfleet_edge.inference.device_stage import DeviceStage
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Period
+from hushfleet_owner import releases
+from hushfleet_owner.training import train
+from support import JOB_CONFIG, SCHEMA, Fleet, write_site
 
 TRAINERS = ("a", "b", "c")
 # Readings that occur nowhere else. The file that holds the last one cannot be trained on.
@@ -33,7 +33,7 @@ def fleet(tmp_path_factory):
             fleet.enroll(name, training={"data": name})
             fleet.start(name, "edge", "run", folder / f"{name}.toml")
         fleet.wait(lambda: sum(d.connected for d in fleet.devices()) == 4, "devices", 120)
-        fleet.model = train(fleet.owner, RECIPE, lambda report: None)
+        fleet.model = train(fleet.owner, JOB_CONFIG, lambda report: None)
         fleet.release = releases.release(fleet.owner)
         fleet.device = fleet.enroll("new", source={"files": ["new"]})
         fleet.local = fleet.replay("new")
@@ -44,12 +44,12 @@ def fleet(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(fleet):
     recordings = [Recording.read(path, SCHEMA) for path in find_tables(fleet.folder / "new")]
-    network = export.network_from(RECIPE, fleet.release.weights)
+    network = export.network_from(JOB_CONFIG, fleet.release.weights)
     return training.answer(network, [r.scaled(fleet.release.scaling) for r in recordings])
 
 
 def test_training_learns_without_the_device_that_cannot_take_part(fleet):
-    assert [report.devices for report in fleet.model.rounds] == [3] * RECIPE.training.rounds
+    assert [report.devices for report in fleet.model.rounds] == [3] * JOB_CONFIG.training.rounds
     assert fleet.model.rounds[-1].edge_accuracy > 0.9
     assert PLANTED_LABEL in (fleet.folder / "broken.log").read_text()
 
@@ -116,6 +116,6 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
 
 
 def test_a_job_that_too_few_devices_can_run_says_why(fleet):
-    wrong = replace(RECIPE, data=replace(SCHEMA, channels=("x", "w")))
+    wrong = replace(JOB_CONFIG, data=replace(SCHEMA, channels=("x", "w")))
     with pytest.raises(hf.CloudError, match=r"0 devices took part.*4 lack the job.s column .w."):
         train(fleet.owner, wrong, lambda report: None)

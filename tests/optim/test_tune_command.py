@@ -3,18 +3,18 @@ import pytest
 from click.testing import CliRunner
 
 import hushfleet as hf
-from hushfleet import files
-from hushfleet.ckks.costs import NOMINAL, Line
-from hushfleet.models import cloud_plan, export
-from hushfleet.models.job_file import ModelTable
-from hushfleet.owner.folder import Owner
+from hushfleet.ckks.compiler.planning.costs import NOMINAL, Line
+from hushfleet.ml import cloud_plan, export
+from hushfleet.ml.job_file import ModelTable
+from hushfleet.support import files
 from hushfleet_cli.commands.tuning import tune
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_optim.profile import Profile
-from support import RECIPE, hushfleet, json_lines, untrained_model
+from hushfleet_owner.folder import Owner
+from support import JOB_CONFIG, hushfleet, json_lines, untrained_model
 
 SMALL = msgspec.structs.replace(
-    RECIPE, model=ModelTable(filters=8, blocks=1, latent=4, cloud_blocks=1).signed()
+    JOB_CONFIG, model=ModelTable(filters=8, blocks=1, latent=4, cloud_blocks=1).signed()
 )
 
 
@@ -23,7 +23,7 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
     weights = export.initial_weights(SMALL)
-    model = msgspec.structs.replace(untrained_model(), recipe=SMALL, weights=weights)
+    model = msgspec.structs.replace(untrained_model(), job_config=SMALL, weights=weights)
     files.write(owner.model_path, model.to_bytes())
     slow = {n: msgspec.structs.replace(c, encrypt=Line(900, 1)) for n, c in NOMINAL.items()}
     files.write(folder / "pi", Profile("<b>a Pi</b>", slow).to_bytes())

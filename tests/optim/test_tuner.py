@@ -10,9 +10,10 @@ from torch import nn
 
 import hushfleet as hf
 from circuits import encrypted, in_torch, square, uniform
-from hushfleet.ckks import compiler, precision
-from hushfleet.ckks.costs import NOMINAL, Line
-from hushfleet.ckks.parameters import MAX_MODULUS_BITS
+from hushfleet.ckks.compiler import compilation
+from hushfleet.ckks.compiler.planning import precision
+from hushfleet.ckks.compiler.planning.costs import NOMINAL, Line
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
 from hushfleet_optim import disposable
 from hushfleet_optim.profile import Profile
 from hushfleet_optim.tuner import Effort, Figures, Goal, Unmet, report, tune
@@ -53,7 +54,7 @@ def test_a_tuned_plan_is_right_smaller_than_the_untuned_and_of_the_predicted_siz
 def test_any_point_that_gives_a_design_gives_a_secure_and_right_one():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Conv1d(2, 4, 3), square(), nn.Conv1d(4, 2, 2, dilation=2))
-    task = compiler.prepare(module, uniform(48, 2, 16), 4, 1e-3, (-1, 1), 192, 0)
+    task = compilation.prepare(module, uniform(48, 2, 16), 4, 1e-3, (-1, 1), 192, 0)
     choices = Choices([Variant(task, 4)], NOMINAL, NOMINAL)
     positions = np.random.default_rng(0).uniform(-1, 1, (400, choices.space.dimensions))
     found = [*map(choices.candidate, choices.space.decode(positions))]
@@ -123,7 +124,7 @@ def test_the_split_is_chosen_and_a_slow_device_is_charged_for_it():
 
 def test_activations_are_offered_at_other_degrees():
     torch.manual_seed(0)
-    task = compiler.prepare(
+    task = compilation.prepare(
         nn.Sequential(nn.Linear(12, 4), nn.Tanh()), SAMPLES, 1, 1e-3, None, 128, 0
     )
     closer = task.refitted(1 / 256)

@@ -13,18 +13,18 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch
 
 import hushfleet as hf
-from hushfleet import files
-from hushfleet.access import certificates
+from hushfleet.access.pki import certificates
 from hushfleet.data.schema import Schema
-from hushfleet.models import cloud_plan
-from hushfleet.models.settings import Recipe, Shape
-from hushfleet.owner import backup, changes, releases
-from hushfleet_edge.outbox import Outbox
+from hushfleet.ml import cloud_plan
+from hushfleet.ml.config import JobConfig, ModelConfig
+from hushfleet.support import files
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_owner import backup, changes, releases
 from support import CLASSES, Fleet, hushfleet, untrained_model, write_site
 
-RECIPE = Recipe(
+JOB_CONFIG = JobConfig(
     Schema(("x", "y", "z"), "activity", CLASSES, window=16),
-    Shape(filters=4, blocks=1, latent=2, cloud_blocks=1, cloud_kernel=2),
+    ModelConfig(filters=4, blocks=1, latent=2, cloud_blocks=1, cloud_kernel=2),
 )
 KEPT = """owner owner.backup cloud.bundle pi.bundle physio.bundle pi.toml pi.state cloud.backup
     answers.csv recordings walk.hfz walk.model plan key request sealed"""
@@ -32,12 +32,12 @@ KEPT = """owner owner.backup cloud.bundle pi.bundle physio.bundle pi.toml pi.sta
 
 def main(folder):
     certificates.LIFETIME = timedelta(days=7000)
-    cloud_plan.usual_windows = lambda recipe: 15  # a short request needs few keys
+    cloud_plan.usual_windows = lambda job_config: 15  # a short request needs few keys
     folder.mkdir()
     site = write_site(folder / "recordings", 0, rows=64)
     (site / "walk.csv").rename(folder / "walk.csv")
     with Fleet(folder) as fleet:
-        files.write(fleet.owner.model_path, untrained_model(RECIPE).to_bytes())
+        files.write(fleet.owner.model_path, untrained_model(JOB_CONFIG).to_bytes())
         releases.release(fleet.owner)
         fleet.enroll("pi", source={"files": ["recordings"]})
         physio = fleet.grant("physio", "role:physio", "site:test")

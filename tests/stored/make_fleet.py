@@ -20,6 +20,10 @@ from pathlib import Path
 
 import numpy as np
 import tomli_w
+from hushfleet.federation.job import Checkpoint
+from hushfleet.owner import keys
+from hushfleet.owner.folder import Owner
+from hushfleet_edge.outbox import Outbox
 from PIL import Image
 
 import hushfleet as hf
@@ -30,16 +34,12 @@ from hushfleet.codecs import container
 from hushfleet.codecs.anomaly import Detector, Monitor
 from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
-from hushfleet.federation.job import Checkpoint
-from hushfleet.owner import keys
-from hushfleet.owner.folder import Owner
 from hushfleet_cli.demo.machines import Machines
 from hushfleet_cli.demo.run import devices
 from hushfleet_cli.main import hushfleet
 from hushfleet_cloud import server
 from hushfleet_cloud.store import Store
 from hushfleet_edge.archive import Archived
-from hushfleet_edge.outbox import Outbox
 
 # A loopback address that nothing else uses, so that tests can serve where the bundles point.
 ADDRESS = "127.54.35.26:17450"

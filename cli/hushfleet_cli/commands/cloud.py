@@ -56,15 +56,15 @@ def serve(
     """
     import asyncio
 
-    from hushfleet import logs
     from hushfleet.access.bundles import CloudBundle
-    from hushfleet.access.credentials import Address
+    from hushfleet.access.pki.credentials import Address
+    from hushfleet.support import logs
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker has one core
     logs.start(structured=True)
     from hushfleet_cloud import server
 
-    settings = server.Settings(
+    settings = server.ServerSettings(
         data,
         workers,
         Address.parse(listen) if listen else None,

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_cli import options, output
 from hushfleet_cli.reading import read_options
 
 if TYPE_CHECKING:
-    from hushfleet.arrays import Floats
     from hushfleet.codecs.blocks import Name
     from hushfleet.codecs.job import Report
     from hushfleet.codecs.sketch import Sketcher
     from hushfleet.codecs.source import Bounds
     from hushfleet.codecs.vq import Optimizer
     from hushfleet.data.options import ReadOptions
+    from hushfleet.support.arrays import Floats
 
 _CODECS = ("plain", "predictor", "linear", "temporal", "vae", "vq")
 _CODEBOOKS_TRIED = 400
@@ -77,10 +77,10 @@ def compress(
       hushfleet compress pump.csv --max-error 0.1 --max-error pressure=1% -o pump.hfz
       hushfleet compress january.csv --max-error 0.1 --fit pump.model
     """
-    from hushfleet import files
     from hushfleet.codecs import images, learning, tables
     from hushfleet.codecs.blocks import Model
-    from hushfleet.codecs.source import Source
+    from hushfleet.codecs.source import SourceFile
+    from hushfleet.support import files
 
     if not (out or fit or plot):
         raise click.UsageError("Name an output with -o, --fit or --plot.")
@@ -98,7 +98,7 @@ def compress(
             names, limits = tuple[str, ...](), (_grey_levels(bounds),) * pixels.shape[1]
             blocks = learning.sample(learning.cut(pixels, block))
         else:
-            source = Source.survey(file, reading)
+            source = SourceFile.survey(file, reading)
             names, limits = source.numeric(), source.bounds(bounds, source.numeric())
             blocks = learning.sample(source.blocks(block))
     if fit:
@@ -231,8 +231,8 @@ def _drafts(
 
     release = None
     if codec == "temporal":
-        from hushfleet.owner import releases
-        from hushfleet.owner.folder import Owner
+        from hushfleet_owner import releases
+        from hushfleet_owner.folder import Owner
 
         release = releases.in_use(Owner.open(folder))
     if codec in ("plain", "predictor"):

@@ -31,7 +31,7 @@ def run(settings: Path, once: bool) -> None:
     Example:
       hushfleet edge run home-1.toml
     """
-    from hushfleet import logs
+    from hushfleet.support import logs
     from hushfleet_edge.agent import Agent
 
     logs.start()
@@ -60,7 +60,7 @@ def doctor(settings: Path | None, profile: Path | None, as_json: bool) -> None:
     Example:
       hushfleet doctor home-1.toml
     """
-    from hushfleet import files
+    from hushfleet.support import files
     from hushfleet_edge import checks
 
     findings = []

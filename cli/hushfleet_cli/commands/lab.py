@@ -35,7 +35,7 @@ def lab(paper: str, data: Path | None, out: Path, quick: bool, as_json: bool) ->
     """
     import torch
 
-    from hushfleet import files
+    from hushfleet.support import files
     from hushfleet_cli.demo.study import SHOULDER
     from hushfleet_lab import report
     from hushfleet_lab.findings import Setup

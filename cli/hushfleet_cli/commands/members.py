@@ -8,7 +8,7 @@ import click
 from hushfleet_cli import options, output
 
 if TYPE_CHECKING:
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner.folder import Owner
 
 
 @click.command()
@@ -37,8 +37,8 @@ def enroll(
       hushfleet enroll home-1 --read "role:physio and site:leeds"
       hushfleet enroll --from devices.csv --out bundles
     """
-    from hushfleet.access.certificates import Role
-    from hushfleet.owner import changes, members
+    from hushfleet.access.pki.certificates import Role
+    from hushfleet_owner import changes, members
 
     if (name is None) == (table is None) or (table and replace):
         raise click.UsageError("Give one NAME, or --from a table of new devices.")
@@ -89,7 +89,7 @@ def grant(
       hushfleet grant physio role:physio site:leeds clearance=2
       hushfleet grant inspector --auditor "site:leeds and year:2027"
     """
-    from hushfleet.owner import members
+    from hushfleet_owner import members
 
     if bool(attributes) == (auditor is not None):
         raise click.UsageError("Give either ATTRIBUTES or --auditor POLICY.")
@@ -111,8 +111,8 @@ def revoke(names: tuple[str, ...], folder: Path) -> None:
     Example:
       hushfleet revoke physio
     """
-    from hushfleet.owner import changes
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner import changes
+    from hushfleet_owner.folder import Owner
 
     if not changes.revoke(owner := Owner.open(folder), *names):
         output.progress("That was done before, so there are no new keys.")
@@ -135,9 +135,9 @@ def renew(cloud: str | None, carry: Path | None, folder: Path) -> None:
     Example:
       hushfleet renew --cloud new.example.org:7450
     """
-    from hushfleet.access.credentials import Address
-    from hushfleet.owner import changes
-    from hushfleet.owner.folder import Owner
+    from hushfleet.access.pki.credentials import Address
+    from hushfleet_owner import changes
+    from hushfleet_owner.folder import Owner
 
     owner, address = Owner.open(folder), Address.parse(cloud) if cloud else None
     if carry:
@@ -161,15 +161,15 @@ def erase(name: str, folder: Path) -> None:
     Example:
       hushfleet erase home-1 --yes
     """
-    from hushfleet.owner import changes
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner import changes
+    from hushfleet_owner.folder import Owner
 
     output.say(f"The cloud reports {changes.erase(Owner.open(folder), name)} records deleted.")
 
 
 def _admitting(folder: Path) -> "Owner":
     """Admitting needs no cloud. If there is one, it gets a copy of the action, for restoring."""
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner.folder import Owner
 
     owner = Owner.open(folder)
     if owner.try_to_sync():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from hushfleet.errors import Error
+from hushfleet.support.errors import Error
 from hushfleet_cli import options, output
 
 
@@ -25,9 +25,9 @@ def init(cloud: str, out: Path, locked: bool, folder: Path) -> None:
     """
     import os
 
-    from hushfleet.access.credentials import Address
-    from hushfleet.owner.folder import Owner
-    from hushfleet.owner.keys import PASSPHRASE_VARIABLE
+    from hushfleet.access.pki.credentials import Address
+    from hushfleet_owner.folder import Owner
+    from hushfleet_owner.keys import PASSPHRASE_VARIABLE
 
     address = Address.parse(cloud)
     secret = (os.environ.get(PASSPHRASE_VARIABLE) or _new_passphrase()) if locked else None
@@ -45,8 +45,8 @@ def passphrase(remove: bool, folder: Path) -> None:
     Example:
       hushfleet passphrase
     """
-    from hushfleet.owner import keys
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner import keys
+    from hushfleet_owner.folder import Owner
 
     owner = Owner.open(folder)
     keys.save(owner.keys, folder / "keys", None if remove else _new_passphrase(), replace=True)
@@ -63,8 +63,8 @@ def backup(file: Path, folder: Path) -> None:
     Example:
       hushfleet backup /media/stick/owner.backup
     """
-    from hushfleet.owner.backup import back_up
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner.backup import back_up
+    from hushfleet_owner.folder import Owner
 
     back_up(Owner.open(folder), file)
     output.say(f"Wrote {file}.")
@@ -80,7 +80,7 @@ def restore(file: Path, folder: Path) -> None:
     Example:
       hushfleet restore /media/stick/owner.backup
     """
-    from hushfleet.owner.backup import restore
+    from hushfleet_owner.backup import restore
 
     owner = restore(file, folder)
     if not owner.try_to_sync():
@@ -112,8 +112,8 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
     """
     import dataclasses
 
-    from hushfleet.owner.folder import Owner
-    from hushfleet.owner.status import DeviceStatus, status
+    from hushfleet_owner.folder import Owner
+    from hushfleet_owner.status import DeviceStatus, status
 
     fleet = status(Owner.open(folder))
     if as_json:
@@ -149,8 +149,8 @@ def audit(offline: bool, folder: Path, as_json: bool) -> None:
     Example:
       hushfleet audit
     """
-    from hushfleet.owner.folder import Owner
-    from hushfleet.owner.status import cloud_events, owner_events
+    from hushfleet_owner.folder import Owner
+    from hushfleet_owner.status import cloud_events, owner_events
 
     owner = Owner.open(folder)
     reported = [] if offline else cloud_events(owner)

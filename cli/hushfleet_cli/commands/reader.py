@@ -55,9 +55,9 @@ def read(
     """
     from polars import DataFrame
 
-    from hushfleet import files
-    from hushfleet.reader.frames import Reader
+    from hushfleet.support import files
     from hushfleet_cli import frames
+    from hushfleet_reader.reader import Reader
 
     if follow and (end or release or summary or out):
         raise click.UsageError("--follow cannot go with --to, --release, --summary or --out.")
@@ -99,8 +99,8 @@ def dashboard(bundle: Path, port: int, cloud: str | None) -> None:
     Example:
       hushfleet dashboard physio.bundle
     """
-    from hushfleet.reader.frames import Reader
     from hushfleet_cli.dashboard.server import Dashboard
+    from hushfleet_reader.reader import Reader
 
     with Dashboard(Reader(bundle, cloud=cloud), port) as server:
         output.say(server.url)

@@ -33,8 +33,8 @@ def release(
       hushfleet release --to home-1,home-2
       hushfleet release --use 2
     """
-    from hushfleet.owner import releases
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner import releases
+    from hushfleet_owner.folder import Owner
 
     if to and use:
         raise click.UsageError("--use is for all devices, so it cannot go with --to.")
@@ -67,8 +67,8 @@ def rescore(version: int | None, devices: tuple[str, ...], folder: Path, as_json
     Example:
       hushfleet train job.toml --cloud-stage-only && hushfleet release && hushfleet rescore
     """
-    from hushfleet.owner import releases
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner import releases
+    from hushfleet_owner.folder import Owner
 
     version, queued, left = releases.rescore(Owner.open(folder), version, devices)
     for reason in left:

@@ -9,8 +9,8 @@ import click
 from hushfleet_cli import options, output
 
 if TYPE_CHECKING:
-    from hushfleet.federation.job import Model, RoundReport
-    from hushfleet.models.settings import Recipe
+    from hushfleet.job import RoundReport, TrainedModel
+    from hushfleet.ml.config import JobConfig
 
 
 @click.command()
@@ -59,25 +59,25 @@ def train(
         raise click.UsageError("--cloud-stage-only and --superlink need a fleet, so not --local.")
     if audit and out:
         raise click.UsageError("An audit trains on half of the data, and saves no model.")
-    from hushfleet.models import job_file
+    from hushfleet.ml import job_file
 
     if data and audit:
         return _audit(job_file.read(job), data, epsilon, as_json)
-    recipe = job_file.read(job, epsilon=epsilon)
+    job_config = job_file.read(job, epsilon=epsilon)
     if data:
-        return _train_here(recipe, data, out, as_json)
+        return _train_here(job_config, data, out, as_json)
 
-    from hushfleet.owner.folder import Owner
+    from hushfleet_owner.folder import Owner
 
     owner = Owner.open(folder)
-    from hushfleet.owner import training
+    from hushfleet_owner import training
 
     if not superlink:
         output.progress("Waiting for the devices to join")
-        report = functools.partial(show_round, recipe=recipe)
+        report = functools.partial(show_round, job_config=job_config)
         try:
             model = training.train(
-                owner, recipe, report, cloud_stage_only=cloud_stage_only, joined=_show_joined
+                owner, job_config, report, cloud_stage_only=cloud_stage_only, joined=_show_joined
             )
         except KeyboardInterrupt:
             output.progress("\nThe cloud was asked to stop the job. No model was kept.")
@@ -87,7 +87,7 @@ def train(
     else:
         if superlink.exists():
             output.progress(f"The job in {superlink} had expired, so a new one takes its place.")
-        training.hand_over(owner, recipe, superlink, cloud_stage_only=cloud_stage_only)
+        training.hand_over(owner, job_config, superlink, cloud_stage_only=cloud_stage_only)
         if as_json:
             return output.json_lines([{"job": str(superlink)}])
         return output.say(f"Wrote {superlink}. Run it on the SuperLink, then repeat this command.")
@@ -101,19 +101,19 @@ def _show_joined(devices: int) -> None:
     output.progress(f"{devices} devices have joined, and are reading their data")
 
 
-def show_round(report: "RoundReport", recipe: "Recipe") -> None:
-    line = f"Round {report.number}/{recipe.training.rounds}: "
+def show_round(report: "RoundReport", job_config: "JobConfig") -> None:
+    line = f"Round {report.number}/{job_config.training.rounds}: "
     line += {0: "lost, and the model is unchanged", 1: "pooled"}.get(
         report.devices, f"{report.devices} devices"
     )
     if report.edge_accuracy is not None:
-        what, form = ("R²", ".3f") if recipe.data.regression else ("accuracy", ".1%")
+        what, form = ("R²", ".3f") if job_config.data.regression else ("accuracy", ".1%")
         edge, cloud = (format(x, form) for x in (report.edge_accuracy, report.cloud_accuracy))
         line += f", from a validation {what} of {edge} local, {cloud} cloud"
     output.progress(line)
 
 
-def show_far_devices(model: "Model") -> None:
+def show_far_devices(model: "TrainedModel") -> None:
     if count := model.far_devices:
         devices = "1 device has" if count == 1 else f"{count} devices have"
         output.progress(
@@ -122,29 +122,29 @@ def show_far_devices(model: "Model") -> None:
         )
 
 
-def _train_here(recipe: "Recipe", data: Path, out: Path | None, as_json: bool) -> None:
-    from hushfleet import files
+def _train_here(job_config: "JobConfig", data: Path, out: Path | None, as_json: bool) -> None:
     from hushfleet.data.recordings import read_sites
-    from hushfleet.errors import InputError
     from hushfleet.federation import pooled
+    from hushfleet.support import files
+    from hushfleet.support.errors import InputError
 
     if out and out.exists():
         raise InputError(f"{out} already exists", "Move it, or choose another path.")
-    report = functools.partial(show_round, recipe=recipe)
-    model = pooled.train(recipe, read_sites(data, recipe.data), report)
+    report = functools.partial(show_round, job_config=job_config)
+    model = pooled.train(job_config, read_sites(data, job_config.data), report)
     if out:
         files.write(out, model.to_bytes())
     _show_model(model, out, as_json)
 
 
-def _audit(recipe: "Recipe", data: Path, epsilon: float | None, as_json: bool) -> None:
+def _audit(job_config: "JobConfig", data: Path, epsilon: float | None, as_json: bool) -> None:
     from hushfleet.data.recordings import read_sites
     from hushfleet.federation import pooled
     from hushfleet.federation.audit import audit
 
-    report = functools.partial(show_round, recipe=recipe)
-    recordings, _ = pooled.pool(recipe, read_sites(data, recipe.data))
-    plain, noised = audit(recipe, recordings, report, epsilon)
+    report = functools.partial(show_round, job_config=job_config)
+    recordings, _ = pooled.pool(job_config, read_sites(data, job_config.data))
+    plain, noised = audit(job_config, recordings, report, epsilon)
     if as_json:
         output.json_lines([plain, noised])
     else:
@@ -152,23 +152,28 @@ def _audit(recipe: "Recipe", data: Path, epsilon: float | None, as_json: bool) -
         output.table(["", "without DP", "with DP"], rows)
 
 
-def _show_model(model: "Model", path: Path | None, as_json: bool) -> None:
-    validation, privacy = model.validation, model.recipe.privacy
+def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None:
+    validation, privacy = model.validation, model.job_config.privacy
     show_far_devices(model)
     if as_json:
-        shown = "rounds", "validation", "incumbent_validation", "anomaly_threshold", "far_devices"
-        fields = {name: getattr(model, name) for name in shown}
+        fields = {
+            "rounds": model.rounds,
+            "validation": model.validation,
+            "incumbent_validation": model.baseline_validation,
+            "anomaly_threshold": model.anomaly_threshold,
+            "far_devices": model.far_devices,
+        }
         output.json_lines([{"model": path and str(path), **fields, "epsilon": privacy.epsilon}])
     elif validation:
         rows = (
             [name, value, validation.cloud.figures[name]]
             for name, value in validation.edge.figures.items()
         )
-        unit = "rows" if model.recipe.data.window == 1 else "windows"
+        unit = "rows" if model.job_config.data.window == 1 else "windows"
         output.table([f"On {validation.windows:,} validation {unit}", "device", "cloud"], rows)
         output.progress("These come from the sites that trained it. Expect less at a new site.")
     elif privacy.epsilon:
-        unit = "row" if model.recipe.data.window == 1 else "window"
+        unit = "row" if model.job_config.data.window == 1 else "window"
         output.say(
             f"Private for each {unit}, with epsilon {privacy.epsilon:g} and delta "
             f"{privacy.delta:g}. No metrics left the devices, so the model is not validated."

@@ -96,21 +96,21 @@ def tune(
     Example:
       hushfleet tune --goal bytes --rate 50Hz --max-delay 2min --uplink 256kbit
     """
-    from hushfleet import files
-    from hushfleet.owner import releases
-    from hushfleet.owner.folder import Owner
+    from hushfleet.support import files
     from hushfleet_optim.profile import Profile
+    from hushfleet_owner import releases
+    from hushfleet_owner.folder import Owner
 
     owner = Owner.open(folder)
     model, device = releases.trained(owner), Profile.load(profile) if profile else None
 
     # These take seconds, so a wrong path is refused first.
-    from hushfleet.models import cloud_plan, export
+    from hushfleet.ml import cloud_plan, export
     from hushfleet_optim.tuner import Effort, Goal, tune_network
     from hushfleet_optim.tuner import report as reporting
 
-    network = export.network_from(model.recipe, model.weights)
-    windows_per_s = rate and rate / model.recipe.data.hop
+    network = export.network_from(model.job_config, model.weights)
+    windows_per_s = rate and rate / model.job_config.data.hop
     goal = Goal(least, max_delay, max_request, max_memory, uplink, windows_per_s)
     effort = Effort(optimizer, budget, seed, device, progress=output.progress)
     if (max_delay or uplink) and not rate:

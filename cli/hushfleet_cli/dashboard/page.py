@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 
-from hushfleet import reports
-from hushfleet.errors import AccessDenied, Error
-from hushfleet.reader import answers, signal
-from hushfleet.reader.frames import Reader, query
+from hushfleet.support import pages
+from hushfleet.support.errors import AccessDenied, Error
 from hushfleet_cli import plots
+from hushfleet_reader import answers, signal
+from hushfleet_reader.reader import Reader, query
 
 SPANS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(weeks=1)}
 _POINTS = 2000  # across a plot
@@ -36,7 +36,7 @@ def render(reader: Reader, device: str | None, span: str | None) -> str:
         _fill(page, reader, device)
     except Error as error:
         page.notes["cloud"] = str(error)
-    return reports.render(__package__, "dashboard.html", page=page, spans=SPANS)
+    return pages.render(__package__, "dashboard.html", page=page, spans=SPANS)
 
 
 def _fill(page: Page, reader: Reader, device: str | None) -> None:
@@ -71,22 +71,22 @@ def _fill(page: Page, reader: Reader, device: str | None) -> None:
 
 
 def _answers(frame: pl.DataFrame) -> str:
-    figure, [top, bottom] = reports.figure(2, height=4)
+    figure, [top, bottom] = pages.figure(2, height=4)
     shown = frame.gather_every(1 + len(frame) // _POINTS)
     top.plot(shown["time"].to_numpy(), shown["answer"].to_list(), "|", markersize=9)
     top.set_ylabel("the cloud's answer")
     _band(bottom, frame, "anomaly")
     alerts = frame.filter("alert").gather_every(1 + len(frame) // (10 * _POINTS))
     bottom.plot(alerts["time"].to_numpy(), alerts["anomaly"].to_numpy(), ".", color="#b8434e")
-    return reports.svg(figure)
+    return pages.svg(figure)
 
 
 def _signal(frame: pl.DataFrame) -> str:
     names = frame.drop("device", "time").columns[:_CHANNELS]
-    figure, panels = reports.figure(len(names), height=0.6 + 0.8 * len(names))
+    figure, panels = pages.figure(len(names), height=0.6 + 0.8 * len(names))
     for name, axes in zip(names, panels, strict=True):
         _band(axes, frame, name)
-    return reports.svg(figure)
+    return pages.svg(figure)
 
 
 def _band(axes: Axes, frame: pl.DataFrame, name: str) -> None:

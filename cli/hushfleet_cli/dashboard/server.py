@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from hushfleet.errors import InputError
-from hushfleet.reader.frames import Reader
+from hushfleet.support.errors import InputError
 from hushfleet_cli.dashboard import page
+from hushfleet_reader.reader import Reader
 
 
 class Dashboard(ThreadingHTTPServer):

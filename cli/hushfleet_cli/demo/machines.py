@@ -8,9 +8,9 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Self
 
-from hushfleet import processes
 from hushfleet.access.bundles import Address
-from hushfleet.errors import Error
+from hushfleet.support import processes
+from hushfleet.support.errors import Error
 
 
 class Machines:

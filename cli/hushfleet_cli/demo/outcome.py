@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data.recordings import UNLABELLED, Recording, stretches
-from hushfleet.errors import Error
-from hushfleet.federation.job import Model
-from hushfleet.models import export, training
+from hushfleet.job import TrainedModel
+from hushfleet.ml import export, training
 from hushfleet.release import Release
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import Error
 from hushfleet_cli.demo.study import Site, Study
 
 
@@ -33,7 +33,7 @@ class Stream:
 class Outcome:
     study: Study
     folder: Path
-    model: Model
+    model: TrainedModel
     release: Release
     streams: list[Stream]
     denial: str
@@ -59,11 +59,11 @@ class Outcome:
 def compare(
     release: Release, site: Site, device: str, folder: Path, answers: pl.DataFrame
 ) -> Stream:
-    schema = release.recipe.data
+    schema = release.job_config.data
     recordings = [
         r.scaled(release.scaling) for path in site.recordings for r in stretches(path, schema)
     ]
-    plain = training.answer(export.network_from(release.recipe, release.weights), recordings)
+    plain = training.answer(export.network_from(release.job_config, release.weights), recordings)
     printed = msgspec.json.Decoder().decode_lines((folder / f"{device}.out").read_bytes())
     local = np.array([schema.class_names.index(line["label"]) for line in printed])
     decrypted = answers.filter(device=device).select("^score.*$").to_numpy()

@@ -7,15 +7,15 @@ import numpy as np
 import sqlalchemy as sa
 import torch
 
-from hushfleet import files, reports
 from hushfleet.ckks import wire
-from hushfleet.errors import InputError
-from hushfleet.models import export, measures, training
+from hushfleet.ml import export, metrics, training
+from hushfleet.support import files, pages
+from hushfleet.support.errors import InputError
 from hushfleet_cli import plots
 from hushfleet_cli.demo.outcome import Outcome
 from hushfleet_cloud.store import Store, tables
-from hushfleet_edge.outbox import Outbox
-from hushfleet_edge.sensing import Progress
+from hushfleet_edge.inference.sensing import Progress
+from hushfleet_edge.uplink.outbox import Outbox
 
 SUMMARY = """
 Windows from unseen sites    {windows:,}
@@ -39,13 +39,16 @@ _SHOWN_CHANNELS, _SHOWN_WINDOWS, _SHOWN_CURVES = 6, 4, 8
 
 def write(outcome: Outcome, out: Path) -> Path:
     truth = outcome.joined("truth").astype(np.int64)
-    schema, both = outcome.release.recipe.data, map(outcome.joined, ("local_scores", "decrypted"))
-    answers = training.Answers(truth, np.empty(0), next(both), next(both), np.empty(0))
-    measured = measures.validation(schema, outcome.release.scaling, measures.tally(schema, answers))
+    schema, both = (
+        outcome.release.job_config.data,
+        map(outcome.joined, ("local_scores", "decrypted")),
+    )
+    answers = training.Predictions(truth, np.empty(0), next(both), next(both), np.empty(0))
+    measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
     if not measured:
         raise InputError("the test sites have no labels", "Name others with --test-sites.")
     with Store(outcome.folder / "cloud-data").engine.connect() as database:
-        page = reports.render(
+        page = pages.render(
             __package__,
             "report.html",
             outcome=outcome,
@@ -63,34 +66,34 @@ def write(outcome: Outcome, out: Path) -> Path:
     return out / "report.html"
 
 
-def _roc(measured: measures.Measures) -> str:
-    figure, [axes] = reports.figure(1, height=3.2)
+def _roc(measured: metrics.Metrics) -> str:
+    figure, [axes] = pages.figure(1, height=3.2)
     curves = list(measured.roc.items())[:_SHOWN_CURVES]
     lines = [axes.plot(*zip(*points, strict=True))[0] for _, points in curves]
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     axes.legend(lines, [name for name, _ in curves], loc="lower right")
-    return reports.svg(figure)
+    return pages.svg(figure)
 
 
 @torch.no_grad()
 def _reconstruction(outcome: Outcome) -> str:
     release, recording = outcome.release, max(outcome.streams[0].recordings, key=len)
-    schema = release.recipe.data
+    schema = release.job_config.data
     count = min(len(recording) // schema.window, max(_SHOWN_WINDOWS, 64 // schema.window))
     rows = recording.rows[(len(recording) - count * schema.window) // 2 :][: count * schema.window]
     windows = torch.tensor(rows).reshape(count, schema.window, -1).transpose(1, 2)
-    network = export.network_from(release.recipe, release.weights)
+    network = export.network_from(release.job_config, release.weights)
     again = network.decoder(network.encoder(windows)).transpose(1, 2).reshape(rows.shape).numpy()
 
     names = schema.channels[:_SHOWN_CHANNELS]
-    figure, panels = reports.figure(len(names), height=0.6 + 0.8 * len(names))
+    figure, panels = pages.figure(len(names), height=0.6 + 0.8 * len(names))
     for index, (name, axes) in enumerate(zip(names, panels, strict=True)):
         axes.plot(rows[:, index], label="signal")
         axes.plot(again[:, index], label="reconstruction")
         axes.set_ylabel(name)
     panels[-1].set_xlabel("row")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
-    return reports.svg(figure)
+    return pages.svg(figure)
 
 
 def _stages(outcome: Outcome, database: sa.Connection) -> list[tuple[str, str, int, float]]:
@@ -104,7 +107,7 @@ def _stages(outcome: Outcome, database: sa.Connection) -> list[tuple[str, str, i
     progress = [outbox.load(Progress) or Progress() for outbox in outboxes]
     scores = outcome.joined("decrypted")
     updates = sum(report.upload_bytes for report in outcome.model.rounds)
-    latents = 4 * len(scores) * release.recipe.model.latent
+    latents = 4 * len(scores) * release.job_config.model.latent
     keys = len(outboxes) * wire.keys_size(release.plan.contract)
     return [
         ("Federated training", "updates, all rounds", updates, seconds["train"]),

@@ -10,17 +10,17 @@ from pathlib import Path
 import polars as pl
 import tomli_w
 
-from hushfleet import files
-from hushfleet.errors import AccessDenied, Error, InputError, Unreachable
-from hushfleet.owner import members, releases, training
-from hushfleet.owner.folder import Owner
-from hushfleet.owner.status import DeviceStatus, status
-from hushfleet.reader.frames import Reader
+from hushfleet.support import files
+from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachable
 from hushfleet_cli import output
 from hushfleet_cli.commands.training import show_far_devices, show_round
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.outcome import Outcome, compare
 from hushfleet_cli.demo.study import Site, Study, shared_out
+from hushfleet_owner import members, releases, training
+from hushfleet_owner.folder import Owner
+from hushfleet_owner.status import DeviceStatus, status
+from hushfleet_reader.reader import Reader
 
 READ_POLICY, SIGNAL_POLICY = "role:physio and site:demo", "role:owner"
 READERS = {"physio": ["role:physio", "site:demo"], "billing": ["role:billing"]}
@@ -29,7 +29,7 @@ _MARKER = "made-by-hushfleet-demo"
 
 def run(study: Study, out: Path) -> Outcome:
     folder, seconds = _fresh_folder(out / "fleet"), dict[str, float]()
-    data = study.recipe.data
+    data = study.job_config.data
     output.progress(
         f"Predicting {data.label!r} ({len(data.classes)} classes) from {', '.join(data.channels)}, "
         f"in windows of {data.window}." + (f" Ignoring {study.ignored}." if study.ignored else "")
@@ -61,7 +61,7 @@ def run(study: Study, out: Path) -> Outcome:
 
         with step("train", f"Training on {len(trainers)} devices, through Flower"):
             model = training.train(
-                owner, study.recipe, lambda report: show_round(report, study.recipe)
+                owner, study.job_config, lambda report: show_round(report, study.job_config)
             )
             show_far_devices(model)
             machines.stop(*trainers)

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from hushfleet import files
 from hushfleet.data.recordings import find_recordings
 from hushfleet.data.schema import Schema
 from hushfleet.data.tables import Table, is_table, read_table
-from hushfleet.errors import InputError
-from hushfleet.models.job_file import DEFAULT_WINDOW, TrainingTable, recipe_for
-from hushfleet.models.settings import MIN_DEVICES, Recipe
+from hushfleet.ml.config import MIN_DEVICES, JobConfig
+from hushfleet.ml.job_file import DEFAULT_WINDOW, TrainingTable, job_config_for
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
 
 SHOULDER = Path(__file__).with_name("shoulder")
 MAX_SITES = 64  # each is two processes on this machine
@@ -31,7 +31,7 @@ class Site:
 @dataclass(frozen=True)
 class Study:
     title: str
-    recipe: Recipe
+    job_config: JobConfig
     training: list[Site]
     test: list[Site]
     ignored: list[str]  # columns that are neither channels nor the label
@@ -69,7 +69,7 @@ def plan(
     settings = TrainingTable(rounds=rounds or TrainingTable().rounds).signed()
     return Study(
         data.resolve().name if data else "Shoulder physiotherapy at home",
-        recipe_for(schema, training=settings),
+        job_config_for(schema, training=settings),
         training,
         [site for name, site in sites.items() if name in test],
         [name for name in others if name not in channels],
@@ -80,7 +80,7 @@ def shared_out(study: Study, folder: Path) -> list[Site]:
     """The training sites. A secure sum needs three, so fewer are each cut into three parts."""
     if len(study.training) >= MIN_DEVICES:
         return study.training
-    parts, window = [], study.recipe.data.window
+    parts, window = [], study.job_config.data.window
     for site in study.training:
         frames = [read_table(path).frame for path in site.recordings]
         for part in range(MIN_DEVICES):

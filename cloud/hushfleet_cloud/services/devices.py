@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from hushfleet import records
-from hushfleet.access.certificates import Identity, Role
+from hushfleet.access.pki.certificates import Identity, Role
 from hushfleet.ckks import wire
-from hushfleet.errors import InputError, IntegrityError, Overloaded
-from hushfleet.link import PROTOCOL
+from hushfleet.support.errors import InputError, IntegrityError, Overloaded
+from hushfleet.transport import PROTOCOL
 from hushfleet_cloud import limits, metrics
-from hushfleet_cloud.pool import Pool
-from hushfleet_cloud.presence import Presence
+from hushfleet_cloud.cluster_state import ClusterState
+from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_protos.devices_pb2 import Hello, KeyPart, Notice, Record, Report, Stored
@@ -24,11 +24,11 @@ _OLDEST_PROTOCOL = 1
 
 
 @dataclass(frozen=True)
-class Devices:
+class DevicesService:
     """Serves both Devices and Inference."""
 
     store: Store
-    presence: Presence
+    cluster: ClusterState
     pool: Pool
     limits: limits.Limits
 
@@ -39,14 +39,14 @@ class Devices:
                 f"the device speaks protocol {hello.protocol}, and the cloud {PROTOCOL}",
                 f"Upgrade Hushfleet on the {'device' if hello.protocol < PROTOCOL else 'cloud'}.",
             )
-        presence, sent = self.presence, None
+        cluster, sent = self.cluster, None
         may_train = hello.protocol == PROTOCOL
         trains = hello.trains and may_train
-        async with presence.attached(call.caller.name, protocol=hello.protocol, trains=trains):
-            async for _ in presence.changes():
-                charter = await to_thread(self.store.published.terms, call.caller.public_key)
-                job = presence.job if may_train else 0
-                notice = Notice(charter=charter, rollout=presence.rollout, job=job)
+        async with cluster.attached(call.caller.name, protocol=hello.protocol, trains=trains):
+            async for _ in cluster.changes():
+                device_policy = await to_thread(self.store.published.terms, call.caller.public_key)
+                job = cluster.job if may_train else 0
+                notice = Notice(charter=device_policy, rollout=cluster.rollout, job=job)
                 if notice != sent:
                     await call.send(sent := notice)
 
@@ -74,7 +74,7 @@ class Devices:
 
     @allow(Role.DEVICE)
     async def submit(self, record: Record, call: Call) -> Stored:
-        if self.presence.waiting > limits.MAX_WAITING:
+        if self.cluster.waiting > limits.MAX_WAITING:
             raise Overloaded("too many records are waiting for workers")
         with self.limits.admitting(call.caller.name, record.ByteSize()):
             signed, body = record.header, record.body

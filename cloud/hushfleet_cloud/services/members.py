@@ -5,23 +5,23 @@ from asyncio import to_thread
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from hushfleet.access import certificates
-from hushfleet.access.certificates import Role
-from hushfleet.access.credentials import Credentials
-from hushfleet.access.terms import Charter, Grant, Roster, Terms
-from hushfleet.errors import InputError, UpgradeNeeded
-from hushfleet_cloud.pool import Pool
-from hushfleet_cloud.presence import Presence
+from hushfleet.access.member_config import DevicePolicy, Grant, MemberConfig, RevocationList
+from hushfleet.access.pki import certificates
+from hushfleet.access.pki.certificates import Role
+from hushfleet.access.pki.credentials import Credentials
+from hushfleet.support.errors import InputError, UpgradeNeeded
+from hushfleet_cloud.cluster_state import ClusterState
+from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store, tasks
 from hushfleet_protos import members_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Members:
+class MembersService:
     credentials: Credentials
     store: Store
-    presence: Presence
+    cluster: ClusterState
     pool: Pool
 
     @allow(Role.OWNER)
@@ -29,16 +29,16 @@ class Members:
         published, by_key = self.store.published, {}
         async for update in updates:
             if update.HasField("roster"):
-                version = self.credentials.from_owner(Roster, update.roster).version
+                version = self.credentials.from_owner(RevocationList, update.roster).version
                 await to_thread(published.announce, "roster", version, update.roster)
-                await self.presence.refresh()
+                await self.cluster.refresh()
             else:
                 terms = self._checked(update.terms)
                 holder = certificates.identify(terms.certificate, self.credentials.authority)
                 by_key[holder.public_key] = terms.version, update.terms
         if by_key:  # in one transaction, so that no device is ahead of the cloud or its readers
             await to_thread(published.add_terms, by_key, time.time_ns())
-            await self.presence.refresh()
+            await self.cluster.refresh()
             await to_thread(self.store.tasks.retry, tasks.NO_KEY)
             self.pool.wake()
         return pb.Done()
@@ -71,9 +71,9 @@ class Members:
         )
         return pb.Erased(records=await to_thread(history.erase, device.name, until, device.action))
 
-    def _checked(self, signed: bytes) -> Terms:
+    def _checked(self, signed: bytes) -> MemberConfig:
         try:
-            return self.credentials.from_owner(Charter, signed)
+            return self.credentials.from_owner(DevicePolicy, signed)
         except UpgradeNeeded:
             raise
         except InputError:  # it is of the other kind

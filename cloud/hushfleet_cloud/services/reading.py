@@ -6,17 +6,17 @@ from asyncio import to_thread
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from hushfleet.access.certificates import Role
-from hushfleet.access.credentials import Credentials
+from hushfleet.access.pki.certificates import Role
+from hushfleet.access.pki.credentials import Credentials
 from hushfleet.ckks.plan import Plan
-from hushfleet.errors import InputError, UnknownKey
 from hushfleet.release import Release
-from hushfleet_cloud import summaries
-from hushfleet_cloud.presence import Presence
+from hushfleet.support.errors import InputError, UnknownKey
+from hushfleet_cloud.cluster_state import ClusterState
+from hushfleet_cloud.inference import summaries
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.database import Row
-from hushfleet_cloud.store.queries import Selection, devices_with_results
+from hushfleet_cloud.store.queries import RecordSelection, devices_with_results
 from hushfleet_protos import reading_pb2 as pb
 
 _Batches = Iterator[list[pb.ReadItem]]
@@ -24,14 +24,14 @@ _RESULT_FIELDS = pb.Result.DESCRIPTOR.fields_by_name.keys()
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadingService:
     credentials: Credentials
     store: Store
-    presence: Presence
+    cluster: ClusterState
 
     @allow(Role.READER, Role.OWNER)
     async def read(self, query: pb.ReadQuery, call: Call) -> None:
-        def results(selection: Selection) -> _Batches:
+        def results(selection: RecordSelection) -> _Batches:
             for page in itertools.chain(selection.pages(), selection.passed_over()):
                 yield [*map(_result, page)]
 
@@ -43,7 +43,7 @@ class Reading:
         def plan(version: int) -> Plan:
             return self.credentials.from_owner(Release, self.store.published.release(version)).plan
 
-        def sums(selection: Selection) -> _Batches:
+        def sums(selection: RecordSelection) -> _Batches:
             rows = itertools.chain.from_iterable(selection.pages())
             for part in summaries.by_day(rows, query, plan):
                 yield [pb.ReadItem(sum=part) if isinstance(part, pb.Sum) else _result(part)]
@@ -54,26 +54,32 @@ class Reading:
     async def get_status(self, query: pb.StatusQuery, call: Call) -> pb.Status:
         return pb.Status(
             release=await to_thread(self.store.published.newest_release),
-            job=self.presence.job,
-            roster=self.presence.roster.version,
+            job=self.cluster.job,
+            roster=self.cluster.revocation_list.version,
             time=await to_thread(self.store.history.now),
             devices=[pb.DeviceStatus(**row) for row in await to_thread(self.store.fleet.status)],
         )
 
     async def _send(
-        self, query: pb.ReadQuery, call: Call, what: str, batches: Callable[[Selection], _Batches]
+        self,
+        query: pb.ReadQuery,
+        call: Call,
+        what: str,
+        batches: Callable[[RecordSelection], _Batches],
     ) -> None:
         """One batch is in memory at a time, so a slow reader holds up only itself."""
         await call.send(pb.ReadItem(began=await to_thread(self.store.tasks.committed_until)))
         sent_keys = set[bytes]()
         for device in await to_thread(self._devices, query, call.caller.name, what):
-            selection = await to_thread(Selection, self.store, device, query)
+            selection = await to_thread(RecordSelection, self.store, device, query)
             remaining = self._with_keys(batches(selection), selection, sent_keys)
             while batch := await to_thread(next, remaining, None):
                 for item in batch:
                     await call.send(item)
 
-    def _with_keys(self, batches: _Batches, selection: Selection, sent: set[bytes]) -> _Batches:
+    def _with_keys(
+        self, batches: _Batches, selection: RecordSelection, sent: set[bytes]
+    ) -> _Batches:
         """Put each key before the first item that needs it, and fail if an erasure intervenes."""
         try:
             for batch in batches:

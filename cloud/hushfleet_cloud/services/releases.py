@@ -4,12 +4,12 @@ import logging
 from asyncio import to_thread
 from dataclasses import dataclass
 
-from hushfleet.access.certificates import Role
-from hushfleet.access.credentials import Credentials
+from hushfleet.access.pki.certificates import Role
+from hushfleet.access.pki.credentials import Credentials
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout, misfit
-from hushfleet_cloud.pool import Pool
-from hushfleet_cloud.presence import Presence
+from hushfleet_cloud.cluster_state import ClusterState
+from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_protos import releases_pb2 as pb
@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Releases:
+class ReleasesService:
     credentials: Credentials
     store: Store
-    presence: Presence
+    cluster: ClusterState
     pool: Pool
 
     @allow(Role.OWNER)
@@ -37,7 +37,7 @@ class Releases:
         for version in filter(None, (rollout.release, rollout.trial)):
             await to_thread(self.store.published.release, version)  # or it is refused
         await to_thread(self.store.published.announce, "rollout", rollout.version, signed.rollout)
-        await self.presence.refresh()
+        await self.cluster.refresh()
         return pb.Published()
 
     @allow(Role.OWNER)

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.access.certificates import Role
-from hushfleet.errors import Error, InputError, Unreachable
+from hushfleet.access.pki.certificates import Role
 from hushfleet.federation import lifetime
-from hushfleet.federation.job import Checkpoint, Job
+from hushfleet.job import Checkpoint, Job
+from hushfleet.support.errors import Error, InputError, Unreachable
 from hushfleet_cloud import server_app
-from hushfleet_cloud.grid import Closed, StreamGrid
-from hushfleet_cloud.presence import Presence
+from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
+from hushfleet_cloud.training.grid import Closed, StreamGrid
 from hushfleet_protos.training_pb2 import (
     FlowerMessage,
     Progress,
@@ -48,9 +48,9 @@ class _Run:
         self.changed = asyncio.Event()
 
 
-class Training:
-    def __init__(self, credentials: Credentials, store: Store, presence: Presence) -> None:
-        self._credentials, self._store, self._presence = credentials, store, presence
+class TrainingService:
+    def __init__(self, credentials: Credentials, store: Store, cluster: ClusterState) -> None:
+        self._credentials, self._store, self._cluster = credentials, store, cluster
         self._run: _Run | None = None
         self._coordinating = False
         self._submitted, self._saving = asyncio.Event(), asyncio.Lock()
@@ -70,7 +70,7 @@ class Training:
                 if self._run and not self._run.checkpoint.ended:
                     await self._conduct(self._run)
                 else:
-                    await self._presence.announce(job=0)
+                    await self._cluster.announce(job=0)
                     await self._submitted.wait()
         finally:
             self._coordinating = False
@@ -189,7 +189,7 @@ class Training:
         try:
             server_app.refuse_expired(run.job)
             log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
-            await self._presence.announce(job=run.job.version)
+            await self._cluster.announce(job=run.job.version)
             with contextlib.suppress(Closed):
                 await self._gather(run)
                 run.joined = len(run.grid.devices())
@@ -221,7 +221,7 @@ class Training:
 
     async def _gather(self, run: _Run) -> None:
         """Wait for the devices that are attached. Any others join at a later round."""
-        settings = run.job.recipe.training
+        settings = run.job.job_config.training
         expected = max([settings.min_devices, *(r.devices for r in run.checkpoint.rounds[-1:])])
         for tick in range(10 * JOIN_TIMEOUT_S):
             run.grid.check_open()

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_cloud.store.database import Database, url_of
-from hushfleet_cloud.store.fleet import Fleet
+from hushfleet_cloud.store.fleet import Activity
 from hushfleet_cloud.store.history import History
 from hushfleet_cloud.store.published import Published
 from hushfleet_cloud.store.tables import jobs
@@ -17,7 +17,7 @@ class Store(Database):
     def __init__(self, location: Path | str) -> None:
         super().__init__(url_of(location))
         self.location = location
-        self.published, self.fleet = Published(self), Fleet(self)
+        self.published, self.fleet = Published(self), Activity(self)
         self.history, self.tasks = History(self, self.fleet), Tasks(self)
 
     def belong_to(self, authority: bytes) -> None:

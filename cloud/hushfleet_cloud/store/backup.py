@@ -6,8 +6,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from hushfleet import files
-from hushfleet.errors import InputError
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
 from hushfleet_cloud.store.database import Database
 
 _ROWS_AT_ONCE = 16

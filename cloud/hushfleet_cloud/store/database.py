@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from hushfleet import files
-from hushfleet.errors import InputError
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
 _MIGRATION_LOCK = 0x48555348

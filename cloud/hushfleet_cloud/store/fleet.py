@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from hushfleet.records import Kind
+from hushfleet.records import RecordKind
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.tables import devices, events, leases, records, results, tasks
 
@@ -20,7 +20,7 @@ _NAMES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Activity:
     database: Database
 
     def contact(self, device: str, new_records: int = 0, **values: object) -> sa.Executable:
@@ -59,7 +59,7 @@ class Fleet:
         shown = [c for c in devices.c if c.name not in ("attached_until", "trains")]
         connected = devices.c.attached_until > time.time()
         newest = sa.select(sa.func.max(records.c.end_time)).where(
-            records.c.device == devices.c.name, records.c.kind == Kind.LATENTS
+            records.c.device == devices.c.name, records.c.kind == RecordKind.LATENTS
         )
         query = sa.select(*shown, connected.label("connected"), newest.label("newest"))
         return [

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from hushfleet.access.certificates import Identity
-from hushfleet.errors import IntegrityError, Overloaded, UnknownKey
-from hushfleet.records import Header, Kind, Label
+from hushfleet.access.pki.certificates import Identity
+from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
+from hushfleet.support.errors import IntegrityError, Overloaded, UnknownKey
 from hushfleet_cloud.store.database import Database, Row
-from hushfleet_cloud.store.fleet import Fleet
+from hushfleet_cloud.store.fleet import Activity
 from hushfleet_cloud.store.queries import erased
 from hushfleet_cloud.store.tables import devices, erasures, events, keys, records
 from hushfleet_cloud.store.tasks import new_tasks
@@ -23,7 +23,7 @@ UNUSED_KEY_S = 30 * 86_400
 @dataclass(frozen=True)
 class History:
     database: Database
-    fleet: Fleet
+    fleet: Activity
 
     def add_key(self, key_id: bytes, signer: Identity, note: bytes, evaluation: bytes) -> None:
         insert = self.database.insert(keys).values(
@@ -45,41 +45,41 @@ class History:
             return row
         raise UnknownKey(f"key {key_id.hex()} has not been put")
 
-    def add_record(self, header: Header, signed_header: bytes, body: bytes) -> bool:
+    def add_record(self, header: RecordHeader, signed_header: bytes, body: bytes) -> bool:
         """Store it with its task, durably. Return False if that very record is already here.
 
         A card that was restored from an older image uses numbers again, for new data. So a record
         whose number is taken by another is kept too.
         """
-        label = header.label
-        if self.key(label.key_id, "device").device != label.device:
-            raise IntegrityError(f"key {label.key_id.hex()} belongs to another device")
-        for stream in (label.stream, label.stream + header.body_digest):
-            place = {"key_id": label.key_id, "stream": stream, "sequence": label.sequence}
-            if self._insert(label, place | {"header": signed_header, "body": body}):
+        metadata = header.metadata
+        if self.key(metadata.key_id, "device").device != metadata.device:
+            raise IntegrityError(f"key {metadata.key_id.hex()} belongs to another device")
+        for stream in (metadata.stream, metadata.stream + header.body_digest):
+            place = {"key_id": metadata.key_id, "stream": stream, "sequence": metadata.sequence}
+            if self._insert(metadata, place | {"header": signed_header, "body": body}):
                 return True
             if self.database.value(sa.select(records.c.header).filter_by(**place)) == signed_header:
                 break
         return False
 
-    def _insert(self, label: Label, contents: dict[str, object]) -> bool:
+    def _insert(self, metadata: RecordMetadata, contents: dict[str, object]) -> bool:
         """Return False if the record's place is taken."""
-        row = {name: getattr(label, name) for name in ("device", "kind", "release", "windows")}
-        row |= {"start_time": label.start, "end_time": label.end, "stored": time.time()}
+        row = {name: getattr(metadata, name) for name in ("device", "kind", "release", "windows")}
+        row |= {"start_time": metadata.start, "end_time": metadata.end, "stored": time.time()}
         insert = self.database.insert(records).on_conflict_do_nothing().returning(records.c.id)
         try:
             with self.database.engine.begin() as connection:
                 number = connection.scalar(insert, row | contents)
                 if number is None:
                     return False
-                connection.execute(self.fleet.contact(label.device, 1))
-                if label.kind is Kind.LATENTS:
+                connection.execute(self.fleet.contact(metadata.device, 1))
+                if metadata.kind is RecordKind.LATENTS:
                     connection.execute(
-                        new_tasks(self.database, label.release, False, records.c.id == number)
+                        new_tasks(self.database, metadata.release, False, records.c.id == number)
                     )
         except sa.exc.IntegrityError:
             raise Overloaded(
-                f"it lacks release {label.release} until the owner runs `renew`"
+                f"it lacks release {metadata.release} until the owner runs `renew`"
             ) from None
         return True
 

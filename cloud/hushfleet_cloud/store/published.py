@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.tables import ledger, news, releases, terms
 

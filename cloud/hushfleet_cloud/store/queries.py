@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 
-from hushfleet.errors import Interrupted
-from hushfleet.records import STREAM_ID_BYTES, TIME_RESOLUTION_S, Kind
+from hushfleet.records import STREAM_ID_BYTES, TIME_RESOLUTION_S, RecordKind
+from hushfleet.support.errors import Interrupted
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.tables import erasures, keys, records, results
 from hushfleet_protos.reading_pb2 import ReadQuery
@@ -30,7 +30,7 @@ def devices_with_results(database: Database, finished_after: float) -> set[str]:
 
 
 @dataclass
-class Selection:
+class RecordSelection:
     """One device's records that match a query. They are read a page at a time."""
 
     database: Database
@@ -89,8 +89,8 @@ class Selection:
         return [records.c.device == self.device, records.c.kind == self._kind, *self._not_erased()]
 
     @property
-    def _kind(self) -> Kind:
-        return Kind.SIGNAL if self.query.signal else Kind.LATENTS
+    def _kind(self) -> RecordKind:
+        return RecordKind.SIGNAL if self.query.signal else RecordKind.LATENTS
 
     def _not_erased(self) -> list[Condition]:
         return [~erased(*self._erasure)] if self._erasure else []

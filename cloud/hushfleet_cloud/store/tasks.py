@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from hushfleet.records import Kind
+from hushfleet.records import RecordKind
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.tables import records, result_clock, results, tasks
 
@@ -97,7 +97,7 @@ class Tasks:
         answered = sa.exists().where(
             results.c.record == records.c.id, results.c.release == release, results.c.failure == ""
         )
-        which = [records.c.kind == Kind.LATENTS, records.c.release.in_(earlier), ~answered]
+        which = [records.c.kind == RecordKind.LATENTS, records.c.release.in_(earlier), ~answered]
         which += [records.c.device.in_(devices)] if devices else []
         return len(self.database.run(new_tasks(self.database, release, True, *which)))
 
@@ -110,5 +110,5 @@ class Tasks:
         self.database.run(insert.on_conflict_do_nothing())
 
     def releases_in_use(self) -> list[int]:
-        query = sa.select(records.c.release).where(records.c.kind == Kind.LATENTS).distinct()
+        query = sa.select(records.c.release).where(records.c.kind == RecordKind.LATENTS).distinct()
         return [row.release for row in self.database.run(query)]

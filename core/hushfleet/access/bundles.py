@@ -3,23 +3,25 @@
 from pathlib import Path
 from typing import ClassVar, Self
 
+from msgspec import field
 from msgspec.structs import replace
 
-from hushfleet.access import abe, certificates
-from hushfleet.access.credentials import Address, Credentials
-from hushfleet.access.signing import Signed
-from hushfleet.access.terms import Charter, Grant, Terms
-from hushfleet.errors import IntegrityError
-from hushfleet.formats import Document
+from hushfleet.access.abe import kem
+from hushfleet.access.member_config import DevicePolicy, Grant, MemberConfig
+from hushfleet.access.pki import certificates
+from hushfleet.access.pki.credentials import Address, Credentials
+from hushfleet.access.pki.signing import Signed
+from hushfleet.support.errors import IntegrityError
+from hushfleet.support.formats import Document
 
 __all__ = ["Address", "CloudBundle", "Credentials", "DeviceBundle", "ReaderBundle"]
 
 
 class Bundle(Document, frozen=True):
-    TERMS: ClassVar[type[Terms]]
+    CONFIG: ClassVar[type[MemberConfig]]
 
     credentials: Credentials
-    signed_terms: bytes
+    signed_config: bytes = field(name="signed_terms")
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
@@ -28,40 +30,40 @@ class Bundle(Document, frozen=True):
         return bundle.updated(Signed.load(carried).to_bytes()) if carried.exists() else bundle
 
     @property
-    def terms(self) -> Terms:
-        return self.credentials.from_owner(self.TERMS, self.signed_terms)
+    def terms(self) -> MemberConfig:
+        return self.credentials.from_owner(self.CONFIG, self.signed_config)
 
     def updated(self, signed: bytes) -> Self:
         """This bundle under the given terms if they are newer, and otherwise itself."""
-        if not signed or signed == self.signed_terms:
+        if not signed or signed == self.signed_config:
             return self
-        mine, terms = self.credentials, self.credentials.from_owner(self.TERMS, signed)
+        mine, terms = self.credentials, self.credentials.from_owner(self.CONFIG, signed)
         holder = certificates.identify(terms.certificate, mine.authority)
         if holder.public_key != mine.identity.public_key:
-            raise IntegrityError(f"the {self.TERMS.KIND} is for another member, {holder.name!r}")
+            raise IntegrityError(f"the {self.CONFIG.KIND} is for another member, {holder.name!r}")
         if terms.version <= self.terms.version:
             return self
         renewed = replace(mine, certificate=terms.certificate, cloud=terms.cloud)
-        return replace(self, credentials=renewed, signed_terms=signed)
+        return replace(self, credentials=renewed, signed_config=signed)
 
 
 class DeviceBundle(Bundle, frozen=True):
     KIND = "device bundle"
-    TERMS = Charter
+    CONFIG = DevicePolicy
 
     @property
-    def charter(self) -> Charter:
-        return self.credentials.from_owner(Charter, self.signed_terms)
+    def device_policy(self) -> DevicePolicy:
+        return self.credentials.from_owner(DevicePolicy, self.signed_config)
 
 
 class _KeyHolder(Bundle, frozen=True):
-    TERMS = Grant
+    CONFIG = Grant
 
     inbox_key: bytes
 
     @property
-    def keys(self) -> tuple[abe.Key, ...]:
-        return self.credentials.from_owner(Grant, self.signed_terms).keys(self.inbox_key)
+    def keys(self) -> tuple[kem.Key, ...]:
+        return self.credentials.from_owner(Grant, self.signed_config).keys(self.inbox_key)
 
 
 class ReaderBundle(_KeyHolder, frozen=True):

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from scipy.sparse import csr_array
 
-from hushfleet.arrays import Floats
 from hushfleet.ckks.layout import Layout
-from hushfleet.errors import IntegrityError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import IntegrityError
 
 MAX_BYTES = 2**30
 
@@ -84,7 +84,7 @@ def apply(node: Node, values: list[Floats]) -> Floats:
     return np.asarray(sum(m @ values[s] for s, m in node.terms.items()) + node.bias[:, None])
 
 
-class _Saved(msgspec.Struct):
+class _StoredNode(msgspec.Struct):
     name: str
     layout: Layout
     factors: tuple[int, ...] = ()
@@ -101,9 +101,11 @@ def to_bytes(circuit: Circuit) -> bytes:
         return counts.astype("<i4").tobytes(), offsets.astype("<i4").tobytes(), m.data.tobytes()
 
     saved = [
-        _Saved(n.name, n.layout, (), {s: matrix(m) for s, m in n.terms.items()}, n.bias.tobytes())
+        _StoredNode(
+            n.name, n.layout, (), {s: matrix(m) for s, m in n.terms.items()}, n.bias.tobytes()
+        )
         if isinstance(n, Affine)
-        else _Saved(n.name, n.layout, sources(n))
+        else _StoredNode(n.name, n.layout, sources(n))
         for n in circuit
     ]
     return zlib.compress(msgspec.msgpack.encode(saved))
@@ -118,7 +120,7 @@ def from_bytes(data: bytes) -> Circuit:
         entries = np.frombuffer(weights), (rows, rows + np.frombuffer(offsets, "<i4"))
         return csr_array(entries, shape=(len(lengths), saved[source].layout.size))
 
-    def node(n: _Saved) -> Node:
+    def node(n: _StoredNode) -> Node:
         if n.terms:
             terms = {source: matrix(source, *parts) for source, parts in n.terms.items()}
             return Affine(n.name, n.layout, terms, np.frombuffer(n.bias))
@@ -126,7 +128,7 @@ def from_bytes(data: bytes) -> Circuit:
 
     try:
         packed = zlib.decompressobj().decompress(data, MAX_BYTES)
-        saved = msgspec.msgpack.decode(packed, type=list[_Saved])
+        saved = msgspec.msgpack.decode(packed, type=list[_StoredNode])
         return tuple(map(node, saved))
     except (zlib.error, msgspec.DecodeError, IndexError, TypeError, ValueError) as error:
         raise IntegrityError(f"the plan's circuit is damaged: {error}") from None

@@ -10,8 +10,8 @@ from typing import Annotated, Self
 import msgspec
 import numpy as np
 
-from hushfleet.arrays import Ints
-from hushfleet.formats import Versioned
+from hushfleet.support.arrays import Ints
+from hushfleet.support.formats import Versioned
 
 MAX_VALUES = 32_768  # in one sample's tensor
 # Checked when a plan is loaded.
@@ -54,7 +54,7 @@ class Layout(Versioned, frozen=True):
         return np.asarray(channel * self.pitch + step * self.gap)
 
 
-class Spread(Versioned, frozen=True):
+class InputPacking(Versioned, frozen=True):
     """A layout cut into runs of `run` places, each repeated to fill a block of `block` positions.
 
     A layer with outputs in blocks of that size needs only `run` diagonals. Repetition is free for
@@ -82,7 +82,7 @@ class Spread(Versioned, frozen=True):
         return np.reshape(values[place], (-1, positions))
 
 
-class Sheets(Versioned, frozen=True):
+class OutputPacking(Versioned, frozen=True):
     """A layer's outputs, cut into sheets of `block` places, `stack` of them to a ciphertext.
 
     A vector that repeats every n slots is a polynomial in X^(slots / n). The last layer uses that

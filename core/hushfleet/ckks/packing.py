@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.ckks.circuit import Affine, Circuit, Matrix, Product, depths_of, sources
-from hushfleet.ckks.layout import Sheets, Spread
-from hushfleet.ckks.plan import Route
+from hushfleet.ckks.layout import InputPacking, OutputPacking
+from hushfleet.ckks.plan import BsgsPlan
+from hushfleet.support.arrays import Floats, Ints
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Work:
     diagonals: dict[int, int]  # for each source, the products that add into one output ciphertext
     ciphertexts: dict[int, int]  # of each source
 
-    def spared(self, route: Route, made: dict[int, set[int]]) -> int:
+    def spared(self, route: BsgsPlan, made: dict[int, set[int]]) -> int:
         """The rotations that are saved where earlier nodes have made these baby steps."""
         return sum(
             n * len(made[s].intersection(route.babies[s][1:])) for s, n in self.ciphertexts.items()
@@ -51,8 +51,8 @@ class Packing:
 
     circuit: Circuit
     positions: int
-    request: Spread
-    routes: dict[int, tuple[Route, Work]]  # for each affine node
+    request: InputPacking
+    routes: dict[int, tuple[BsgsPlan, Work]]  # for each affine node
 
     @functools.cached_property
     def depths(self) -> list[int]:
@@ -94,15 +94,15 @@ class Packing:
         return isinstance(self.circuit[index], Product) and self.parts[index] == 2
 
 
-def spread_of(circuit: Circuit, source: int, request: Spread, block: int) -> Spread:
+def spread_of(circuit: Circuit, source: int, request: InputPacking, block: int) -> InputPacking:
     """How a layer with this block size sees a source. Only a request has repeated runs."""
     if source == 0 and request.run < request.block:
         return request
     layout = circuit[source].layout
-    return Spread(layout, min(layout.width, block), block)
+    return InputPacking(layout, min(layout.width, block), block)
 
 
-def entries(matrix: Matrix, spread: Spread, sheets: Sheets, positions: int) -> Entries:
+def entries(matrix: Matrix, spread: InputPacking, sheets: OutputPacking, positions: int) -> Entries:
     c = spread.layout.places.take(matrix.indices)
     r = sheets.layout.places.repeat(np.diff(matrix.indptr))
     # All of these sizes are powers of two.
@@ -121,8 +121,8 @@ def entries(matrix: Matrix, spread: Spread, sheets: Sheets, positions: int) -> E
 
 
 def routes(
-    circuit: Circuit, index: int, request: Spread, sheets: Sheets, positions: int
-) -> list[tuple[Route, Work]]:
+    circuit: Circuit, index: int, request: InputPacking, sheets: OutputPacking, positions: int
+) -> list[tuple[BsgsPlan, Work]]:
     """Each way to split the node's diagonals into baby and giant steps, from no baby steps up."""
     node = circuit[index]
     assert isinstance(node, Affine)
@@ -139,7 +139,7 @@ def routes(
         pair = e.target * counts[s] + e.source
         products[s] = len(_distinct(pair * sheets.block + e.diagonal))
 
-    def split(stride: int) -> tuple[Route, Work]:
+    def split(stride: int) -> tuple[BsgsPlan, Work]:
         babies = {s: _steps(d % stride) for s, d in diagonals.items()}
         giants = _steps(np.concatenate([d - d % stride for d in diagonals.values()]))
         rotations = (len(giants) - 1 + len(folds)) * sheets.ciphertexts + sum(
@@ -147,12 +147,14 @@ def routes(
         )
         each = {s: -(-count // sheets.ciphertexts) for s, count in products.items()}
         work = Work(rotations, sum(products.values()), each, counts)
-        return Route(sheets, span, stride, babies, giants, folds), work
+        return BsgsPlan(sheets, span, stride, babies, giants, folds), work
 
     return [split(1 << k) for k in range(_log(sheets.block) + 1)]
 
 
-def fits(route: Route, circuit: Circuit, index: int, request: Spread, positions: int) -> bool:
+def fits(
+    route: BsgsPlan, circuit: Circuit, index: int, request: InputPacking, positions: int
+) -> bool:
     """Whether a route that was made for other weights reaches every diagonal of these."""
     node = circuit[index]
     assert isinstance(node, Affine)
@@ -171,7 +173,7 @@ def fits(route: Route, circuit: Circuit, index: int, request: Spread, positions:
     )
 
 
-def _key_steps(route: Route) -> set[int]:
+def _key_steps(route: BsgsPlan) -> set[int]:
     """Each baby or giant step is reached from the one before, so only differences need keys."""
     chains = (*route.babies.values(), route.giants)
     return {b - a for chain in chains for a, b in itertools.pairwise(chain)} | set(route.folds)

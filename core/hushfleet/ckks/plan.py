@@ -7,11 +7,11 @@ from typing import Annotated
 
 import msgspec
 
-from hushfleet import files
-from hushfleet.ckks.layout import MAX_VALUES, Count, Layout, Sheets, Spread
-from hushfleet.ckks.parameters import Parameters
-from hushfleet.errors import InputError
-from hushfleet.formats import Document, Verbatim, Versioned
+from hushfleet.ckks.layout import MAX_VALUES, Count, InputPacking, Layout, OutputPacking
+from hushfleet.ckks.ring.parameters import Parameters
+from hushfleet.support import files
+from hushfleet.support.errors import InputError
+from hushfleet.support.formats import Document, Verbatim, Versioned
 
 # A factor of two for the sign, and root two because a reply holds differences of coefficients.
 REPLY_ROOM = 2 * 2**0.5
@@ -20,17 +20,17 @@ Shape = tuple[Count, ...]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
 
 
-class Request(Versioned, frozen=True):
+class InputSpec(Versioned, frozen=True):
     shape: Shape
     low: float
     high: float
-    spread: Spread
+    spread: InputPacking
     scale: Positive
 
 
-class Reply(Versioned, frozen=True):
+class ReplySpec(Versioned, frozen=True):
     shape: Shape
-    sheets: Sheets
+    sheets: OutputPacking
     scale: Positive
     level: int
     bits: tuple[
@@ -45,8 +45,8 @@ class Contract(Verbatim, frozen=True):
     parameters: Parameters
     batch: int
     lanes: Count
-    request: Request
-    reply: Reply
+    request: InputSpec
+    reply: ReplySpec
     rotations: tuple[int, ...]  # in slots
     relinearizes: bool
 
@@ -88,10 +88,10 @@ class Contract(Verbatim, frozen=True):
             raise ValueError("its shapes do not fit its ciphertexts")
 
 
-class Route(Versioned, frozen=True):
+class BsgsPlan(Versioned, frozen=True):
     """The rotations of one affine layer, in positions. A diagonal is a giant plus a baby step."""
 
-    sheets: Sheets
+    sheets: OutputPacking
     span: Count  # positions that hold partial sums of the same outputs
     stride: Count  # giant steps are multiples of this, and baby steps are less
     babies: dict[int, tuple[int, ...]]  # for each source
@@ -107,7 +107,7 @@ class Stage(Versioned, frozen=True):
     drops: int  # primes that rescaling then removes
     scale: float  # after that
     parts: int
-    route: Route | None  # for an affine node
+    route: BsgsPlan | None  # for an affine node
     precision_bits: float  # of each source of noise here
     magnitude: float  # of the values that this was worked out for
     estimated_ms: float

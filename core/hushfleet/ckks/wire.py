@@ -22,10 +22,10 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from hushfleet.arrays import Words
-from hushfleet.ckks import bits, torus
 from hushfleet.ckks.plan import Contract
-from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
+from hushfleet.ckks.ring import bits, modulus_switching
+from hushfleet.support.arrays import Words
+from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
 
 MAGIC, VERSION = b"HFCK", 2
 SEED_BYTES, KEY_ID_BYTES = 32, 16
@@ -34,17 +34,21 @@ _CHECKSUM_BYTES = 4
 _FRAME_BYTES = _HEADER.size + 1 + _CHECKSUM_BYTES
 
 
-class Kind(enum.IntEnum):
+class MessageKind(enum.IntEnum):
     REQUEST = 1
     REPLY = 2
     KEYS = 3
 
 
-_NAMES = {Kind.REQUEST: "request", Kind.REPLY: "reply", Kind.KEYS: "set of evaluation keys"}
+_NAMES = {
+    MessageKind.REQUEST: "request",
+    MessageKind.REPLY: "reply",
+    MessageKind.KEYS: "set of evaluation keys",
+}
 
 
 @dataclass(frozen=True)
-class Message:
+class CkksMessage:
     key_id: bytes
     rows: int
     body: memoryview
@@ -52,7 +56,12 @@ class Message:
 
 
 def frame(
-    kind: Kind, contract: Contract, key_id: bytes, rows: int, *body: bytes, verified: bool = True
+    kind: MessageKind,
+    contract: Contract,
+    key_id: bytes,
+    rows: int,
+    *body: bytes,
+    verified: bool = True,
 ) -> bytes:
     """Put a header and a checksum around the parts of a body."""
     header = _HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows)
@@ -60,7 +69,9 @@ def frame(
     return b"".join([*parts, _checksum(parts)])
 
 
-def parse(kind: Kind, contract: Contract, data: bytes, key_id: bytes | None = None) -> Message:
+def parse(
+    kind: MessageKind, contract: Contract, data: bytes, key_id: bytes | None = None
+) -> CkksMessage:
     """Check a message of either version, and return it in today's form."""
     what = _NAMES[kind]
     if not isinstance(data, bytes | bytearray | memoryview):
@@ -69,22 +80,22 @@ def parse(kind: Kind, contract: Contract, data: bytes, key_id: bytes | None = No
         raise IntegrityError(f"these bytes are not a {what}")
     _, version, _, digest, found_id, rows = _HEADER.unpack_from(data)
     size = {
-        Kind.REQUEST: request_size(contract, rows),
-        Kind.REPLY: reply_size(contract, rows),
-        Kind.KEYS: keys_size(contract),
+        MessageKind.REQUEST: request_size(contract, rows),
+        MessageKind.REPLY: reply_size(contract, rows),
+        MessageKind.KEYS: keys_size(contract),
     }[kind]
     body, verified = _unframed(memoryview(data), version, what, size)
     if digest != contract.digest:
         raise IntegrityError(f"the {what} was made for another plan")
     if key_id not in (None, found_id):
         raise IntegrityError(f"the {what} is for key {found_id.hex()}, not {key_id.hex()}")
-    if not (rows == 0 if kind is Kind.KEYS else 1 <= rows <= contract.batch):
+    if not (rows == 0 if kind is MessageKind.KEYS else 1 <= rows <= contract.batch):
         raise IntegrityError(f"the {what} claims {rows} rows, with a batch of {contract.batch}")
     if missing := size - _FRAME_BYTES - len(body):
         raise IntegrityError(
             f"the {what} has {len(data):,} bytes, and should have {len(data) + missing:,}"
         )
-    return Message(key_id=found_id, rows=rows, body=body, verified=verified)
+    return CkksMessage(key_id=found_id, rows=rows, body=body, verified=verified)
 
 
 def _unframed(data: memoryview, version: int, what: str, size: int) -> tuple[memoryview, bool]:
@@ -148,7 +159,7 @@ def reply_size(contract: Contract, rows: int) -> int:
     return _FRAME_BYTES + sum(
         bits.packed_size(math.prod(shape), width)
         for shape, kept in _reply_parts(contract, rows)
-        for width in torus.limb_widths(kept)
+        for width in modulus_switching.limb_widths(kept)
     )
 
 
@@ -184,26 +195,28 @@ def expand(seed: bytes, index: int, primes: Sequence[int], out: Words) -> None:
             rejected = rejected[row[rejected] >= q]
 
 
-def pack_reply(contract: Contract, parts: Iterable[torus.Fractions]) -> list[bytes]:
+def pack_reply(contract: Contract, parts: Iterable[modulus_switching.Fractions]) -> list[bytes]:
     return [
         bits.pack(limb.ravel(), width)
         for fractions, kept in zip(parts, contract.reply.bits, strict=True)
         for limb, width in zip(
-            torus.to_limbs(fractions, kept), torus.limb_widths(kept), strict=True
+            modulus_switching.to_limbs(fractions, kept),
+            modulus_switching.limb_widths(kept),
+            strict=True,
         )
     ]
 
 
-def unpack_reply(contract: Contract, message: Message) -> list[torus.Fractions]:
+def unpack_reply(contract: Contract, message: CkksMessage) -> list[modulus_switching.Fractions]:
     """Return [ciphertext, fraction] for each part."""
     body, parts = message.body, []
     for shape, kept in _reply_parts(contract, message.rows):
         limbs = []
-        for width in torus.limb_widths(kept):
+        for width in modulus_switching.limb_widths(kept):
             size = bits.packed_size(math.prod(shape), width)
             limbs.append(bits.unpack(body[:size], math.prod(shape), width))
             body = body[size:]
-        parts.append(torus.from_limbs(limbs).reshape(shape))
+        parts.append(modulus_switching.from_limbs(limbs).reshape(shape))
     return parts
 
 

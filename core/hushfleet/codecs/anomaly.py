@@ -15,11 +15,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs.autoencoders import fit_linear
-from hushfleet.codecs.stored import Stored
-from hushfleet.errors import InputError
-from hushfleet.formats import Document
+from hushfleet.codecs.stored import StoredArray
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
+from hushfleet.support.formats import Document
 
 WINDOW = 16
 MAX_WIDTH = 4096  # channels times window
@@ -37,7 +37,7 @@ class Detector(Document, frozen=True):
     window: Annotated[int, msgspec.Meta(ge=2)]
     mean: tuple[float, ...]
     spread: tuple[float, ...]
-    basis: Stored  # [channel and step, latent]
+    basis: StoredArray  # [channel and step, latent]
     shape_limit: tuple[float, ...]
     level_limit: tuple[float, ...]
 
@@ -70,7 +70,7 @@ class Detector(Document, frozen=True):
         )
         shape = _MARGIN * np.maximum(_shape_errors(windows, basis).max(0), 1e-3)
         mean, spread, shape, level = (tuple(part.tolist()) for part in (mean, spread, shape, level))
-        return cls(window, mean, spread, Stored.of(basis, "<f4"), shape, level)
+        return cls(window, mean, spread, StoredArray.of(basis, "<f4"), shape, level)
 
 
 class Monitor:

@@ -17,14 +17,14 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hushfleet import formats
-from hushfleet.arrays import Floats, Ints
 from hushfleet.codecs import sketch
 from hushfleet.codecs.predictor import PLAIN, Coder, Predictor
 from hushfleet.codecs.sketch import Sketcher
 from hushfleet.data.clock import NO_TIME
-from hushfleet.errors import InputError, IntegrityError
-from hushfleet.formats import Document, Verbatim, Versioned
+from hushfleet.support import formats
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.formats import Document, Verbatim, Versioned
 
 Name = Literal["plain", "predictor"] | sketch.Name
 ROWS = 256

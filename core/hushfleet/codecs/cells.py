@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
+from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
 
 CELL_BYTES = 4096
 CELL_NUMBERS = 2**32  # after which they wrap around

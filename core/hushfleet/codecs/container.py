@@ -15,9 +15,9 @@ from typing import Annotated, BinaryIO, TypeVar
 import msgspec
 import zstandard
 
-from hushfleet import files, formats
 from hushfleet.codecs.blocks import MAX_COLUMNS, MAX_ROWS, Model, Settings
-from hushfleet.errors import InputError, IntegrityError, UpgradeNeeded
+from hushfleet.support import files, formats
+from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
 
 VERSION = 1
 MAX_RECORD = 2**28
@@ -38,7 +38,7 @@ class Field(msgspec.Struct, frozen=True, array_like=True):
     native: tuple[str, ...] = ()  # a type other than text: ("int64",), or ("time", unit, zone)
 
 
-class Header(msgspec.Struct, frozen=True, array_like=True):
+class FileHeader(msgspec.Struct, frozen=True, array_like=True):
     bounds: Annotated[tuple[float, ...], msgspec.Meta(max_length=MAX_COLUMNS)]
     rows: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)]
     model: Model | bytes | None  # the model itself, or the digest of one that is kept apart
@@ -51,7 +51,7 @@ class Header(msgspec.Struct, frozen=True, array_like=True):
         return Settings(self.bounds, needed, self.rows)
 
 
-class Exact(msgspec.Struct, frozen=True, array_like=True):
+class ExactColumn(msgspec.Struct, frozen=True, array_like=True):
     """A frame's share of a column that is kept exactly."""
 
     pattern: str  # how its times are written; empty if it has none
@@ -62,7 +62,7 @@ class Exact(msgspec.Struct, frozen=True, array_like=True):
 class Frame(msgspec.Struct, frozen=True, array_like=True):
     rows: Annotated[int, msgspec.Meta(ge=1, le=FRAME_VALUES)]
     blocks: tuple[bytes, ...]
-    exact: tuple[Exact, ...] = ()
+    exact: tuple[ExactColumn, ...] = ()
 
 
 def model_for(digest: bytes, model: Model | None, source: str) -> Model:
@@ -76,7 +76,7 @@ def model_for(digest: bytes, model: Model | None, source: str) -> Model:
     return model
 
 
-def write(file: BinaryIO, header: Header, frames: Iterable[Frame]) -> None:
+def write(file: BinaryIO, header: FileHeader, frames: Iterable[Frame]) -> None:
     file.write(f"hushfleet compressed v{VERSION}\n".encode())
     check = 0
 
@@ -92,7 +92,7 @@ def write(file: BinaryIO, header: Header, frames: Iterable[Frame]) -> None:
     record(b"")
 
 
-def read(path: Path) -> tuple[Header, Iterator[Frame]]:
+def read(path: Path) -> tuple[FileHeader, Iterator[Frame]]:
     records = _records(path)
     header = _read_header(next(records, b""))
     return header, (_decode(record, Frame) for record in records)
@@ -127,12 +127,12 @@ def refuse_existing(path: Path, replace: bool) -> None:
         raise InputError(f"{path} already exists", "Choose another path, or pass --force.")
 
 
-def _read_header(record: bytes) -> Header:
+def _read_header(record: bytes) -> FileHeader:
     """A model inside the header is a stored value with versions of its own."""
     parts = unpack(record, list[msgspec.Raw])
     if len(parts) < 3:
         raise IntegrityError("the file is damaged: its header is cut short")
-    header = _decode(msgspec.msgpack.encode([*parts[:2], None, *parts[3:]]), Header)
+    header = _decode(msgspec.msgpack.encode([*parts[:2], None, *parts[3:]]), FileHeader)
     model = formats.decode(parts[2], Model | bytes | None)  # type: ignore[arg-type]
     return msgspec.structs.replace(header, model=model)
 

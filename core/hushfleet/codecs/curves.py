@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hushfleet import reports
-from hushfleet.arrays import Floats
 from hushfleet.codecs import container, learning
 from hushfleet.codecs.blocks import Codec, Name, Settings
 from hushfleet.codecs.sketch import Sketcher
-from hushfleet.errors import InputError
+from hushfleet.support import pages
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 
 FACTORS = (0.25, 1, 4, 16, 64)
 SAMPLE_VALUES = 2**18
@@ -60,7 +60,7 @@ def measure(
 
 
 def plot(points: Sequence[Point], path: Path, *, replace: bool = False) -> None:
-    figure, [axes] = reports.figure(1, 5)
+    figure, [axes] = pages.figure(1, 5)
     for name in dict.fromkeys(point.codec for point in points):
         curve = [(p.error, p.bits) for p in points if p.codec == name]
         axes.plot(*zip(*curve, strict=True), marker="o", label=name)

@@ -9,10 +9,10 @@ import re
 import polars as pl
 
 from hushfleet.codecs import blocks, container
-from hushfleet.codecs.container import Exact
+from hushfleet.codecs.container import ExactColumn
 from hushfleet.data import clock
 from hushfleet.data.clock import NO_TIME
-from hushfleet.errors import IntegrityError
+from hushfleet.support.errors import IntegrityError
 
 _INTEGER = "integer"
 _WHOLE = {"int64": pl.Int64, "uint64": pl.UInt64}
@@ -29,7 +29,7 @@ def native_type(column: pl.Series) -> tuple[str, ...]:
     return next(((name,) for name, dtype in _WHOLE.items() if column.dtype == dtype), ())
 
 
-def encode(column: pl.Series, jit: bool) -> Exact:
+def encode(column: pl.Series, jit: bool) -> ExactColumn:
     if column.dtype == pl.Datetime:
         column = column.cast(pl.Int64)
     text = column.cast(pl.String)
@@ -37,14 +37,14 @@ def encode(column: pl.Series, jit: bool) -> Exact:
     scores = {p: _counts(trial, p).count() for p in _patterns(trial)}
     pattern = max(scores, key=scores.__getitem__, default="")
     if not pattern or 2 * scores[pattern] < len(trial):
-        return Exact("", b"", container.pack(text.to_list()))
+        return ExactColumn("", b"", container.pack(text.to_list()))
     counts = _counts(text, pattern)
     rest = text.filter(counts.is_null()).to_list()
     times = blocks.encode_integers(counts.fill_null(NO_TIME).to_numpy(), jit)
-    return Exact(pattern, times, container.pack(rest) if rest else b"")
+    return ExactColumn(pattern, times, container.pack(rest) if rest else b"")
 
 
-def decode(exact: Exact, rows: int, native: tuple[str, ...], jit: bool) -> pl.Series:
+def decode(exact: ExactColumn, rows: int, native: tuple[str, ...], jit: bool) -> pl.Series:
     rest = container.unpack(exact.text, list[str | None]) if exact.text else []
     try:
         text = pl.Series(rest, dtype=pl.String)

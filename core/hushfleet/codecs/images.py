@@ -10,9 +10,9 @@ from PIL import Image
 
 from hushfleet.codecs import container, learning, vq
 from hushfleet.codecs.blocks import MAX_COLUMNS, ROWS, Codec, Model, Name, Settings
-from hushfleet.codecs.container import Frame, Header
+from hushfleet.codecs.container import FileHeader, Frame
 from hushfleet.codecs.job import Report, worth_embedding
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.support.errors import InputError, IntegrityError
 
 MAX_PIXELS = 2**26
 _FORMATS = {".png": "PNG", ".pgm": "PPM", ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP"}
@@ -75,7 +75,7 @@ def compress(
         report = Report(["pixels"], [bound], np.zeros(pixels.shape[1]))
         frames = (Frame(len(strip), report.encode(codec, strip.astype(float))) for strip in strips)
         container.write(
-            file, Header(settings.bounds, rows, model.digest() if model else own), frames
+            file, FileHeader(settings.bounds, rows, model.digest() if model else own), frames
         )
         report.file_bytes, report.errors = file.tell(), report.errors.max(keepdims=True)
     return report

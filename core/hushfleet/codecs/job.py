@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs import container
 from hushfleet.codecs.blocks import Codec, Model, Name, Settings
-from hushfleet.errors import IntegrityError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import IntegrityError
 
 
 @dataclass

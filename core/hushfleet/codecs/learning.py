@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import replace
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs import autoencoders, sketch, vq
 from hushfleet.codecs.blocks import ROWS, Codec, Learned, Model, Name, Settings
 from hushfleet.codecs.predictor import PLAIN
 from hushfleet.codecs.regression import fit_predictor
-from hushfleet.codecs.sketch import Layer, Sketcher
-from hushfleet.codecs.stored import Stored
+from hushfleet.codecs.sketch import DenseLayer, Sketcher
+from hushfleet.codecs.stored import StoredArray
 from hushfleet.data.names import find_columns
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 
 if TYPE_CHECKING:
     from hushfleet.release import Release
@@ -170,14 +170,14 @@ def _trained(
     height = min(count, 256) if table else 4
     span = max(2, 1 << ((16 if name == "vq" else 64) // height).bit_length() >> 1) if table else 4
     size = height * span
-    idle = Layer.rounded(np.zeros((1, size)), np.zeros(size))
+    idle = DenseLayer.rounded(np.zeros((1, size)), np.zeros(size))
     blank = Sketcher(
         "vq",
         tuple(range(count)) if table else (),
         height,
         span,
-        Stored.of(mean, "<f4"),
-        Stored.of(np.where(spread > 1e-30, spread, 1), "<f4"),
+        StoredArray.of(mean, "<f4"),
+        StoredArray.of(np.where(spread > 1e-30, spread, 1), "<f4"),
         (),
         1.0,
         (idle,),
@@ -190,7 +190,7 @@ def _trained(
         for words in (16, 128):
             codebook = vq.fit_codebook(tiles, words, optimizer)
             codebook = codebook[np.argsort(axis.encode(codebook)[:, 0])]
-            yield replace(blank, decoder=(Layer.rounded(codebook, np.zeros(size)),))
+            yield replace(blank, decoder=(DenseLayer.rounded(codebook, np.zeros(size)),))
         return
     models = (
         [autoencoders.fit_linear(tiles, latent) for latent in sorted({2, max(size // 8, 2)})]
@@ -206,18 +206,18 @@ def _temporal(release: "Release | None", columns: Sequence[str]) -> Sketcher:
     """The release's encoder as it runs on the device, and its decoder in whole numbers."""
     if release is None:
         raise InputError("the temporal codec is a release's autoencoder", "Release a model first.")
-    from hushfleet.models.export import network_from
+    from hushfleet.ml.export import network_from
 
-    data, scaling = release.recipe.data, release.scaling
-    decoder = network_from(release.recipe, release.weights).decoder
+    data, scaling = release.job_config.data, release.scaling
+    decoder = network_from(release.job_config, release.weights).decoder
     return Sketcher(
         "temporal",
         tuple(map(columns.index, find_columns(data.channels, columns))),
         len(data.channels),
         data.window,
-        Stored.of(np.array(scaling.mean)[:, None], "<f4"),
-        Stored.of(np.array(scaling.deviation)[:, None], "<f4"),
+        StoredArray.of(np.array(scaling.mean)[:, None], "<f4"),
+        StoredArray.of(np.array(scaling.deviation)[:, None], "<f4"),
         release.device_stage,
         1.0,
-        sketch.rounded(autoencoders.layers_of(decoder, release.recipe.model.latent)),
+        sketch.rounded(autoencoders.layers_of(decoder, release.job_config.model.latent)),
     )

@@ -6,7 +6,6 @@ from decimal import ROUND_DOWN, Context, Decimal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.codecs.kernel import table
 from hushfleet.codecs.kernel.prediction import (
     DIRECT,
@@ -20,8 +19,9 @@ from hushfleet.codecs.kernel.prediction import (
     WEIGHT_BITS,
 )
 from hushfleet.codecs.kernel.ranges import TOTAL
-from hushfleet.codecs.stored import Stored
-from hushfleet.formats import Versioned
+from hushfleet.codecs.stored import StoredArray
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.formats import Versioned
 
 CONTEXTS = LEVELS * LEANS * SURPRISES
 MAX_FILTERS = 32
@@ -32,10 +32,10 @@ _NO_SKETCH, _NO_COUNTS = np.empty((0, 0)), np.empty((0, 0), np.int64)
 class Predictor(Versioned, frozen=True):
     """What was learned about a table. An array with one entry serves every column."""
 
-    references: Stored  # [column, REFERENCES]
-    filters: Stored  # [column, filter, FEATURES]: for each block, the best one is used
-    centres: Stored  # [column]
-    counts: Stored  # [context, TOKENS], as square roots
+    references: StoredArray  # [column, REFERENCES]
+    filters: StoredArray  # [column, filter, FEATURES]: for each block, the best one is used
+    centres: StoredArray  # [column]
+    counts: StoredArray  # [context, TOKENS], as square roots
 
     def __post_init__(self) -> None:
         filters = self.filters.shape
@@ -62,10 +62,10 @@ def plain_filters() -> Floats:
 
 
 PLAIN = Predictor(
-    Stored.of(np.zeros((1, REFERENCES)), "<i2"),
-    Stored.of(plain_filters()[None], "<i2"),
-    Stored.of([0], "<f4"),
-    Stored.of(np.zeros((0, TOKENS)), "u1"),
+    StoredArray.of(np.zeros((1, REFERENCES)), "<i2"),
+    StoredArray.of(plain_filters()[None], "<i2"),
+    StoredArray.of([0], "<f4"),
+    StoredArray.of(np.zeros((0, TOKENS)), "u1"),
 )
 
 
@@ -117,7 +117,7 @@ def _spacing(bound: float) -> tuple[float, float]:
 
 
 @functools.lru_cache(maxsize=16)
-def _tables(counts: Stored) -> Ints:
+def _tables(counts: StoredArray) -> Ints:
     """Cumulative frequencies. Whole numbers only, so that they are the same everywhere."""
     weights = _expected() * _PRIOR
     if counts.shape[0]:

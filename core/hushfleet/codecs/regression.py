@@ -6,10 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.codecs.kernel.prediction import FEATURES, LAGS, REFERENCES, TAPS, TOKENS, WEIGHT_BITS
 from hushfleet.codecs.predictor import CONTEXTS, PLAIN, Coder, Predictor, plain_filters
-from hushfleet.codecs.stored import Stored
+from hushfleet.codecs.stored import StoredArray
+from hushfleet.support.arrays import Floats, Ints
 
 FILTERS = 4  # for regimes such as sitting and running
 _BLOCKS_FOR_A_FILTER = 12
@@ -47,16 +47,16 @@ def fit_predictor(
         firsts = np.array([block[:, 0] for block in blocks])
         centres = np.array([np.median(c[abs(c) < 1e30].tolist() or 0) for c in firsts.T])
     predictor = Predictor(
-        Stored.of(references, "<i2"),
-        Stored.of(filters, "<i2"),
-        Stored.of(centres, "<f4"),
+        StoredArray.of(references, "<i2"),
+        StoredArray.of(filters, "<i2"),
+        StoredArray.of(centres, "<f4"),
         PLAIN.counts,
     )
     coder, counts = Coder(predictor, bounds), np.zeros_like(counts)
     for block, sketch in pairs:
         coder.observe(block, sketch, counts)
     shrink = np.maximum(counts.max(1, keepdims=True) / 255**2, 1)
-    return replace(predictor, counts=Stored.of(np.sqrt(counts / shrink), "u1"))
+    return replace(predictor, counts=StoredArray.of(np.sqrt(counts / shrink), "u1"))
 
 
 def _references(steps: Floats) -> Ints:

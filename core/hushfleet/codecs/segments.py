@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.codecs.blocks import MAX_VALUES, ROWS, Codec, Model, Settings
 from hushfleet.codecs.container import model_for
-from hushfleet.errors import InputError, IntegrityError
-from hushfleet.formats import Document
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.formats import Document
 
 
 class Segment(Document, frozen=True):

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 import numpy as np
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs import autoencoders, vq
-from hushfleet.codecs.stored import Stored
+from hushfleet.codecs.stored import StoredArray
 from hushfleet.data.schema import CLIP
-from hushfleet.errors import InputError, IntegrityError
-from hushfleet.formats import Versioned
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.formats import Versioned
 
 Name = Literal["linear", "temporal", "vae", "vq"]
 Side = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
@@ -26,12 +26,12 @@ _LARGEST_INPUT, _WIDEST = 2**23, 2**14
 _HIDDEN_STEP = 2.0**-10
 
 
-class Layer(msgspec.Struct, frozen=True, array_like=True):
+class DenseLayer(msgspec.Struct, frozen=True, array_like=True):
     """x @ weights * scale + bias"""
 
-    weights: Stored
+    weights: StoredArray
     scale: float
-    bias: Stored
+    bias: StoredArray
 
     def __post_init__(self) -> None:
         shape = self.weights.shape
@@ -41,7 +41,7 @@ class Layer(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def rounded(cls, weights: Floats, bias: Floats) -> Self:
         scale = float(np.abs(weights).max() or 1) / (2**11 - 1)
-        return cls(Stored.of(weights / scale, "<i2"), scale, Stored.of(bias, "<f4"))
+        return cls(StoredArray.of(weights / scale, "<i2"), scale, StoredArray.of(bias, "<f4"))
 
     def floats(self) -> tuple[Floats, Floats]:
         return _floats(self.weights, self.scale), _floats(self.bias)
@@ -54,11 +54,11 @@ class Sketcher(Versioned, frozen=True):
     columns: tuple[int, ...]  # those that it sketches; none means all
     height: Side
     span: Side
-    mean: Stored  # [column or 1, 1]
-    spread: Stored
-    encoder: tuple[Layer, ...] | bytes  # bytes are a release's ONNX
+    mean: StoredArray  # [column or 1, 1]
+    spread: StoredArray
+    encoder: tuple[DenseLayer, ...] | bytes  # bytes are a release's ONNX
     step: float  # of a latent
-    decoder: tuple[Layer, ...]  # for vq, one layer whose rows are the codewords
+    decoder: tuple[DenseLayer, ...]  # for vq, one layer whose rows are the codewords
 
     def __post_init__(self) -> None:
         size = self.height * self.span
@@ -122,14 +122,14 @@ class Sketcher(Versioned, frozen=True):
         return sketch
 
 
-def rounded(layers: autoencoders.Layers) -> tuple[Layer, ...]:
+def rounded(layers: autoencoders.Layers) -> tuple[DenseLayer, ...]:
     if max(len(weights) for weights, _ in layers) > _WIDEST:
         raise InputError(f"the autoencoder has a layer wider than {_WIDEST:,}")
-    return tuple(Layer.rounded(*layer) for layer in layers)
+    return tuple(DenseLayer.rounded(*layer) for layer in layers)
 
 
 @functools.lru_cache(maxsize=64)
-def _floats(stored: Stored, scale: float = 1) -> Floats:
+def _floats(stored: StoredArray, scale: float = 1) -> Floats:
     return np.asarray(stored.array() * scale)
 
 

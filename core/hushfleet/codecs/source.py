@@ -10,7 +10,6 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs import exact, learning
 from hushfleet.codecs.blocks import BOUNDS, ROWS, Model
 from hushfleet.codecs.container import FRAME_VALUES
@@ -18,7 +17,8 @@ from hushfleet.data import clock
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import Table, read_pieces
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Surprise(InputError):
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """A file, and what is known of its columns."""
 
     path: Path

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 Kind = Literal["u1", "<i2", "<i4", "<f4"]
 
 
-class Stored(msgspec.Struct, frozen=True, array_like=True):
+class StoredArray(msgspec.Struct, frozen=True, array_like=True):
     kind: Kind
     shape: tuple[int, ...]
     data: bytes

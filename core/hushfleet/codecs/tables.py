@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs import container, exact, learning
 from hushfleet.codecs.blocks import ROWS, Codec, Model, Name, Settings
-from hushfleet.codecs.container import FRAME_VALUES, JIT_VALUES, Field, Frame, Header
+from hushfleet.codecs.container import FRAME_VALUES, JIT_VALUES, Field, FileHeader, Frame
 from hushfleet.codecs.job import Report, worth_embedding
 from hushfleet.codecs.regression import fit_predictor
-from hushfleet.codecs.source import Bounds, Source, Surprise, numbers
+from hushfleet.codecs.source import Bounds, SourceFile, Surprise, numbers
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import PIECE
 from hushfleet.data.writing import write_table
-from hushfleet.errors import InputError, IntegrityError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError, IntegrityError
 
 
 def compress(
@@ -35,14 +35,14 @@ def compress(
     """Without a model, a predictor is learned from the file, and kept in it if that pays."""
     with container.drafted(out, replace=replace) as draft:
         try:
-            source = Source.survey(path, options, None if bounds.relative() else 1)
+            source = SourceFile.survey(path, options, None if bounds.relative() else 1)
             return _compress(source, draft, bounds, model, rows, only)
         except Surprise:
-            return _compress(Source.survey(path, options), draft, bounds, model, rows, only)
+            return _compress(SourceFile.survey(path, options), draft, bounds, model, rows, only)
 
 
 def _compress(
-    source: Source, out: Path, bounds: Bounds, model: Model | None, rows: int, only: Name | None
+    source: SourceFile, out: Path, bounds: Bounds, model: Model | None, rows: int, only: Name | None
 ) -> Report:
     names = source.numeric(model)
     others = [name for name, native in source.columns.items() if native is not None]
@@ -61,7 +61,7 @@ def _compress(
         return Frame(frame.height, blocks, tuple(exact.encode(frame[n], jit) for n in others))
 
     places = {name: place for place, name in enumerate(names)}
-    header = Header(
+    header = FileHeader(
         limits,
         rows,
         model.digest() if model else own,
@@ -74,7 +74,7 @@ def _compress(
     return report
 
 
-def _own_model(source: Source, first: Floats, settings: Settings, forced: bool) -> Model | None:
+def _own_model(source: SourceFile, first: Floats, settings: Settings, forced: bool) -> Model | None:
     blocks = learning.cut(first, settings.rows)
     turned = [block.T.copy() for block in learning.sample(blocks, 2**17)]
     model = Model(source.numeric(), fit_predictor(turned, np.array(settings.bounds)))

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError
 
 # Takes a cost to minimise, a codebook to start from, and the least and greatest value of an entry.
 # Returns the best codebook that it found.

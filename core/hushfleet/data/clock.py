@@ -11,7 +11,7 @@ from typing import Self
 from hushfleet.data import notation
 from hushfleet.data.names import find_columns
 from hushfleet.data.options import Ambiguous, ReadOptions, TimeUnit, setting
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 NO_TIME = -(2**63)  # NumPy's NaT
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -14,7 +14,7 @@ from hushfleet.data.delimited import Cells
 from hushfleet.data.names import refuse_twins
 from hushfleet.data.notation import FRACTION, GROUPED, NUMBER, Missing
 from hushfleet.data.options import Mark, ReadOptions
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 _GLANCE = 64  # cells that are enough to tell a column of words
 

@@ -11,7 +11,7 @@ import polars as pl
 from hushfleet.data import delimited, layout
 from hushfleet.data.delimited import ROW_CHARACTERS, Cells
 from hushfleet.data.options import ReadOptions, setting
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 _CHARACTERS_IN_A_CELL = 8
 _MAX_WORKBOOK = 2**30  # bytes, unpacked

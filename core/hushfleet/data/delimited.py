@@ -11,9 +11,9 @@ from typing import TextIO
 import polars as pl
 
 from hushfleet.data import layout
-from hushfleet.data.layout import MAX_LINE, SAMPLE_LINES, Layout
+from hushfleet.data.layout import MAX_LINE, SAMPLE_LINES, TextLayout
 from hushfleet.data.options import ReadOptions
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 # Each column of each piece has a fixed cost, so pieces grow with rows that are longer than this.
 ROW_CHARACTERS = 2**11
@@ -58,7 +58,7 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
 
 def named(
     padded: pl.DataFrame,
-    found: Layout,
+    found: TextLayout,
     above: list[layout.Row],
     before: int = 0,
     last: bool = True,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from hushfleet.data import clock, notation
 from hushfleet.data.names import refuse_twins
 from hushfleet.data.options import Ambiguous, ReadOptions, setting
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 MAX_COLUMNS = 10_000
 MAX_LINE = 2**20
@@ -26,7 +26,7 @@ Row = list[str]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
     header: Row  # as written; empty if there is none
     names: Row  # one for each column; empty for a column without one
     start: int  # the first row of data
@@ -90,7 +90,7 @@ def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
     return "\t"
 
 
-def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout:
+def find_layout(rows: Sequence[Row], options: ReadOptions) -> TextLayout:
     """Pass over titles, export details, and the rows of groups and units around the header."""
     check_width(max(map(len, rows)))
     sample = _Sample(rows, notation.Missing.of(options).words)
@@ -102,11 +102,11 @@ def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout:
             raise Ambiguous(
                 f"columns has {len(options.columns)} names, but the rows have {width} values"
             )
-        return Layout([], _checked([*options.columns, *[""] * width][:width]), start)
+        return TextLayout([], _checked([*options.columns, *[""] * width][:width]), start)
     start = index + 1
     while start < len(rows) and sample.is_units(start):
         start += 1
-    return Layout(rows[index], _checked(_uncommented(rows[index], sample.usual)), start)
+    return TextLayout(rows[index], _checked(_uncommented(rows[index], sample.usual)), start)
 
 
 def check_width(columns: int) -> None:

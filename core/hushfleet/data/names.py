@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from hushfleet.data.options import setting
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 
 def key(name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Self
 
 from hushfleet.data.names import key
 from hushfleet.data.options import Ambiguous, Mark, ReadOptions, setting
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 MISSING = frozenset(
     {"", "?", "-", "--", "na", "n/a", "nan", "-nan", "null"}

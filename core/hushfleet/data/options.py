@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from hushfleet.errors import InputError
-from hushfleet.formats import Versioned
+from hushfleet.support.errors import InputError
+from hushfleet.support.formats import Versioned
 
 Mark = Literal[".", ","]
 TimeUnit = Literal["s", "ms", "us", "ns", "excel"]

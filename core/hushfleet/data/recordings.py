@@ -9,13 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data.clock import NO_TIME
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.data.tables import Table, find_tables, read_table
 from hushfleet.data.timing import GAP, Timing
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError
 
 UNLABELLED = -1
 LABEL_FILE = ".labels.csv"

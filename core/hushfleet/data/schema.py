@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hushfleet.arrays import Floats
 from hushfleet.data.names import key
 from hushfleet.data.options import DEFAULTS, ReadOptions
-from hushfleet.formats import Versioned
+from hushfleet.support.arrays import Floats
+from hushfleet.support.formats import Versioned
 
 # Scaled readings stop here, in standard deviations, so that a stuck sensor cannot swamp a window.
 CLIP = 8.0

@@ -13,12 +13,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data import clock, layout, notation
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, Mark, ReadOptions, TimeUnit
 from hushfleet.data.tables import read_pieces
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError
 
 PATIENCE = 30  # lines that may wait for the table to become clear
 _MAX_DEPTH = 8

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from hushfleet.arrays import Ints
 from hushfleet.data.names import find_columns
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import PIECE, Column, read_pieces
 from hushfleet.data.timing import Timing
+from hushfleet.support.arrays import Ints
 
 
 @dataclass(frozen=True)

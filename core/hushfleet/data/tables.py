@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data import clock, notation
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, Ambiguous, ReadOptions, setting
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError
 
 if TYPE_CHECKING:
     import polars as pl

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from hushfleet.arrays import Ints
 from hushfleet.data.clock import NO_TIME
+from hushfleet.support.arrays import Ints
 
 GAP = 2.5  # in usual steps: one lost row or a late one is no gap
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 _NOT_WRITTEN = {".xlsx", ".xls", ".npy", ".json", ".parquet", ".png", ".jpg", ".tiff", ".bmp"}
 _GZIP_LEVEL = 2  # higher ones take several times as long, for a tenth of the bytes

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from msgspec.structs import replace
-from sklearn import metrics
+from sklearn.metrics import auc, roc_curve
 
 from hushfleet.data.recordings import Recording, hold_out, labelled
 from hushfleet.data.schema import Schema
-from hushfleet.errors import InputError
 from hushfleet.federation import pooled
-from hushfleet.federation.job import Model, RoundReport
-from hushfleet.models import export, measures, private, training
-from hushfleet.models.settings import Recipe
+from hushfleet.job import RoundReport, TrainedModel
+from hushfleet.ml import dp_sgd, export, metrics, training
+from hushfleet.ml.config import JobConfig
+from hushfleet.support.errors import InputError
 
 DEFAULT_EPSILON = 3.0
 _PIECE_WINDOWS, _FEWEST = 8, 20
 
 
 @dataclass(frozen=True)
-class Finding:
+class AttackResult:
     epsilon: float | None
     members: int
     member_accuracy: float | None  # R² in a regression
@@ -35,45 +35,49 @@ class Finding:
 
 
 def audit(
-    recipe: Recipe,
+    job_config: JobConfig,
     recordings: list[Recording],
     report: Callable[[RoundReport], None],
     epsilon: float | None = None,
-) -> list[Finding]:
+) -> list[AttackResult]:
     """Train on a random half of the data, without and with differential privacy, and attack."""
-    members, strangers = _halves(recordings, recipe.data)
-    data = replace(recipe.data, ranges=_ranges(recordings, recipe.data) | recipe.data.ranges)
-    settings = replace(recipe.training, validation=0)
+    members, strangers = _halves(recordings, job_config.data)
+    data = replace(
+        job_config.data, ranges=_ranges(recordings, job_config.data) | job_config.data.ranges
+    )
+    settings = replace(job_config.training, validation=0)
     findings = []
-    for each in (None, epsilon or recipe.privacy.epsilon or DEFAULT_EPSILON):
-        privacy = replace(recipe.privacy, epsilon=each, budget=None)
+    for each in (None, epsilon or job_config.privacy.epsilon or DEFAULT_EPSILON):
+        privacy = replace(job_config.privacy, epsilon=each, budget=None)
         model = pooled.train(
-            Recipe(data, recipe.model, settings, privacy), {"pool": members}, report
+            JobConfig(data, job_config.model, settings, privacy), {"pool": members}, report
         )
         findings.append(attack(model, members, strangers))
     return findings
 
 
 @torch.no_grad()
-def attack(model: Model, members: list[Recording], strangers: list[Recording]) -> Finding:
-    network, schema = export.network_from(model.recipe, model.weights), model.recipe.data
+def attack(
+    model: TrainedModel, members: list[Recording], strangers: list[Recording]
+) -> AttackResult:
+    network, schema = export.network_from(model.job_config, model.weights), model.job_config.data
     losses, accuracies = [], []
     for group in (members, strangers):
         scaled = [recording.scaled(model.scaling) for recording in group]
-        windows, labels = private.separate_windows(scaled, schema.window)
+        windows, labels = dp_sgd.separate_windows(scaled, schema.window)
         scores = torch.cat([network(chunk)[1] for chunk in windows.split(512)])
         known = labelled(labels.numpy())
         losses.append(training.label_losses(scores, labels, smoothing=0)[0].numpy()[known])
-        tallies = measures.tally(schema, training.answer(network, scaled))
-        accuracies.append(measures.scores(measures.brief(tallies))[0])
+        tallies = metrics.tally(schema, training.answer(network, scaled))
+        accuracies.append(metrics.scores(metrics.brief(tallies))[0])
     truth = np.repeat([1, 0], [len(loss) for loss in losses])
-    false, true, _ = metrics.roc_curve(truth, -np.concatenate(losses))
-    return Finding(
-        model.recipe.privacy.epsilon,
+    false, true, _ = roc_curve(truth, -np.concatenate(losses))
+    return AttackResult(
+        model.job_config.privacy.epsilon,
         len(losses[0]),
         accuracies[0],
         accuracies[1],
-        float(metrics.auc(false, true)),
+        float(auc(false, true)),
         float((true - false).max()),
         float(true[false <= 0.01].max()),
     )

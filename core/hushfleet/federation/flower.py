@@ -12,7 +12,7 @@ from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from hushfleet.errors import IntegrityError
+from hushfleet.support.errors import IntegrityError
 
 __all__ = [
     "SERVER_NODE",

@@ -8,9 +8,9 @@ import math
 import time
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.errors import IntegrityError
-from hushfleet.federation.job import Declined, Fault, Job, digest
-from hushfleet.formats import Document
+from hushfleet.job import Declined, Fault, Job, digest
+from hushfleet.support.errors import IntegrityError
+from hushfleet.support.formats import Document
 
 # A sum is tried this often while no device has contributed. As many lost rounds in a row end a job.
 ATTEMPTS = 3
@@ -39,7 +39,7 @@ def now() -> float:
 
 def expiry(job: Job) -> int:
     """Return when a job that is signed now expires. Every try of every sum may time out."""
-    timeout_s = job.recipe.training.round_timeout_s
+    timeout_s = job.job_config.training.round_timeout_s
     sum_s = ATTEMPTS * timeout_s + _LATER_STEPS * min(STEP_TIMEOUT_S, timeout_s)
     sums = job.last_sum - job.first_sum + 1
     return math.ceil(now() + (START_S if job.leased else SUPERLINK_START_S) + sums * sum_s)

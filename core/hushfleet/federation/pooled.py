@@ -8,25 +8,25 @@ import safetensors.torch
 
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation import census, magnitudes
-from hushfleet.federation.holdings import Holdings, without_wild_labels
-from hushfleet.federation.job import Job, Model, RoundReport
-from hushfleet.federation.profile import Profile
-from hushfleet.federation.site import Site
-from hushfleet.models import export, measures
-from hushfleet.models.settings import Recipe
+from hushfleet.federation import dataset_statistics
+from hushfleet.federation.local_dataset import LocalDataset, without_wild_labels
+from hushfleet.federation.local_trainer import LocalTrainer
+from hushfleet.job import Job, RoundReport, TrainedModel
+from hushfleet.ml import export, magnitudes, metrics
+from hushfleet.ml.column_profile import ColumnProfile
+from hushfleet.ml.config import JobConfig
 
 
 def pool(
-    recipe: Recipe, sites: Mapping[str, list[Recording]]
+    job_config: JobConfig, sites: Mapping[str, list[Recording]]
 ) -> tuple[list[Recording], int | None]:
     """Return all of the sites' recordings in the fleet's units, and how many sites were far."""
-    schema = recipe.data
-    if recipe.privacy.epsilon:
+    schema = job_config.data
+    if job_config.privacy.epsilon:
         return [recording for site in sites.values() for recording in site], None
     if schema.regression:
         sites = {name: without_wild_labels(site) for name, site in sites.items()}
-    profiles = {name: Profile.of(site, schema) for name, site in sites.items()}
+    profiles = {name: ColumnProfile.of(site, schema) for name, site in sites.items()}
     typical = magnitudes.typical(np.sum([profile.votes() for profile in profiles.values()], 0))
     parts = [profile.statistics(typical) for profile in profiles.values()]
     summed = np.sum([part["moments"] for part in parts], 0)
@@ -50,37 +50,41 @@ def _converted(recording: Recording, own: Scaling, fleets: Scaling, schema: Sche
 
 
 def train(
-    recipe: Recipe,
+    job_config: JobConfig,
     sites: Mapping[str, list[Recording]],
     report: Callable[[RoundReport], None] = lambda report: None,
-) -> Model:
+) -> TrainedModel:
     """Each round takes as many steps as the sites would take between them."""
-    job, schema, private = Job(0, recipe), recipe.data, recipe.privacy.epsilon
-    recordings, far_devices = pool(recipe, sites)
-    site = Site("pool", job, Holdings.of(recordings, recipe))
-    site.network = export.network_from(recipe, export.initial_weights(recipe))
+    job, schema, private = Job(0, job_config), job_config.data, job_config.privacy.epsilon
+    recordings, far_devices = pool(job_config, sites)
+    site = LocalTrainer("pool", job, LocalDataset.of(recordings, job_config))
+    site.network = export.network_from(job_config, export.initial_weights(job_config))
     statistics = site.data.statistics(typical=())
-    known = census.checked(None, job) if private else census.conclude(statistics, 1, job)
+    known = (
+        dataset_statistics.checked(None, job)
+        if private
+        else dataset_statistics.conclude(statistics, 1, job)
+    )
     rounds, turns = [], 1 if private else len(sites)
     if schema.window == 1:  # sites stop after one pass
-        each = recipe.training.steps * recipe.training.batch
+        each = job_config.training.steps * job_config.training.batch
         turns = min(turns, max(1, round(sum(map(len, recordings)) / each)))
-    for number in range(1, recipe.training.rounds + 1):
+    for number in range(1, job_config.training.rounds + 1):
         began = time.monotonic()
-        edge, cloud = measures.scores(
-            measures.brief(site.tally(site.network, known.scaling, brief=True))
+        edge, cloud = metrics.scores(
+            metrics.brief(site.tally(site.network, known.scaling, brief=True))
         )
         for turn in range(turns):
             site.learn(number, known, 1, turn)
         rounds.append(RoundReport(number, 1, edge, cloud, 0, time.monotonic() - began))
         report(rounds[-1])
     total = site.tally(site.network, known.scaling)
-    return Model(
-        recipe,
+    return TrainedModel(
+        job_config,
         known.scaling,
         safetensors.torch.save(site.network.state_dict()),
         tuple(rounds),
-        measures.anomaly_threshold(total),
-        measures.validation(schema, known.scaling, total),
+        metrics.anomaly_threshold(total),
+        metrics.validation(schema, known.scaling, total),
         far_devices=far_devices,
     )

@@ -3,8 +3,8 @@
 import numpy as np
 import safetensors.numpy
 
-from hushfleet.arrays import Floats, Ints
-from hushfleet.federation.masking import Arrays
+from hushfleet.secagg.masking import Arrays
+from hushfleet.support.arrays import Floats, Ints
 
 
 def flatten(weights: bytes) -> Floats:

@@ -37,7 +37,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Selection:
+class ColumnSelection:
     channels: tuple[str, ...]
     options: ReadOptions
     label: str | None = None
@@ -64,10 +64,10 @@ class Piece:
 class Source(Protocol):
     ended: bool
 
-    def check(self, selection: Selection) -> None:
+    def check(self, selection: ColumnSelection) -> None:
         """Raise InputError if the source is known to lack these columns."""
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ColumnSelection) -> None:
         """Read these columns from now on. Nothing is read before the first call."""
 
     def read(self) -> Piece | None:

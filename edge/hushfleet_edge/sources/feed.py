@@ -6,11 +6,11 @@ import numpy as np
 
 from hushfleet.data import layout
 from hushfleet.data.stream import LineParser, Rows
-from hushfleet_edge.sources import Origin, Piece, Selection
+from hushfleet_edge.sources import ColumnSelection, Origin, Piece
 
 
 class Feed:
-    def __init__(self, origin: Origin, selection: Selection, counts: Counter[str]) -> None:
+    def __init__(self, origin: Origin, selection: ColumnSelection, counts: Counter[str]) -> None:
         self.origin, self.row, self._counts = origin, 0, counts
         self.found = False  # whether the lines so far have shown the table
         self._head = list[bytes]()  # those lines: all that a new parser needs to catch up
@@ -22,11 +22,11 @@ class Feed:
         """The length of a line that has not ended."""
         return len(self._rest)
 
-    def check(self, selection: Selection) -> None:
+    def check(self, selection: ColumnSelection) -> None:
         if self.found:
             self._primed(selection).finish()
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ColumnSelection) -> None:
         self._channels, self._parser = selection.channels, self._primed(selection)
 
     def take(self, data: bytes, arrived: int) -> Piece | None:
@@ -53,7 +53,7 @@ class Feed:
         """The next bytes start a line, which has this number."""
         self._rest, self.row = b"", row
 
-    def _primed(self, selection: Selection) -> LineParser:
+    def _primed(self, selection: ColumnSelection) -> LineParser:
         parser = LineParser(selection.channels, selection.options, selection.label)
         for line in self._head:
             parser.feed(line)

@@ -13,9 +13,17 @@ from typing import BinaryIO
 
 from hushfleet.data.stream import LineParser, Rows, read_rows
 from hushfleet.data.tables import TEXT_SUFFIXES
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_edge.health import warn
-from hushfleet_edge.sources import PATIENCE_S, Cursor, Origin, Piece, Selection, Source, now_us
+from hushfleet_edge.sources import (
+    PATIENCE_S,
+    ColumnSelection,
+    Cursor,
+    Origin,
+    Piece,
+    Source,
+    now_us,
+)
 from hushfleet_edge.sources.feed import Feed
 
 Cursors = Sequence[Mapping[str, Cursor]]  # each consumer's, by file
@@ -57,11 +65,11 @@ class Replay(Source):
         self._pieces: Iterator[Piece] = iter(())
         self.ended = False
 
-    def check(self, selection: Selection) -> None:
+    def check(self, selection: ColumnSelection) -> None:
         if self._origin:
             next(_pieces(self._paths[0], selection), None)
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ColumnSelection) -> None:
         self._pieces = self._read(selection)
 
     def read(self) -> Piece | None:
@@ -69,7 +77,7 @@ class Replay(Source):
         self.ended = not self._paths
         return piece
 
-    def _read(self, selection: Selection) -> Iterator[Piece]:
+    def _read(self, selection: ColumnSelection) -> Iterator[Piece]:
         while self._paths:
             path = self._paths[0]
             if not self._origin:
@@ -97,11 +105,11 @@ class Follow(Source):
         self._first_row = 0
         self.ended = False
 
-    def check(self, selection: Selection) -> None:
+    def check(self, selection: ColumnSelection) -> None:
         if self._open:
             self._open[2].check(selection)
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ColumnSelection) -> None:
         self._selection = selection
         if self._open:
             self._open[2].select(selection)
@@ -168,7 +176,7 @@ class Follow(Source):
         self._open = None
 
 
-def _pieces(path: Path, selection: Selection) -> Iterator[tuple[int, Rows]]:
+def _pieces(path: Path, selection: ColumnSelection) -> Iterator[tuple[int, Rows]]:
     """A finished file's rows, each piece with the number of its first. Pieces may overlap.
 
     Polars takes 60 MB, so text is read as a stream for as long as that is sure to give the same.

@@ -15,10 +15,10 @@ from typing import Literal
 import numpy as np
 
 from hushfleet.data.stream import Rows
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import Broker, Serial
-from hushfleet_edge.sources import PATIENCE_S, Origin, Piece, Selection, Source, now_us
+from hushfleet_edge.sources import PATIENCE_S, ColumnSelection, Origin, Piece, Source, now_us
 from hushfleet_edge.sources.feed import Feed
 
 BUFFER_BYTES = 8 * 2**20
@@ -37,7 +37,7 @@ class Chunk:
     after: Literal["", "loss", "end"] = ""
 
 
-class Inlet:
+class BoundedBuffer:
     """A bounded buffer between the thread that receives and the one that answers."""
 
     def __init__(self, limit_bytes: int = BUFFER_BYTES) -> None:
@@ -92,25 +92,25 @@ class Live(Source):
     def __init__(
         self,
         origin: Origin,
-        inlet: Inlet,
+        buffer: BoundedBuffer,
         counts: Counter[str],
         hang_up: Callable[[], None] = lambda: None,
     ) -> None:
-        self._origin, self._inlet, self._counts, self._hang_up = origin, inlet, counts, hang_up
+        self._origin, self._buffer, self._counts, self._hang_up = origin, buffer, counts, hang_up
         self._feed: Feed | None = None
         self.ended = False
 
-    def check(self, selection: Selection) -> None:
+    def check(self, selection: ColumnSelection) -> None:
         if self._feed:
             self._feed.check(selection)
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ColumnSelection) -> None:
         self._selection = selection
         if self._feed:
             self._feed.select(selection)
 
     def read(self, timeout: float = PATIENCE_S) -> Piece | None:
-        if not (chunk := self._inlet.get(timeout)):
+        if not (chunk := self._buffer.get(timeout)):
             return None
         feed = self._feed = self._feed or Feed(self._origin, self._selection, self._counts)
         if chunk.after == "loss" and feed.found:
@@ -131,14 +131,14 @@ class Live(Source):
 
     def rest(self) -> Iterator[Piece]:
         self._hang_up()
-        for _ in range(len(self._inlet)):  # a pipe or a port may go on without end
-            if not self._inlet:
+        for _ in range(len(self._buffer)):  # a pipe or a port may go on without end
+            if not self._buffer:
                 break
             if piece := self.read(0):
                 yield piece
 
 
-class Held(Source):
+class SampleAndHold(Source):
     """The sensor's latest row, on the device's own beat.
 
     A sensor that speaks only when its reading changes would otherwise show that to the cloud, in
@@ -150,10 +150,10 @@ class Held(Source):
         self._row, self._due = 0, 0.0
         self.ended = False
 
-    def check(self, selection: Selection) -> None:
+    def check(self, selection: ColumnSelection) -> None:
         self._live.check(selection)
 
-    def select(self, selection: Selection) -> None:
+    def select(self, selection: ColumnSelection) -> None:
         self._live.select(selection)
         before = dict(zip(self._channels, self._latest, strict=True)) if self._due else {}
         self._channels: tuple[str, ...] = selection.channels
@@ -176,33 +176,33 @@ class Held(Source):
 
 def from_stdin(counts: Counter[str]) -> Live:
     """A pipe can wait, so nothing is lost."""
-    inlet = Inlet(_AHEAD_BYTES)
-    threading.Thread(target=_read_stdin, args=[inlet], daemon=True).start()
-    return Live(Origin("stdin"), inlet, counts)
+    buffer = BoundedBuffer(_AHEAD_BYTES)
+    threading.Thread(target=_read_stdin, args=[buffer], daemon=True).start()
+    return Live(Origin("stdin"), buffer, counts)
 
 
 def from_serial(settings: Serial, counts: Counter[str]) -> Live:
-    inlet = Inlet()
-    threading.Thread(target=_read_serial, args=[settings, inlet], daemon=True).start()
-    return Live(Origin(str(settings.port), punctual=True), inlet, counts)
+    buffer = BoundedBuffer()
+    threading.Thread(target=_read_serial, args=[settings, buffer], daemon=True).start()
+    return Live(Origin(str(settings.port), punctual=True), buffer, counts)
 
 
 def from_broker(broker: Broker, device: str, counts: Counter[str]) -> Live:
     from hushfleet_edge.mqtt import Subscriber
 
-    inlet = Inlet()
-    hang_up = Subscriber(broker, device, inlet).close
-    return Live(Origin(broker.topic, punctual=True), inlet, counts, hang_up)
+    buffer = BoundedBuffer()
+    hang_up = Subscriber(broker, device, buffer).close
+    return Live(Origin(broker.topic, punctual=True), buffer, counts, hang_up)
 
 
-def _read_stdin(inlet: Inlet) -> None:
+def _read_stdin(buffer: BoundedBuffer) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, _CHUNK_BYTES):
-            inlet.put(data, math.inf)
-    inlet.end()
+            buffer.put(data, math.inf)
+    buffer.end()
 
 
-def _read_serial(settings: Serial, inlet: Inlet) -> None:
+def _read_serial(settings: Serial, buffer: BoundedBuffer) -> None:
     import serial
 
     while True:
@@ -216,10 +216,10 @@ def _read_serial(settings: Serial, inlet: Inlet) -> None:
                     lines, ended, rest = data.rpartition(b"\n")
                     rest = rest[:_CHUNK_BYTES]
                     if ended:
-                        inlet.put((lines + ended).partition(b"\n")[2] if torn else lines + ended)
+                        buffer.put((lines + ended).partition(b"\n")[2] if torn else lines + ended)
                         torn = False
         except (OSError, ValueError) as error:
             hint = "Check the cable, and that the agent's user is in the group dialout."
             warn(InputError(f"cannot read {settings.port}: {error}", hint))
-            inlet.lose()
+            buffer.lose()
             time.sleep(1)

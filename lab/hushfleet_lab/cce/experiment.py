@@ -8,10 +8,10 @@ from scipy.special import jv
 from sklearn.metrics import mean_squared_error
 from torch import nn
 
-from hushfleet import reports
-from hushfleet.arrays import Floats
 from hushfleet.codecs.autoencoders import Autoencoder, fit_linear, layers_of
-from hushfleet.errors import IntegrityError
+from hushfleet.support import pages
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import IntegrityError
 from hushfleet_lab import frames, report
 from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup
 from hushfleet_lab.frames import Frames
@@ -117,7 +117,7 @@ def _by_ratio(name: str, data: Frames, epochs: int) -> Section:
             | {f"MSE, {way}": mean_squared_error(data.test, y) for way, y in again.items()}
             | {f"CoD, {way}": frames.quality(data.test, y) for way, y in again.items()}
         )
-    figure, [axes] = reports.figure(1, height=2.8)
+    figure, [axes] = pages.figure(1, height=2.8)
     for way in (DESCENT, SOLVED):
         axes.plot(
             *np.array([(row["ratio"], row[f"MSE, {way}"]) for row in rows]).T, "o-", label=way

@@ -4,7 +4,7 @@ import numpy as np
 from rapidfuzz import process
 from rapidfuzz.distance import JaroWinkler
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 
 _REACH = 2.5  # the alphabet spans this many standard deviations each way
 

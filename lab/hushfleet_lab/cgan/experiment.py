@@ -8,8 +8,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn import metrics
 
-from hushfleet import reports
-from hushfleet.arrays import Floats
+from hushfleet.support import pages
+from hushfleet.support.arrays import Floats
 from hushfleet_lab import report
 from hushfleet_lab.cgan import diversity, gan, samples
 from hushfleet_lab.cgan.gan import Gan, Settings
@@ -140,7 +140,7 @@ def _modes(contest: dict[str, Trained], test: Samples) -> Section:
         "Two rings of eight Gaussians, with the ring as the condition. A mode is covered if a "
         "quarter of its due falls within three standard deviations. The plots show the first seed.",
         rows,
-        reports.svg(figure),
+        pages.svg(figure),
     )
 
 

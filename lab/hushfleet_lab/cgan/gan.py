@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hushfleet.arrays import Floats, Ints
+from hushfleet.support.arrays import Floats, Ints
 from hushfleet_lab.cgan import diversity
 from hushfleet_lab.cgan.samples import Samples
 

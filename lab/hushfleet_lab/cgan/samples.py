@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data.schema import Scaling, moments
 from hushfleet.data.tables import find_tables, read_table
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError
 
 # Two rings of eight modes. The condition names only the ring, so a generator can still collapse.
 _ANGLES = np.arange(8) * np.pi / 4

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import hushfleet as hf
-from hushfleet.models.cloud_plan import MAX_SCORE_ERROR
+from hushfleet.ml.cloud_plan import MAX_SCORE_ERROR
 from hushfleet_lab.findings import timed
 
 POLICY = "role:compute"

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Schema
-from hushfleet.models.job_file import ModelTable, TrainingTable, recipe_for
-from hushfleet.models.network import Network
-from hushfleet.models.training import answer, train_round
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
+from hushfleet.ml.training import answer, train_round
+from hushfleet.support.arrays import Floats, Ints
 
 FILTERS, BATCH = 64, 64
 _CHECK_STEPS, _PATIENCE = 10, 12
@@ -29,7 +29,7 @@ class AccDtcn(nn.Module):
             FILTERS, max(1, math.ceil(math.log2(columns + 1)) - 1), cloud_blocks=1, cloud_kernel=1
         ).signed()
         self.schema = Schema(("value",), "diagnosis", (0, 1), window=columns)
-        network = Network(recipe_for(self.schema, shape))
+        network = Network(job_config_for(self.schema, shape))
         self.encoder, self.head, self.cloud = network.encoder, network.head, network.cloud
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class AccDtcn(nn.Module):
 def table_scores(seen: Recording, held: Recording, rounds: int) -> Floats:
     """The product's own way with a table: a row is one step, and training is a device's."""
     schema = Schema(tuple(map(str, range(seen.rows.shape[1]))), "diagnosis", (0, 1), window=1)
-    network = Network(recipe_for(schema, training=TrainingTable(rounds=rounds).signed()))
+    network = Network(job_config_for(schema, training=TrainingTable(rounds=rounds).signed()))
     rng = np.random.default_rng(0)
     for number in range(1, rounds + 1):
         train_round(network, [seen], number, rng)

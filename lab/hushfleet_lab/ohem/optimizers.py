@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from hushfleet.arrays import Floats
-from hushfleet.ckks import compiler
-from hushfleet.ckks.costs import NOMINAL
-from hushfleet.models.cloud_plan import MAX_SCORE_ERROR
+from hushfleet.ckks.compiler import compilation
+from hushfleet.ckks.compiler.planning.costs import NOMINAL
+from hushfleet.ml.cloud_plan import MAX_SCORE_ERROR
+from hushfleet.support.arrays import Floats
 from hushfleet_lab import report
 from hushfleet_lab.findings import Row, Section
 from hushfleet_optim import minimize
@@ -38,7 +38,7 @@ _STATISTICS: dict[str, Callable[[Floats], Any]] = {
 
 
 def compare(stage: nn.Module, latents: Tensor, iterations: int, seeds: int) -> Section:
-    task = compiler.prepare(stage, latents, 1, MAX_SCORE_ERROR, (-1, 1), 128, 0)
+    task = compilation.prepare(stage, latents, 1, MAX_SCORE_ERROR, (-1, 1), 128, 0)
     choices, goal = Choices([Variant(task, 1)], NOMINAL, NOMINAL), Goal("ohem")
     untuned, _ = choices.untuned()
 

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 from sklearn.datasets import load_breast_cancer
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data.tables import read_table
-from hushfleet.errors import InputError
+from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.errors import InputError
 
 MAX_ROWS, MAX_COLUMNS, MIN_OF_EACH = 20_000, 64, 10
 

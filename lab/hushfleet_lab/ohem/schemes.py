@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
 import hushfleet as hf
-from hushfleet.access import envelope
+from hushfleet.access.abe import envelope
 from hushfleet_lab.findings import Row, timed
 from hushfleet_lab.ohem.encrypted import POLICY, Remote
 

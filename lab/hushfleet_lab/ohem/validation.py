@@ -9,11 +9,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold, train_test_split
 from torch import Tensor, nn
 
-from hushfleet.arrays import Floats, Ints
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, moments
-from hushfleet.models import measures
-from hushfleet.models.training import Answers
+from hushfleet.ml import metrics
+from hushfleet.ml.training import Predictions
+from hushfleet.support.arrays import Floats, Ints
 from hushfleet_lab.findings import Row
 from hushfleet_lab.ohem import encrypted, models
 from hushfleet_lab.ohem.encrypted import Remote, Traffic
@@ -36,7 +36,7 @@ class Effort:
 @dataclass(frozen=True)
 class Outcome:
     patients: Patients
-    measured: dict[str, measures.Measures]  # by model, over every row as it was held out
+    measured: dict[str, metrics.Metrics]  # by model, over every row as it was held out
     on_ciphertext: list[Row]
     remote: Remote  # the cloud stage of the last fold, and what it was made from
     stage: nn.Module
@@ -92,10 +92,10 @@ def cross_validate(patients: Patients, effort: Effort) -> Outcome:
     return Outcome(patients, measured, rows, remote, ours.cloud, latents)
 
 
-def _measures(model: models.AccDtcn, labels: Ints, scores: Floats) -> measures.Measures:
+def _measures(model: models.AccDtcn, labels: Ints, scores: Floats) -> metrics.Metrics:
     nothing = np.empty(0)
-    tallies = measures.tally(model.schema, Answers(labels, nothing, scores, scores, nothing))
-    found = measures.validation(model.schema, Scaling((), ()), tallies)
+    tallies = metrics.tally(model.schema, Predictions(labels, nothing, scores, scores, nothing))
+    found = metrics.validation(model.schema, Scaling((), ()), tallies)
     assert found
     return found.edge
 

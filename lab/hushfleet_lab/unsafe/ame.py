@@ -6,7 +6,7 @@ n, which the ciphertext shows: `decrypt` takes nothing else.
 
 import string
 
-from hushfleet.errors import InputError
+from hushfleet.support.errors import InputError
 
 # A to M are 1 to 13, and N to Z are -1 to -13.
 _NUMBERS = dict(zip(string.ascii_uppercase, [*range(1, 14), *range(-1, -14, -1)], strict=True))

@@ -13,8 +13,8 @@ from typing import Self
 
 import numpy as np
 
-from hushfleet.arrays import Floats
-from hushfleet.errors import IntegrityError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import IntegrityError
 
 _LARGEST_ENTRY = 99  # the paper's keys have two digits
 _LARGEST_R = 100

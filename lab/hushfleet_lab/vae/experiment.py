@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from hushfleet import reports
-from hushfleet.arrays import Floats
 from hushfleet.codecs import autoencoders, learning
 from hushfleet.codecs.autoencoders import Autoencoder
 from hushfleet.codecs.blocks import Codec, Settings
+from hushfleet.support import pages
+from hushfleet.support.arrays import Floats
 from hushfleet_lab import frames, report
 from hushfleet_lab.findings import Cell, Comparison, Findings, Row, Section, Setup
 from hushfleet_lab.frames import Frames
@@ -161,7 +161,7 @@ def _matching(points: list[Point], quality: float) -> Point:
 
 
 def _codecs(points: list[Point]) -> Section:
-    figure, [axes] = reports.figure(1, height=3.6)
+    figure, [axes] = pages.figure(1, height=3.6)
     for codec in dict.fromkeys(point.codec for point in points):
         curve = [(p.ratio, max(1 - p.quality, 1e-7)) for p in points if p.codec == codec]
         axes.loglog(*np.transpose(curve), "o-", markersize=4, label=codec)

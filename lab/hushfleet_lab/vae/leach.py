@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
-from hushfleet.arrays import Floats, Ints
+from hushfleet.support.arrays import Floats, Ints
 
 SIDE_M, NODES, BATTERY_J = 275, 54, 0.75
 DATA_BITS, CONTROL_BITS, BITS_PER_S = 3000, 200, 250_000

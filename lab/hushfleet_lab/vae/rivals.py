@@ -7,7 +7,7 @@ import numpy as np
 from scipy.fft import idct
 from sklearn.linear_model import orthogonal_mp
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 
 BLOCK = 256  # frames
 VALUE_BYTES = 4

@@ -14,10 +14,10 @@ from sklearn.datasets import load_sample_image
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import mean_squared_error
 
-from hushfleet import reports
-from hushfleet.arrays import Floats
 from hushfleet.codecs import vq
-from hushfleet.errors import InputError
+from hushfleet.support import pages
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import InputError
 from hushfleet_lab import report
 from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup, timed
 from hushfleet_lab.unsafe import blowfish
@@ -186,5 +186,5 @@ def _by_picture(pictures: dict[str, Floats], trials: Trials) -> Section:
         for index, name in enumerate(pictures)
     ]
     return Section(
-        "Each picture at 0.1875 bits a pixel", "With 8 codewords.", rows, reports.svg(figure)
+        "Each picture at 0.1875 bits a pixel", "With 8 codewords.", rows, pages.svg(figure)
     )

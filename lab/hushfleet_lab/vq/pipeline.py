@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hushfleet.arrays import Floats
 from hushfleet.codecs import vq
-from hushfleet.codecs.stored import Stored
-from hushfleet.formats import Document
+from hushfleet.codecs.stored import StoredArray
+from hushfleet.support.arrays import Floats
+from hushfleet.support.formats import Document
 from hushfleet_lab.unsafe import blowfish
 from hushfleet_optim import Box, minimize
 
@@ -23,8 +23,8 @@ class Message(Document, frozen=True):
     KIND = "quantised picture"
 
     shape: tuple[int, int]
-    codebook: Stored
-    indices: Stored
+    codebook: StoredArray
+    indices: StoredArray
 
 
 def hummingbirds(generations: int) -> vq.Optimizer:
@@ -40,11 +40,11 @@ def hummingbirds(generations: int) -> vq.Optimizer:
 
 
 def quantise(picture: Floats, codebook: Floats) -> Message:
-    stored = Stored.of(codebook, "u1")
+    stored = StoredArray.of(codebook, "u1")
     indices = vq.nearest(vq.tiles(picture, SIDE, SIDE), stored.array())
     height, width = picture.shape
     return Message(
-        (height, width), stored, Stored.of(indices, "u1" if len(codebook) <= 256 else "<i2")
+        (height, width), stored, StoredArray.of(indices, "u1" if len(codebook) <= 256 else "<i2")
     )
 
 

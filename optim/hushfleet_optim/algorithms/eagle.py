@@ -11,7 +11,7 @@ that it does not depend on the variables' units, and C is a random vector projec
 
 import numpy as np
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 from hushfleet_optim.algorithms.swarm import Steps, Swarm, evaluate
 
 

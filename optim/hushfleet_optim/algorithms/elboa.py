@@ -13,7 +13,7 @@ along a random share of its coordinates, as in differential evolution.
 
 import numpy as np
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 from hushfleet_optim.algorithms import ladybug
 from hushfleet_optim.algorithms.swarm import Steps, Swarm
 

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 from hushfleet_optim.algorithms.swarm import Leader, Steps, Swarm, evaluate
 
 _BETA = 1.5

@@ -13,7 +13,7 @@ visit table is updated once a generation. The territorial step favours the centr
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
+from hushfleet.support.arrays import Floats, Ints
 from hushfleet_optim.algorithms.swarm import Steps, Swarm, evaluate
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hushfleet.arrays import Floats, Ints
+from hushfleet.support.arrays import Floats, Ints
 from hushfleet_optim.algorithms.swarm import Steps, Swarm, evaluate
 
 _PRESSURE = 8

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 
 Steps = Generator[Floats, Floats, NoReturn]
 

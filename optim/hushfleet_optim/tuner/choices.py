@@ -9,15 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from hushfleet.ckks import planner, precision, wire
-from hushfleet.ckks.chain import Moduli, chain_for
+from hushfleet.ckks import wire
 from hushfleet.ckks.circuit import Affine, depths_of
-from hushfleet.ckks.compiler import Task
-from hushfleet.ckks.costs import Costs
-from hushfleet.ckks.design import Design, assemble, design
-from hushfleet.ckks.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
+from hushfleet.ckks.compiler.compilation import Compilation
+from hushfleet.ckks.compiler.planning import planner, precision
+from hushfleet.ckks.compiler.planning.chain import Moduli, chain_for
+from hushfleet.ckks.compiler.planning.costs import Costs
+from hushfleet.ckks.compiler.planning.design import Design, assemble, design
+from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.problem import Infeasible, Problem
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
 from hushfleet_optim.spaces import Choice, Integer, Space
 from hushfleet_optim.tuner.goal import Figures
 
@@ -41,7 +42,7 @@ _FARTHEST, _FLOAT_BITS = 3, 900
 class Variant:
     """One form of the model: a request length, a split point and a degree for its activations."""
 
-    task: Task
+    task: Compilation
     answers: int  # in a full request
     split: int = 0  # layers that run on the device, before encryption
     plain_ms: float = 0  # the time that they take

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hushfleet.arrays import Floats
+from hushfleet.support.arrays import Floats
 from hushfleet_optim.search import Result, minimize
 from hushfleet_optim.spaces import Space
 from hushfleet_optim.tuner.choices import Candidate, Choices, Point, Refusal

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hushfleet.errors import CompileError, InputError
+from hushfleet.support.errors import CompileError, InputError
 
 DEFAULT = "cloud-time,bytes"
 # Keys are sent once in 30 days, which is about this many requests.

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axis import Axis
 
-from hushfleet import reports
+from hushfleet.support import pages
 from hushfleet_optim.tuner.goal import QUANTITIES, Figures, Goal
 from hushfleet_optim.tuner.tuning import Finalist, Tuned
 
@@ -31,7 +31,7 @@ def verdict(tuned: Tuned) -> str:
 
 
 def page(tuned: Tuned) -> str:
-    return reports.render(
+    return pages.render(
         "hushfleet_optim",
         "tuning.html",
         tuned=tuned,
@@ -77,7 +77,7 @@ def _delay_label(goal: Goal) -> str:
 
 
 def _convergence(tuned: Tuned) -> str:
-    figure, [panel] = reports.figure(1, 3.4)
+    figure, [panel] = pages.figure(1, 3.4)
     for index, curve in enumerate(tuned.surveys):
         label = None if index else "surveys"
         panel.step(np.arange(len(curve)) + 1, curve, where="post", color=_GREY, label=label)
@@ -88,11 +88,11 @@ def _convergence(tuned: Tuned) -> str:
     panel.set_ylim(0, 2 * max(1, tuned.score))
     _label_plainly(panel.xaxis)
     figure.legend(loc="outside right upper")
-    return reports.svg(figure)
+    return pages.svg(figure)
 
 
 def _front(tuned: Tuned) -> str:
-    figure, [panel] = reports.figure(1, 4)
+    figure, [panel] = pages.figure(1, 4)
     marked = {"untuned": tuned.untuned.predicted, "tuned": tuned.best.predicted}
     places = np.array([*map(_place, [*tuned.explored, *marked.values()])])
     near = places[(places <= _FARTHEST * places[-2:].max(axis=0)).all(axis=1)]
@@ -104,7 +104,7 @@ def _front(tuned: Tuned) -> str:
     panel.set(xscale="log", yscale="log", xlabel="cloud ms an answer", ylabel="bytes an answer")
     _label_plainly(panel.xaxis, panel.yaxis)
     figure.legend(loc="outside right upper")
-    return reports.svg(figure)
+    return pages.svg(figure)
 
 
 def _label_plainly(*axes: Axis) -> None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from hushfleet.arrays import Floats
-from hushfleet.ckks import compiler
+from hushfleet.ckks.compiler import compilation
 from hushfleet.ckks.plan import Plan
-from hushfleet.errors import CompileError
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import CompileError
 from hushfleet_optim import profile
 from hushfleet_optim.algorithms import DEFAULT
 from hushfleet_optim.profile import Profile
@@ -133,7 +133,7 @@ def _rehearsed(candidate: Candidate, name: str, effort: Effort) -> Finalist:
     trial = rehearse(plan, variant.task.samples)
     device_ms = predicted.device_ms if effort.device else variant.plain_ms + trial.encrypt_ms
     measured = replace(predicted, cloud_ms=trial.run_ms, device_ms=device_ms)
-    allowed = compiler.TRIAL_SHARE * variant.task.target
+    allowed = compilation.TRIAL_SHARE * variant.task.target
     return Finalist(plan, variant.split, predicted, measured, trial.error, allowed)
 
 

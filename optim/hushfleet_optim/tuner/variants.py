@@ -11,14 +11,17 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from hushfleet.arrays import Floats
-from hushfleet.ckks import compiler, fidelity, planner, reference, wire
+from hushfleet.ckks import wire
+from hushfleet.ckks.compiler import compilation
+from hushfleet.ckks.compiler.planning import planner
+from hushfleet.ckks.compiler.tracing import fidelity, reference
 from hushfleet.ckks.layout import ceil_power
-from hushfleet.ckks.parameters import MAX_MODULUS_BITS
-from hushfleet.errors import CompileError, InputError
-from hushfleet.models import cloud_plan
-from hushfleet.models.network import Network
-from hushfleet.models.settings import Recipe
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
+from hushfleet.ml import cloud_plan
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.config import JobConfig
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import CompileError, InputError
 from hushfleet_optim.tuner import tuning
 from hushfleet_optim.tuner.choices import Variant
 from hushfleet_optim.tuner.goal import Breach, Goal, Unmet, round_up
@@ -52,7 +55,7 @@ def tune(
     splits: for an `nn.Sequential`, the numbers of leading layers that may run on the device. The
         plan then takes `module[:best.split](x)`, within the range that the samples give it.
     """
-    x = compiler.as_samples(samples)
+    x = compilation.as_samples(samples)
     layers = len(module) if isinstance(module, nn.Sequential) else 1
     if not splits or any(split not in range(layers) for split in splits):
         raise InputError(
@@ -64,7 +67,9 @@ def tune(
         for split in dict.fromkeys(splits):
             rest, inputs, plain_ms = _cut(module, x, split) if split else (module, x, 0)
             limits = None if split else input_range
-            task = compiler.prepare(rest, inputs, batch, max_error, limits, security, headroom_bits)
+            task = compilation.prepare(
+                rest, inputs, batch, max_error, limits, security, headroom_bits
+            )
             if split:
                 _check_split(module, split, x, task)
             yield Variant(task, task.batch, split, plain_ms * batch)
@@ -90,8 +95,8 @@ def tune_network(
             effort.progress(f"  Tracing a {windows}-window request")
             return Variant(cloud_plan.prepare(network, windows, max_error, security), windows)
 
-        yield (untuned := variant(cloud_plan.usual_windows(network.recipe)))
-        yield from map(variant, _other_windows(network.recipe, goal, untuned))
+        yield (untuned := variant(cloud_plan.usual_windows(network.job_config)))
+        yield from map(variant, _other_windows(network.job_config, goal, untuned))
 
     return _tune(offer, max_error, security, goal, effort)
 
@@ -136,7 +141,7 @@ def _cut(module: nn.Module, x: ArrayLike, split: int) -> tuple[nn.Module, ArrayL
     return module[split:], head(rows).numpy(), 1e3 * min(spent) / len(rows)
 
 
-def _check_split(module: nn.Module, split: int, x: Floats, task: compiler.Task) -> None:
+def _check_split(module: nn.Module, split: int, x: Floats, task: compilation.Compilation) -> None:
     """Refuse a split whose parts do not make the module. A slice leaves the module's hooks out."""
     assert isinstance(module, nn.Sequential)
     comparison = fidelity.Comparison(
@@ -152,9 +157,9 @@ def _check_split(module: nn.Module, split: int, x: Floats, task: compiler.Task) 
         raise fidelity.Mismatch(error.fault, hint) from None
 
 
-def _other_windows(recipe: Recipe, goal: Goal, untuned: Variant) -> list[int]:
+def _other_windows(job_config: JobConfig, goal: Goal, untuned: Variant) -> list[int]:
     """The largest counts that fill in time and fill a ciphertext, and those that a limit sets."""
-    most, longest, tight = untuned.answers, cloud_plan.most_windows(recipe), []
+    most, longest, tight = untuned.answers, cloud_plan.most_windows(job_config), []
     if goal.max_delay_s and goal.answers_per_s:
         # A shorter request is hardly smaller, so the untuned one tells how long sending takes.
         request_bits = 8 * wire.request_size(untuned.task.solution.plan.contract, 1)
@@ -163,8 +168,8 @@ def _other_windows(recipe: Recipe, goal: Goal, untuned: Variant) -> list[int]:
         most = int(min(max(fitting, 0), longest))
         # Computing takes some of the delay too. The quickest of all is the least that can be sent.
         tight = [*(int(share * fitting) for share in (0.98, 0.85, 0.5)), int(sending) + 1]
-    steps = (ceil_power(most + recipe.context + 1) >> k for k in range(1, _LENGTHS + 1))
-    counts = {*(count - recipe.context for count in steps), *tight} - {untuned.answers}
+    steps = (ceil_power(most + job_config.context + 1) >> k for k in range(1, _LENGTHS + 1))
+    counts = {*(count - job_config.context for count in steps), *tight} - {untuned.answers}
     return sorted((count for count in counts if 0 < count <= longest), reverse=True)
 
 

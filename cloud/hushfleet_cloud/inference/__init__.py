@@ -1,0 +1,1 @@
+"""Computing on ciphertext: the worker processes, and daily sums."""

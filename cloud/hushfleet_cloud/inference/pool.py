@@ -1,0 +1,99 @@
+"""Keeping worker processes busy. SEAL holds the GIL, so threads would not do."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections import deque
+from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from hushfleet.access.bundles import CloudBundle
+from hushfleet.support import processes
+from hushfleet.support.errors import InputError
+from hushfleet_cloud import metrics
+from hushfleet_cloud.inference import worker
+from hushfleet_cloud.store import Store, tasks
+
+IDLE_S = 1  # between looks for records that came through another replica
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, bundle: CloudBundle, store: Store) -> None:
+        self._bundle, self._store = bundle, store
+        self._direct: deque[tuple[tuple[str, int, bytes], asyncio.Future[bytes]]] = deque()
+        self._work = asyncio.Event()
+
+    def wake(self) -> None:
+        self._work.set()
+
+    async def infer(self, device: str, release: int, request: bytes) -> bytes:
+        reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._direct.append(((device, release, request), reply))
+        self.wake()
+        return await reply
+
+    async def run_worker(self) -> None:
+        """Each worker has an executor of its own, so that its death touches no other."""
+        while True:
+            name = secrets.token_hex(8)
+            arguments = name, self._bundle.to_bytes(), self._store.location
+            with ProcessPoolExecutor(1, processes.CONTEXT, worker.start, arguments) as executor:
+                try:
+                    while True:
+                        if not await self._next(executor, name):
+                            await self._rest()
+                except BrokenProcessPool:
+                    log.warning("a worker died, and is being replaced")
+                    metrics.WORKER_DEATHS.inc()
+            with contextlib.suppress(Exception):  # its lease will run out by itself
+                await asyncio.to_thread(self._store.tasks.hold, name, 0)
+
+    async def _next(self, executor: Executor, name: str) -> bool:
+        """Do one thing, if there is any. Direct calls go first, since their callers are waiting."""
+        self._work.clear()
+        if self._direct:
+            await self._answer_call(executor, *self._direct.popleft())
+            return True
+        began = time.monotonic()
+        try:
+            running = asyncio.wrap_future(executor.submit(worker.answer_next))
+            while not (await asyncio.wait([running], timeout=tasks.LEASE_S / 3))[0]:
+                await asyncio.to_thread(self._store.tasks.hold, name, tasks.LEASE_S)
+            busy = running.result()
+        except BrokenProcessPool:
+            raise
+        except Exception:
+            log.exception("an evaluation failed, and will be tried again")
+            return False
+        if busy:
+            metrics.EVALUATION.observe(time.monotonic() - began)
+        return busy
+
+    async def _answer_call(
+        self, executor: Executor, call: tuple[str, int, bytes], reply: asyncio.Future[bytes]
+    ) -> None:
+        if reply.cancelled():  # its deadline passed while it waited
+            return
+        try:
+            running = asyncio.wrap_future(executor.submit(worker.infer, *call))
+        except BrokenProcessPool:  # it died before this call, which is not to blame
+            self._direct.appendleft((call, reply))
+            raise
+        await asyncio.wait([running])
+        error = running.exception()
+        died = isinstance(error, BrokenProcessPool)
+        if not reply.cancelled():
+            if error:
+                reply.set_exception(InputError("the request stopped its worker") if died else error)
+            else:
+                reply.set_result(running.result())
+        if died:
+            raise BrokenProcessPool
+
+    async def _rest(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._work.wait(), IDLE_S)

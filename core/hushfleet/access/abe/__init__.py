@@ -1,0 +1,1 @@
+"""Attribute-based encryption: policies, the FABEO scheme, and envelopes made with it."""

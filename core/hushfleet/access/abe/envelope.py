@@ -1,0 +1,69 @@
+"""ABE wraps a key, and AES-256-GCM does the bulk."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from hushfleet.access.abe import attributes, kem
+from hushfleet.support.errors import AccessDenied, InputError, IntegrityError
+from hushfleet.support.formats import Document
+
+MAX_BYTES = 2**30
+_NONCE_BYTES = 12
+
+
+class _Sealed(Document, frozen=True):
+    KIND = "envelope"
+
+    capsule: kem.Capsule
+    body: bytes
+
+
+def seal(data: bytes, policy: str, public: kem.PublicKey) -> bytes:
+    """Encrypt for every key whose attributes satisfy the policy."""
+    if not isinstance(policy, str):
+        raise InputError(f"a policy is text, not {type(policy).__name__}")
+    return _seal(data, policy, public)
+
+
+def seal_tagged(data: bytes, tags: Iterable[str], public: kem.PublicKey) -> bytes:
+    """Encrypt for every auditor's key whose policy the tags satisfy."""
+    return _seal(data, attributes.normalise(tags), public)
+
+
+def unseal(sealed: bytes, key: kem.Key) -> bytes:
+    """Raises AccessDenied if the key does not fit, and IntegrityError on any change."""
+    if not isinstance(key, kem.Key):
+        raise InputError("unsealing takes a key that an authority has issued")
+    return unseal_any([sealed], [key])
+
+
+def unseal_any(copies: Sequence[bytes], keys: Sequence[kem.Key]) -> bytes:
+    """Open whichever copy is of the keys' kind, with the key of its generation."""
+    for envelope in map(_Sealed.from_bytes, copies):
+        for key in keys:
+            same_kind = isinstance(envelope.capsule.lock, str) == (key.policy is None)
+            if same_kind and key.public.id == envelope.capsule.authority:
+                return decrypt(kem.decapsulate(envelope.capsule, key), envelope.body, b"")
+    raise AccessDenied("this was sealed for keys of another authority, generation or kind")
+
+
+def _seal(data: bytes, lock: str | tuple[str, ...], public: kem.PublicKey) -> bytes:
+    capsule, key = kem.encapsulate(public, lock)
+    return _Sealed(capsule, encrypt(key, data, b"")).to_bytes()
+
+
+def encrypt(key: bytes, data: bytes, context: bytes) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview) or len(data) > MAX_BYTES:
+        raise InputError("only bytes can be sealed, and at most 1 GiB of them")
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    return nonce + AESGCM(key).encrypt(nonce, data, context)
+
+
+def decrypt(key: bytes, body: bytes, context: bytes) -> bytes:
+    try:
+        return AESGCM(key).decrypt(body[:_NONCE_BYTES], memoryview(body)[_NONCE_BYTES:], context)
+    except (InvalidTag, ValueError):
+        raise IntegrityError("the envelope's contents have been altered") from None

@@ -1,0 +1,120 @@
+"""The owner's signed word to each member. Any of it may travel through the cloud."""
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric import x25519
+
+from hushfleet.access.abe import attributes, kem, policy
+from hushfleet.access.pki.certificates import Identity, Role
+from hushfleet.access.pki.credentials import Address
+from hushfleet.support import formats
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.formats import Document, Versioned
+
+_HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_PURPOSE = b"hushfleet keys v1"
+
+
+class MemberConfig(Document, frozen=True):
+    """A member adopts newer terms only: a higher version, and a certificate for its own key."""
+
+    version: int
+    generation: int
+    certificate: bytes
+    cloud: Address
+
+
+class Access(Versioned, frozen=True):
+    """Who may read one device's data."""
+
+    read: str
+    signal: str
+    tags: tuple[str, ...] = ()  # having any opts the device in to auditors' keys
+
+    def __post_init__(self) -> None:
+        for text in (self.read, self.signal):
+            if policy.parse(text).admits([attributes.COMPUTE]):
+                raise InputError(
+                    f"the policy {text!r} admits {attributes.COMPUTE}, so the cloud could read",
+                    "Name the readers' attributes only.",
+                )
+        if reserved := [tag for tag in self.tags if tag.startswith(("kind:", "year:"))]:
+            raise InputError(f"the tag {reserved[0]} is one that a device adds by itself")
+        # A device must be able to seal under each of these, so they too are held to the limits.
+        self.for_answers, self.for_requests, self.tagged(0, "answer", "signal")
+
+    @property
+    def for_answers(self) -> str:
+        return policy.either(self.read, self.signal)
+
+    @property
+    def for_requests(self) -> str:
+        return policy.either(attributes.COMPUTE, self.signal)
+
+    def tagged(self, year: int, *kinds: str) -> tuple[str, ...]:
+        return attributes.normalise([*self.tags, f"year:{year}", *(f"kind:{k}" for k in kinds)])
+
+
+class DevicePolicy(MemberConfig, frozen=True):
+    """A device's terms."""
+
+    KIND = "charter"
+
+    public: kem.PublicKey
+    access: Access
+    revoked: tuple[bytes, ...]  # the public keys of members who were revoked
+
+
+class Grant(MemberConfig, frozen=True):
+    """A reader's or the cloud's terms."""
+
+    KIND = "grant"
+
+    sealed_keys: bytes  # one for each generation, encrypted to the member's inbox key
+
+    def keys(self, inbox_key: bytes) -> tuple[kem.Key, ...]:
+        try:
+            inbox = x25519.X25519PrivateKey.from_private_bytes(inbox_key)
+            opened = _HPKE.decrypt(self.sealed_keys, inbox, _PURPOSE)
+        except (InvalidTag, ValueError):
+            raise IntegrityError("the grant's keys are for another member") from None
+        return formats.decode(opened, tuple[kem.Key, ...])
+
+
+class RevocationList(Document, frozen=True):
+    """Whom the cloud must refuse."""
+
+    KIND = "roster"
+
+    version: int
+    time: int
+    admitted: frozenset[bytes]  # members' public keys
+    revoked: frozenset[bytes]
+
+    def refuses(self, caller: Identity) -> bool:
+        """A member from before the roster must be on it, or the owner has lost track of it."""
+        forgotten = caller.issued.timestamp() < self.time and caller.public_key not in self.admitted
+        return caller.role is not Role.OWNER and (forgotten or caller.public_key in self.revoked)
+
+
+NO_REVOCATIONS = RevocationList(0, 0, frozenset(), frozenset())
+
+
+class Acknowledgement(Document, frozen=True):
+    """A device's signed word that it has adopted a charter, and seals under no older one."""
+
+    KIND = "acknowledgement"
+
+    version: int
+    generation: int
+
+
+def new_inbox() -> tuple[bytes, bytes]:
+    """A private key, and its public half."""
+    key = x25519.X25519PrivateKey.generate()
+    return key.private_bytes_raw(), key.public_key().public_bytes_raw()
+
+
+def seal_keys(keys: list[kem.Key], inbox: bytes) -> bytes:
+    recipient = x25519.X25519PublicKey.from_public_bytes(inbox)
+    return _HPKE.encrypt(formats.encode(keys), recipient, _PURPOSE)

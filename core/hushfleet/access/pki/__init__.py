@@ -1,0 +1,1 @@
+"""The fleet's public-key infrastructure: signatures, certificates and credentials."""

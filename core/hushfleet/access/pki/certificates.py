@@ -1,0 +1,104 @@
+"""The fleet's X.509 certificates. Each names one party and its role."""
+
+import enum
+import functools
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from hushfleet.access.pki import signing
+from hushfleet.support.errors import IntegrityError
+
+AUTHORITY_LIFETIME = timedelta(days=7305)
+LIFETIME = timedelta(days=730)
+WARNING_TIME = timedelta(days=120)
+# Clients check the cloud's certificate against this name, so its address is free to change.
+CLOUD_NAME = "hushfleet-cloud"
+_CLOCK_SLACK = timedelta(days=1)
+
+
+class Role(enum.StrEnum):
+    OWNER = "owner"
+    CLOUD = "cloud"
+    DEVICE = "device"
+    READER = "reader"
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    role: Role
+    public_key: bytes
+    issued: datetime
+    expires: datetime
+    certificate: bytes
+
+    @property
+    def warning(self) -> str | None:
+        now = datetime.now(UTC)
+        if self.expires - now > WARNING_TIME:
+            return None
+        tense = "expires" if self.expires > now else "expired"
+        return f"the certificate of {self.name} {tense} on {self.expires:%Y-%m-%d}"
+
+
+def create_authority(key: bytes) -> bytes:
+    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Hushfleet fleet authority")])
+    draft = _draft(name, name, signing.load_key(key).public_key(), AUTHORITY_LIFETIME)
+    return _signed(draft.add_extension(x509.BasicConstraints(True, 0), critical=True), key)
+
+
+def issue(
+    authority: bytes, authority_key: bytes, name: str, role: Role, public_key: bytes
+) -> bytes:
+    """Only the cloud's certificate can serve. All others can only call."""
+    subject = x509.Name(
+        [
+            x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
+            x509.NameAttribute(NameOID.COMMON_NAME, name),
+        ]
+    )
+    issuer = x509.load_pem_x509_certificate(authority).subject
+    key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public_key)
+    draft = _draft(subject, issuer, key, LIFETIME)
+    draft = draft.add_extension(x509.BasicConstraints(False, None), critical=True)
+    usage = ExtendedKeyUsageOID.CLIENT_AUTH
+    if role is Role.CLOUD:
+        usage = ExtendedKeyUsageOID.SERVER_AUTH
+        draft = draft.add_extension(
+            x509.SubjectAlternativeName([x509.DNSName(CLOUD_NAME)]), critical=False
+        )
+    return _signed(draft.add_extension(x509.ExtendedKeyUsage([usage]), True), authority_key)
+
+
+@functools.lru_cache(maxsize=4096)
+def identify(certificate: bytes, authority: bytes) -> Identity:
+    """Who holds a certificate that this authority issued. Expiry is for TLS to check."""
+    try:
+        parsed = x509.load_pem_x509_certificate(certificate)
+        parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(authority))
+        role, name = (str(attribute.value) for attribute in parsed.subject)
+    except (ValueError, TypeError, InvalidSignature):
+        raise IntegrityError("a certificate was not issued by this fleet's owner") from None
+    key = parsed.public_key()
+    assert isinstance(key, ec.EllipticCurvePublicKey)
+    validity = parsed.not_valid_before_utc + _CLOCK_SLACK, parsed.not_valid_after_utc
+    return Identity(name, Role(role), signing.export(key), *validity, certificate)
+
+
+def _draft(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    serial = x509.random_serial_number()
+    return x509.CertificateBuilder(issuer, subject, key, serial, now - _CLOCK_SLACK, now + lifetime)
+
+
+def _signed(draft: x509.CertificateBuilder, key: bytes) -> bytes:
+    certificate = draft.sign(signing.load_key(key), hashes.SHA256())
+    return certificate.public_bytes(serialization.Encoding.PEM)

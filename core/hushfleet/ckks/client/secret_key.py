@@ -1,0 +1,214 @@
+"""The side that holds the key: it encrypts requests and decrypts replies."""
+
+import functools
+import math
+import secrets
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tenseal import sealapi as seal
+
+from hushfleet.ckks import wire
+from hushfleet.ckks.client.plausibility import ReplyLimits
+from hushfleet.ckks.plan import REPLY_ROOM, Contract, Plan
+from hushfleet.ckks.ring import modulus_switching
+from hushfleet.ckks.ring.seal import Ciphertext, Ring, slot_roots
+from hushfleet.support.arrays import Floats, Words
+from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.formats import Document
+
+
+class _StoredKey(Document, frozen=True):
+    KIND = "secret key"
+
+    contract: Contract
+    id: bytes
+    coefficients: bytes  # each -1, 0 or 1
+
+    def __post_init__(self) -> None:
+        self.contract.check()
+        if len(self.coefficients) != self.contract.parameters.degree:
+            raise ValueError("it does not fit its own parameters")
+
+
+class SecretKey:
+    """A CKKS secret key for one plan. Make one with `generate`."""
+
+    def __init__(self, saved: _StoredKey) -> None:
+        self._saved, self.id, self.contract = saved, saved.id, saved.contract
+        self._under = functools.cache(functools.partial(_Keyed, saved.coefficients))
+        self._contents = self.contract.request.spread.contents(self.contract.positions)
+
+    @classmethod
+    def generate(cls, plan: Plan) -> Self:
+        parameters = plan.contract.parameters
+        ring = Ring(parameters.degree, parameters.primes[:1])
+        key = seal.KeyGenerator(ring.context).secret_key()
+        [residues] = ring.to_coefficients(ring.view(key.data())[0, :1])
+        ternary = np.where(residues > 1, -1, residues.astype(np.int8))
+        return cls(
+            _StoredKey(plan.contract, secrets.token_bytes(wire.KEY_ID_BYTES), ternary.tobytes())
+        )
+
+    @classmethod
+    def from_bytes(cls, data: bytes, contract: Contract | None = None) -> Self:
+        """Give the contract that is expected of a key that someone else made."""
+        saved = _StoredKey.from_bytes(data)
+        if contract not in (None, saved.contract):
+            raise IntegrityError("the secret key is for another plan")
+        return cls(saved)
+
+    def to_bytes(self) -> bytes:
+        """The secret itself, with all that `decrypt` needs. Seal it before it leaves the device."""
+        return self._saved.to_bytes()
+
+    def __repr__(self) -> str:
+        return f"<SecretKey {self.id.hex()}>"
+
+    def evaluation_keys(self) -> bytes:
+        """What a `Runner` needs: only the keys that the plan uses. They decrypt nothing."""
+        parameters = self.contract.parameters
+        ring = Ring(parameters.degree, parameters.primes, parameters.special, levels=False)
+        # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
+        keyed = _Keyed(self._saved.coefficients, parameters.key_primes)
+        generator = seal.KeyGenerator(ring.context, keyed.key_in(ring))
+        relinearization, rotation = seal.RelinKeys(), seal.GaloisKeys()
+        if self.contract.relinearizes:
+            generator.create_relin_keys(relinearization)
+        if elements := [ring.galois_element(step) for step in self.contract.rotations]:
+            generator.create_galois_keys(elements, rotation)
+        digits = ring.key_digits(self.contract.rotations, relinearization, rotation)
+        return self._fresh(wire.MessageKind.KEYS, 0, keyed, digits)
+
+    def encrypt(self, x: ArrayLike) -> bytes:
+        """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""
+        contract, rows = self.contract, self._checked(x)
+        # Spare lanes repeat rows, which keeps them in range. Index -1, a spare position, is zero.
+        lanes = np.resize(rows, (wire.groups(contract, len(rows)), contract.lanes, rows.shape[1]))
+        padded = np.pad(lanes, ((0, 0), (0, 0), (0, 1)))
+
+        keyed, scale = self._under(contract.parameters.primes), contract.request.scale
+        slots = (group.T[held].ravel() for group in padded for held in self._contents)
+        ciphertexts = (keyed.encrypted(vector, scale) for vector in slots)
+        return self._fresh(wire.MessageKind.REQUEST, len(rows), keyed, ciphertexts)
+
+    def decrypt(self, reply: bytes, *, limits: ReplyLimits | None = None) -> Floats:
+        """Return the outputs, rounded to the plan's precision, or raise if the reply is damaged.
+
+        limits: what a reply must keep within, if it or its request or keys had no checksum.
+
+        Whoever chose the reply can learn the key from the result. Never pass it back to the cloud.
+        """
+        contract, form = self.contract, self.contract.reply
+        message = wire.parse(wire.MessageKind.REPLY, contract, reply, self.id)
+        coefficients = np.array([*map(self._open, *wire.unpack_reply(contract, message))])
+        degree = 2 * coefficients.shape[-1]  # of the small ring that a sheet lives in
+        spectrum = np.fft.rfft(coefficients, 2 * degree).real
+        roots = slot_roots(degree)
+        slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
+        by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
+        by_place = by_place * (REPLY_ROOM * contract.capacity)
+        places = form.sheets.layout.places
+        answers = by_place[:, places]
+        if not message.verified:
+            limits = limits or ReplyLimits.of_contract(contract)
+            limits.check(answers, spare=np.delete(by_place, places, axis=1))
+        values = answers.swapaxes(1, 2).reshape(-1, *form.shape)[: message.rows]
+        return np.asarray(np.rint(values / form.step) * form.step)
+
+    def _checked(self, x: ArrayLike) -> Floats:
+        request, batch = self.contract.request, self.contract.batch
+        try:
+            x = x.detach() if hasattr(x, "detach") else x  # a torch tensor may carry a gradient
+            rows = np.asarray(x).astype(np.float64, casting="same_kind")
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError("the input is not an array of real numbers") from None
+        if rows.ndim == 0 or rows.shape[1:] != request.shape or not 1 <= len(rows) <= batch:
+            raise InputError(
+                f"the input has shape {rows.shape}, but the plan takes 1 to {batch} rows of "
+                f"shape {request.shape}"
+            )
+        if (outside := ~((rows >= request.low) & (rows <= request.high))).any():
+            # The position and not the value, since errors end up in logs.
+            raise InputError(
+                f"the input at {np.argwhere(outside)[0].tolist()} is not a finite number in the "
+                f"plan's range [{request.low:g}, {request.high:g}]",
+                "Clip it, or compile with a wider input_range.",
+            )
+        return rows.reshape(len(rows), math.prod(request.shape))
+
+    def _fresh(
+        self, kind: wire.MessageKind, rows: int, keyed: "_Keyed", ciphertexts: Iterable[Ciphertext]
+    ) -> bytes:
+        seed = secrets.token_bytes(wire.SEED_BYTES)
+        parts = (keyed.seeded(c, seed, index) for index, c in enumerate(ciphertexts))
+        return wire.frame(kind, self.contract, self.id, rows, seed, *parts)
+
+    def _open(self, *parts: modulus_switching.Fractions) -> Floats:
+        """One ciphertext of a reply -> [sheet, coefficient], as fractions of the modulus."""
+        form = self.contract.reply
+        primes, finest = self.contract.parameters.primes[: form.level], max(form.bits)
+        keyed = self._under(primes)
+        ring = keyed.ring
+        first, *others = (
+            modulus_switching.to_residues(part, primes, bits, finest)
+            for part, bits in zip(parts, form.bits, strict=True)
+        )
+        powers = form.sheets.powers(ring.degree, self.contract.lanes)
+        ciphertext = ring.blank(len(parts), form.level, transformed=False)
+        view = ring.view(ciphertext)
+        view[0][:, powers[:, : powers.shape[1] // 2].ravel()], view[1:] = first, others
+        coefficients = view[0]
+        if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
+            ring.evaluator.transform_to_ntt_inplace(ciphertext)
+            coefficients = ring.to_coefficients(keyed.decrypted(ciphertext))
+        return modulus_switching.to_signed(
+            modulus_switching.real_half(coefficients[:, powers], primes), primes, finest
+        )
+
+
+class _Keyed:
+    """The secret key in SEAL, under one list of primes."""
+
+    def __init__(self, coefficients: bytes, primes: tuple[int, ...]) -> None:
+        self.ring = ring = Ring(len(coefficients), primes, levels=False)
+        carrier = ring.blank(2, len(primes), transformed=False)
+        ring.view(carrier)[:] = np.frombuffer(coefficients, np.int8) % np.c_[[*primes]]
+        ring.evaluator.transform_to_ntt_inplace(carrier)
+        self._residues = ring.view(carrier)[0]
+        key = self.key_in(ring)
+        self._encryptor = seal.Encryptor(ring.context, key)
+        self._decryptor = seal.Decryptor(ring.context, key)
+
+    def key_in(self, ring: Ring) -> Any:
+        key = seal.KeyGenerator(ring.context).secret_key()
+        ring.view(key.data())[0, : len(self._residues)] = self._residues
+        return key
+
+    def encrypted(self, slots: Floats, scale: float) -> Ciphertext:
+        ciphertext, plaintext = (
+            seal.Ciphertext(),
+            self.ring.encode(slots, scale, len(self.ring.primes)),
+        )
+        self._encryptor.encrypt_symmetric(plaintext, ciphertext)
+        return ciphertext
+
+    def decrypted(self, ciphertext: Ciphertext) -> Words:
+        plaintext = seal.Plaintext()
+        self._decryptor.decrypt(ciphertext, plaintext)
+        residues: Words = self.ring.view(plaintext)[0]
+        return residues
+
+    def seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> bytes:
+        """Swap SEAL's uniform part a for the seed's a', and pack the part that goes with it.
+
+        SEAL gives (m + e - a s, a). Decrypting (m + e - a s, a - a') leaves m + e - a' s.
+        """
+        primes, uniform = self.ring.primes, self.ring.view(ciphertext)[1]
+        seeded = np.empty_like(uniform)
+        wire.expand(seed, index, primes, seeded)
+        uniform -= seeded
+        np.minimum(uniform, uniform + np.array(primes, np.uint64)[:, None], out=uniform)
+        return wire.pack_polynomial(self.decrypted(ciphertext), primes)

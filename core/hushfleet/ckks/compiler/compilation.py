@@ -1,0 +1,282 @@
+"""`compile`: from a torch module to a plan that has been checked under real encryption."""
+
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import fx, nn
+
+from hushfleet.ckks import circuit, packing
+from hushfleet.ckks.compiler import trial
+from hushfleet.ckks.compiler.planning import planner, precision
+from hushfleet.ckks.compiler.planning.chain import Moduli, required_capacity
+from hushfleet.ckks.compiler.planning.design import Design
+from hushfleet.ckks.compiler.planning.problem import Problem
+from hushfleet.ckks.compiler.tracing import fidelity, trace
+from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import CompileError, InputError
+
+MAX_BATCH = 2**20
+# Shares of max_error. Noise takes the rest.
+_ROUNDING_SHARE, _APPROXIMATION_SHARE = 1 / 8, 1 / 2
+# Noise differs from key to key, so the trial must stay within this much of its share.
+TRIAL_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Solution:
+    problem: Problem
+    moduli: Moduli
+    plan: Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Compilation:
+    """A traced module, and what was asked of it. `compile` and the tuner both start from one."""
+
+    graph: fx.GraphModule
+    samples: Floats
+    outputs: Floats  # the module's own, as [sample, value]
+    limits: tuple[float, float]
+    batch: int
+    max_error: float
+    security: int
+    headroom_bits: float
+    traced: trace.Traced
+    allowance: float  # the error that is left for noise
+    summing_bits: float = 0  # more headroom, in range alone, for adding replies together
+
+    @property
+    def target(self) -> float:
+        """Larger outputs come from larger gains, so headroom in range needs some in precision."""
+        return float(self.allowance / 2 ** (self.headroom_bits / 2))
+
+    @functools.cached_property
+    def packer(self) -> planner.PackingSearch:
+        return planner.PackingSearch(self.traced.circuit)
+
+    @functools.cached_property
+    def problem(self) -> Problem:
+        return self._problem(self.target)
+
+    @functools.cached_property
+    def solution(self) -> Solution:
+        """The planner's choice, made more precise until it passes a trial."""
+        problem, target = self.problem, self.target
+        for _ in range(4):
+            design, moduli = planner.best_design(problem, self.packer)
+            plan = self.plan(problem, design)
+            error = trial.run(plan, problem.circuit, self.samples).error
+            if (excess := error / (TRIAL_SHARE * self.target)) <= 1:
+                return Solution(problem, moduli, plan)
+            target /= 2 * excess
+            problem = self._problem(target)
+        raise CompileError(
+            f"no parameters held max_error={self.max_error:g} in trials", "Raise it."
+        )
+
+    def plan(self, problem: Problem, design: Design) -> Plan:
+        bound = problem.needs.output_bound
+        return Plan(design.contract, design.stages, self._saved, self.max_error, bound)
+
+    def refitted(self, share: float) -> Self:
+        """The same, with this share of max_error for the polynomials that stand for activations."""
+        traced, allowance = _circuit(
+            self.graph, self.samples, self.outputs, self.limits, self.max_error, share=share
+        )
+        return replace(self, traced=traced, allowance=allowance)
+
+    @functools.cached_property
+    def _saved(self) -> bytes:
+        return circuit.to_bytes(self.traced.circuit)
+
+    def _problem(self, target: float) -> Problem:
+        traced = self.traced
+        return Problem(
+            traced.circuit,
+            precision.analyse(traced.circuit, traced.bounds, self.samples, target),
+            self.samples.shape[1:],
+            traced.output_shape,
+            self.limits,
+            self.batch,
+            2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * self.max_error)),
+            self.security,
+            self.headroom_bits + self.summing_bits,
+        )
+
+
+def compile(
+    module: nn.Module,
+    samples: ArrayLike,
+    *,
+    batch: int = 1,
+    max_error: float = 1e-3,
+    input_range: tuple[float, float] | None = None,
+    security: int = 128,
+    headroom_bits: float = 0,
+) -> Plan:
+    """Compile a module, in evaluation mode, to run on ciphertext.
+
+    samples: typical inputs, one a row. `max_error` holds on inputs like these.
+    batch: the most rows in one request.
+    input_range: (low, high). Inputs outside it are refused, and none inside it can overflow.
+        By default the samples' range, with a quarter of its width added at each end.
+    security: 128, 192 or 256 bits.
+    headroom_bits: spare range and precision, so that retrained weights fit the same keys.
+    """
+    task = prepare(module, samples, batch, max_error, input_range, security, headroom_bits)
+    return task.solution.plan
+
+
+def prepare(
+    module: nn.Module,
+    samples: ArrayLike,
+    batch: int,
+    max_error: float,
+    input_range: tuple[float, float] | None,
+    security: int,
+    headroom_bits: float,
+) -> Compilation:
+    """Check the arguments of `compile`, and trace the module."""
+    if not isinstance(batch, int | np.integer) or not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"batch must be a whole number from 1 to {MAX_BATCH:,}, not {batch!r}")
+    if not 1e-9 <= max_error < math.inf:
+        raise InputError(f"max_error must be at least 1e-9, not {max_error!r}")
+    if security not in MAX_MODULUS_BITS:
+        raise InputError(f"security must be 128, 192 or 256, not {security!r}")
+    if not 0 <= headroom_bits <= 32:
+        raise InputError(f"headroom_bits must be from 0 to 32, not {headroom_bits!r}")
+    x = as_samples(samples)
+    limits = _limits(x, input_range)
+    graph, outputs = _checked_graph(module, x, limits, batch=int(batch), max_error=max_error)
+    traced, allowance = _circuit(graph, x, outputs, limits, max_error)
+    return Compilation(
+        graph=graph,
+        samples=x,
+        outputs=outputs,
+        limits=limits,
+        batch=int(batch),
+        max_error=float(max_error),
+        security=security,
+        headroom_bits=headroom_bits,
+        traced=traced,
+        allowance=allowance,
+    )
+
+
+def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
+    """Put retrained weights in a plan. The result runs on the same keys and stored requests."""
+    contract, x = plan.contract, as_samples(samples)
+    hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
+    if x.shape[1:] != contract.request.shape:
+        raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
+    limits = _limits(x, (contract.request.low, contract.request.high))
+    graph, outputs = _checked_graph(
+        module, x, limits, batch=contract.batch, max_error=plan.max_error
+    )
+    names = {stage.name for stage in plan.stages}
+    traced, allowance = _circuit(graph, x, outputs, limits, plan.max_error, carries=names)
+    nodes, earlier = traced.circuit, circuit.from_bytes(plan.circuit)
+
+    def outline(some: circuit.Circuit) -> list[object]:
+        return [(type(node), node.layout, circuit.sources(node)) for node in some]
+
+    if (outline(nodes), traced.output_shape) != (outline(earlier), contract.reply.shape) or not all(
+        packing.fits(stage.route, nodes, index, contract.request.spread, contract.positions)
+        for index, stage in enumerate(plan.stages)
+        if stage.route
+    ):
+        raise CompileError("the module's layers do not have the shapes of the plan's", hint)
+    tolerance = [2**-stage.precision_bits for stage in plan.stages]
+    magnitude = [stage.magnitude for stage in plan.stages]
+    bound = precision.output_bound(nodes, traced.bounds, tolerance, magnitude)
+    if not (needed := required_capacity(nodes, bound)) < contract.capacity:
+        raise CompileError(
+            f"the new weights need room for {needed:.3g}, and the plan has {contract.capacity:.3g}",
+            hint,
+        )
+    retrained = msgspec.structs.replace(plan, circuit=circuit.to_bytes(nodes), output_bound=bound)
+    if trial.run(retrained, nodes, x).error > TRIAL_SHARE * allowance:
+        raise CompileError(f"the new weights amplify noise past {plan.max_error:g}", hint)
+    return retrained
+
+
+def as_samples(samples: ArrayLike) -> Floats:
+    try:
+        x = np.asarray(samples.detach() if isinstance(samples, torch.Tensor) else samples, float)
+    except (TypeError, ValueError):
+        raise InputError("samples must be an array of numbers") from None
+    if x.ndim < 2 or not x.size or not np.isfinite(x).all():
+        raise InputError(f"samples must be finite, one input to a row; their shape is {x.shape}")
+    return x
+
+
+def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]:
+    least, most = float(x.min()), float(x.max())
+    if given is None:
+        return least - (most - least) / 4, most + (most - least) / 4
+    try:
+        low, high = map(float, given)
+    except (TypeError, ValueError):
+        raise InputError(f"input_range must be two numbers, (low, high), not {given!r}") from None
+    if not -math.inf < low <= least <= most <= high < math.inf:
+        raise InputError(
+            f"input_range {given} must be finite and hold the samples, which span "
+            f"[{least:g}, {most:g}]"
+        )
+    return low, high
+
+
+def _checked_graph(
+    module: nn.Module, x: Floats, limits: tuple[float, float], *, batch: int, max_error: float
+) -> tuple[fx.GraphModule, Floats]:
+    """Return the module's graph, once it is seen to match the module, and the module's outputs."""
+    graph = trace.graph_of(module)
+    comparison = fidelity.Comparison(
+        module=module,
+        substitute=trace.ExactGraph(graph),
+        name="the traced graph",
+        max_error=max_error,
+    )
+    return graph, comparison.checked_outputs(x, limits, batch)
+
+
+def _circuit(
+    graph: fx.GraphModule,
+    x: Floats,
+    outputs: Floats,
+    limits: tuple[float, float],
+    max_error: float,
+    share: float = _APPROXIMATION_SHARE,
+    carries: Collection[str] | None = None,
+) -> tuple[trace.Traced, float]:
+    """The circuit with the loosest polynomials that serve, and the error left for noise."""
+    tolerance = 4 * share * max_error
+    while True:
+        traced = trace.trace(graph, x.shape[1:], limits, tolerance, carries)
+        for layer, bound in zip(traced.circuit, traced.bounds, strict=True):
+            if not np.isfinite(bound).all():
+                raise CompileError(
+                    f"layer {layer.name!r} has weights or values that are not finite"
+                )
+        found = np.hstack(
+            [circuit.evaluate(traced.circuit, rows)[-1] for rows in circuit.chunks(x)]
+        )
+        error = float(np.abs(found.T - outputs).max())
+        if not traced.approximates and not error <= fidelity.NEGLIGIBLE_SHARE * max_error:
+            raise CompileError(
+                f"the traced circuit differs from the module by {error:.2g}",
+                fidelity.OWN_SAMPLE_ALONE,
+            )
+        # Unseen inputs may fall on a worse part of the polynomial than any sample did.
+        if 1.5 * error <= share * max_error:
+            return traced, max_error * (1 - _ROUNDING_SHARE) - 1.5 * error
+        tolerance /= 2

@@ -1,0 +1,140 @@
+"""From a packing and a few choices of modulus, to every prime and scale."""
+
+import math
+from dataclasses import dataclass
+
+from hushfleet.ckks.circuit import Affine, Circuit, Product, sources
+from hushfleet.ckks.compiler.planning import noise
+from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
+from hushfleet.ckks.packing import Packing
+from hushfleet.ckks.plan import REPLY_ROOM
+from hushfleet.ckks.ring.parameters import MIN_PRIME_BITS, next_prime
+
+# A reply's spare slots have weights of zero, but rounded: they hold a trace of the hidden values.
+# It is kept this many times below the reply's own noise.
+DROWNING = 8
+
+
+@dataclass(frozen=True)
+class Moduli:
+    """The choices that fix every prime and scale."""
+
+    degree: int
+    prime_bits: int  # the most for one prime
+    special_bits: int
+    # From depth 1: the bits that rescaling leaves in the scale, which its primes then do without.
+    # Infinity skips the rescaling, which can save a prime. Past the end of these, it leaves none.
+    trims: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The primes and scales that the choices lead to."""
+
+    degree: int
+    drops: dict[int, list[int]]  # primes, by the depth that drops them. The deepest never are.
+    special: int | None
+    scales: list[float]  # for each node
+
+    @property
+    def modulus_bits(self) -> float:
+        return math.log2(math.prod(map(math.prod, self.drops.values())) * (self.special or 1))
+
+
+def chain_for(problem: Problem, packed: Packing, moduli: Moduli, limit_bits: int) -> Chain:
+    """The limit only says when to give up. `assemble` is what refuses an insecure chain."""
+    circuit, last = problem.circuit, len(problem.circuit) - 1
+    primes = _Primes(moduli, packed.needs_keys, limit_bits)
+    scales = _scales(problem, packed, moduli, primes)
+    capacity = required_capacity(circuit, problem.needs.output_bound)
+    room = REPLY_ROOM * capacity * 2**problem.headroom_bits
+    primes.take(packed.depths[last], math.log2(scales[last] * room), last)
+    return Chain(moduli.degree, primes.drops, primes.special, scales)
+
+
+def required_capacity(circuit: Circuit, output_bound: float) -> float:
+    """SEAL encodes the last bias only if the modulus is eight times as large."""
+    last = circuit[-1]
+    assert isinstance(last, Affine)
+    return max(output_bound, 8 / REPLY_ROOM * float(abs(last.bias).max()))
+
+
+class _Primes:
+    """The primes taken so far, by the depth that drops them."""
+
+    def __init__(self, moduli: Moduli, keyed: bool, limit_bits: int) -> None:
+        self.moduli, self.limit_bits = moduli, limit_bits
+        self.special = next_prime(moduli.degree, moduli.special_bits, ()) if keyed else None
+        self.taken = [self.special] if self.special else []
+        self.drops: dict[int, list[int]] = {}
+
+    def take(self, depth: int, bits: float, node: int) -> int:
+        """Take primes whose product is at least 2^bits, and return it."""
+        self.check(bits, node)
+        primes = self.drops[depth] = []
+        while bits > 0 or not primes:
+            count = max(1, math.ceil(bits / self.moduli.prime_bits))
+            size = max(MIN_PRIME_BITS, math.ceil(bits / count))
+            primes.append(next_prime(self.moduli.degree, size, self.taken))
+            if count == 1 and primes[-1] < 2**bits and size < self.moduli.prime_bits:
+                primes[-1] = next_prime(self.moduli.degree, size + 1, self.taken)
+            self.taken.append(primes[-1])
+            bits -= math.log2(primes[-1])
+        self.check(0, node)
+        return math.prod(primes)
+
+    def check(self, more_bits: float, node: int) -> None:
+        if not math.log2(math.prod(self.taken)) + more_bits < self.limit_bits:
+            raise Infeasible(node)
+
+
+def _scales(problem: Problem, packed: Packing, moduli: Moduli, primes: _Primes) -> list[float]:
+    """Give each node the least scale that keeps its noise within tolerance, depth by depth."""
+    circuit, needs, degree = problem.circuit, problem.needs, moduli.degree
+    lanes, last = degree // 2 // packed.positions, len(circuit) - 1
+    depths = packed.depths
+    switch = noise.key_switch(degree, moduli.prime_bits, moduli.special_bits)
+
+    # The scale that each node needs for the key switches that are applied to it.
+    floor = [switch * n**0.5 / t for n, t in zip(packed.switches, needs.tolerance, strict=True)]
+    for index, node in reversed(list(enumerate(circuit))):
+        if isinstance(node, Product):
+            for factor in sources(node):
+                floor[factor] = max(floor[factor], floor[index] ** 0.5)
+
+    def before_rescale(index: int) -> float:
+        route, work = packed.routes[index]
+        blocks = route.span // route.sheets.block
+        rounding = noise.encoding(route.span * lanes if packed.positions > 1 else 1)
+        weights = max(
+            scales[s] * max(1, rounding * needs.magnitude[s] * (max(count, 1) * blocks) ** 0.5)
+            for s, count in work.diagonals.items()
+        )
+        tolerance = needs.weight_tolerance[index]
+        if index == last and route.sheets.has_spare_places and packed.positions > 1:
+            weights *= max(1, DROWNING * tolerance / needs.tolerance[index])
+        rotations = switch * (blocks * (len(route.giants) - 1 + bool(route.folds))) ** 0.5
+        needed = math.hypot(weights, rotations) / tolerance
+        return max(needed / (blocks if index == last else 1), 2.0**MIN_PRIME_BITS)
+
+    scales = [1.0] * len(circuit)
+    scales[0] = math.hypot(noise.fresh(degree) / needs.tolerance[0], floor[0])
+    rescaling = noise.rounding(degree, 1, degree // 2)
+    for depth in range(depths[last] + 1):
+        here = [index for index in range(1, len(circuit)) if depths[index] == depth]
+        before = {index: before_rescale(index) for index in here if index in packed.routes}
+        after = {index: max(floor[index], rescaling / needs.tolerance[index]) for index in before}
+        excess = max((before[index] / after[index] for index in before), default=1)
+        excess /= 2 ** (moduli.trims[depth - 1] if 0 < depth <= len(moduli.trims) else 0)
+        divisor = 1
+        if 0 < depth < depths[last] and excess > 2 ** (MIN_PRIME_BITS - 4):
+            divisor = primes.take(depth, math.log2(excess) - 1, here[0])
+        for index in here:
+            node = circuit[index]
+            if isinstance(node, Product):
+                scales[index] = scales[node.left] * scales[node.right]
+            else:
+                least = after[index] if divisor > 1 else floor[index]
+                scales[index] = max(before[index] / divisor, least)
+            primes.check(math.log2(scales[index]), index)
+    return scales

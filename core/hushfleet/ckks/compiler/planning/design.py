@@ -1,0 +1,156 @@
+"""From a packing and its chain of primes, to a contract and what each node costs."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from hushfleet.ckks import wire
+from hushfleet.ckks.circuit import Affine, Product
+from hushfleet.ckks.compiler.planning import costs, noise
+from hushfleet.ckks.compiler.planning.chain import Chain, Moduli, chain_for
+from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
+from hushfleet.ckks.packing import Packing
+from hushfleet.ckks.plan import Contract, InputSpec, ReplySpec, Stage
+from hushfleet.ckks.ring import modulus_switching
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MIN_PRIME_BITS, Parameters
+from hushfleet.ckks.runtime.layers import digit_bits
+
+MAX_MEMORY_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Design:
+    contract: Contract
+    stages: tuple[Stage, ...]
+    memory_bytes: int  # of weights, keys and ciphertexts, while a request runs
+
+    @property
+    def estimated_ms(self) -> float:
+        return sum(stage.estimated_ms for stage in self.stages)
+
+    @functools.cached_property
+    def cost(self) -> float:
+        contract, batch = self.contract, self.contract.batch
+        traffic = wire.request_size(contract, batch) + wire.reply_size(contract, batch)
+        return (
+            self.estimated_ms
+            + costs.MS_PER_BYTE * traffic
+            + costs.MS_PER_KEY_BYTE * wire.keys_size(contract)
+        )
+
+
+def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
+    """Work out the primes, scales and costs that follow from the choices."""
+    limit_bits = MAX_MODULUS_BITS[problem.security][moduli.degree]
+    return assemble(problem, packed, chain_for(problem, packed, moduli, limit_bits))
+
+
+def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:
+    """The contract, and each node's level and cost, once the primes and scales are settled."""
+    circuit, degree, scales, needs = problem.circuit, chain.degree, chain.scales, problem.needs
+    parts, depths, last = packed.parts, packed.depths, len(circuit) - 1
+    primes = tuple(q for depth in sorted(chain.drops, reverse=True) for q in chain.drops[depth])
+    base = math.prod(chain.drops[depths[last]])
+
+    lanes, sheets = degree // 2 // packed.positions, packed.routes[last][0].sheets
+    steps = base / scales[last] / needs.tolerance[last] * parts[last] ** 0.5
+    roundings = (noise.rounding(degree, part, sheets.block * lanes) for part in range(parts[last]))
+    bits = tuple(min(math.ceil(math.log2(steps * r)), base.bit_length() - 1) for r in roundings)
+    level = len(chain.drops[depths[last]])
+    contract = Contract(
+        Parameters(degree, primes, chain.special, problem.security),
+        problem.batch,
+        lanes,
+        InputSpec(problem.input_shape, *problem.input_range, packed.request, scales[0]),
+        ReplySpec(problem.output_shape, sheets, scales[last], level, bits, problem.step),
+        tuple(step * lanes for step in packed.key_steps),
+        packed.relinearizes,
+    )
+
+    keys = len(contract.rotations) + contract.relinearizes
+    stages, memory = [], 8 * degree * keys * 2 * len(primes) * (len(primes) + 1)
+    for index, node in enumerate(circuit):
+        left = sum(len(qs) for depth, qs in chain.drops.items() if depth > depths[index])
+        drops = len(chain.drops.get(depths[index], ())) if isinstance(node, Affine) else 0
+        level, drops = (drops, 0) if index == last else (left + drops, drops)
+        ms, polynomials = _expense(problem, index, packed, contract, level, drops, scales)
+        memory += 8 * degree * level * polynomials
+        route = packed.routes[index][0] if isinstance(node, Affine) else None
+        precision = -math.log2(max(needs.tolerance[index], needs.weight_tolerance[index]))
+        ms *= wire.groups(contract, problem.batch)
+        stages.append(
+            Stage(
+                node.name,
+                level,
+                drops,
+                scales[index],
+                parts[index],
+                route,
+                precision,
+                needs.magnitude[index],
+                ms,
+            )
+        )
+    if memory > MAX_MEMORY_BYTES:
+        raise Infeasible(None)
+    return Design(contract, tuple(stages), memory)
+
+
+def least_cost(problem: Problem, packed: Packing, degree: int) -> float:
+    """A floor under the cost of any design: the fewest primes that its depth could leave."""
+    depths, cost = packed.depths, problem.costs[degree]
+    levels = {index: max(1, depths[-1] - depths[index]) for index in packed.routes}
+    ms = sum(
+        work.rotations * cost.key_switch(costs.transforms(levels[index]))
+        + work.products * cost.plain_product(2 * levels[index]) * (packed.positions > 1)
+        for index, (_, work) in packed.routes.items()
+    )
+    request = packed.request.ciphertexts(packed.positions) * depths[-1]
+    reply = packed.routes[len(depths) - 1][0].sheets.ciphertexts
+    traffic = (request + reply) * degree * MIN_PRIME_BITS / 8
+    groups = -(-problem.batch * packed.positions // (degree // 2))
+    return groups * (ms + costs.MS_PER_BYTE * traffic)
+
+
+def _expense(
+    problem: Problem,
+    index: int,
+    packed: Packing,
+    contract: Contract,
+    level: int,
+    drops: int,
+    scales: list[float],
+) -> tuple[float, int]:
+    """A node's time for one group of lanes, and the polynomials that it keeps in memory."""
+    node, primes = problem.circuit[index], contract.parameters.primes
+    cost, parts = problem.costs[contract.parameters.degree], packed.parts
+    key_switch = cost.key_switch(costs.transforms(level))
+    count = -(-node.layout.extent // packed.positions)
+    if isinstance(node, Product):
+        return count * (cost.product(level) + key_switch * (parts[index] == 2)), 3 * count
+    if not isinstance(node, Affine):
+        count = packed.request.ciphertexts(packed.positions)
+        return count * cost.unpack(level), 2 * count
+
+    route, work = packed.routes[index]
+    count, plaintexts = route.sheets.ciphertexts, 0
+    if packed.positions > 1:
+        ms = work.products * cost.plain_product(level * parts[index])
+        plaintexts = work.products
+    else:
+        inputs = sum(matrix.shape[1] for matrix in node.terms.values())
+        if digit_bits(max(primes[:level]).bit_length(), inputs) < 4:
+            raise Infeasible(0)
+        scale = scales[index] * math.prod(primes[level - drops : level])
+        weight_bits = math.log2(scale / min(scales[s] for s in node.terms)) - 4
+        sizes = (q.bit_length() for q in primes[:level])
+        digits = sum(max(1, math.ceil(min(weight_bits, b) / digit_bits(b, inputs))) for b in sizes)
+        each = cost.matrix_product(inputs * count) + cost.matrix_reduce(count)
+        ms = parts[index] * (level * cost.matrix_read(inputs) + digits * each)
+        plaintexts = digits * inputs * count // (contract.parameters.degree * level)  # as dense
+    ms += work.rotations * key_switch
+    ms += count * sum(cost.rescale(level - dropped) for dropped in range(drops))
+    if index == len(problem.circuit) - 1:
+        long = (bits > modulus_switching.WORD_BITS for bits in contract.reply.bits)
+        ms += count * sum((cost.long_reply if part else cost.reply)(level) for part in long)
+    return ms, plaintexts + count * (1 + parts[index] * len(route.giants))

@@ -1,0 +1,91 @@
+"""How much noise each node of a circuit can bear, and how large its output can get."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushfleet.ckks.circuit import Affine, Circuit, Product, apply, chunks, evaluate, sources
+from hushfleet.support.arrays import Floats
+
+HARD_SAMPLES, PROBES = 16, 8
+# The error allowed is this many standard deviations of the total noise, on the hardest sample.
+MARGIN = 4.0
+# And this many, for noise that a bound on overflow must cover.
+CERTAINTY = 16.0
+_HALVINGS = 12
+
+
+@dataclass(frozen=True)
+class Needs:
+    tolerance: list[float]  # for each node, the standard deviation that one source of noise may add
+    weight_tolerance: list[float]  # the same, for an affine node's sum before it is rescaled
+    magnitude: list[float]  # the root mean square of its values, on the hardest sample
+    output_bound: float  # for any input in range, noise included
+
+
+def hardest(circuit: Circuit, samples: Floats, count: int) -> Floats:
+    """The samples that drive some node furthest. Products amplify noise most on those."""
+    power = np.hstack([[(v**2).mean(0) for v in evaluate(circuit, x)] for x in chunks(samples)])
+    share = power / np.maximum(power.max(1, keepdims=True), np.finfo(float).tiny)
+    return samples[np.argsort(-share.sum(0))[:count]]
+
+
+def analyse(circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: float) -> Needs:
+    """Give each source of noise an equal share of the error, which takes the fewest bits in all."""
+    values = evaluate(circuit, hardest(circuit, samples, HARD_SAMPLES).repeat(PROBES, axis=0))
+    noise_sources = sum(2 if isinstance(node, Affine) else 1 for node in circuit)
+    share = max_error / MARGIN / noise_sources**0.5
+    magnitude = [
+        float(max(np.sqrt((v**2).mean(0).max()), bound.max() * 2**-12, 2**-20))
+        for v, bound in zip(values, bounds, strict=True)
+    ]
+    rng, tolerance = np.random.default_rng(0), []
+    for index in range(len(circuit)):
+        # Products make the response nonlinear, so measure it near the level that will be allowed.
+        level = max(magnitude[index], 1) * 2**-8
+        while (response := _response(circuit, values, index, level, rng)) > 16 * share:
+            level *= max(share / response, 2**-10)
+        tolerance.append(level * share / max(response, share))
+    bound = output_bound(circuit, bounds, tolerance, magnitude)
+    # Noise that no sample feels can still be squared again and again in the bound. Halving it
+    # takes about a bit at each node, so do that while the bound gives back more.
+    for _ in range(_HALVINGS):
+        tighter = [min(each, max(tolerance) / 2) for each in tolerance]
+        smaller = output_bound(circuit, bounds, tighter, magnitude)
+        if math.isfinite(bound) and math.log2(bound / smaller) <= len(circuit):
+            break
+        tolerance, bound = tighter, smaller
+    return Needs(tolerance, tolerance, magnitude, bound)
+
+
+def _response(
+    circuit: Circuit, values: list[Floats], index: int, level: float, rng: np.random.Generator
+) -> float:
+    """The largest standard deviation of an output, when one node takes white noise."""
+    noisy, changed = list(values), {index}
+    noisy[index] = values[index] + level * rng.choice([-1.0, 1.0], values[index].shape)
+    for later, node in enumerate(circuit):
+        if changed.intersection(sources(node)):
+            noisy[later] = apply(node, noisy)
+            changed.add(later)
+    return float(np.sqrt(((noisy[-1] - values[-1]) ** 2).reshape(-1, PROBES).mean(1).max()))
+
+
+@np.errstate(over="ignore")  # an infinite bound fits no modulus, and the planner says where
+def output_bound(
+    circuit: Circuit, bounds: list[Floats], tolerance: list[float], magnitude: list[float]
+) -> float:
+    """Only the output can overflow: all before it is exact modulo the primes, however large."""
+    slack: list[Floats] = []
+    for index, node in enumerate(circuit):
+        own = np.full(node.layout.size, CERTAINTY * tolerance[index])
+        if isinstance(node, Product):
+            a, b = node.left, node.right
+            own += bounds[a] * slack[b] + bounds[b] * slack[a] + slack[a] * slack[b]
+        elif isinstance(node, Affine):
+            # Rounded weights err in proportion to what they multiply.
+            own *= 1 + max((bounds[s] + slack[s]).max() / magnitude[s] for s in node.terms)
+            own += sum(abs(matrix) @ slack[s] for s, matrix in node.terms.items())
+        slack.append(own)
+    return float((bounds[-1] + slack[-1]).max())

@@ -1,0 +1,1 @@
+"""From a PyTorch module to a circuit of affine maps and products."""

@@ -1,0 +1,167 @@
+"""Building a circuit. Linear steps fold together for free, until a product needs a node."""
+
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from hushfleet.ckks.circuit import Affine, Circuit, Input, Matrix, Node, Product, depths_of, sources
+from hushfleet.ckks.layout import Layout
+from hushfleet.support.arrays import Floats
+
+# A node of its own adds noise and rotations, so it must cut the weights this many times.
+_SAVING = 1.5
+
+
+@dataclass(eq=False)
+class Value:
+    """One sample's tensor, as an affine function of nodes, with the range of each element."""
+
+    shape: tuple[int, ...]
+    terms: dict[int, Matrix]
+    bias: Floats
+    low: Floats
+    high: Floats
+    name: str
+    node: int | None = None  # if it is exactly that node
+
+    def mapped(self, matrix: Matrix, bias: Floats, shape: tuple[int, ...]) -> "Value":
+        terms = {source: (matrix @ m).tocsr() for source, m in self.terms.items()}
+        low, high = _image(matrix, self.low, self.high)
+        return Value(shape, terms, matrix @ self.bias + bias, low + bias, high + bias, self.name)
+
+    def scaled(self, gain: Floats | float, shift: Floats | float = 0) -> "Value":
+        ones = np.ones(len(self.bias))
+        return self.mapped(sparse.diags_array(gain * ones).tocsr(), shift * ones, self.shape)
+
+    def __add__(self, other: "Value") -> "Value":
+        terms = self.terms | {
+            source: self.terms[source] + m if source in self.terms else m
+            for source, m in other.terms.items()
+        }
+        low, high = self.low + other.low, self.high + other.high
+        return Value(self.shape, terms, self.bias + other.bias, low, high, self.name)
+
+
+class Builder:
+    def __init__(
+        self, shape: tuple[int, ...], low: float, high: float, carries: Collection[str] | None
+    ) -> None:
+        """carries: names of the nodes that `carry` is to make, or None for those that save work."""
+        self._carries, self._chances = carries, itertools.count(1)
+        self.nodes: list[Node] = []
+        self.ranges: list[tuple[Floats, Floats]] = []
+        ones = np.ones(int(np.prod(shape)))
+        self.input = self._add(Input("input", Layout.dense(shape)), shape, low * ones, high * ones)
+
+    def range_of(self, value: Value) -> tuple[Floats, Floats]:
+        """Following each step and folding them all both give sound ranges. Take the tighter."""
+        images = [_image(m, *self.ranges[source]) for source, m in value.terms.items()]
+        low, high = np.sum(images, axis=0) + value.bias
+        return np.maximum(low, value.low), np.minimum(high, value.high)
+
+    def multiply(self, a: Value, b: Value, name: str) -> Value:
+        left = self.settle(a)
+        right = self.settle(b, self.nodes[left].layout)
+        corners = [x * y for x in self.ranges[left] for y in self.ranges[right]]
+        low, high = np.min(corners, axis=0), np.max(corners, axis=0)
+        node = Product(name, self.nodes[left].layout, left, right)
+        return self._add(node, a.shape, low.clip(min=0) if left == right else low, high)
+
+    def power(self, x: Value, exponent: int, name: str) -> Value:
+        if exponent == 1:
+            return x
+        half = self.power(x, exponent // 2, name)
+        square = self.multiply(half, half, name)
+        return self.multiply(square, x, name) if exponent % 2 else square
+
+    def settle(self, value: Value, layout: Layout | None = None) -> int:
+        """Make the value a node, so that later uses start from it, and return its index."""
+        if value.node is None or layout not in (None, self.nodes[value.node].layout):
+            vars(value).update(vars(self.affine(value, layout)))
+        assert value.node is not None
+        return value.node
+
+    def carry(self, value: Value, matrix: Matrix) -> None:
+        """Before a matrix is applied, add up the value's shallower terms, if that saves work.
+
+        A residual path would otherwise fold into every later layer, with more taps each time. As
+        a node it is no deeper than the branch beside it, so it takes no prime.
+        """
+        depths = depths_of(self.nodes)
+        deepest = max(depths[source] for source in value.terms)
+        shallow = {s: m for s, m in value.terms.items() if depths[s] < deepest}
+        if not shallow:
+            return
+        name = f"carry_{next(self._chances)}"
+        if self._carries is None:
+            folded = sum((matrix @ m).nnz for m in shallow.values())
+            if folded < _SAVING * (matrix.nnz + sum(m.nnz for m in shallow.values())):
+                return
+        elif name not in self._carries:
+            return
+        unknown = np.full(len(value.bias), np.inf)
+        node = self.affine(Value(value.shape, shallow, 0 * value.bias, -unknown, unknown, name))
+        value.terms = {s: m for s, m in value.terms.items() if s not in shallow} | node.terms
+
+    def affine(self, value: Value, layout: Layout | None = None) -> Value:
+        layout = layout or self._layout(value)
+        for matrix in value.terms.values():
+            matrix.eliminate_zeros()
+            matrix.sort_indices()
+        node = Affine(value.name, layout, value.terms, value.bias)
+        return self._add(node, value.shape, *self.range_of(value))
+
+    def finished(self) -> tuple[Circuit, list[Floats]]:
+        """The nodes that the last one depends on, each with a bound on its values' magnitude."""
+        needed = {0, len(self.nodes) - 1}
+        for index, node in reversed(list(enumerate(self.nodes))):
+            if index in needed:
+                needed.update(sources(node))
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+
+        def renumbered(node: Node) -> Node:
+            if isinstance(node, Product):
+                return replace(node, left=moved[node.left], right=moved[node.right])
+            if isinstance(node, Affine):
+                return replace(node, terms={moved[s]: m for s, m in node.terms.items()})
+            return node
+
+        circuit = tuple(renumbered(self.nodes[index]) for index in moved)
+        return circuit, [np.abs(self.ranges[index]).max(0) for index in moved]
+
+    def _add(self, node: Node, shape: tuple[int, ...], low: Floats, high: Floats) -> Value:
+        index = len(self.nodes)
+        self.nodes.append(node)
+        self.ranges.append((low, high))
+        terms = {index: sparse.eye_array(len(low)).tocsr()}
+        return Value(shape, terms, np.zeros(len(low)), low, high, node.name, index)
+
+    def _layout(self, value: Value) -> Layout:
+        """Line the steps up with the sources', strides included, for the fewest diagonals."""
+        dense = Layout.dense(value.shape)
+        inherited = [self.nodes[source].layout for source in value.terms]
+        options = [dense] + [
+            Layout(dense.channels, dense.steps, source.pitch, source.gap * stride)
+            for source in inherited
+            for stride in range(1, 17)
+            if dense.steps > 1 and (dense.steps - 1) * source.gap * stride < source.pitch
+        ]
+        first_channel = {s: m[: dense.steps].tocoo() for s, m in value.terms.items()}
+
+        def diagonals(layout: Layout) -> int:
+            return sum(
+                len(np.unique(self.nodes[s].layout.places[m.col] - m.row * layout.gap))
+                * (1 if self.nodes[s].layout.pitch == layout.pitch else dense.channels)
+                for s, m in first_channel.items()
+            )
+
+        return min(options, key=diagonals)
+
+
+def _image(matrix: Matrix, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    middle = np.asarray(matrix @ ((low + high) / 2))
+    radius = np.asarray(abs(matrix) @ ((high - low) / 2))
+    return middle - radius, middle + radius

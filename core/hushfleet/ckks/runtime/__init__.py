@@ -1,0 +1,1 @@
+"""The side that has no secret key: it runs plans on requests, and adds up replies."""

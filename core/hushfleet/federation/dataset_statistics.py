@@ -1,0 +1,80 @@
+"""A job's statistics: what each device counts, and what their sum says."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec.structs import replace
+
+from hushfleet.data.schema import Scaling, Schema
+from hushfleet.job import DatasetStatistics, Job
+from hushfleet.ml import magnitudes
+from hushfleet.secagg.masking import Arrays
+from hushfleet.support.errors import InputError, IntegrityError
+
+if TYPE_CHECKING:
+    from hushfleet.data.recordings import Recording
+
+# A window with no label teaches only the autoencoder.
+UNLABELLED_WORTH = 0.1
+# No device counts for more than this many average ones, and no class for more than this many.
+MAX_DEVICE_WEIGHT, MAX_CLASS_WEIGHT = 4, 20
+
+
+def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
+    """Count a site's windows: those of each class, and all of them by their worth."""
+    from hushfleet.data.recordings import labelled  # the cloud reads no files
+
+    labels = np.concatenate([recording.windows(schema)[1] for recording in recordings])
+    known = labels[labelled(labels)]
+    classes = np.zeros(len(known), np.int64) if schema.regression else known
+    return {
+        "classes": np.bincount(classes, minlength=schema.outputs).astype(np.float64),
+        "examples": np.array([len(known) + UNLABELLED_WORTH * (len(labels) - len(known))]),
+    }
+
+
+def conclude(total: Arrays, devices: int, job: Job) -> DatasetStatistics:
+    schema, counts = job.job_config.data, total["classes"]
+    if not counts.any():
+        raise InputError(
+            f"no recording has a label in a column {schema.label!r} or in a label file",
+            "Check the job's `label`.",
+        )
+    # Rare classes count for more, and the average window's weight stays 1.
+    weights = (counts.max() / np.maximum(counts, 1)) ** job.job_config.training.balance
+    weights = np.minimum(weights, MAX_CLASS_WEIGHT)
+    return DatasetStatistics(
+        job.scaling or Scaling.from_moments(total["moments"], regression=schema.regression),
+        tuple((weights * counts.sum() / (weights @ counts)).tolist()),
+        float(total["examples"][0]) / devices,
+        far_devices=int(total["far"][0]),
+    )
+
+
+def declared_magnitudes(schema: Schema) -> magnitudes.Typical:
+    """What a device compares itself with under differential privacy, where there is no vote."""
+    sizes = np.hypot(*Scaling.from_ranges(schema).columns(regression=schema.regression))
+    return magnitudes.typical(magnitudes.votes(magnitudes.of(sizes)))
+
+
+def checked(sent: DatasetStatistics | None, job: Job) -> DatasetStatistics:
+    """What a device uses of the cloud's census. None of it may fail on some readings only."""
+    schema = job.job_config.data
+    if job.job_config.privacy.epsilon:
+        # A mean number of examples, if the cloud could name one, would draw out this site's.
+        return DatasetStatistics(job.scaling or Scaling.from_ranges(schema))
+    if not (
+        sent
+        and len(sent.scaling.mean) == len(sent.scaling.deviation) == len(schema.channels)
+        and len(sent.class_weights) == schema.outputs
+        and (sent.mean_examples or 0) > 0
+    ):
+        raise IntegrityError("the statistics that were sent do not fit the job")
+    return replace(sent, scaling=job.scaling or sent.scaling)
+
+
+def weight(counted: Arrays, statistics: DatasetStatistics) -> float:
+    """A device's part in the average, from 0 to 1."""
+    if not statistics.mean_examples:
+        return 1
+    return min(1, float(counted["examples"][0]) / (MAX_DEVICE_WEIGHT * statistics.mean_examples))

@@ -1,0 +1,149 @@
+"""A training job, and what comes of it."""
+
+import enum
+import hashlib
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import field
+from msgspec.structs import replace
+
+from hushfleet.data.schema import Scaling
+from hushfleet.ml.config import JobConfig
+from hushfleet.ml.magnitudes import Typical
+from hushfleet.ml.metrics import Validation
+from hushfleet.support.errors import Error
+from hushfleet.support.formats import Document, Versioned
+
+# A job's sums are numbered: its vote on magnitudes, its statistics, each round from 1, and then
+# its validation.
+MAGNITUDES, STATISTICS = -1, 0
+
+
+class Job(Document, frozen=True):
+    """Signed by the owner. A device trains on nothing else."""
+
+    KIND = "job"
+    VERSION = 2  # a device that reads only version 1 would ignore the expiry
+
+    version: int
+    job_config: JobConfig = field(name="recipe")
+    scaling: Scaling | None = None  # else the devices' statistics give it
+    cloud_stage_only: bool = False
+    baseline: bytes = field(
+        default=b"", name="incumbent"
+    )  # the digest of the released model, which the new one must match
+    # Those enrolled when it was signed. So a newer device cannot be given an old job, and a stolen
+    # one is no peer even to a device from which its revocation is withheld.
+    devices: frozenset[bytes] = frozenset()
+    expires: int = 0  # in Unix seconds. A job of version 1 has none, and so counts as expired.
+    leased: bool = False  # whether devices also need a current lease from the owner
+
+    def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
+        return replace(self, devices=frozenset(map(_short, public_keys)))
+
+    def invites(self, public_key: bytes) -> bool:
+        return _short(public_key) in self.devices
+
+    @property
+    def first_sum(self) -> int:
+        """Under differential privacy, no statistics are taken."""
+        return 1 if self.job_config.privacy.epsilon else MAGNITUDES
+
+    @property
+    def last_sum(self) -> int:
+        """Under differential privacy, nothing is validated."""
+        settings = self.job_config.training
+        return settings.rounds + bool(settings.validation and not self.job_config.privacy.epsilon)
+
+    def trains(self, parameter: str) -> bool:
+        return not self.cloud_stage_only or parameter.startswith("cloud.")
+
+
+class RoundReport(Document, frozen=True):
+    KIND = "round report"
+
+    number: int
+    devices: int  # 0 if the round was lost
+    # Of the model that the round began with, on the devices' validation data. R² in a regression.
+    edge_accuracy: float | None
+    cloud_accuracy: float | None
+    upload_bytes: int
+    seconds: float
+
+
+class TrainedModel(Document, frozen=True):
+    KIND = "model"
+
+    job_config: JobConfig = field(name="recipe")
+    scaling: Scaling
+    weights: bytes  # safetensors
+    rounds: tuple[RoundReport, ...]
+    anomaly_threshold: float | None = None
+    validation: Validation | None = None
+    baseline_validation: Validation | None = field(
+        default=None, name="incumbent_validation"
+    )  # the released model's, on the same data
+    far_devices: int | None = None  # whose data is far from the fleet's; None if nobody counted
+
+
+class DatasetStatistics(Versioned, frozen=True):
+    """What a job knows of the fleet's data."""
+
+    scaling: Scaling
+    class_weights: tuple[float, ...] = ()
+    mean_examples: float | None = None  # of a device; None makes all devices count alike
+    far_devices: int | None = None
+
+
+class Checkpoint(Document, frozen=True):
+    """A job as it is submitted, and after each sum: all that the ServerApp needs to carry on."""
+
+    KIND = "checkpoint"
+
+    signed_job: bytes
+    owner: bytes  # the key that signed it
+    authority: bytes
+    weights: bytes  # safetensors
+    baseline: bytes = field(default=b"", name="incumbent")  # a Model
+    statistics: DatasetStatistics | None = field(default=None, name="census")
+    optimizer: bytes = b""  # the strategy's moments, as safetensors
+    rounds: tuple[RoundReport, ...] = ()
+    model: TrainedModel | None = None
+    failure: str = ""
+    magnitudes: Typical = ()
+    signed_lease: bytes = b""
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.model or self.failure)
+
+
+class Fault(enum.IntEnum):
+    """All that a device tells the cloud of an error. The text could hold data, so it stays home."""
+
+    JOB_REFUSED = 101
+    DATA_UNUSABLE = 102
+    FAILED = 103
+    ALREADY_CONTRIBUTED = 104
+    BUDGET_SPENT = 105
+    NOT_FINITE = 106
+    EXPIRED = 107
+    ASKED_TOO_OFTEN = 108
+    NO_COLUMN = 1000  # plus the column's place among the job's channels and label
+
+
+class Declined(Error):
+    """A device will not take part, for a reason that has a code of its own."""
+
+    def __init__(self, code: int, fault: str, hint: str = "") -> None:
+        super().__init__(fault, hint)
+        self.code = code
+
+
+def digest(*parts: bytes) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
+
+
+def _short(public_key: bytes) -> bytes:
+    return digest(public_key)[:16]

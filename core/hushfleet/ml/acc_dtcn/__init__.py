@@ -1,0 +1,1 @@
+"""ACC-DTCN, the default model: a temporal convolutional network with an autoencoder."""

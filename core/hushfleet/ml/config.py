@@ -1,0 +1,75 @@
+"""A model's shape and how it is trained, as the owner signs them. `job_file` has the defaults."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from hushfleet.data.schema import Schema
+from hushfleet.support.formats import Versioned
+
+# A sum of fewer would let one device, or the cloud with one device, work out another's update.
+MIN_DEVICES, MAX_DEVICES = 3, 256
+
+
+class ModelConfig(Versioned, frozen=True):
+    filters: int
+    blocks: int
+    latent: int
+    cloud_blocks: int
+    cloud_kernel: int
+
+
+class TrainingConfig(Versioned, frozen=True):
+    rounds: int
+    steps: int
+    batch: int
+    learning_rate: float
+    validation: float
+    balance: float
+    strategy: Literal["fedavg", "fedprox", "fedadam"]
+    momentum: float
+    proximal_mu: float
+    server_learning_rate: float
+    max_update_norm: float
+    min_devices: Annotated[int, Meta(ge=MIN_DEVICES)]  # a device takes no fewer from anyone
+    round_timeout_s: float
+    seed: int
+
+
+class PrivacyConfig(Versioned, frozen=True):
+    """DP-SGD, which `epsilon` turns on. Its unit is one row of a table, or one window."""
+
+    epsilon: float | None
+    delta: float
+    budget: float | None  # over all jobs; else `epsilon`
+    sample_rate: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        if self.budget and not (self.epsilon and self.epsilon <= self.budget):
+            raise ValueError("a privacy budget needs an epsilon that is no larger")
+
+
+class JobConfig(Versioned, frozen=True):
+    data: Schema
+    model: ModelConfig
+    training: TrainingConfig
+    privacy: PrivacyConfig
+
+    def __post_init__(self) -> None:
+        undeclared = [name for name in self.data.scaled_columns if name not in self.data.ranges]
+        if self.privacy.epsilon and undeclared:
+            raise ValueError(
+                "under differential privacy no statistics leave a device, so [data.ranges] "
+                f"must give the usual [low, high] of {', '.join(undeclared[:8])}"
+            )
+
+    @property
+    def cloud_kernel(self) -> int:
+        """A table's rows form no sequence, so the cloud sees each alone."""
+        return 1 if self.data.window == 1 else self.model.cloud_kernel
+
+    @property
+    def context(self) -> int:
+        """How many earlier latents the cloud stage reads for each answer."""
+        return int(self.cloud_kernel**self.model.cloud_blocks) - 1

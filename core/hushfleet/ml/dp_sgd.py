@@ -1,0 +1,133 @@
+"""DP-SGD (Abadi et al. 2016). Opacus does the accounting, and the operating system gives the noise.
+
+The sampling rate is the job's, and nothing is divided by the number of examples, so that number
+stays private too.
+"""
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+import scipy.special
+import torch
+from opacus.accountants import RDPAccountant
+from opacus.accountants.utils import get_noise_multiplier
+from torch import Tensor, nn
+
+from hushfleet.data.recordings import Recording
+from hushfleet.ml import training
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.config import JobConfig
+from hushfleet.ml.optimizer import Optimizer
+from hushfleet.support.arrays import Floats
+
+# Noise multiplier, sampling rate and steps.
+Spending = tuple[float, float, int]
+
+WEIGHT_DECAY = 0.01
+_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 80, 128, 256]
+_CHUNK = 64  # examples whose gradients are in memory at once
+
+
+@functools.cache
+def _noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
+    with warnings.catch_warnings(action="ignore"):  # of orders, at the search's far ends
+        found = get_noise_multiplier(
+            target_epsilon=epsilon,
+            target_delta=delta,
+            sample_rate=sample_rate,
+            steps=steps,
+            alphas=_ORDERS,
+        )
+    return float(found)
+
+
+def spending(job_config: JobConfig, rounds: int) -> Spending:
+    """What this many of the job's rounds cost."""
+    privacy = job_config.privacy
+    steps = privacy.steps * job_config.training.rounds
+    noise = _noise_multiplier(privacy.epsilon, privacy.delta, privacy.sample_rate, steps)
+    return noise, privacy.sample_rate, privacy.steps * rounds
+
+
+def epsilon(history: Iterable[Spending], delta: float) -> float:
+    accountant = RDPAccountant()
+    accountant.history = list(history)
+    with warnings.catch_warnings(action="ignore"):
+        return float(accountant.get_epsilon(delta, _ORDERS))
+
+
+def train_round(
+    network: Network, recordings: list[Recording], number: int, *, cloud_stage_only: bool = False
+) -> None:
+    """Train in place on scaled recordings, cut into windows that share no reading."""
+    job_config, privacy = network.job_config, network.job_config.privacy
+    windows, labels = separate_windows(recordings, job_config.data.window)
+    loss = _ExampleLoss(network)
+    trained = {
+        name: parameter
+        for name, parameter in loss.named_parameters()
+        if not cloud_stage_only or name.startswith("network.cloud.")
+    }
+    rate, (noise, _, _) = (
+        training.learning_rate(job_config.training, number),
+        spending(job_config, 1),
+    )
+    descent = Optimizer(list(trained.values()), rate, WEIGHT_DECAY, job_config.training)
+    values = {name: parameter.detach() for name, parameter in trained.items()}
+    size = sum(value.numel() for value in values.values())
+    gradients = torch.func.vmap(
+        torch.func.grad(lambda values, *one: torch.func.functional_call(loss, values, one)),
+        in_dims=(None, 0, 0),
+    )
+    for _ in range(privacy.steps):
+        sampled = np.flatnonzero(_uniform(len(labels)) < privacy.sample_rate)
+        total = noise * _normal(size)  # even if nothing was sampled
+        for start in range(0, len(sampled), _CHUNK):
+            chunk = sampled[start : start + _CHUNK]
+            each = gradients(values, windows[chunk], labels[chunk]).values()
+            total += _clipped_sum(torch.cat([gradient.flatten(1) for gradient in each], 1))
+        descent.step(total.float())
+
+
+def _clipped_sum(gradients: Tensor) -> Tensor:
+    """[example, parameter] -> [parameter], to which no example adds a length of more than 1."""
+    # A NaN would get past the clipping, and show that its example was there.
+    gradients.nan_to_num_(0, 0, 0)
+    total: Tensor = torch.linalg.vector_norm(gradients, dim=1).clamp(min=1).reciprocal() @ gradients
+    return total
+
+
+def separate_windows(recordings: list[Recording], window: int) -> tuple[Tensor, Tensor]:
+    whole = [recording[: len(recording) // window * window] for recording in recordings]
+    rows = torch.from_numpy(np.concatenate([recording.rows for recording in whole]))
+    labels = np.concatenate([recording.labels[window // 2 :: window] for recording in whole])
+    return rows.reshape(len(labels), window, -1).mT, torch.from_numpy(labels)
+
+
+class _ExampleLoss(nn.Module):
+    """One window's loss. A sequence would mix examples, so the cloud stage sees it held steady."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, window: Tensor, label: Tensor) -> Tensor:
+        latent, scores, error = self.network(window[None])
+        both = torch.cat([scores, self.network.cloud_scores_if_steady(latent.detach())])
+        wrong = 2 * training.label_loss(both, label.expand(2))
+        total: Tensor = wrong + training.RECONSTRUCTION_WEIGHT * error[0]
+        return total
+
+
+def _normal(count: int) -> Tensor:
+    """Opacus's own secure noise needs torchcsprng, which is abandoned."""
+    # Summing draws fills the gaps between floats (Holohan and Braghin 2021).
+    return torch.from_numpy(scipy.special.ndtri(_uniform(4 * count)).reshape(4, -1).sum(0) / 2)
+
+
+def _uniform(count: int) -> Floats:
+    """Strictly between 0 and 1."""
+    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52

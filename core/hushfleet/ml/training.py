@@ -1,0 +1,156 @@
+"""One device's share of a round: learning from its recordings, and answering for them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from hushfleet.data.recordings import UNLABELLED, Labels, Recording
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.config import TrainingConfig
+from hushfleet.ml.optimizer import Optimizer
+from hushfleet.ml.sampler import AugmentingSampler
+from hushfleet.support.arrays import Floats
+
+RECONSTRUCTION_WEIGHT = 0.5
+WEIGHT_DECAY, LABEL_SMOOTHING = 0.05, 0.05
+# Latents of the people in training are cleaner than a stranger's.
+LATENT_NOISE = 0.1
+# While latents hold steady, the cloud should agree with the head. That leaves it to learn what only
+# it can see, which is time. Left free, it redraws the classes around the people in training.
+STEADY_WEIGHT, _STEADY = 0.5, 64
+# Each round, the cloud stage learns from a few made-up strangers, with a few runs of windows each.
+STRANGERS, RUNS, RUN_WINDOWS = 3, 8, 40
+# It sits out this share of the rounds: what it learnt while the latents still moved would be wrong.
+CLOUD_WAIT = 0.65
+CLOUD_RATE = 2.0  # times the learning rate
+_CHUNK_ROWS = 16_384  # that are answered at once
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Both answers to each window of a stream, computed in plaintext."""
+
+    labels: Labels
+    latents: Floats
+    edge_scores: Floats
+    cloud_scores: Floats
+    errors: Floats  # of reconstruction
+
+
+def train_round(
+    network: Network,
+    recordings: list[Recording],
+    number: int,
+    rng: np.random.Generator,
+    class_weights: Sequence[float] = (),
+    *,
+    in_fleet: float = 0,
+    cloud_stage_only: bool = False,
+) -> None:
+    """Train in place on scaled recordings, for the round with this number (from 1)."""
+    job_config, settings = network.job_config, network.job_config.training
+    examples = AugmentingSampler(recordings, job_config.data, rng, in_fleet)
+    weights = torch.tensor(class_weights) if class_weights else None
+    table, steps = job_config.data.window == 1, settings.steps
+    if table:
+        steps = min(steps, math.ceil(len(examples) / settings.batch))
+
+    def device_loss() -> Tensor:
+        windows, labels = examples.batch(settings.batch)
+        _, scores, errors = network(windows)
+        return label_loss(scores, labels, weights) + RECONSTRUCTION_WEIGHT * torch.mean(errors)
+
+    if not cloud_stage_only:
+        device_stage = network.encoder, network.head, network.decoder
+        _descend(device_stage, device_loss, steps, learning_rate(settings, number), settings)
+        network.lend_head()
+    waited = 0 if cloud_stage_only else int(CLOUD_WAIT * settings.rounds)
+    if number <= waited:
+        return
+
+    with torch.no_grad():
+        cuts = (
+            [examples.batch(RUNS * RUN_WINDOWS)] if table else examples.runs(RUNS, RUN_WINDOWS)
+            for _ in range(STRANGERS)
+        )
+        strangers = [
+            [(network.encoder(windows), labels) for windows, labels in cut] for cut in cuts
+        ]
+
+    cloud_stage = list(network.cloud)[: None if cloud_stage_only else -1]
+
+    def cloud_loss() -> Tensor:
+        runs = strangers[rng.integers(STRANGERS)]
+        shuffled = [runs[index] for index in rng.permutation(len(runs))]
+        latents, labels = map(torch.cat, zip(*shuffled, strict=True))
+        if not table:
+            latents = (latents + LATENT_NOISE * examples.normal(*latents.shape)).clamp(-1, 1)
+        loss = label_loss(network.cloud_scores(latents), labels, weights)
+        if cloud_stage_only:  # the head is out of date, which is the reason for the job
+            return loss
+        some = latents[rng.integers(len(latents), size=_STEADY)]
+        steady = network.cloud_scores_if_steady(some)
+        return loss + STEADY_WEIGHT * torch.mean((steady - network.head(some).detach()) ** 2)
+
+    rate = CLOUD_RATE * learning_rate(settings, number, waited)
+    if cloud_stage_only:  # it has every round, and would overfit and outgrow the release's keys
+        rate *= 1 - CLOUD_WAIT
+    _descend(cloud_stage, cloud_loss, steps, rate, settings)
+
+
+def _descend(
+    parts: Iterable[nn.Module],
+    loss: Callable[[], Tensor],
+    steps: int,
+    rate: float,
+    settings: TrainingConfig,
+) -> None:
+    parameters = [parameter for part in parts for parameter in part.parameters()]
+    descent = Optimizer(parameters, rate, WEIGHT_DECAY, settings)
+    for _ in range(steps):
+        gradient = parameters_to_vector(torch.autograd.grad(loss(), parameters))
+        descent.step(gradient / gradient.norm().clamp(min=1))
+
+
+def learning_rate(settings: TrainingConfig, number: int, waited: int = 0) -> float:
+    """A cosine schedule, over the rounds that follow the first `waited`."""
+    progress = (number - waited - 1) / (settings.rounds - waited)
+    return settings.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+
+
+def label_loss(scores: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
+    """The mean over the windows that have a label, and zero if none has."""
+    losses, known = label_losses(scores, labels)
+    if class_weights is not None and not labels.is_floating_point():
+        losses = losses * class_weights[labels]
+    return (losses * known).sum() / known.sum().clamp(min=1)
+
+
+def label_losses(
+    scores: Tensor, labels: Tensor, smoothing: float = LABEL_SMOOTHING
+) -> tuple[Tensor, Tensor]:
+    """Each window's loss, and whether it has a label to make that mean anything."""
+    if labels.is_floating_point():
+        miss = (scores[:, 0] - labels.nan_to_num()).abs()
+        return torch.where(miss < 1, miss**2, 2 * miss - 1), ~labels.isnan()  # Huber's
+    surprise = -scores.log_softmax(1)
+    at_truth = surprise.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return (1 - smoothing) * at_truth + smoothing * surprise.mean(1), labels != UNLABELLED
+
+
+@torch.no_grad()
+def answer(network: Network, recordings: list[Recording]) -> Predictions:
+    """Run scaled recordings through the whole model, as one stream."""
+    schema = network.job_config.data
+    windows, labels = zip(*(r.windows(schema) for r in recordings), strict=True)
+    chunks = torch.from_numpy(np.concatenate(windows)).split(_CHUNK_ROWS // schema.window)
+    latents, scores, errors = map(torch.cat, zip(*map(network, chunks), strict=True))
+    cloud = network.cloud_scores(latents)
+    return Predictions(
+        np.concatenate(labels), latents.numpy(), scores.numpy(), cloud.numpy(), errors.numpy()
+    )

@@ -1,1 +1,0 @@
-"""ACC-DTCN, its autoencoder, and how they learn. Only `settings` loads without torch."""

@@ -1,1 +1,0 @@
-"""The owner: its folder of keys, its record of actions, and the actions themselves."""

@@ -1,0 +1,1 @@
+"""What every other part needs: errors, files, stored formats, logs, processes and retries."""

@@ -1,0 +1,112 @@
+"""Writing files that are whole or absent, and reading settings."""
+
+import difflib
+import fcntl
+import os
+import re
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import msgspec.inspect
+
+from hushfleet.support.errors import InputError
+
+T = TypeVar("T")
+
+DRAFT_PREFIX = ".draft-"  # of the scratch folder that a kill may leave behind
+
+
+class TomlTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table in a TOML file. A misspelt key is an error, and not a default."""
+
+
+def write(path: Path, data: bytes, *, replace: bool = False) -> None:
+    with drafted(path, replace=replace) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """A scratch file that becomes `path` if all goes well: atomically, durably, with mode 0600."""
+    try:
+        if not replace:
+            refuse_existing(path)
+        make_folder(path.parent)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as scratch:
+            draft = Path(scratch, path.name)
+            draft.touch(0o600)
+            yield draft
+            sync(draft)
+            with _opened(path.parent) as folder:
+                # A hard link would refuse an existing name by itself, but USB sticks have none.
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                if not replace:
+                    refuse_existing(path)
+                draft.replace(path)
+                os.fsync(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def make_folder(path: Path) -> None:
+    """With its parents, so that a power cut loses none of them."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists", "Move it, or choose another path.")
+
+
+def read_settings(path: Path, kind: type[T]) -> T:
+    """Read a TOML file. Paths in it are relative to the file."""
+
+    def beside(_: type, value: str) -> Path:
+        return path.parent / Path(value).expanduser()
+
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return msgspec.convert(table, kind, dec_hook=beside)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}", _suggestion(str(error), kind)) from None
+
+
+def _suggestion(fault: str, kind: type) -> str:
+    """For a key that is misspelt, or in the wrong table."""
+    if not (unknown := re.match(r"Object contains unknown field `(.*?)`", fault)):
+        return ""
+    known = list(_keys(msgspec.inspect.type_info(kind), ""))
+    close = difflib.get_close_matches(unknown[1].lower(), [key for key, _ in known], 1)
+    meant = [f"{key} in [{table}]" if table else key for key, table in known if key in close]
+    return f"Did you mean {' or '.join(meant)}?" if meant else ""
+
+
+def _keys(info: msgspec.inspect.Type, table: str) -> Iterator[tuple[str, str]]:
+    for option in getattr(info, "types", [info]):
+        for field in getattr(option, "fields", []):
+            yield field.encode_name, table
+            yield from _keys(field.type, f"{table}.{field.encode_name}".lstrip("."))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

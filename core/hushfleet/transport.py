@@ -1,0 +1,110 @@
+"""A party's connection to the cloud. gRPC's errors become Hushfleet's here, and nowhere else."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Self
+
+import grpc
+
+from hushfleet.access.pki.certificates import CLOUD_NAME
+from hushfleet.access.pki.credentials import Credentials
+from hushfleet.support.errors import (
+    CloudError,
+    Interrupted,
+    Overloaded,
+    Refused,
+    Rejected,
+    UnknownKey,
+    Unreachable,
+)
+from hushfleet_protos.devices_pb2_grpc import DevicesStub
+from hushfleet_protos.inference_pb2_grpc import InferenceStub
+from hushfleet_protos.members_pb2_grpc import MembersStub
+from hushfleet_protos.reading_pb2_grpc import ReadingStub
+from hushfleet_protos.releases_pb2_grpc import ReleasesStub
+from hushfleet_protos.training_pb2_grpc import TrainingStub
+
+PROTOCOL = 2
+KEY_CHUNK_BYTES = 2**16  # the cloud gives up on an upload if one piece takes minutes
+MAX_MESSAGE_BYTES = 64 * 2**20
+CALL_TIMEOUT_S = 120
+BULK_TIMEOUT_S = 3600  # for a release or the owner's changes, on a slow link
+
+# For both ends. Pings keep a quiet stream alive through routers, and find one that has died.
+OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 120_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.ping_timeout_ms", 120_000),  # the one that gRPC's core really applies to a ping
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 60_000),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+# gRPC's bandwidth probe lets megabytes be in flight. On a device's slow link, pings would time out
+# behind them. Without it, a stream has 64 KiB in flight.
+NARROW = ("grpc.http2.bdp_probe", 0)
+
+STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
+    grpc.StatusCode.ABORTED: Interrupted,
+    grpc.StatusCode.FAILED_PRECONDITION: UnknownKey,
+    grpc.StatusCode.PERMISSION_DENIED: Refused,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Overloaded,
+    grpc.StatusCode.INVALID_ARGUMENT: Rejected,
+}
+
+
+class Link:
+    """Use as `with Link(credentials) as cloud`. Leaving the block ends every call made in it."""
+
+    def __init__(self, credentials: Credentials, *, narrow: bool = True) -> None:
+        self._address = credentials.cloud
+        tls = grpc.ssl_channel_credentials(
+            credentials.authority, credentials.key, credentials.certificate
+        )
+        options = [*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME)]
+        options += [NARROW] if narrow else []
+        self._channel = grpc.secure_channel(f"dns:///{self._address}", tls, options)
+        self.devices = DevicesStub(self._channel)
+        self.inference = InferenceStub(self._channel)
+        self.members = MembersStub(self._channel)
+        self.reading = ReadingStub(self._channel)
+        self.releases = ReleasesStub(self._channel)
+        self.training = TrainingStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._channel.close()
+        if isinstance(error, grpc.RpcError):
+            raise self.translate(error) from None
+
+    @contextmanager
+    def translating(self) -> Iterator[None]:
+        """For one call whose failure need not end the connection."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+
+    def translate(self, error: grpc.RpcError) -> CloudError:
+        code, details = error.code(), error.details()
+        if code in STATUS_ERRORS:
+            return STATUS_ERRORS[code](f"the cloud answered: {details}")
+        if re.search("CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE", details or ""):
+            return Unreachable(
+                f"the cloud at {self._address} is another fleet's, or its certificate has expired",
+                "Check that this bundle and the cloud's come from one `init`, and the clock.",
+            )
+        cause = re.sub(r"^.*last error: \w+: \S+ ", "", details or "")  # less gRPC's preamble
+        return Unreachable(
+            f"no answer from the cloud at {self._address} ({cause})",
+            "Check that `hushfleet cloud serve` runs there, with this fleet's bundle.",
+        )

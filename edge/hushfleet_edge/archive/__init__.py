@@ -1,0 +1,1 @@
+"""Compressing the signal, and sending it in cells of one size."""

@@ -1,0 +1,1 @@
+"""From rows to windows, the device's own answers, and latents."""

@@ -1,0 +1,94 @@
+"""What a device has given to training, kept across restarts: its work and its privacy."""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from hushfleet.job import Declined, Fault, Job
+from hushfleet.support import files
+from hushfleet.support.errors import Error, IntegrityError
+from hushfleet.support.formats import Document
+
+# How often a device computes one sum. That allows for the cloud's tries, and for two restarts.
+MAX_COMPUTATIONS = 10
+
+
+class _Entries(Document, frozen=True):
+    KIND = "training ledger"
+
+    newest: tuple[int, int] = (0, -1)  # the job and the sum that it last contributed to
+    spent: dict[int, tuple[float, float, int]] = {}  # noqa: RUF012  (msgspec copies it) by job
+    seen: int = 0  # the newest job that it has been shown
+    computations: dict[int, int] = msgspec.field(default_factory=dict)  # of that job, by sum
+
+
+class TrainingLedger:
+    """Two copies are written before anything is sent, so either alone is up to date."""
+
+    def __init__(self, folder: Path) -> None:
+        self._copies = folder / "training-ledger", folder / "training-ledger.copy"
+
+    def notice(self, job: Job) -> None:
+        """Remember that the owner has signed this job, which retires every older one."""
+        entries = self._load()
+        if job.version > entries.seen:
+            self._save(replace(entries, seen=job.version, computations={}))
+
+    def begin(self, job: Job, number: int) -> None:
+        """Count one computation of a sum before it starts, or raise if there may be none."""
+        self.notice(job)
+        entries = self._admit(job, number)
+        count = entries.computations.get(number, 0)
+        if count >= MAX_COMPUTATIONS:
+            raise Declined(Fault.ASKED_TOO_OFTEN, f"it has computed round {number} {count} times")
+        self._save(replace(entries, computations=entries.computations | {number: count + 1}))
+
+    def record(self, job: Job, number: int) -> None:
+        """Note a contribution, or raise if there may be none."""
+        entries = self._admit(job, number)
+        later = {n: count for n, count in entries.computations.items() if n > number}
+        entries = replace(entries, newest=(job.version, number), computations=later)
+        if job.job_config.privacy.epsilon:
+            from hushfleet.ml import dp_sgd
+
+            noise, rate, steps = dp_sgd.spending(job.job_config, 1)
+            before = entries.spent.get(job.version, (noise, rate, 0))[2]
+            entries.spent[job.version] = noise, rate, before + steps
+        self._save(entries)
+
+    def _admit(self, job: Job, number: int) -> _Entries:
+        """Return the entries if the device may contribute to this sum, and otherwise raise."""
+        entries = self._load()
+        if job.version < max(entries.seen, entries.newest[0]):
+            raise IntegrityError(f"job {job.version} is older than one that this device has seen")
+        if (job.version, number) <= entries.newest:
+            raise Declined(Fault.ALREADY_CONTRIBUTED, f"it has contributed to round {number}")
+        privacy = job.job_config.privacy
+        if privacy.epsilon and (earlier := entries.spent.keys() - {job.version}):
+            from hushfleet.ml import dp_sgd
+
+            whole = dp_sgd.spending(job.job_config, job.job_config.training.rounds)
+            total = dp_sgd.epsilon([*(entries.spent[v] for v in earlier), whole], privacy.delta)
+            if total > (budget := privacy.budget or privacy.epsilon):
+                raise Declined(
+                    Fault.BUDGET_SPENT,
+                    f"this job would bring epsilon to {total:.2f}, and the budget is {budget:g}",
+                )
+        return entries
+
+    def _save(self, entries: _Entries) -> None:
+        for path in self._copies:
+            files.write(path, entries.to_bytes(), replace=True)
+
+    def _load(self) -> _Entries:
+        for path in self._copies:
+            with contextlib.suppress(Error):
+                return _Entries.load(path)
+        if any(path.exists() for path in self._copies):
+            raise IntegrityError(
+                f"{self._copies[0]} and its copy are damaged",
+                "Delete both to train again. The device then forgets the privacy that it spent.",
+            )
+        return _Entries()

@@ -1,0 +1,43 @@
+"""The child process that lives for one job, and carries the ClientApp's messages."""
+
+import logging
+import queue
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+
+from hushfleet.federation import flower
+from hushfleet.support import files, logs
+from hushfleet.support.errors import Error, Unreachable
+from hushfleet.support.retry import persistently
+from hushfleet.transport import Link
+from hushfleet_edge.client_app import app
+from hushfleet_edge.settings import DeviceSettings
+from hushfleet_protos.training_pb2 import FlowerMessage
+
+log = logging.getLogger(__name__)
+
+
+def take_part(settings_path: Path) -> None:
+    logs.start()
+    try:
+        persistently(lambda: _serve(settings_path))
+    except Error as error:
+        log.warning("left the job: %s", error)
+
+
+def _serve(settings_path: Path) -> None:
+    context = Context(0, 0, {"settings": str(settings_path)}, RecordDict(), {})
+    replies: queue.SimpleQueue[FlowerMessage | None] = queue.SimpleQueue()
+    bundle = files.read_settings(settings_path, DeviceSettings).current_bundle()
+    try:
+        with Link(bundle.credentials) as cloud:
+            for task in cloud.training.Federate(filter(None, iter(replies.get, None))):
+                if not task.message:
+                    return
+                message = flower.from_bytes(task.message)
+                flower.act_as(message.metadata.run_id, message.metadata.dst_node_id)
+                replies.put(FlowerMessage(message=flower.to_bytes(app(message, context))))
+        raise Unreachable("the cloud closed the stream before the job ended")
+    finally:
+        replies.put(None)

@@ -1,0 +1,1 @@
+"""The owner's side: its keys and ledger, members, training and releases."""

@@ -1,0 +1,136 @@
+"""Changes that must reach the fleet. Each is recorded first, so publishing can be tried again."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hushfleet.access import member_config
+from hushfleet.access.abe import kem
+from hushfleet.access.pki.certificates import Role
+from hushfleet.access.pki.credentials import Address
+from hushfleet.support import files
+from hushfleet.support.errors import InputError, Unreachable, UpgradeNeeded
+from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
+from hushfleet_owner import members
+from hushfleet_owner.folder import Owner, refuse_occupied
+from hushfleet_owner.ledger import Erasure, Member
+from hushfleet_protos.members_pb2 import Update
+from hushfleet_protos.reading_pb2 import StatusQuery
+from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
+
+_RENEWED_AT_ONCE = 1000  # so that an action fits in a message, with the longest policies
+
+
+def revoke(owner: Owner, *names: str) -> bool:
+    """Shut members out, and move the rest to fresh ABE master keys. False if they were out."""
+    with _recording(owner, "revoke", *names):
+        named = (find(owner, name, Role.DEVICE, Role.READER) for name in names)
+        leaving = {m.name: m.public_key for m in named if m.public_key not in owner.ledger.revoked}
+        if leaving:
+            owner.ledger.record(
+                "revoke",
+                ", ".join(leaving),
+                f"starting generation {len(owner.ledger.generations) + 1}",
+                revoked=tuple(leaving.values()),
+                generation=kem.Authority.create(),
+            )
+    return bool(leaving)
+
+
+def replace_device(owner: Owner, name: str, access: member_config.Access, out: Path) -> None:
+    """Give a device a new key under its old name, which keeps its history."""
+    with _recording(owner, "renew"):
+        old = find(owner, name, Role.DEVICE)
+        device = members.NewDevice(old.name, access, out)
+        members.enroll_all(owner, [device], revoking=old.public_key)
+
+
+def renew(owner: Owner, address: Address | None = None) -> None:
+    """Issue everyone a fresh certificate for the key that they have, and perhaps a new address."""
+    # Through the new address, so that devices are never sent to one that does not answer.
+    with Link(replace(owner.admin, cloud=address or owner.ledger.cloud)) as cloud:
+        owner.sync(cloud)
+        _recertify(owner, address)
+        _publish(owner, cloud)
+        # A cloud that was restored from a backup may lack these.
+        for path in owner.path.glob("releases/[0-9]*"):
+            cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=BULK_TIMEOUT_S)
+        owner.fetch_releases(cloud)
+        for version in (owner.ledger.rollout.release, owner.ledger.rollout.trial):
+            owner.require_release(version)
+        rollout = SignedRollout(rollout=owner.sign(owner.ledger.rollout))
+        cloud.releases.RollOut(rollout, timeout=CALL_TIMEOUT_S)
+
+
+def renew_by_hand(owner: Owner, folder: Path, address: Address | None = None) -> None:
+    """Write each member's renewed terms to a file, for those that can no longer connect."""
+    refuse_occupied(folder)
+    owner.try_to_sync()
+    _recertify(owner, address)
+    for member in owner.ledger.active():
+        files.write(folder / f"{member.name}.terms", owner.config_for(member))
+
+
+def erase(owner: Owner, name: str) -> int:
+    """Delete all that the cloud holds from a device, and return the number of records."""
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        name = find(owner, name, Role.DEVICE).name
+        now = _cloud_time(cloud)
+        owner.ledger.record("erase", name, erasure=Erasure(name, stored_until=now))
+        return owner.sync(cloud)
+
+
+def find(owner: Owner, name: str, *roles: Role) -> Member:
+    for member in owner.ledger.members.values():
+        if member.name.casefold() == name.casefold() and member.role in roles:
+            return member
+    raise InputError(f"the fleet has no {' or '.join(roles)} named {name!r}")
+
+
+def _cloud_time(cloud: Link) -> float:
+    if not (now := cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).time):
+        raise UpgradeNeeded("the cloud runs an older Hushfleet", "Upgrade it first.")
+    return now
+
+
+@contextlib.contextmanager
+def _recording(owner: Owner, *retry: str) -> Iterator[None]:
+    """Catch up if the cloud answers, let the block record its change, and then publish it."""
+    owner.try_to_sync()
+    yield
+    try:
+        with Link(owner.admin) as cloud:
+            _publish(owner, cloud)
+    except Unreachable as error:
+        raise Unreachable(
+            f"the change is recorded, but not yet in force: {error.fault}",
+            f"Run `hushfleet {' '.join(retry)}` once the cloud answers.",
+        ) from None
+
+
+def _publish(owner: Owner, cloud: Link) -> None:
+    ledger = owner.ledger
+    owner.sync(cloud)
+    keys = frozenset(member.public_key for member in ledger.active()), frozenset(ledger.revoked)
+    revocation_list = owner.sign(
+        member_config.RevocationList(len(ledger.entries), int(time.time()), *keys)
+    )
+    updates = [Update(terms=owner.config_for(member)) for member in ledger.active()]
+    cloud.members.PublishTerms(
+        iter([Update(roster=revocation_list), *updates]), timeout=BULK_TIMEOUT_S
+    )
+
+
+def _recertify(owner: Owner, address: Address | None) -> None:
+    renewed = tuple(
+        replace(m, certificate=owner.keys.certify(m.name, m.role, m.public_key))
+        for m in owner.ledger.active()
+    )
+    detail = f"the cloud moves to {address}" if address else ""
+    for start in range(0, len(renewed), _RENEWED_AT_ONCE):
+        some = renewed[start : start + _RENEWED_AT_ONCE]
+        owner.ledger.record("renew", f"{len(some)} members", detail, members=some, cloud=address)

@@ -1,0 +1,147 @@
+"""Releasing the model that was last trained, choosing who runs it, and re-scoring history."""
+
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from hushfleet.access.pki.certificates import Role
+from hushfleet.ckks.plan import Plan
+from hushfleet.job import TrainedModel
+from hushfleet.release import Release
+from hushfleet.rollout import Rollout, misfit
+from hushfleet.support import files
+from hushfleet.support.errors import CompileError, InputError
+from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
+from hushfleet_owner.changes import find
+from hushfleet_owner.folder import Owner
+from hushfleet_protos import releases_pb2 as pb
+
+
+def release(
+    owner: Owner,
+    to: Sequence[str] = (),
+    note: Callable[[str], None] = lambda text: None,
+    *,
+    allow_error: float = 0,
+    new_keys: bool = False,
+) -> Release:
+    """Compile, sign and publish the last trained model, for all devices or first for some."""
+    model = trained(owner)
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
+        saved = datetime.fromtimestamp(owner.model_path.stat().st_mtime, UTC)
+        note(f"Releasing the last model that was accepted, of {saved:%Y-%m-%d %H:%M} UTC")
+        note("Compiling the cloud stage, and trying it under real encryption")
+        last = None if new_keys else in_use(owner)
+        stage, plan = _compiled(owner, model, last, allow_error, note)
+        version = owner.next_version(cloud, "release")
+        made = Release.of(version, model, stage, plan)
+        if last:
+            what, reason = f"re-score the records of release {last.version}", misfit(made, last)
+            note(f"It cannot {what}: {reason}." if reason else f"It can {what}.")
+        signed = owner.sign(made)
+        files.write(owner.release_path(version), signed)
+        cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=BULK_TIMEOUT_S)
+        if trial_devices:
+            _roll_out(owner, cloud, owner.ledger.rollout.release, version, trial_devices)
+        else:
+            _roll_out(owner, cloud, version)
+    return made
+
+
+def trained(owner: Owner) -> TrainedModel:
+    if not owner.model_path.exists():
+        hint, older = "Run `hushfleet train` first.", owner.older_model_path
+        if older.exists():
+            hint += f" {older} is from the backup, and the fleet has trained or released since."
+        raise InputError("this folder has no trained model", hint)
+    return TrainedModel.load(owner.model_path)
+
+
+def _compiled(
+    owner: Owner,
+    model: TrainedModel,
+    last: Release | None,
+    allow_error: float,
+    note: Callable[[str], None],
+) -> tuple[bytes, Plan]:
+    """The device stage and the plan. Where they can, they keep the keys and history of `last`."""
+    from hushfleet.ml import cloud_plan, export
+
+    network = export.network_from(model.job_config, model.weights)
+    stage = export.device_stage(network)
+    if last and stage == export.device_stage(export.network_from(last.job_config, last.weights)):
+        stage = last.device_stage  # the same function, as whichever version made it wrote it
+    if cloud_plan.is_tuned(owner.path, network):
+        note("It uses the plan that `tune` chose.")
+    elif last and last.weights == model.weights:
+        note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
+        return stage, last.plan
+    elif last and last.device_stage == stage:
+        allowed = replace(last.plan, max_error=max(last.plan.max_error, allow_error))
+        try:
+            return stage, cloud_plan.recompile_stage(allowed, network)
+        except CompileError as error:
+            raise CompileError(
+                f"it cannot run on the records of release {last.version}: {error.fault}",
+                f"Nothing was released. Pass --allow-error {4 * allowed.max_error:g} to accept "
+                "more noise in the scores, or train for fewer rounds. "
+                "Pass --new-keys if you will not re-score.",
+            ) from None
+    return stage, cloud_plan.for_release(owner.path, network)
+
+
+def switch(owner: Owner, version: int) -> None:
+    """Put every device on a published release: one that was on trial, or an earlier one."""
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        cloud.releases.Fetch(pb.ReleaseQuery(version=version), timeout=CALL_TIMEOUT_S)
+        _roll_out(owner, cloud, version)
+
+
+def rescore(
+    owner: Owner, version: int | None, devices: Sequence[str]
+) -> tuple[int, int, list[str]]:
+    """Queue stored latents for a release. Return it, their number, and why any were left."""
+    with Link(owner.admin) as cloud:
+        owner.sync(cloud)
+        version = version or owner.ledger.rollout.release
+        names = [find(owner, name, Role.DEVICE).name for name in devices]
+        done = cloud.releases.Rescore(pb.RescoreRequest(release=version, devices=names))
+        if done.queued:
+            owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
+            owner.sync(cloud)
+    left = [
+        f"release {version} does not fit the latents of release {older}: {reason}"
+        for older, reason in sorted(done.misfits.items())
+    ]
+    if left and not done.queued:
+        hint = (
+            "Go back to that one with `release --use`, train with --cloud-stage-only, and release."
+        )
+        raise InputError("; ".join(left), hint)
+    return version, done.queued, left
+
+
+def in_use(owner: Owner) -> Release | None:
+    """The fleet's release. A folder that was restored without it gets it from the cloud."""
+    rollout = owner.ledger.rollout
+    if not (version := rollout.release or rollout.trial):
+        return None
+    if not owner.release_path(version).exists():
+        with Link(owner.admin) as cloud:
+            owner.fetch_releases(cloud)
+        owner.require_release(version)
+    return owner.admin.from_owner(Release, owner.release_path(version).read_bytes())
+
+
+def _roll_out(
+    owner: Owner, cloud: Link, release: int, trial: int = 0, devices: tuple[str, ...] = ()
+) -> None:
+    rollout = Rollout(len(owner.ledger.entries) + 1, release, trial, devices)
+    to = ", ".join(devices) or "all devices"
+    owner.ledger.record("roll out", f"release {trial or release}", f"to {to}", rollout=rollout)
+    owner.sync(cloud)
+    cloud.releases.RollOut(pb.SignedRollout(rollout=owner.sign(rollout)), timeout=CALL_TIMEOUT_S)

@@ -1,0 +1,1 @@
+"""The reader's side: downloading results, checking them and decrypting them."""
