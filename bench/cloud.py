@@ -25,7 +25,7 @@ from hushfleet import records
 from hushfleet.access.pki.credentials import Address
 from hushfleet.release import Release
 from hushfleet.support.errors import Unreachable
-from hushfleet.transport import Link
+from hushfleet.transport import Link, wide_mutual_tls
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, backup, tables
 from hushfleet_protos.reading_pb2 import ReadQuery
@@ -174,7 +174,7 @@ def long_history(fleet: Fleet) -> Iterator[Row]:
     readers = {at: hf.Reader(fleet.folder / "physio.bundle", cloud=str(at)) for at in (short, long)}
 
     def fetch(address: Address) -> None:
-        with Link(replace(fleet.owner.admin, cloud=address), narrow=False) as cloud:
+        with Link(replace(fleet.owner.admin, cloud=address), wide_mutual_tls) as cloud:
             list(cloud.reading.Read(ReadQuery(devices=["pi0"], start=start.timestamp())))
 
     for name, work in {

@@ -25,13 +25,13 @@ from hushfleet.data.stream import Rows
 from hushfleet.data.tables import read_table
 from hushfleet.job import TrainedModel
 from hushfleet.ml import export
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.records import SealedMetadata
 from hushfleet.release import Release
 from hushfleet.support import files, logs
 from hushfleet_cli.demo import study
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.run import devices
-from hushfleet_edge.inference.device_stage import DeviceStage
 from hushfleet_edge.inference.sensing import WindowPredictor
 from hushfleet_edge.settings import UplinkSettings
 from hushfleet_edge.sources import Origin, Piece
@@ -53,7 +53,7 @@ def trained(demo: study.Study, folder: Path) -> TrainedModel:
 
 def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
     """From an array of readings to JSON lines, on both sides."""
-    schema, stage = release.job_config.data, DeviceStage(release)
+    schema, stage = release.job_config.data, DeviceStage(release.device_stage)
     network = export.network_from(release.job_config, release.weights)
     mean, deviation = np.array(release.scaling.mean), np.array(release.scaling.deviation)
     names, encode, lines = schema.class_names, msgspec.json.Encoder().encode_lines, []

@@ -20,7 +20,7 @@ import hushfleet as hf
 from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
 from hushfleet.release import Release
-from hushfleet.transport import Link
+from hushfleet.transport import Link, wide_mutual_tls
 from hushfleet_cli.dashboard import page
 from hushfleet_cloud.store import Store, tables
 from hushfleet_edge.uplink.sealing import Place
@@ -95,7 +95,7 @@ def history(size: int) -> Costs:
         yield from fill(fleet, release, size, timed)
         day = "a day's records"
 
-        with Link(fleet.owner.admin, narrow=False) as cloud:
+        with Link(fleet.owner.admin, wide_mutual_tls) as cloud:
             reading = cloud.reading
             yield f"Read, {day}", timed(lambda: sum(1 for _ in reading.Read(ReadQuery())))
             yield f"Summarise, {day}", timed(lambda: list(reading.Summarise(ReadQuery())))

@@ -13,8 +13,6 @@ from hushfleet.ml.config import JobConfig
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import IntegrityError
 from hushfleet.support.formats import Document
-from hushfleet.transport import BULK_TIMEOUT_S, Link
-from hushfleet_protos.releases_pb2 import ReleaseQuery
 
 Verdict = tuple[str | float, float | None]  # a class and its confidence, or a value and None
 
@@ -59,10 +57,18 @@ class Release(Document, frozen=True):
         return list(zip(names, confidence.round(3).tolist(), strict=True))
 
 
-def fetch(cloud: Link, credentials: Credentials, version: int) -> tuple[Release, bytes]:
-    """Return the release, and the signed bytes that it was verified from."""
-    signed = cloud.releases.Fetch(ReleaseQuery(version=version), timeout=BULK_TIMEOUT_S).release
+def verified(signed: bytes, credentials: Credentials, version: int) -> Release:
+    """Return the release in these bytes, if the owner signed it and it is the one asked for."""
     release = credentials.from_owner(Release, signed)
     if release.version != version:
         raise IntegrityError(f"the cloud sent release {release.version} in place of {version}")
-    return release, signed
+    return release
+
+
+def misfit(newer: Release, older: Release) -> str | None:
+    """Say why a release cannot run on the latents that an older one made, or None if it can."""
+    if (newer.device_stage, newer.scaling) != (older.device_stage, older.scaling):
+        return "its device stage differs, so its latents mean something else"
+    if newer.plan.contract != older.plan.contract:
+        return "its CKKS parameters differ"
+    return None

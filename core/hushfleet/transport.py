@@ -1,7 +1,8 @@
 """A party's connection to the cloud. gRPC's errors become Hushfleet's here, and nowhere else."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
@@ -23,6 +24,7 @@ from hushfleet_protos.devices_pb2_grpc import DevicesStub
 from hushfleet_protos.inference_pb2_grpc import InferenceStub
 from hushfleet_protos.members_pb2_grpc import MembersStub
 from hushfleet_protos.reading_pb2_grpc import ReadingStub
+from hushfleet_protos.releases_pb2 import ReleaseQuery
 from hushfleet_protos.releases_pb2_grpc import ReleasesStub
 from hushfleet_protos.training_pb2_grpc import TrainingStub
 
@@ -58,17 +60,35 @@ STATUS_ERRORS: dict[grpc.StatusCode, type[CloudError]] = {
 }
 
 
-class Link:
-    """Use as `with Link(credentials) as cloud`. Leaving the block ends every call made in it."""
+# The seam: whatever reaches the cloud takes one of these, so a test can put its own in between.
+Transport = Callable[[Credentials], grpc.Channel]
 
-    def __init__(self, credentials: Credentials, *, narrow: bool = True) -> None:
+
+def mutual_tls(credentials: Credentials, *, narrow: bool = True) -> grpc.Channel:
+    """Open a channel to the cloud. A narrow one suits a slow link, and a wide one downloads."""
+    tls = grpc.ssl_channel_credentials(
+        root_certificates=credentials.authority,
+        private_key=credentials.key,
+        certificate_chain=credentials.certificate,
+    )
+    options = [*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME)]
+    if narrow:
+        options.append(NARROW)
+    return grpc.secure_channel(f"dns:///{credentials.cloud}", tls, options)
+
+
+wide_mutual_tls: Transport = functools.partial(mutual_tls, narrow=False)
+
+
+class Link:
+    """A connection to the cloud, with a stub for each service.
+
+    Use it as `with Link(credentials) as cloud`. Leaving the block ends every call made in it.
+    """
+
+    def __init__(self, credentials: Credentials, transport: Transport = mutual_tls) -> None:
         self._address = credentials.cloud
-        tls = grpc.ssl_channel_credentials(
-            credentials.authority, credentials.key, credentials.certificate
-        )
-        options = [*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME)]
-        options += [NARROW] if narrow else []
-        self._channel = grpc.secure_channel(f"dns:///{self._address}", tls, options)
+        self._channel = transport(credentials)
         self.devices = DevicesStub(self._channel)
         self.inference = InferenceStub(self._channel)
         self.members = MembersStub(self._channel)
@@ -82,9 +102,12 @@ class Link:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._channel.close()
+        self.close()
         if isinstance(error, grpc.RpcError):
             raise self.translate(error) from None
+
+    def close(self) -> None:
+        self._channel.close()
 
     @contextmanager
     def translating(self) -> Iterator[None]:
@@ -108,3 +131,8 @@ class Link:
             f"no answer from the cloud at {self._address} ({cause})",
             "Check that `hushfleet cloud serve` runs there, with this fleet's bundle.",
         )
+
+
+def fetch_release(cloud: Link, version: int) -> bytes:
+    """Download a signed release, or with version 0 the newest. The caller must verify it."""
+    return cloud.releases.Fetch(ReleaseQuery(version=version), timeout=BULK_TIMEOUT_S).release

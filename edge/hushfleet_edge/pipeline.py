@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from hushfleet.data.options import DEFAULTS
 from hushfleet.data.recordings import find_recordings
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
 from hushfleet_edge.health import warn
-from hushfleet_edge.inference.device_stage import DeviceStage
 from hushfleet_edge.inference.sensing import LocalAnswer, Progress, Requests, WindowPredictor
 from hushfleet_edge.settings import DeviceSettings, SourceSettings
 from hushfleet_edge.sources import PATIENCE_S, ColumnSelection, Cursor, Piece, Source, files, live

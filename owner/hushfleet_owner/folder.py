@@ -14,7 +14,7 @@ from hushfleet.access.pki.credentials import Address, Credentials
 from hushfleet.support import files
 from hushfleet.support.errors import InputError, IntegrityError, Rejected, Unreachable
 from hushfleet.support.formats import Document
-from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
+from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link, fetch_release
 from hushfleet_owner import issued
 from hushfleet_owner import keys as key_file
 from hushfleet_owner.keys import Keys
@@ -129,11 +129,13 @@ class Owner:
         """Copy those that only the cloud has, since it may itself be restored from a backup."""
         for version in (int(a.subject) for a in self.ledger.actions if a.verb == "release"):
             if not (path := self.release_path(version)).exists():
-                from hushfleet.release import fetch
+                from hushfleet.release import verified
 
                 # The cloud lacks it too, if it was never published or both have been restored.
                 with contextlib.suppress(Rejected), cloud.translating():
-                    files.write(path, fetch(cloud, self.admin, version)[1], replace=True)
+                    signed = fetch_release(cloud, version)
+                    verified(signed, self.admin, version)
+                    files.write(path, signed, replace=True)
 
     def require_release(self, version: int) -> None:
         if version and not self.release_path(version).exists():

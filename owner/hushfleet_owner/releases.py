@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from hushfleet.access.pki.certificates import Role
 from hushfleet.ckks.plan import Plan
 from hushfleet.job import TrainedModel
-from hushfleet.release import Release
-from hushfleet.rollout import Rollout, misfit
+from hushfleet.release import Release, misfit
+from hushfleet.rollout import Rollout
 from hushfleet.support import files
 from hushfleet.support.errors import CompileError, InputError
 from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link

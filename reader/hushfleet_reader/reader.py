@@ -18,7 +18,7 @@ from hushfleet.access.pki.credentials import Address
 from hushfleet.release import Release
 from hushfleet.support import files
 from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachable
-from hushfleet.transport import CALL_TIMEOUT_S, Link
+from hushfleet.transport import CALL_TIMEOUT_S, Link, fetch_release, wide_mutual_tls
 from hushfleet_protos.members_pb2 import TermsQuery
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 from hushfleet_reader import answers
@@ -149,14 +149,15 @@ class Reader:
 
     def _release(self, cloud: Link, version: int) -> Release:
         if version not in self._releases:
-            self._releases[version], _ = release.fetch(cloud, self._bundle.credentials, version)
+            signed = fetch_release(cloud, version)
+            self._releases[version] = release.verified(signed, self._bundle.credentials, version)
         return self._releases[version]
 
     @contextlib.contextmanager
     def _link(self) -> Iterator[Link]:
         credentials = self._bundle.credentials
         moved = replace(credentials, cloud=self._address or credentials.cloud)
-        with Link(moved, narrow=False) as cloud:
+        with Link(moved, wide_mutual_tls) as cloud:
             newest = cloud.members.GetTerms(TermsQuery(), timeout=CALL_TIMEOUT_S).terms
             if (bundle := self._bundle.updated(newest)) is not self._bundle:
                 self._bundle = bundle

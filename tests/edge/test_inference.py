@@ -2,13 +2,12 @@ import numpy as np
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from hushfleet.data.schema import CLIP, Schema
 from hushfleet.ml.acc_dtcn import onnx_graph
 from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.ml.job_file import ModelTable, job_config_for
-from hushfleet_edge.inference.device_stage import DeviceStage
 
 
 @settings(max_examples=25)
@@ -26,7 +25,7 @@ def test_the_graph_computes_what_the_network_does(released, channels, window, fi
     for weight in network.parameters():  # so that no scale is 1 and no shift is 0
         weight += 0.05 * torch.randn_like(weight)
     graph = onnx_graph.device_stage(network)
-    stage = DeviceStage(replace(released.release, device_stage=graph))
+    stage = DeviceStage(graph)
     windows = torch.randn(4, channels, window)
     windows[1], windows[2] = 0, CLIP
     for some in (windows, windows[:1]):

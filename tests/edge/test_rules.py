@@ -15,10 +15,10 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.clock import NO_TIME
 from hushfleet.data.stream import Rows
 from hushfleet.data.tables import read_table
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.support import files
 from hushfleet.support.errors import InputError
 from hushfleet_edge import checks, storage
-from hushfleet_edge.inference.device_stage import DeviceStage
 from hushfleet_edge.inference.sensing import Requests, WindowPredictor
 from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings
 from hushfleet_edge.sources import Origin, Piece
@@ -49,7 +49,7 @@ def noise(rows):
 
 @pytest.fixture(scope="module")
 def answered(released):
-    stage = DeviceStage(released.release)
+    stage = DeviceStage(released.release.device_stage)
 
     def answer(some_runs, counts=None, release=released.release):
         answers, counts = [], Counter() if counts is None else counts

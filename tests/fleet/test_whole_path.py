@@ -9,7 +9,7 @@ from hushfleet.access.bundles import CloudBundle
 from hushfleet.data.recordings import Recording
 from hushfleet.data.tables import find_tables
 from hushfleet.ml import cloud_plan, export, training
-from hushfleet_edge.inference.device_stage import DeviceStage
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.sealing import Period
 from hushfleet_owner import releases
@@ -87,7 +87,7 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
     period = Outbox(fleet.folder / "new.state").load(Period)
     compute = CloudBundle.load(fleet.folder / "cloud.bundle")
     scaled = fleet.release.scaling.apply(np.array([PLANTED] * SCHEMA.window))
-    latent, local_scores, _ = DeviceStage(fleet.release)(scaled.T[None])
+    latent, local_scores, _ = DeviceStage(fleet.release.device_stage)(scaled.T[None])
     scores = fleet.physio.answers().select("^score.*$").to_numpy()
 
     secrets = [

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Credentials
-from hushfleet.release import Release
-from hushfleet.rollout import Rollout, misfit
+from hushfleet.release import Release, misfit
+from hushfleet.rollout import Rollout
 from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow

@@ -17,6 +17,14 @@ class InputError(Error):
     """A file, setting, policy or array cannot be used as given."""
 
 
+class StorageError(InputError):
+    """The disk or the database refused a read or a write: it may be full, read-only or gone."""
+
+
+class AlreadyExists(InputError):
+    """A file or folder is in the way of one that was to be made."""
+
+
 class UpgradeNeeded(InputError):
     """Something was written by a newer Hushfleet, and needs a feature that this one lacks."""
 

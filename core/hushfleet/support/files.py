@@ -14,7 +14,7 @@ from typing import TypeVar
 import msgspec
 import msgspec.inspect
 
-from hushfleet.support.errors import InputError
+from hushfleet.support.errors import AlreadyExists, InputError, StorageError
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
                 draft.replace(path)
                 os.fsync(folder)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+        raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def make_folder(path: Path) -> None:
@@ -68,7 +68,7 @@ def sync(path: Path) -> None:
 
 def refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
-        raise InputError(f"{path} already exists", "Move it, or choose another path.")
+        raise AlreadyExists(f"{path} already exists", "Move it, or choose another path.")
 
 
 def read_settings(path: Path, kind: type[T]) -> T:

@@ -11,11 +11,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfleet.data.schema import CLIP
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.records import SealedMetadata
 from hushfleet.release import Release
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.formats import Document
-from hushfleet_edge.inference.device_stage import DeviceStage
 from hushfleet_edge.sources import Cursor, Origin
 from hushfleet_edge.sources.timeline import Run
 from hushfleet_edge.uplink.batcher import Batcher, request_bytes

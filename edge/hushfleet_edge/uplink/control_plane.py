@@ -11,12 +11,12 @@ import numpy as np
 from hushfleet import release
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import CLIP
+from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
 from hushfleet.support.errors import Error, InputError, Rejected
 from hushfleet.support.formats import Document
-from hushfleet.transport import PROTOCOL, Link
-from hushfleet_edge.inference.device_stage import DeviceStage
+from hushfleet.transport import PROTOCOL, Link, fetch_release
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.storage import ABFile
 from hushfleet_edge.uplink.outbox import Outbox
@@ -179,7 +179,8 @@ class ControlPlane:
                 self._offer = None  # the owner has thought again
             held = self._offer[0].version if self._offer else self._running
         if wanted not in (0, held) and self._refused != (wanted, self._rollout.version):
-            fetched = release.fetch(cloud, credentials, wanted)
+            signed = fetch_release(cloud, wanted)
+            fetched = release.verified(signed, credentials, wanted), signed
             # The stored release goes first, so that it is there to fall back on.
             while self._offer and not self._offer[1]:
                 time.sleep(0.05)
@@ -209,7 +210,7 @@ def try_out(offered: Release, *, with_key: bool) -> DeviceStage:
     sample = np.random.default_rng(0).normal(size=(4, len(schema.channels), schema.window))
     sample[0], sample[1], sample[2] = 0, CLIP, -CLIP
     try:
-        stage = DeviceStage(offered)
+        stage = DeviceStage(offered.device_stage)
         outputs = [stage(windows.astype(np.float32)) for windows in (sample, sample[:1])]
         latents, scores, _ = outputs[0]
         offered.verdicts(scores)

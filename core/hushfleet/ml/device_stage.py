@@ -3,17 +3,16 @@
 import numpy as np
 import onnxruntime
 
-from hushfleet.release import Release
 from hushfleet.support.arrays import Floats
 
 _OUTPUTS = ["latents", "scores", "errors"]
 
 
 class DeviceStage:
-    def __init__(self, release: Release) -> None:
+    def __init__(self, onnx_model: bytes) -> None:
         # A live sensor brings one window at a time. With that size fixed, all the graph's
         # arithmetic on shapes is done once, here.
-        self._one, self._many = _session(release, 1), _session(release, None)
+        self._one, self._many = _session(onnx_model, 1), _session(onnx_model, None)
 
     def __call__(self, windows: Floats) -> tuple[Floats, Floats, Floats]:
         """Scaled [window, channel, step] -> latents, local scores and anomaly scores."""
@@ -22,13 +21,11 @@ class DeviceStage:
         return latents, scores, errors
 
 
-def _session(release: Release, windows: int | None) -> onnxruntime.InferenceSession:
+def _session(onnx_model: bytes, windows: int | None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = bool(windows)  # it keeps a pattern for every size that it meets
     options.enable_cpu_mem_arena = bool(windows)
     if windows:
         options.add_free_dimension_override_by_name("window", windows)
-    return onnxruntime.InferenceSession(
-        release.device_stage, options, providers=["CPUExecutionProvider"]
-    )
+    return onnxruntime.InferenceSession(onnx_model, options, providers=["CPUExecutionProvider"])
