@@ -9,6 +9,7 @@ import grpc
 
 from hushfleet import transport
 from hushfleet.access.pki.credentials import Address, Credentials
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import InputError
 
 GRACE_S = 5  # for calls under way when a server stops
@@ -37,7 +38,10 @@ class Listener:
         It takes a new server. gRPC can swap a certificate in place, but then frees the old one
         under handshakes that are still using it, and the process aborts.
         """
-        if self._shown.identity.warning and newest.certificate != self._shown.certificate:
+        if (
+            self._shown.identity.expiry_warning(SYSTEM_CLOCK.now())
+            and newest.certificate != self._shown.certificate
+        ):
             old, self._server = self._server, await _start(self.address, self.add_services, newest)
             self._shown = newest
             await old.stop(GRACE_S)

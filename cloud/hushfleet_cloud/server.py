@@ -13,6 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki.credentials import Address
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet_cloud import cluster_state, metrics
 from hushfleet_cloud.coordinator import LEASE_S, Coordinator
 from hushfleet_cloud.inference.pool import Pool
@@ -94,7 +95,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings) -> None:
             await checks.set("", states.SERVING if ready.is_set() else states.NOT_SERVING)
 
     async def sweep() -> None:
-        if warning := news.bundle.credentials.identity.warning:
+        if warning := news.bundle.credentials.identity.expiry_warning(SYSTEM_CLOCK.now()):
             log.warning("%s: the owner must run `hushfleet renew`", warning)
         if coordinator.leads():
             before = settings.keep_days and time.time() - settings.keep_days * 86_400

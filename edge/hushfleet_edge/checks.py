@@ -17,6 +17,7 @@ from cryptography import x509
 from hushfleet.access.bundles import Credentials
 from hushfleet.data.recordings import find_recordings
 from hushfleet.support import files
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import Error, InputError
 from hushfleet.transport import PROTOCOL, Link
 from hushfleet_edge.settings import Broker, DeviceSettings
@@ -178,7 +179,7 @@ def _bundle(settings: DeviceSettings, credentials: Credentials) -> str:
         hint = f"Run `chmod 600 {settings.bundle}`."
         raise InputError(f"every user can read the key in {settings.bundle}", hint)
     require_own_state(settings, credentials)
-    if warning := credentials.identity.warning:
+    if warning := credentials.identity.expiry_warning(SYSTEM_CLOCK.now()):
         raise InputError(warning, "Have the owner run `hushfleet renew`.")
     return f"{credentials.name}, until {credentials.identity.expires:%Y-%m-%d}"
 

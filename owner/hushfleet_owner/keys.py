@@ -14,6 +14,7 @@ from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Address, Credentials
 from hushfleet.support import files
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import AccessDenied, InputError, IntegrityError
 from hushfleet.support.formats import Document
 
@@ -34,11 +35,13 @@ class Keys(Document, frozen=True):
     @classmethod
     def create(cls) -> Self:
         key = signing.new_key()
-        authority = certificates.create_authority(key)
+        authority = certificates.create_authority(key, SYSTEM_CLOCK.now())
         return cls(authority, key, signing.new_key(), signing.new_key(), secrets.token_bytes(32))
 
     def certify(self, name: str, role: Role, public_key: bytes) -> bytes:
-        return certificates.issue(self.authority, self.authority_key, name, role, public_key)
+        return certificates.issue(
+            self.authority, self.authority_key, name, role, public_key, SYSTEM_CLOCK.now()
+        )
 
     def credentials(self, name: str, role: Role, key: bytes, cloud: Address) -> Credentials:
         certificate = self.certify(name, role, signing.public_half(key))

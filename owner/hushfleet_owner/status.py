@@ -8,6 +8,7 @@ from hushfleet.access.member_config import Acknowledgement
 from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.job import TrainedModel
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import Error
 from hushfleet.transport import CALL_TIMEOUT_S, PROTOCOL, Link
 from hushfleet_owner.folder import Owner
@@ -75,7 +76,8 @@ def status(owner: Owner) -> Status:
     identities = (
         certificates.identify(m.certificate, owner.keys.authority) for m in ledger.active()
     )
-    warnings = [f"{i.warning}: run `hushfleet renew`" for i in identities if i.warning]
+    expiring = filter(None, (i.expiry_warning(SYSTEM_CLOCK.now()) for i in identities))
+    warnings = [f"{warning}: run `hushfleet renew`" for warning in expiring]
     warnings += [
         f"{name} is not in the owner's ledger, so it gets no new keys: enrol it again"
         for name in sorted(seen.keys() - ledger.members.keys())

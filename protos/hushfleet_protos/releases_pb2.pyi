@@ -92,6 +92,21 @@ class ReleaseQuery(_message.Message):
 Global___ReleaseQuery: _TypeAlias = ReleaseQuery  # noqa: Y015
 
 @_typing.final
+class RolloutQuery(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutQuery: _TypeAlias = RolloutQuery  # noqa: Y015
+
+@_typing.final
 class RescoreRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -54,6 +54,11 @@ class ReleasesStub:
                 request_serializer=hushfleet__protos_dot_releases__pb2.ReleaseQuery.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_releases__pb2.SignedRelease.FromString,
                 _registered_method=True)
+        self.GetRollout = channel.unary_unary(
+                '/hushfleet.v1.Releases/GetRollout',
+                request_serializer=hushfleet__protos_dot_releases__pb2.RolloutQuery.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_releases__pb2.SignedRollout.FromString,
+                _registered_method=True)
 
 
 class ReleasesServicer:
@@ -86,6 +91,13 @@ class ReleasesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetRollout(self, request, context):
+        """Which release each device should run. Empty if nothing is released.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ReleasesServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +120,11 @@ def add_ReleasesServicer_to_server(servicer, server):
                     servicer.Fetch,
                     request_deserializer=hushfleet__protos_dot_releases__pb2.ReleaseQuery.FromString,
                     response_serializer=hushfleet__protos_dot_releases__pb2.SignedRelease.SerializeToString,
+            ),
+            'GetRollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRollout,
+                    request_deserializer=hushfleet__protos_dot_releases__pb2.RolloutQuery.FromString,
+                    response_serializer=hushfleet__protos_dot_releases__pb2.SignedRollout.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -218,6 +235,33 @@ class Releases:
             '/hushfleet.v1.Releases/Fetch',
             hushfleet__protos_dot_releases__pb2.ReleaseQuery.SerializeToString,
             hushfleet__protos_dot_releases__pb2.SignedRelease.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hushfleet.v1.Releases/GetRollout',
+            hushfleet__protos_dot_releases__pb2.RolloutQuery.SerializeToString,
+            hushfleet__protos_dot_releases__pb2.SignedRollout.FromString,
             options,
             channel_credentials,
             insecure,

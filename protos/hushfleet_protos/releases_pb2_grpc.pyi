@@ -38,6 +38,8 @@ class ReleasesStub:
     Rescore: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]
     """For the owner. Queues stored latents for a release that they fit."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]
+    GetRollout: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RolloutQuery, _releases_pb2.SignedRollout]
+    """Which release each device should run. Empty if nothing is released."""
 
 @_typing.type_check_only
 class ReleasesAsyncStub(ReleasesStub):
@@ -49,6 +51,8 @@ class ReleasesAsyncStub(ReleasesStub):
     Rescore: _aio.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]  # type: ignore[assignment]
     """For the owner. Queues stored latents for a release that they fit."""
     Fetch: _aio.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]  # type: ignore[assignment]
+    GetRollout: _aio.UnaryUnaryMultiCallable[_releases_pb2.RolloutQuery, _releases_pb2.SignedRollout]  # type: ignore[assignment]
+    """Which release each device should run. Empty if nothing is released."""
 
 class ReleasesServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -81,5 +85,13 @@ class ReleasesServicer(metaclass=_abc_1.ABCMeta):
         request: _releases_pb2.ReleaseQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_releases_pb2.SignedRelease, _abc.Awaitable[_releases_pb2.SignedRelease]]: ...
+
+    @_abc_1.abstractmethod
+    def GetRollout(
+        self,
+        request: _releases_pb2.RolloutQuery,
+        context: _ServicerContext,
+    ) -> _typing.Union[_releases_pb2.SignedRollout, _abc.Awaitable[_releases_pb2.SignedRollout]]:
+        """Which release each device should run. Empty if nothing is released."""
 
 def add_ReleasesServicer_to_server(servicer: ReleasesServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -143,10 +143,13 @@ def test_renewal_and_a_move_reach_members_with_no_visit(tmp_path, monkeypatch):
 
         assert (status(fleet.owner).warnings, fleet.devices()[0].lagging) == ([], False)
         for bundle in (device.bundle, ReaderBundle.load(tmp_path / "physio.bundle")):
-            assert (bundle.credentials.cloud, bundle.credentials.identity.warning) == (new, None)
+            assert (
+                bundle.credentials.cloud,
+                bundle.credentials.identity.expiry_warning(time.time()),
+            ) == (new, None)
         device.catch_up()
         assert len(hf.Reader(tmp_path / "away.bundle", cloud=str(new)).fleet()) == 1
-        assert served_identity(fleet, new).warning is None
+        assert served_identity(fleet, new).expiry_warning(time.time()) is None
 
 
 def test_a_fleet_whose_certificates_have_all_expired_can_be_revived(tmp_path, monkeypatch):

@@ -52,6 +52,10 @@ class ReleasesService:
         version = query.version or await to_thread(published.newest_release)
         return pb.SignedRelease(release=await to_thread(published.release, version))
 
+    @allow(Role.OWNER, Role.DEVICE, Role.READER)
+    async def get_rollout(self, query: pb.RolloutQuery, call: Call) -> pb.SignedRollout:
+        return pb.SignedRollout(rollout=self.cluster.rollout)
+
     def _rescore(self, request: pb.RescoreRequest) -> pb.Rescoring:
         def release(version: int) -> Release:
             return self.credentials.from_owner(Release, self.store.published.release(version))

@@ -4,8 +4,9 @@ These classes are never stored. `JobFile.recipe` turns them into what the owner 
 a limit or a key can change here without changing what any stored job or release means.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -112,11 +113,17 @@ def job_config_for(
     )
 
 
-def read(path: Path, *, epsilon: float | None = None) -> JobConfig:
-    """Read a job's file. An `epsilon` takes the place of the file's own."""
-    job = files.read_settings(path, JobFile)
-    privacy = replace(job.privacy, epsilon=epsilon or job.privacy.epsilon)
+def read(given: Path | Mapping[str, Any], *, epsilon: float | None = None) -> JobConfig:
+    """Read a job's file, or its tables as a dict. An `epsilon` takes the place of the job's own."""
+    if isinstance(given, Path):
+        source = str(given)
+        job = files.read_settings(given, JobFile)
+    else:
+        source = "the job"
+        job = files.convert_settings(given, JobFile, source=source)
+    privacy = asdict(job.privacy) | {"epsilon": job.privacy.epsilon if epsilon is None else epsilon}
+    job = replace(job, privacy=files.convert_settings(privacy, PrivacyTable, source=source))
     try:
-        return replace(job, privacy=privacy).job_config()
+        return job.job_config()
     except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{source}: {error}") from None

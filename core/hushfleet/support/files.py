@@ -73,17 +73,25 @@ def refuse_existing(path: Path) -> None:
 
 def read_settings(path: Path, kind: type[T]) -> T:
     """Read a TOML file. Paths in it are relative to the file."""
-
-    def beside(_: type, value: str) -> Path:
-        return path.parent / Path(value).expanduser()
-
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return msgspec.convert(table, kind, dec_hook=beside)
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+    return convert_settings(tables, kind, source=str(path), folder=path.parent)
+
+
+def convert_settings(tables: object, kind: type[T], *, source: str, folder: Path = Path()) -> T:
+    """Check settings that have a TOML file's structure. Errors name their `source`."""
+
+    def in_folder(_: type, value: str) -> Path:
+        return folder / Path(value).expanduser()
+
+    try:
+        return msgspec.convert(tables, kind, dec_hook=in_folder)
     except (ValueError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: {error}", _suggestion(str(error), kind)) from None
+        raise InputError(f"{source}: {error}", _suggestion(str(error), kind)) from None
 
 
 def _suggestion(fault: str, kind: type) -> str:

@@ -31,6 +31,8 @@ class Role(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Identity:
+    """What a verified certificate says."""
+
     name: str
     role: Role
     public_key: bytes
@@ -38,25 +40,26 @@ class Identity:
     expires: datetime
     certificate: bytes
 
-    @property
-    def warning(self) -> str | None:
-        now = datetime.now(UTC)
-        if self.expires - now > WARNING_TIME:
+    def expiry_warning(self, now: float) -> str | None:
+        """Return a sentence for the user if the certificate has expired, or soon will."""
+        left = self.expires - datetime.fromtimestamp(now, UTC)
+        if left > WARNING_TIME:
             return None
-        tense = "expires" if self.expires > now else "expired"
+        tense = "expires" if left > timedelta(0) else "expired"
         return f"the certificate of {self.name} {tense} on {self.expires:%Y-%m-%d}"
 
 
-def create_authority(key: bytes) -> bytes:
+def create_authority(key: bytes, now: float) -> bytes:
+    """Return the self-signed certificate that all of a fleet's others are issued under."""
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Hushfleet fleet authority")])
-    draft = _draft(name, name, signing.load_key(key).public_key(), AUTHORITY_LIFETIME)
+    draft = _draft(name, name, signing.load_key(key).public_key(), now, AUTHORITY_LIFETIME)
     return _signed(draft.add_extension(x509.BasicConstraints(True, 0), critical=True), key)
 
 
 def issue(
-    authority: bytes, authority_key: bytes, name: str, role: Role, public_key: bytes
+    authority: bytes, authority_key: bytes, name: str, role: Role, public_key: bytes, now: float
 ) -> bytes:
-    """Only the cloud's certificate can serve. All others can only call."""
+    """Return a member's certificate. Only the cloud's can serve: all others can only call."""
     subject = x509.Name(
         [
             x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
@@ -65,7 +68,7 @@ def issue(
     )
     issuer = x509.load_pem_x509_certificate(authority).subject
     key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public_key)
-    draft = _draft(subject, issuer, key, LIFETIME)
+    draft = _draft(subject, issuer, key, now, LIFETIME)
     draft = draft.add_extension(x509.BasicConstraints(False, None), critical=True)
     usage = ExtendedKeyUsageOID.CLIENT_AUTH
     if role is Role.CLOUD:
@@ -78,7 +81,7 @@ def issue(
 
 @functools.lru_cache(maxsize=4096)
 def identify(certificate: bytes, authority: bytes) -> Identity:
-    """Who holds a certificate that this authority issued. Expiry is for TLS to check."""
+    """Return who holds a certificate, if this authority issued it. TLS checks the expiry."""
     try:
         parsed = x509.load_pem_x509_certificate(certificate)
         parsed.verify_directly_issued_by(x509.load_pem_x509_certificate(authority))
@@ -87,16 +90,32 @@ def identify(certificate: bytes, authority: bytes) -> Identity:
         raise IntegrityError("a certificate was not issued by this fleet's owner") from None
     key = parsed.public_key()
     assert isinstance(key, ec.EllipticCurvePublicKey)
-    validity = parsed.not_valid_before_utc + _CLOCK_SLACK, parsed.not_valid_after_utc
-    return Identity(name, Role(role), signing.export(key), *validity, certificate)
+    return Identity(
+        name=name,
+        role=Role(role),
+        public_key=signing.export(key),
+        issued=parsed.not_valid_before_utc + _CLOCK_SLACK,
+        expires=parsed.not_valid_after_utc,
+        certificate=certificate,
+    )
 
 
 def _draft(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta
+    subject: x509.Name,
+    issuer: x509.Name,
+    key: ec.EllipticCurvePublicKey,
+    now: float,
+    lifetime: timedelta,
 ) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
-    serial = x509.random_serial_number()
-    return x509.CertificateBuilder(issuer, subject, key, serial, now - _CLOCK_SLACK, now + lifetime)
+    issued = datetime.fromtimestamp(now, UTC)
+    return x509.CertificateBuilder(
+        issuer_name=issuer,
+        subject_name=subject,
+        public_key=key,
+        serial_number=x509.random_serial_number(),
+        not_valid_before=issued - _CLOCK_SLACK,
+        not_valid_after=issued + lifetime,
+    )
 
 
 def _signed(draft: x509.CertificateBuilder, key: bytes) -> bytes:
