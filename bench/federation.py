@@ -5,14 +5,16 @@ never train or validate. Each figure is the mean of three seeds. The runs share 
 """
 
 import json
+import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import tomli_w
@@ -44,6 +46,8 @@ Split = tuple[
     JobConfig, list[Path], list[Path]
 ]  # the job, the sites that train, and those that test
 
+T = TypeVar("T")
+
 SEEDS, FOLDS = (0, 1, 2), 5
 TARGETS = {"shoulder": 0.90, "motionsense": 0.95, "heart_hospitals": 0.81}
 AXES = ("ax", "ay", "az", "wx", "wy", "wz")
@@ -70,16 +74,17 @@ def measure(data: Path | None) -> Iterator[Row]:
     yield from overhead()  # by the clock, so before anything else runs
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(None, processes.CONTEXT, start_worker) as pool,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
     ):
         studies = {"shoulder": by_person(data / "shoulder" if data else SHOULDER, EXERCISES, 2)}
         if data:
             studies["motionsense"] = by_person(data / "motionsense", ACTIVITIES, 6)
             studies["heart_hospitals"] = by_fold(data / "heart_hospitals", Path(scratch))
-        sent = pool.submit(upload)
+        sent = pool.submit(in_own_process, upload)
         queued = {
             name: [
-                [pool.submit(trial, *split, local) for local in (False, True)] for split in splits
+                [pool.submit(in_own_process, trial, *split, local) for local in (False, True)]
+                for split in splits
             ]
             for name, splits in studies.items()
         }
@@ -90,9 +95,10 @@ def measure(data: Path | None) -> Iterator[Row]:
             yield from summary(name, *np.mean(fleet, 0), np.mean(local, 0)[1])
 
 
-def start_worker() -> None:
-    processes.follow_parent()
-    logs.start()
+def in_own_process(work: Callable[..., T], *arguments: object) -> T:
+    with processes.Child() as child:
+        child.submit(logs.start)
+        return child.submit(work, *arguments).result()
 
 
 def trial(job_config: JobConfig, seen: list[Path], unseen: list[Path], local: bool) -> list[float]:
@@ -224,4 +230,6 @@ def overhead() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, measure)
+    import federation  # a child process cannot call into `__main__`
+
+    harness.main(__doc__, federation.measure)

@@ -65,7 +65,7 @@ class Bench:
         self.folder, self.owner, self._numbers = folder, owner, itertools.count()
 
     def release(self, channels: int) -> None:
-        processes.spawn(release, self.owner.path, channels).join()
+        processes.call(release, self.owner.path, channels).result()
         self.owner = Owner.open(self.owner.path)
 
     def device(self, **settings: object) -> Path:
@@ -200,4 +200,6 @@ def measure(_: Path | None) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    main(__doc__, measure)
+    from scaling import agent  # a child process cannot call into `__main__`
+
+    main(__doc__, agent.measure)

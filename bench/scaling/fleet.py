@@ -133,7 +133,7 @@ def fill(fleet: Fleet, release: Release, devices: int, timed: Callable[..., Cost
         for device in fleets:
             load[device].append(device.seal(windows))
     [worker] = [
-        p for p in psutil.Process(fleet.pid("cloud")).children() if "spawn_main" in str(p.cmdline())
+        p for p in psutil.Process(fleet.pid("cloud")).children() if "_serve" in str(p.cmdline())
     ]
     worker.suspend()
     yield "Submit, a day's records", timed(lambda: [d.send(*load[d]) for d in fleets])

@@ -2,10 +2,7 @@
 
 import functools
 import itertools
-import os
-import platform
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -26,7 +23,6 @@ from hushfleet.ckks.ring.parameters import next_prime
 from hushfleet.ckks.ring.seal import Ciphertext, Ring
 from hushfleet.ckks.runtime.layers import Evaluation
 from hushfleet.ckks.runtime.runner import Program
-from hushfleet_optim.profile import Profile
 
 _LEVELS = {4096: (2, 4), 8192: (2, 5), 16384: (2, 7), 32768: (3, 7)}
 _PRIME_BITS = 26
@@ -36,6 +32,11 @@ _WEIGHT_BYTES = 32 * 2**20
 _MATRIX_SHAPES = ((48, 2), (2, 48), (48, 48))  # inputs, outputs
 
 Work = Callable[[], object]
+
+
+def costs_by_degree() -> dict[int, Costs]:
+    """Time each CKKS operation at each ring degree."""
+    return {degree: _costs(degree) for degree in _LEVELS}
 
 
 def _costs(degree: int) -> Costs:
@@ -154,8 +155,3 @@ def _time(works: Mapping[str, tuple[Work, int]]) -> dict[str, float]:
         work()
         spent[name].append((time.process_time() - began) / count)
     return {name: 1e3 * statistics.median(times) for name, times in spent.items()}
-
-
-if __name__ == "__main__":
-    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
-    sys.stdout.buffer.write(Profile(machine, {n: _costs(n) for n in _LEVELS}).to_bytes())

@@ -1,8 +1,11 @@
 """How fast one machine does each CKKS operation. Taking a profile needs no torch."""
 
+import os
+import platform
+
 from hushfleet.ckks.compiler.planning.costs import NOMINAL, Costs
 from hushfleet.support.formats import Document
-from hushfleet_optim import disposable
+from hushfleet_optim import measuring, microbenchmarks
 
 
 class Profile(Document, frozen=True):
@@ -18,4 +21,5 @@ class Profile(Document, frozen=True):
 
 def measure() -> Profile:
     """Time this machine, on one core. It takes a few seconds."""
-    return Profile.from_bytes(disposable.run("hushfleet_optim.microbenchmarks"))
+    machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
+    return Profile(machine, measuring.on_one_thread(microbenchmarks.costs_by_degree))

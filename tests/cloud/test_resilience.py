@@ -46,7 +46,7 @@ def workers_of(fleet, name="cloud"):
     children = [
         c for t in Path(f"/proc/{pid}/task").iterdir() for c in (t / "children").read_text().split()
     ]
-    return [int(c) for c in children if b"spawn_main" in Path(f"/proc/{c}/cmdline").read_bytes()]
+    return [int(c) for c in children if b"import _serve" in Path(f"/proc/{c}/cmdline").read_bytes()]
 
 
 def test_probes_metrics_a_direct_call_and_a_dead_worker(tmp_path):
@@ -82,7 +82,7 @@ def test_probes_metrics_a_direct_call_and_a_dead_worker(tmp_path):
         process = fleet._running["cloud"]
     finally:
         fleet.__exit__()
-    assert process.exitcode == 0
+    assert process.exit_code == 0
     assert all(json.loads(line)["level"] != "error" for line in fleet.log("cloud").splitlines())
 
 

@@ -23,9 +23,7 @@ from support import SCHEMA, Fleet, json_lines
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["hushfleet_edge.agent", "hushfleet_cli.main", machines.__name__])
-# If an agent is killed while it starts a child, that child fails in Python's own start-up code,
-# whose first frame is "<string>". Any other traceback is ours.
-CRASH = re.compile(r'Traceback .*\n  File "[^<]')
+CRASH = re.compile(r"Traceback .*\n  File ")
 NUMBERS = itertools.count()
 PATIENCE_S = 150  # only a failure waits this long. It outlasts the agent's longest backoff.
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 from hushfleet_edge import supervisor
-from hushfleet_edge.supervisor import ChildDied, in_child
 from support import hushfleet, write_site
 
 DIES = "import os, signal; os.kill(os.getpid(), signal.SIGILL)"
@@ -36,25 +34,6 @@ def training_finding(pi, *, sound):
     pi.configure(uplink={"queue_mb": 1}, training={"data": pi.path(".site").name})
     findings = json.loads(hushfleet("doctor", pi.toml, "--json", check=sound).stdout)
     return next(finding for finding in findings if finding["check"] == "training")
-
-
-def test_a_child_returns_its_result_or_its_exception():
-    assert in_child(bytes.upper, b"a" * 2**20).result() == b"A" * 2**20
-    with pytest.raises(ValueError, match="invalid literal"):
-        in_child(int, "x").result()
-
-
-@pytest.mark.parametrize(
-    ("call", "ending"),
-    [
-        ((signal.raise_signal, signal.SIGKILL), "was killed by SIGKILL"),
-        ((signal.raise_signal, signal.SIGRTMIN + 1), f"by signal {signal.SIGRTMIN + 1}"),
-        ((os._exit, 3), "exited with code 3"),
-    ],
-)
-def test_a_child_that_dies_says_how(call, ending):
-    with pytest.raises(ChildDied, match=ending):
-        in_child(*call).result()
 
 
 def test_a_trainer_that_dies_is_logged_with_its_signal(shadow, tmp_path, monkeypatch, caplog):

@@ -1,7 +1,6 @@
 """The real cloud and the real trainer's loop, over gRPC, with devices as threads."""
 
 import contextlib
-import multiprocessing
 import sys
 import threading
 import time
@@ -166,11 +165,10 @@ def test_a_job_moves_to_another_replica(fleet, monkeypatch):
 
 def test_a_trainer_that_dies_is_started_again(fleet, monkeypatch):
     monkeypatch.setattr(supervisor, "RETRY_S", 0.1)
-    devices, others = Devices(fleet, 3, monkeypatch), set(multiprocessing.active_children())
+    devices = Devices(fleet, 3, monkeypatch)
     with contextlib.closing(supervisor.Supervisor(fleet.folder / "pi2.toml")) as third:
         job, go_on = pause_in_round_2(devices, range(2), lambda: third.want(1))
-        [process] = set(multiprocessing.active_children()) - others
-        process.kill()
+        third._process.kill()
         go_on()
         assert [report.devices for report in devices.wait(job).rounds] == [3, 3, 3]
 

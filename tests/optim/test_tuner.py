@@ -14,7 +14,7 @@ from hushfleet.ckks.compiler import compilation
 from hushfleet.ckks.compiler.planning import precision
 from hushfleet.ckks.compiler.planning.costs import NOMINAL, Line
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
-from hushfleet_optim import disposable
+from hushfleet_optim import measuring
 from hushfleet_optim.profile import Profile
 from hushfleet_optim.tuner import Effort, Figures, Goal, Unmet, report, tune
 from hushfleet_optim.tuner.choices import Candidate, Choices, Variant
@@ -166,7 +166,7 @@ def test_the_front_keeps_only_designs_that_nothing_beats():
         (lambda: tune(small(), SAMPLES, splits=(3,)), "from 0 to 2"),
         (lambda: tune(small(), SAMPLES, security=100), "128, 192 or 256"),
         (lambda: tune(nn.Softmax(1), SAMPLES), "cannot run on ciphertext"),
-        (lambda: disposable.run("hushfleet_optim.rehearsal", b"?"), "measuring process failed"),
+        (lambda: measuring.on_one_thread(hf.Plan.from_bytes, b"?"), "measuring process failed"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

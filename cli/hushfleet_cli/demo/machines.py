@@ -4,7 +4,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +17,7 @@ class Machines:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._running: dict[str, BaseProcess] = {}
+        self._running: dict[str, processes.Child] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -35,13 +34,13 @@ class Machines:
         processes.stop(*(self._running.pop(name) for name in names))
 
     def finished(self, name: str) -> bool:
-        return self._running[name].exitcode == 0
+        return self._running[name].exit_code == 0
 
     def wait(self, done: Callable[[], object], what: str, timeout_s: float = 3600) -> None:
         deadline = time.monotonic() + timeout_s
         while not done():
             for name, process in self._running.items():
-                if process.exitcode:
+                if process.exit_code:
                     log = self._folder / f"{name}.log"
                     last = "\n".join(log.read_text().splitlines()[-2:])
                     raise Error(f"{name} stopped, and its log {log} ends:\n{last}")

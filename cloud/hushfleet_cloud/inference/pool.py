@@ -6,12 +6,11 @@ import logging
 import secrets
 import time
 from collections import deque
-from concurrent.futures import Executor, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.support import processes
 from hushfleet.support.errors import InputError
+from hushfleet.support.processes import ChildDied
 from hushfleet_cloud import metrics
 from hushfleet_cloud.inference import worker
 from hushfleet_cloud.store import Store, tasks
@@ -37,34 +36,46 @@ class Pool:
         return await reply
 
     async def run_worker(self) -> None:
-        """Each worker has an executor of its own, so that its death touches no other."""
+        """Keep one worker process busy, and replace it whenever it dies."""
         while True:
             name = secrets.token_hex(8)
-            arguments = name, self._bundle.to_bytes(), self._store.location
-            with ProcessPoolExecutor(1, processes.CONTEXT, worker.start, arguments) as executor:
+            with processes.Child() as child:
                 try:
+                    await self._start(child, name)
                     while True:
-                        if not await self._next(executor, name):
+                        if not await self._next(child, name):
                             await self._rest()
-                except BrokenProcessPool:
+                except ChildDied:
                     log.warning("a worker died, and is being replaced")
                     metrics.WORKER_DEATHS.inc()
             with contextlib.suppress(Exception):  # its lease will run out by itself
                 await asyncio.to_thread(self._store.tasks.hold, name, 0)
 
-    async def _next(self, executor: Executor, name: str) -> bool:
+    async def _start(self, child: processes.Child, name: str) -> None:
+        started = child.submit(worker.start, name, self._bundle.to_bytes(), self._store.location)
+        try:
+            await asyncio.wrap_future(started)
+        except ChildDied:
+            raise
+        except Exception as error:
+            log.exception("a worker could not start")
+            raise ChildDied("its process could not start") from error
+
+    async def _next(self, child: processes.Child, name: str) -> bool:
         """Do one thing, if there is any. Direct calls go first, since their callers are waiting."""
         self._work.clear()
+        if child.exit_code is not None:  # it died while idle, so no call is to blame
+            raise ChildDied(f"its process {processes.ending(child.exit_code)}")
         if self._direct:
-            await self._answer_call(executor, *self._direct.popleft())
+            await self._answer_call(child, *self._direct.popleft())
             return True
         began = time.monotonic()
         try:
-            running = asyncio.wrap_future(executor.submit(worker.answer_next))
+            running = asyncio.wrap_future(child.submit(worker.answer_next))
             while not (await asyncio.wait([running], timeout=tasks.LEASE_S / 3))[0]:
                 await asyncio.to_thread(self._store.tasks.hold, name, tasks.LEASE_S)
             busy = running.result()
-        except BrokenProcessPool:
+        except ChildDied:
             raise
         except Exception:
             log.exception("an evaluation failed, and will be tried again")
@@ -74,25 +85,21 @@ class Pool:
         return busy
 
     async def _answer_call(
-        self, executor: Executor, call: tuple[str, int, bytes], reply: asyncio.Future[bytes]
+        self, child: processes.Child, call: tuple[str, int, bytes], reply: asyncio.Future[bytes]
     ) -> None:
         if reply.cancelled():  # its deadline passed while it waited
             return
-        try:
-            running = asyncio.wrap_future(executor.submit(worker.infer, *call))
-        except BrokenProcessPool:  # it died before this call, which is not to blame
-            self._direct.appendleft((call, reply))
-            raise
+        running = asyncio.wrap_future(child.submit(worker.infer, *call))
         await asyncio.wait([running])
         error = running.exception()
-        died = isinstance(error, BrokenProcessPool)
+        died = isinstance(error, ChildDied)
         if not reply.cancelled():
             if error:
                 reply.set_exception(InputError("the request stopped its worker") if died else error)
             else:
                 reply.set_result(running.result())
         if died:
-            raise BrokenProcessPool
+            running.result()  # raises ChildDied, so that the worker is replaced
 
     async def _rest(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -13,7 +13,6 @@ from hushfleet.access.pki.certificates import Identity
 from hushfleet.ckks import wire
 from hushfleet.ckks.runtime.runner import Program, Runner
 from hushfleet.release import Release
-from hushfleet.support import processes
 from hushfleet.support.errors import AccessDenied, Error, UnknownKey
 from hushfleet_cloud.store import Store, tasks
 
@@ -86,7 +85,6 @@ _worker: Worker
 
 def start(name: str, bundle: bytes, location: Path | str) -> None:
     global _worker
-    processes.follow_parent()
     _worker = Worker(name, CloudBundle.from_bytes(bundle), Store(location))
 
 

@@ -1,53 +1,161 @@
-"""Child processes that never outlive their parent, even one that is killed."""
+"""The one way to run a child process.
 
-import multiprocessing
+Use `call` for one call that returns something, `spawn` for a program that runs until it ends or
+is stopped, and `Child` for a worker that takes many calls.
+
+A child is a new interpreter, since gRPC's threads do not survive a fork. It finds the same modules
+as its parent. Unlike a child of `multiprocessing`, it does not run the parent's `__main__` again,
+so it can be started from any script or notebook. What it is asked to call must therefore be
+defined in a module that can be imported.
+
+A child reads no standard input, leaves Ctrl-C to its parent, and exits when its parent does, even
+if the parent is killed.
+"""
+
+import contextlib
 import os
+import pickle
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Callable
-from multiprocessing.process import BaseProcess
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
 
-# Not fork: gRPC's threads do not survive it.
-CONTEXT = multiprocessing.get_context("spawn")
+from hushfleet.support.errors import Error
 
+T = TypeVar("T")
+
+# The child's whole program. Its arguments are its end of the connection, and then `sys.path`.
+_BOOTSTRAP = (
+    "import sys; _, descriptor, *sys.path[:] = sys.argv; del sys.argv[1:]; "
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    f"from {__name__} import _serve; _serve(int(descriptor))"
+)
+_NO_MORE_CALLS = b""
 _USUAL_CAUSES = {
     "SIGILL": " (an instruction that this processor lacks)",
     "SIGKILL": " (often for want of memory)",
 }
 
 
-def follow_parent() -> None:
-    """In a child: leave Ctrl-C to the parent, and exit when the parent does."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+class ChildDied(Error):
+    """A child process ended without an answer."""
 
 
-def spawn(target: Callable[..., object], *args: object) -> BaseProcess:
-    process = CONTEXT.Process(target=_run, args=(target, *args))
-    process.start()
-    return process
+class Child:
+    """A child process that makes calls, one at a time and in order.
+
+    `environment` adds to the parent's variables. Leaving a `with` block waits for the calls that
+    were submitted, and for the process to exit.
+    """
+
+    def __init__(self, *, environment: Mapping[str, str] | None = None) -> None:
+        self._connection, childs_end = Pipe()
+        with childs_end:
+            descriptor = childs_end.fileno()
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(descriptor), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                env={**os.environ, **(environment or {})},
+            )
+        self.pid = self._process.pid
+        self._calls = SimpleQueue[tuple[bytes, Future[Any]] | None]()
+        threading.Thread(target=self._relay_calls, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+        self.wait()
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while the process runs. A negative code is the signal that killed it."""
+        return self._process.poll()
+
+    def submit(self, work: Callable[..., T], *arguments: object) -> Future[T]:
+        """Queue a call. Its future raises what the call raised, or `ChildDied`."""
+        future = Future[T]()
+        future.set_running_or_notify_cancel()
+        self._calls.put((pickle.dumps((work, arguments)), future))
+        return future
+
+    def finish(self) -> None:
+        """Let the process exit once it has made the calls submitted so far. Submit no more."""
+        self._calls.put(None)
+
+    def wait(self) -> int:
+        """Wait for the process to end, and return its exit code."""
+        return self._process.wait()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def _relay_calls(self) -> None:
+        """Send each call and settle its future. This blocks, so it has a thread of its own."""
+        with self._connection:  # the child exits when this closes, so it stays open to the end
+            for request, future in iter(self._calls.get, None):
+                try:
+                    future.set_result(self._exchange(request))
+                except Exception as error:
+                    future.set_exception(error)
+            with contextlib.suppress(OSError):
+                self._connection.send_bytes(_NO_MORE_CALLS)
+            self.wait()
+
+    def _exchange(self, request: bytes) -> object:
+        try:
+            self._connection.send_bytes(request)
+            reply = self._connection.recv_bytes()
+        except (EOFError, OSError):
+            raise ChildDied(f"its process {ending(self.wait())}") from None
+        result, error = pickle.loads(reply)
+        if error is not None:
+            raise error
+        return result
 
 
-def stop(*processes: BaseProcess, patience_s: float = 10) -> None:
-    for process in processes:
-        process.terminate()
-    for process in processes:
-        process.join(patience_s)
-        process.kill()
-        process.join()
+def call(
+    work: Callable[..., T], *arguments: object, environment: Mapping[str, str] | None = None
+) -> Future[T]:
+    """Make one call in a new process. The future raises what the call raised, or `ChildDied`."""
+    child = Child(environment=environment)
+    try:
+        return child.submit(work, *arguments)
+    finally:
+        child.finish()
 
 
-def ending(exit_code: int | None) -> str:
+def spawn(main: Callable[..., object], *arguments: object) -> Child:
+    """Run a function as the program of a new process, whose exit code says how it went."""
+    program = pickle.dumps((main, arguments))
+    child = Child()
+    child.submit(_run_program, program)
+    child.finish()
+    return child
+
+
+def stop(*children: Child, timeout_s: float = 10) -> None:
+    """Send SIGTERM to each child, and kill any that has not ended within the timeout."""
+    for child in children:
+        child.finish()
+        child._process.terminate()
+    for child in children:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child._process.wait(timeout_s)
+        child.kill()
+        child.wait()
+
+
+def ending(exit_code: int) -> str:
     """Say how a process ended, as in "was killed by SIGILL". A negative code is a signal."""
-    if exit_code is None:
-        return "ended for an unknown reason"
     if exit_code >= 0:
         return f"exited with code {exit_code}"
     try:
@@ -57,6 +165,45 @@ def ending(exit_code: int | None) -> str:
     return f"was killed by {name}{_USUAL_CAUSES.get(name, '')}"
 
 
-def _run(target: Callable[..., object], *args: object) -> None:
-    follow_parent()
-    target(*args)
+# The rest runs in the child.
+
+
+def _serve(descriptor: int) -> None:
+    """Answer the parent's calls until it has no more."""
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    requests = SimpleQueue[bytes]()
+
+    def listen() -> None:
+        """Keep reading during a call, so as to notice at once that the parent has gone."""
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                requests.put(connection.recv_bytes())
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    for request in iter(requests.get, _NO_MORE_CALLS):
+        reply = _answer(request)
+        with contextlib.suppress(OSError):  # the parent has gone, which `listen` deals with
+            connection.send_bytes(reply)
+
+
+def _answer(request: bytes) -> bytes:
+    """Make a pickled call, and return its pickled result and exception."""
+    try:
+        work, arguments = pickle.loads(request)
+        return pickle.dumps((work(*arguments), None))
+    except Exception as error:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        error.add_note(f"In a child process:\n{frames}")  # pickling drops the traceback
+        return pickle.dumps((None, error))
+
+
+def _run_program(program: bytes) -> None:
+    """Make a pickled call. If it raises, print the traceback and exit, as Python itself would."""
+    try:
+        main, arguments = pickle.loads(program)
+        main(*arguments)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from hushfleet.codecs import cells
 from hushfleet.release import Release
+from hushfleet.support import processes
 from hushfleet.support.formats import Document
 from hushfleet_edge import settings
 from hushfleet_edge.archive import compressor
@@ -25,7 +26,6 @@ from hushfleet_edge.health import warn
 from hushfleet_edge.sources import Cursor, Origin
 from hushfleet_edge.sources.timeline import Run
 from hushfleet_edge.storage import Spool
-from hushfleet_edge.supervisor import in_child
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.sealing import Place, Sealer
 from hushfleet_edge.uplink.uploader import MONTH_S
@@ -177,7 +177,7 @@ class Archive:
     def _start(self) -> None:
         batch, self._batch = self._batch, _Batch()
         try:
-            self._work = batch, in_child(compressor.compress, batch.stretches)
+            self._work = batch, processes.call(compressor.compress, batch.stretches)
         except OSError as error:
             self._lose(batch, error)
 

@@ -6,8 +6,8 @@ import or its first step. So a child process takes those steps, and the parent s
 
 import sys
 
+from hushfleet.support import processes
 from hushfleet.support.errors import InputError
-from hushfleet_edge.supervisor import ChildDied, in_child
 
 _REINSTALL = "Run `install.sh --training` of this version, which pins a PyTorch that runs on a Pi."
 _ROWS = 512
@@ -16,8 +16,8 @@ _ROWS = 512
 def try_training() -> str:
     """Train a small model in a child process. Return PyTorch's version, or raise."""
     try:
-        return in_child(_train_briefly).result()
-    except ChildDied as error:
+        return processes.call(_train_briefly).result()
+    except processes.ChildDied as error:
         raise InputError(f"a training step failed, as {error.fault}", _REINSTALL) from None
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
@@ -51,7 +51,9 @@ def _train_briefly() -> str:
 
 
 if __name__ == "__main__":
+    from hushfleet_edge.training import probe  # a child cannot call into `__main__`
+
     try:
-        try_training()
+        probe.try_training()
     except InputError as error:
         sys.exit(f"Error: {error.fault}.")

@@ -6,8 +6,8 @@ import numpy as np
 
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.plan import Plan
+from hushfleet.support import processes
 from hushfleet.support.errors import InputError
-from hushfleet_edge.supervisor import ChildDied, in_child
 from hushfleet_edge.uplink.sealing import NewKey, Order, make_key
 
 log = logging.getLogger(__name__)
@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 def make_key_apart(order: Order) -> NewKey:
     try:
-        return in_child(make_key, order).result()
-    except (OSError, ChildDied) as error:
+        return processes.call(make_key, order).result()
+    except (OSError, processes.ChildDied) as error:
         log.warning("making keys in the agent, since a child process failed: %s", error)
         return make_key(order)
 
@@ -24,8 +24,8 @@ def make_key_apart(order: Order) -> NewKey:
 def try_keys(plan: Plan) -> None:
     """Raise unless this machine can make a key for the plan, and encrypt with it."""
     try:
-        in_child(_encrypt_zeros, plan).result()
-    except (OSError, ChildDied) as error:
+        processes.call(_encrypt_zeros, plan).result()
+    except (OSError, processes.ChildDied) as error:
         raise InputError(f"a key for it cannot be made here: {error}") from None
 
 
