@@ -42,10 +42,10 @@ def cases(data):
 def compression(name, rows, bounds, target):
     first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
     columns, blocks = list(map(str, range(len(bounds)))), learning.cut(second)
-    drafts = learning.draft(
+    drafts = learning.train_side_predictors(
         sample := learning.sample(learning.cut(first)), columns, learning.CODECS
     )
-    model = learning.finish(sample, columns, bounds, drafts).model
+    model = learning.choose_codecs(sample, columns, bounds, drafts).model
     codec = Codec(Settings(tuple(bounds.tolist()), model))
     encoded = [codec.encode(block) for block in blocks]
     decoded = [codec.decode(block) for block in encoded]
@@ -56,7 +56,7 @@ def compression(name, rows, bounds, target):
     yield Row(f"{name}: model, bytes", len(model.to_bytes()))
     for winner, count in Counter(block.codec for block in decoded).most_common():
         yield Row(f"{name}: share of blocks won by {winner}", count / len(blocks))
-    every = learning.finish(sample, columns, bounds, drafts, keep_all=True)
+    every = learning.choose_codecs(sample, columns, bounds, drafts, keep_all=True)
     for only in every.bits:
         alone = Codec(Settings(codec.settings.bounds, every.model), only=only)
         size = sum(len(alone.encode(block)) for block in blocks)

@@ -13,6 +13,7 @@ from hushfleet.codecs.blocks import Codec, Model, Settings
 from hushfleet.codecs.segments import Segment
 from hushfleet.data.clock import NO_TIME
 from hushfleet.release import Release
+from hushfleet_cli.commands.compression import autoencoder_of
 from support import untrained_model
 
 CHANNELS = ("x", "y", "z")
@@ -41,7 +42,9 @@ def model():
     stage = export.device_stage(export.network_from(weights.job_config, weights.weights))
     release = Release.of(1, weights, stage, plan=None)
     blocks = learning.cut(signal(2048))
-    fitted = learning.fit(blocks, CHANNELS, BOUNDS, CODECS[2:], keep_all=True, release=release)
+    fitted = learning.fit(
+        blocks, CHANNELS, BOUNDS, CODECS[2:], keep_all=True, temporal=autoencoder_of(release)
+    )
     return Model.from_bytes(fitted.model.to_bytes())
 
 
@@ -75,16 +78,16 @@ def test_python_and_machine_code_read_each_other_bit_for_bit(model, name):
         assert within(fast, values, BOUNDS)
 
 
-def test_a_sketch_does_not_depend_on_the_order_of_its_sums(model):
+def test_a_side_prediction_does_not_depend_on_the_order_of_its_sums(model):
     """Another processor's BLAS adds in another order. So does a batch of one tile."""
     for learned in model.learned:
-        sketcher = learned.sketcher
-        codes, span = sketcher.codes(signal(256).T), sketcher.span
-        singly = [sketcher.sketch(column[:, None], 3, span) for column in codes.T]
-        np.testing.assert_array_equal(sketcher.sketch(codes, 3, 256), np.hstack(singly))
+        side_predictor = learned.side_predictor
+        codes, span = side_predictor.codes(signal(256).T), side_predictor.span
+        singly = [side_predictor.predict(column[:, None], 3, span) for column in codes.T]
+        np.testing.assert_array_equal(side_predictor.predict(codes, 3, 256), np.hstack(singly))
 
 
-def test_the_shortest_contender_wins_and_learning_pays(model):
+def test_the_shortest_candidate_wins_and_learning_pays(model):
     values = signal(256, seed=2)
     sizes = {n: len(Codec(Settings(BOUNDS, model), only=n).encode(values)) for n in CODECS}
     codec = Codec(Settings(BOUNDS, model))
@@ -97,7 +100,7 @@ def test_a_codebook_wins_where_patterns_repeat():
     rng = np.random.default_rng(3)
     values = rng.normal(size=(8, 16))[rng.integers(8, size=512)].reshape(-1, 1)
     fitted = learning.fit(learning.cut(values), ["x"], [0.01], ["linear", "vq"])
-    assert [each.sketcher.name for each in fitted.model.learned] == ["vq"]
+    assert [each.side_predictor.name for each in fitted.model.learned] == ["vq"]
     assert fitted.bits["vq"] < fitted.bits["predictor"] / 4
 
 

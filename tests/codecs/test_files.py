@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import hushfleet as hf
-from hushfleet.codecs import container, images, tables
-from hushfleet.codecs.container import Field, FileHeader, Frame
-from hushfleet.codecs.source import Bounds, Percent
+from hushfleet.codecs.file_compressor import container, images, tables
+from hushfleet.codecs.file_compressor.container import Field, FileHeader, Frame
+from hushfleet.codecs.file_compressor.source import Bounds, Percent
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.tables import read_table
 from support import hushfleet, json_lines

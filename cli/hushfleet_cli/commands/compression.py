@@ -13,12 +13,14 @@ from hushfleet_cli import options, output
 from hushfleet_cli.reading import read_options
 
 if TYPE_CHECKING:
-    from hushfleet.codecs.blocks import Name
-    from hushfleet.codecs.job import Report
-    from hushfleet.codecs.sketch import Sketcher
-    from hushfleet.codecs.source import Bounds
+    from hushfleet.codecs.blocks import CodecName
+    from hushfleet.codecs.file_compressor.report import CompressionReport
+    from hushfleet.codecs.file_compressor.source import Bounds
+    from hushfleet.codecs.learning import TemporalAutoencoder
+    from hushfleet.codecs.side_prediction import SidePredictor
     from hushfleet.codecs.vq import Optimizer
     from hushfleet.data.options import ReadOptions
+    from hushfleet.release import Release
     from hushfleet.support.arrays import Floats
 
 _CODECS = ("plain", "predictor", "linear", "temporal", "vae", "vq")
@@ -61,7 +63,7 @@ def compress(
     out: Path | None,
     fit: Path | None,
     plot: Path | None,
-    codec: Name | None,
+    codec: CodecName | None,
     optimizer: str | None,
     folder: Path,
     force: bool,
@@ -77,20 +79,22 @@ def compress(
       hushfleet compress pump.csv --max-error 0.1 --max-error pressure=1% -o pump.hfz
       hushfleet compress january.csv --max-error 0.1 --fit pump.model
     """
-    from hushfleet.codecs import images, learning, tables
+    from hushfleet.codecs import learning
     from hushfleet.codecs.blocks import Model
-    from hushfleet.codecs.source import SourceFile
+    from hushfleet.codecs.file_compressor import images, tables
+    from hushfleet.codecs.file_compressor.source import SourceFile
     from hushfleet.support import files
 
     if not (out or fit or plot):
-        raise click.UsageError("Name an output with -o, --fit or --plot.")
+        raise click.UsageError("CodecName an output with -o, --fit or --plot.")
     if fit and model:
         raise click.UsageError("--fit learns a model, so it cannot go with --model.")
     _check_outputs([file, model], [out, fit, plot], force)
     if plot and plot.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise click.UsageError("The name of a plot ends in .svg, .png or .pdf.")
     bounds, refine = _bounds(errors), _optimizer(optimizer)
-    chosen, result = Model.load(model) if model else None, dict[str, object]()
+    chosen = Model.load(model) if model else None
+    result = dict[str, object]()
 
     if fit or plot:
         if images.is_image(file):
@@ -103,23 +107,26 @@ def compress(
             blocks = learning.sample(source.blocks(block))
     if fit:
         output.progress("Learning, and trying each codec")
-        drafts = _drafts(blocks, names, codec, refine, folder)
-        fitted = learning.finish(blocks, names, limits, drafts, keep_all=bool(codec))
+        side_predictors = _side_predictors(blocks, names, codec, refine, folder)
+        fitted = learning.choose_codecs(
+            blocks, names, limits, side_predictors, keep_all=bool(codec)
+        )
         chosen = fitted.model
         files.write(fit, chosen.to_bytes(), replace=True)
-        kept = ["plain", "predictor", *(each.sketcher.name for each in chosen.learned)]
+        kept = ["plain", "predictor", *(each.side_predictor.name for each in chosen.learned)]
         result |= {"model_bytes": fit.stat().st_size, "bits": fitted.bits, "codecs": kept}
         if not as_json:
             rows = ([name, round(bits, 3), name in kept] for name, bits in fitted.bits.items())
             output.table(["codec", "bits for a value", "kept"], rows)
             output.say(f"Wrote {fit}, {result['model_bytes']:,} bytes.")
     if plot:
-        from hushfleet.codecs import curves
+        from hushfleet.codecs.file_compressor import curves
 
         output.progress("Measuring each codec at five bounds")
         blocks = learning.sample(blocks, max(curves.SAMPLE_VALUES, 2 * blocks[0].size))
-        drafts = _drafts(curves.halves(blocks)[0], names, codec, refine, folder)
-        result["curves"] = points = curves.measure(blocks, names, limits, drafts)
+        side_predictors = _side_predictors(curves.halves(blocks)[0], names, codec, refine, folder)
+        points = curves.measure(blocks, names, limits, side_predictors)
+        result["curves"] = points
         curves.plot(points, plot, replace=force)
         output.progress(f"Wrote {plot}.")
     if out:
@@ -133,7 +140,7 @@ def compress(
                 file, out, bounds, model=chosen, rows=block, only=codec, options=reading,
                 replace=force,
             )  # fmt: skip
-        result |= _summary(report, file, as_json)
+        result |= _show_report(report, file, as_json)
     if as_json:
         output.json_lines([result])
 
@@ -154,11 +161,12 @@ def decompress(file: Path, model: Path | None, out: Path, force: bool, as_json: 
     Example:
       hushfleet decompress pump.hfz --model pump.model -o restored.csv
     """
-    from hushfleet.codecs import container, images, tables
     from hushfleet.codecs.blocks import Model
+    from hushfleet.codecs.file_compressor import container, images, tables
 
     _check_outputs([file, model], [out], force)
-    write = tables.decompress if container.read(file)[0].fields else images.decompress
+    header, _ = container.read(file)
+    write = tables.decompress if header.fields else images.decompress
     rows = write(file, out, Model.load(model) if model else None, replace=force)
     if as_json:
         output.json_lines([{"rows": rows, "file": str(out)}])
@@ -167,7 +175,8 @@ def decompress(file: Path, model: Path | None, out: Path, force: bool, as_json: 
 
 
 def _check_outputs(inputs: list[Path | None], outputs: list[Path | None], force: bool) -> None:
-    from hushfleet.codecs import container
+    """Refuse, before any work, an output that exists or that is another of the files."""
+    from hushfleet.codecs.file_compressor import container
 
     taken = [path.resolve() for path in inputs if path]
     for path in filter(None, outputs):
@@ -178,7 +187,8 @@ def _check_outputs(inputs: list[Path | None], outputs: list[Path | None], force:
 
 
 def _bounds(errors: Sequence[str]) -> Bounds:
-    from hushfleet.codecs.source import Bound, Bounds, Percent
+    """Parse the values of --max-error."""
+    from hushfleet.codecs.file_compressor.source import Bound, Bounds, Percent
 
     found = dict[str, Bound]()
     for error in errors:
@@ -203,6 +213,7 @@ def _grey_levels(bounds: Bounds) -> float:
 
 
 def _optimizer(algorithm: str | None) -> Optimizer | None:
+    """Return the named metaheuristic, in the form that refines a codebook."""
     if algorithm is None:
         return None
     from hushfleet_optim import ALGORITHMS, Box, minimize
@@ -220,27 +231,55 @@ def _optimizer(algorithm: str | None) -> Optimizer | None:
     )
 
 
-def _drafts(
+def _side_predictors(
     blocks: Sequence[Floats],
     names: Sequence[str],
-    codec: Name | None,
+    codec: CodecName | None,
     optimizer: Optimizer | None,
     folder: Path,
-) -> list[Sketcher]:
+) -> list[SidePredictor]:
+    """Train the side predictors for the chosen codec, or for all that need no release."""
     from hushfleet.codecs import learning
 
-    release = None
+    if codec in ("plain", "predictor"):
+        return []
+    temporal = None
     if codec == "temporal":
         from hushfleet_owner import releases
         from hushfleet_owner.folder import Owner
 
         release = releases.in_use(Owner.open(folder))
-    if codec in ("plain", "predictor"):
-        return []
-    return learning.draft(blocks, names, [codec] if codec else learning.CODECS, release, optimizer)
+        if release is None:
+            raise InputError(
+                "the temporal codec is a release's autoencoder", "Release a model first."
+            )
+        temporal = autoencoder_of(release)
+    codecs = [codec] if codec else learning.CODECS
+    return learning.train_side_predictors(
+        blocks, names, codecs, temporal=temporal, optimizer=optimizer
+    )
 
 
-def _summary(report: Report, file: Path, as_json: bool) -> dict[str, object]:
+def autoencoder_of(release: Release) -> TemporalAutoencoder:
+    """Return a release's encoder and decoder, in the form that the temporal codec takes."""
+    from hushfleet.codecs import autoencoders
+    from hushfleet.codecs.learning import TemporalAutoencoder
+    from hushfleet.ml.export import network_from
+
+    config = release.job_config
+    decoder = network_from(config, release.weights).decoder
+    return TemporalAutoencoder(
+        channels=config.data.channels,
+        window=config.data.window,
+        mean=release.scaling.mean,
+        deviation=release.scaling.deviation,
+        encoder=release.device_stage,
+        decoder=autoencoders.layers_of(decoder, config.model.latent),
+    )
+
+
+def _show_report(report: CompressionReport, file: Path, as_json: bool) -> dict[str, object]:
+    """Print the report unless JSON is wanted, and return its fields for JSON."""
     size, image = file.stat().st_size, list(report.columns) == ["pixels"]
     ratio = (1 if image else 4) * report.values / report.file_bytes
     columns = list(zip(report.columns, report.bounds, report.errors.tolist(), strict=True))

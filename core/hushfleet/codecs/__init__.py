@@ -1,7 +1,11 @@
-"""Compression with a guaranteed error.
+"""Compression with a guaranteed error, and anomaly detection.
 
-values - sketch -> quantiser -> predictor -> range coder -> block -> file, or cells
+values - side prediction -> quantiser -> predictor -> range coder -> block -> cells, or a file
 
-A sketch is an autoencoder's or a codebook's picture of the block, and may be absent. `blocks` is
-the way in for arrays, and `tables` and `images` for files.
+A side prediction is an autoencoder's or a codebook's estimate of the block, and may be absent.
+
+- A device encodes `blocks`, joins them into `segments`, and sends those in `cells`.
+- `predictor`, `side_prediction` and `kernel` do the coding of a block.
+- `learning` fits a model that makes blocks smaller, with `regression`, `autoencoders` and `vq`.
+- `file_compressor` compresses tables and images, on top of all these.
 """

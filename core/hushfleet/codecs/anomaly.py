@@ -5,7 +5,7 @@ A window is reconstructed in two parts, and its score is the worse of their erro
 - Its shape, the window less each channel's level, goes through a linear autoencoder.
 - Its levels are reconstructed from a baseline that follows slow drift. A smooth channel, such as a
   temperature, wanders far beyond what a short recording shows, so most of its level passes through
-  as a latent. A channel that is noise around a set point has no such excuse.
+  as a latent. A channel that is noise around a set point must stay near it.
 """
 
 from typing import Annotated, Self
@@ -32,17 +32,19 @@ _BATCH = 1024
 
 
 class Detector(Document, frozen=True):
+    """What normal running looks like, and how far a window may differ from it."""
+
     KIND = "anomaly detector"
 
     window: Annotated[int, msgspec.Meta(ge=2)]
     mean: tuple[float, ...]
-    spread: tuple[float, ...]
+    deviation: tuple[float, ...] = msgspec.field(name="spread")
     basis: StoredArray  # [channel and step, latent]
     shape_limit: tuple[float, ...]
     level_limit: tuple[float, ...]
 
     def __post_init__(self) -> None:
-        sizes = set(map(len, (self.mean, self.spread, self.shape_limit, self.level_limit)))
+        sizes = set(map(len, (self.mean, self.deviation, self.shape_limit, self.level_limit)))
         if len(sizes) > 1 or self.basis.shape[:-1] != (len(self.mean) * self.window,):
             raise ValueError("its parts do not fit together")
 
@@ -56,21 +58,27 @@ class Detector(Document, frozen=True):
             )
         if len(rows) < 8 * window:
             raise InputError(f"a detector needs {8 * window} normal rows, not {len(rows)}")
-        mean, spread = rows.mean(0).filled(0), rows.std(0).filled(0)
-        spread = np.maximum(spread, 1e-6 * np.abs(mean) + 1e-12)
-        scaled = ((rows - mean) / spread).filled(0)
+        mean, deviation = rows.mean(0).filled(0), rows.std(0).filled(0)
+        deviation = np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-12)
+        scaled = ((rows - mean) / deviation).filled(0)
         windows = sliding_window_view(scaled, window, axis=0)[:: 1 + len(rows) // _TRAINING_WINDOWS]
         shapes = (windows - windows.mean(2, keepdims=True)).reshape(len(windows), -1)
         [(basis, _)] = fit_linear(shapes, max(shapes.shape[1] // 8, 1)).encoder
-        # The likeness of neighbouring rows tells drift from noise.
-        likeness = (1 - (np.diff(scaled, axis=0) ** 2).mean(0) / 2).clip(0, 0.999)
-        likeness[~scaled.any(0)] = 0
+        # The correlation of neighbouring rows tells drift from noise.
+        correlation = (1 - (np.diff(scaled, axis=0) ** 2).mean(0) / 2).clip(0, 0.999)
+        correlation[~scaled.any(0)] = 0
         level = np.maximum(
-            _SIGMAS / np.sqrt(window) / (1 - likeness**2) ** 2, np.abs(windows.mean(2)).max(0)
+            _SIGMAS / np.sqrt(window) / (1 - correlation**2) ** 2, np.abs(windows.mean(2)).max(0)
         )
         shape = _MARGIN * np.maximum(_shape_errors(windows, basis).max(0), 1e-3)
-        mean, spread, shape, level = (tuple(part.tolist()) for part in (mean, spread, shape, level))
-        return cls(window, mean, spread, StoredArray.of(basis, "<f4"), shape, level)
+        return cls(
+            window=window,
+            mean=tuple(mean.tolist()),
+            deviation=tuple(deviation.tolist()),
+            basis=StoredArray.of(basis, "<f4"),
+            shape_limit=tuple(shape.tolist()),
+            level_limit=tuple(level.tolist()),
+        )
 
 
 class Monitor:
@@ -84,7 +92,7 @@ class Monitor:
         self._alert = False
 
     def feed(self, rows: ArrayLike) -> tuple[Floats, NDArray[np.bool_]]:
-        """Each row's score and alert. An alert begins above the threshold."""
+        """Return each row's score and alert. An alert begins above the threshold."""
         values, detector = np.asarray(rows, np.float64), self._detector
         if values.ndim != 2 or values.shape[1] != len(detector.mean):
             raise InputError(f"the detector takes rows of {len(detector.mean)} channels")
@@ -92,7 +100,7 @@ class Monitor:
         limit = np.array(detector.level_limit)
         begins, clears = self._threshold, _CLEARS * self._threshold
         for start in range(0, len(values), _BATCH):
-            scaled = (values[start : start + _BATCH] - detector.mean) / detector.spread
+            scaled = (values[start : start + _BATCH] - detector.mean) / detector.deviation
             joined = np.concatenate([self._recent, np.nan_to_num(scaled).clip(-1e9, 1e9)])
             self._recent = joined[1 - detector.window :]
             if len(joined) < detector.window:
@@ -105,7 +113,8 @@ class Monitor:
                 shares = np.abs(error) / limit
                 self._baseline += _DRIFT * error * (shares < clears)
                 scores[row] = max(shares.max(), shape)
-                alerts[row] = self._alert = scores[row] > (clears if self._alert else begins)
+                self._alert = scores[row] > (clears if self._alert else begins)
+                alerts[row] = self._alert
         return scores, alerts
 
 

@@ -68,8 +68,8 @@ def fit_variational(
         return nn.Sequential(*list(itertools.chain(*pairs))[1:])
 
     _check(rows, latent)
-    mean, spread, width = rows.mean(0), float((rows - rows.mean(0)).std()) or 1.0, rows.shape[1]
-    data = torch.tensor((rows - mean) / spread, dtype=torch.float32)
+    mean, deviation, width = rows.mean(0), float((rows - rows.mean(0)).std()) or 1.0, rows.shape[1]
+    data = torch.tensor((rows - mean) / deviation, dtype=torch.float32)
     with torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(seed)
         encoder = stack([width, *hidden, 2 * latent])
@@ -89,10 +89,10 @@ def fit_variational(
     # Fold the scaling into the outer layers, and drop the half that gives the variance.
     (w_in, b_in), *inner, (w_latent, b_latent) = layers_of(encoder, width)
     *outer, (w_out, b_out) = layers_of(decoder, latent)
-    first = (w_in / spread, b_in - mean @ w_in / spread)
+    first = (w_in / deviation, b_in - mean @ w_in / deviation)
     return Autoencoder(
         (first, *inner, (w_latent[:, :latent], b_latent[:latent])),
-        (*outer, (w_out * spread, b_out * spread + mean)),
+        (*outer, (w_out * deviation, b_out * deviation + mean)),
     )
 
 

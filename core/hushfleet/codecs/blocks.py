@@ -17,28 +17,30 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hushfleet.codecs import sketch
-from hushfleet.codecs.predictor import PLAIN, Coder, Predictor
-from hushfleet.codecs.sketch import Sketcher
+from hushfleet.codecs.predictor import PLAIN, Predictor, TableCoder
+from hushfleet.codecs.side_prediction import LearnedName, SidePredictor
 from hushfleet.data.clock import NO_TIME
 from hushfleet.support import formats
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError, IntegrityError
 from hushfleet.support.formats import Document, Verbatim, Versioned
 
-Name = Literal["plain", "predictor"] | sketch.Name
+CodecName = Literal["plain", "predictor"] | LearnedName
 ROWS = 256
 MAX_ROWS, MAX_COLUMNS, MAX_VALUES = 2**16, 2**14, 2**22
 BOUNDS = (1e-18, 1e18)
 
-# The flags: two bits of version, then these, then four bits for the contender that won.
+# The flags: two bits of version, then these, then four bits for the candidate codec that won.
 _VERSION, _TIMED, _SHORT = 1, 0x20, 0x10
+_CODEC_BITS = 0x0F
 _TINY = 64  # bytes that get a 16-bit checksum. Files and segments add one of 32 bits.
 _SPLIT = 10**15  # a 64-bit integer is coded as two floats
 
 
-class Learned(Versioned, frozen=True):
-    sketcher: Sketcher
+class LearnedCodec(Versioned, frozen=True):
+    """A side predictor, and the predictors that code its codes and what it misses."""
+
+    side_predictor: SidePredictor = msgspec.field(name="sketcher")
     codes: Predictor
     residuals: Predictor
 
@@ -50,24 +52,25 @@ class Model(Verbatim, Document, frozen=True):
 
     columns: tuple[str, ...]  # none for images
     predictor: Predictor
-    learned: tuple[Learned, ...] = ()
+    learned: tuple[LearnedCodec, ...] = ()
 
     def __post_init__(self) -> None:
         count = len(self.columns)
         predictors = (self.predictor, *(each.residuals for each in self.learned))
-        sketched = [column for each in self.learned for column in each.sketcher.columns]
+        predicted = [column for each in self.learned for column in each.side_predictor.columns]
         if (
             len(self.learned) > 14
             or any(p.centres.shape[0] not in (1, count) for p in predictors)
-            or not all(0 <= column < count for column in sketched)
+            or not all(0 <= column < count for column in predicted)
             or any(
-                each.codes.centres.shape[0] not in (1, each.sketcher.code_shape(count, 1)[0])
+                each.codes.centres.shape[0] not in (1, each.side_predictor.code_shape(count, 1)[0])
                 for each in self.learned
             )
         ):
             raise ValueError("its parts do not fit its columns")
 
     def digest(self) -> bytes:
+        """Return the short hash by which compressed data names this model."""
         return hashlib.sha256(self.to_bytes()).digest()[:8]
 
 
@@ -83,28 +86,38 @@ class Settings(Document, frozen=True):
 
 @dataclass(frozen=True)
 class Block:
+    """A decoded block."""
+
     values: Floats  # [row, column]
     times: Ints | None
-    codec: Name  # the one that won
+    codec: CodecName  # the one that won
 
 
 class Codec:
-    """Encodes with every contender, and keeps the shortest.
+    """Encodes a block with every candidate codec, and keeps the shortest result.
 
     With `jit=False` it never loads numba, and is about 200 times slower. The bytes are
-    interchangeable. `only` leaves one contender, for comparisons.
+    interchangeable. `only` leaves one candidate, for comparisons.
     """
 
-    def __init__(self, settings: Settings, *, jit: bool = True, only: Name | None = None) -> None:
+    def __init__(
+        self, settings: Settings, *, jit: bool = True, only: CodecName | None = None
+    ) -> None:
         _check(settings)
         self.settings, self._jit = settings, jit
         bounds, model = settings.bounds, settings.model
         self._seed = _checksum_seed(settings)
-        self._contenders = [_Contender("plain", Coder(PLAIN, bounds, jit))]
+        self._candidates = [_CandidateCodec("plain", TableCoder(PLAIN, bounds, jit))]
         if model:
-            self._contenders.append(_Contender("predictor", Coder(model.predictor, bounds, jit)))
-            self._contenders += [_Contender.of(each, bounds, jit) for each in model.learned]
-        self._tried = [(i, c) for i, c in enumerate(self._contenders) if only in (None, c.name)]
+            self._candidates.append(
+                _CandidateCodec("predictor", TableCoder(model.predictor, bounds, jit))
+            )
+            self._candidates += [_CandidateCodec.of(each, bounds, jit) for each in model.learned]
+        self._tried = [
+            (index, candidate)
+            for index, candidate in enumerate(self._candidates)
+            if only in (None, candidate.name)
+        ]
         if not self._tried:
             raise InputError(
                 f"the model has no {only} codec", f"Learn one with --fit and --codec {only}."
@@ -124,18 +137,22 @@ class Codec:
         rows = block.shape[1]
         flags, head = _VERSION << 6, b""
         if rows < full:
-            flags, head = flags | _SHORT, _varint(rows)
+            flags |= _SHORT
+            head = _varint(rows)
         if times is not None:
             if np.shape(times) != (rows,) or np.asarray(times).dtype.kind != "i":
                 raise InputError(f"the block needs {rows} times, as integers")
-            flags, head = flags | _TIMED, head + _section(encode_integers(times, self._jit))
-        tries = [(contender.encode(block), index) for index, contender in self._tried]
+            flags |= _TIMED
+            head += _section(encode_integers(times, self._jit))
+        tries = [(candidate.encode(block), index) for index, candidate in self._tried]
         body, winner = min(tries, key=lambda tried: len(tried[0]))
         data = bytes([flags | winner]) + head + body
         return data + self._checksum(data)
 
     def decode(self, data: bytes) -> Block:
-        data, check = (data[:-2], data[-2:]) if len(data) <= _TINY + 2 else (data[:-4], data[-4:])
+        """Return a block's values and times, or raise if it is damaged."""
+        check_bytes = 2 if len(data) <= _TINY + 2 else 4
+        data, check = data[:-check_bytes], data[-check_bytes:]
         if not data or self._checksum(data) != check:
             raise IntegrityError("a block is damaged, or was made with other settings or model")
         flags, rest, rows, times = data[0], data[1:], self.settings.rows, None
@@ -143,12 +160,12 @@ class Codec:
             raise InputError(f"a block has format {flags >> 6}", "Upgrade Hushfleet.")
         if flags & _SHORT:
             rows, rest = _take_varint(rest)
-        if not 0 < rows <= self.settings.rows or flags & 15 >= len(self._contenders):
+        if not 0 < rows <= self.settings.rows or flags & _CODEC_BITS >= len(self._candidates):
             raise IntegrityError("a block declares a size or a codec that it cannot have")
         if flags & _TIMED:
             section, rest = _take_section(rest)
             times = decode_integers(section, rows, self._jit)
-        winner = self._contenders[flags & 15]
+        winner = self._candidates[flags & _CODEC_BITS]
         return Block(winner.decode(rest, len(self.settings.bounds), rows).T, times, winner.name)
 
     def _checksum(self, data: bytes) -> bytes:
@@ -157,48 +174,66 @@ class Codec:
         return zlib.crc32(data, self._seed).to_bytes(4, "little")
 
 
+def model_for(digest: bytes, model: Model | None, source: str) -> Model:
+    """Return the model if it has the digest that `source` names, and otherwise raise."""
+    if model is None:
+        raise InputError(f"{source} was compressed with a model", "CodecName it with --model.")
+    if model.digest() != digest:
+        raise IntegrityError(
+            f"{source} needs the model {digest.hex()}, not {model.digest().hex()}",
+            "CodecName the model that compressed it.",
+        )
+    return model
+
+
 def encode_integers(values: Ints, jit: bool) -> bytes:
-    """Exactly. NO_TIME costs little."""
+    """Encode 64-bit integers without loss. NO_TIME is coded as missing, which costs little."""
     parts = np.array(np.divmod(np.asarray(values, np.int64), _SPLIT), np.float64)
     parts[:, np.equal(values, NO_TIME)] = np.nan
-    return Coder(PLAIN, (0, 0), jit).encode(parts)
+    return TableCoder(PLAIN, (0, 0), jit).encode(parts)
 
 
 def decode_integers(data: bytes, rows: int, jit: bool) -> Ints:
-    parts = Coder(PLAIN, (0, 0), jit).decode(data, rows)
+    parts = TableCoder(PLAIN, (0, 0), jit).decode(data, rows)
     high, low = np.nan_to_num(parts).clip(-_SPLIT, _SPLIT).astype(np.int64)
     return np.where(np.isnan(parts[0]), NO_TIME, high * _SPLIT + low)
 
 
 @dataclass(frozen=True)
-class _Contender:
-    name: Name
-    values: Coder
-    learned: tuple[Sketcher, Coder] | None = None
+class _CandidateCodec:
+    """One way to code a block's values: directly, or after a side prediction."""
+
+    name: CodecName
+    values: TableCoder
+    learned: tuple[SidePredictor, TableCoder] | None = None
 
     @staticmethod
-    def of(learned: Learned, bounds: tuple[float, ...], jit: bool) -> "_Contender":
-        sketcher = learned.sketcher
-        codes = Coder(learned.codes, np.zeros(sketcher.code_shape(len(bounds), 1)[0]), jit)
-        return _Contender(sketcher.name, Coder(learned.residuals, bounds, jit), (sketcher, codes))
+    def of(learned: LearnedCodec, bounds: tuple[float, ...], jit: bool) -> "_CandidateCodec":
+        side_predictor = learned.side_predictor
+        codes = TableCoder(
+            learned.codes, np.zeros(side_predictor.code_shape(len(bounds), 1)[0]), jit
+        )
+        return _CandidateCodec(
+            side_predictor.name, TableCoder(learned.residuals, bounds, jit), (side_predictor, codes)
+        )
 
     def encode(self, block: Floats) -> bytes:
         if not self.learned:
             return self.values.encode(block)
-        sketcher, coder = self.learned
-        codes = sketcher.codes(block)
-        residuals = self.values.encode(block, sketcher.sketch(codes, *block.shape))
+        side_predictor, coder = self.learned
+        codes = side_predictor.codes(block)
+        residuals = self.values.encode(block, side_predictor.predict(codes, *block.shape))
         return _section(coder.encode(codes)) + residuals
 
     def decode(self, data: bytes, columns: int, rows: int) -> Floats:
         if not self.learned:
             return self.values.decode(data, rows)
-        sketcher, coder = self.learned
+        side_predictor, coder = self.learned
         section, rest = _take_section(data)
-        codes = coder.decode(section, sketcher.code_shape(columns, rows)[1])
+        codes = coder.decode(section, side_predictor.code_shape(columns, rows)[1])
         if not (np.abs(codes) < 2**31).all():
             raise IntegrityError("a block has codes that it cannot have")
-        return self.values.decode(rest, rows, sketcher.sketch(codes, columns, rows))
+        return self.values.decode(rest, rows, side_predictor.predict(codes, columns, rows))
 
 
 def check_bounds(bounds: tuple[float, ...]) -> None:

@@ -39,6 +39,7 @@ class Packer:
         self.padded_bytes = 0
 
     def add(self, block: bytes) -> None:
+        """Queue a block. If the backlog is then too large, the oldest blocks are dropped."""
         if not block:
             raise InputError("an empty block cannot be sent")
         self._waiting.append(block)
@@ -53,6 +54,7 @@ class Packer:
         return not (self._waiting or self._begun)
 
     def cell(self) -> bytes:
+        """Return the next cell, padded with zeros if there is too little to fill it."""
         body, first = bytearray(self._begun), _NONE_BEGINS
         while self._waiting and len(body) + _LENGTH.size <= self._room:
             block = self._waiting.popleft()
@@ -75,6 +77,7 @@ class Unpacker:
         self._block, self._size = bytearray(), 0
 
     def blocks(self, cells: Iterable[bytes]) -> Iterator[bytes]:
+        """Yield each block that these cells complete."""
         for cell in cells:
             number, at = _read_head(cell)
             if number == self._number:
@@ -86,10 +89,13 @@ class Unpacker:
             while at + _LENGTH.size <= len(body) and (size := _LENGTH.unpack_from(body, at)[0]):
                 if size > _MAX_BLOCK:
                     raise IntegrityError(f"a cell declares a block of {size:,} bytes")
-                self._block, self._size, at = bytearray(), size, at + _LENGTH.size + size
+                self._block = bytearray()
+                self._size = size
+                at += _LENGTH.size + size
                 yield from self._take(body[at - size : at])
 
     def _take(self, data: bytes) -> Iterator[bytes]:
+        """Add to the block that is being gathered, and yield it if it is now whole."""
         if self._size:
             self._block += data[: self._size - len(self._block)]
             if len(self._block) == self._size:
@@ -140,6 +146,7 @@ def _read_head(cell: bytes) -> tuple[int, int]:
 
 
 def _room(cell_bytes: int) -> int:
+    """Return the bytes that a cell of this size has for blocks."""
     if not 64 <= cell_bytes <= _NONE_BEGINS:
         raise InputError(f"a cell has 64 to {_NONE_BEGINS:,} bytes, not {cell_bytes:,}")
     return cell_bytes - _HEAD.size

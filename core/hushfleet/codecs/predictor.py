@@ -26,7 +26,7 @@ from hushfleet.support.formats import Versioned
 CONTEXTS = LEVELS * LEANS * SURPRISES
 MAX_FILTERS = 32
 _PRIOR = 48  # the formula for a table weighs as much as this many residuals that were seen
-_NO_SKETCH, _NO_COUNTS = np.empty((0, 0)), np.empty((0, 0), np.int64)
+_NO_SIDE, _NO_COUNTS = np.empty((0, 0)), np.empty((0, 0), np.int64)
 
 
 class Predictor(Versioned, frozen=True):
@@ -53,7 +53,10 @@ class Predictor(Versioned, frozen=True):
 
 
 def plain_filters() -> Floats:
-    """No change; a return towards a running mean, for noise; and a steady slope or curve."""
+    """Return the filters that need no learning.
+
+    They predict no change; a return towards a running mean, for noise; and a steady slope or curve.
+    """
     filters = np.zeros((7, FEATURES))
     for row, (keep, taps) in enumerate(((0.3, 4), (0.6, 8), (0.85, 16)), 1):
         filters[row, LAGS - taps : LAGS] = -np.cumprod(np.full(taps, keep))[::-1]
@@ -69,8 +72,11 @@ PLAIN = Predictor(
 )
 
 
-class Coder:
-    """A predictor, ready for tables of [column, row] with these bounds."""
+class TableCoder:
+    """Encodes and decodes tables of [column, row], with one predictor and one set of bounds.
+
+    Where a method takes `side`, that is a side prediction of the same shape as the table.
+    """
 
     def __init__(self, predictor: Predictor, bounds: ArrayLike, jit: bool = True) -> None:
         grids = np.array([(b, *_spacing(b), 0) for b in np.ravel(bounds).tolist()], np.float64)
@@ -87,27 +93,28 @@ class Coder:
 
             self._code = machine.code_table
 
-    def encode(self, values: Floats, sketch: Floats = _NO_SKETCH) -> bytes:
-        return self.observe(values, sketch, _NO_COUNTS)[0]
+    def encode(self, values: Floats, side: Floats = _NO_SIDE) -> bytes:
+        return self.observe(values, side, _NO_COUNTS)[0]
 
-    def observe(self, values: Floats, sketch: Floats, counts: Ints) -> tuple[bytes, Floats]:
+    def observe(self, values: Floats, side: Floats, counts: Ints) -> tuple[bytes, Floats]:
         """Encode, add to the counts of tokens, and also return the steps that were predicted."""
         data = np.empty(12 * values.size + 600 * len(values) + 8, np.uint8)
-        end, steps = self._code(values, sketch, self._grids, *self._model, data, False, counts)
+        end, steps = self._code(values, side, self._grids, *self._model, data, False, counts)
         return data[:end].tobytes(), steps
 
-    def decode(self, data: bytes, rows: int, sketch: Floats = _NO_SKETCH) -> Floats:
-        values, source = (
-            np.zeros((len(self._grids), rows)),
-            np.frombuffer(bytearray(data), np.uint8),
-        )
-        self._code(values, sketch, self._grids, *self._model, source, True, _NO_COUNTS)
+    def decode(self, data: bytes, rows: int, side: Floats = _NO_SIDE) -> Floats:
+        values = np.zeros((len(self._grids), rows))
+        source = np.frombuffer(bytearray(data), np.uint8)
+        self._code(values, side, self._grids, *self._model, source, True, _NO_COUNTS)
         return values
 
 
 @functools.lru_cache(maxsize=1024)
 def _spacing(bound: float) -> tuple[float, float]:
-    """A step just under twice the bound, as a short decimal, so that decoded values are too."""
+    """Return a step just under twice the bound, as a numerator and a power of ten.
+
+    The step is a short decimal, so that decoded values are too.
+    """
     if not bound:
         return 1, 1e6
     digits = Context(prec=4, rounding=ROUND_DOWN)
@@ -118,7 +125,10 @@ def _spacing(bound: float) -> tuple[float, float]:
 
 @functools.lru_cache(maxsize=16)
 def _tables(counts: StoredArray) -> Ints:
-    """Cumulative frequencies. Whole numbers only, so that they are the same everywhere."""
+    """Return each context's cumulative frequencies, from the prior and the learned counts.
+
+    It uses whole numbers only, so that the tables are the same on every processor.
+    """
     weights = _expected() * _PRIOR
     if counts.shape[0]:
         weights += counts.array(np.int64) ** 2 << 20
@@ -136,13 +146,13 @@ def _expected() -> Ints:
     """
     level, lean, _, edge = np.ogrid[:LEVELS, :LEANS, :SURPRISES, : TOKENS + 1]
     mean = np.where(level, (5 + 2 * (level & 1)) << level // 2, 1) / 256
-    spread = np.sqrt(mean * mean + 0.28 * mean + 0.008)
+    deviation = np.sqrt(mean * mean + 0.28 * mean + 0.008)
     # The tokens below an edge cover this many residuals, in the order 0, 1, -1, 2, -2...
     covered = np.where(edge <= DIRECT, edge, DIRECT << np.maximum(edge - DIRECT, 0))
     covered = covered << np.maximum(level // 2 - 7, 0)
 
     def below(residual: Floats) -> Floats:
-        x = (residual - (lean + 0.3) / 6.6) / spread
+        x = (residual - (lean + 0.3) / 6.6) / deviation
         u = x / np.sqrt(1 + x * x / 4)
         return np.asarray(0.375 * u * (1 - u * u / 12))
 

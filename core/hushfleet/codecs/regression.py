@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hushfleet.codecs.kernel.prediction import FEATURES, LAGS, REFERENCES, TAPS, TOKENS, WEIGHT_BITS
-from hushfleet.codecs.predictor import CONTEXTS, PLAIN, Coder, Predictor, plain_filters
+from hushfleet.codecs.predictor import CONTEXTS, PLAIN, Predictor, TableCoder, plain_filters
 from hushfleet.codecs.stored import StoredArray
 from hushfleet.support.arrays import Floats, Ints
 
@@ -21,22 +21,25 @@ _MAX_ROWS = 2**17  # that a column's filters learn from
 def fit_predictor(
     blocks: Sequence[Floats],
     bounds: Floats,
-    sketches: Sequence[Floats] | None = None,
+    sides: Sequence[Floats] | None = None,
     *,
-    alike: bool = False,
+    share_filters: bool = False,
 ) -> Predictor:
-    """Blocks are [column, row]. With `alike`, as for pixels, all columns share their filters."""
-    sketches = sketches or [np.empty((0, 0))] * len(blocks)
-    pairs = list(zip(blocks, sketches, strict=True))
+    """Learn a predictor from blocks of [column, row], less their side predictions if any.
+
+    With `share_filters`, as for pixels, all columns use the same filters.
+    """
+    sides = sides or [np.empty((0, 0))] * len(blocks)
+    pairs = list(zip(blocks, sides, strict=True))
     counts = np.zeros((CONTEXTS, TOKENS), np.int64)
-    plain = Coder(PLAIN, bounds)
+    plain = TableCoder(PLAIN, bounds)
     stride = 1 + len(pairs) * (blocks[0].shape[1] + FEATURES) // _MAX_ROWS
-    seen = [plain.observe(block, sketch, counts)[1] for block, sketch in pairs[::stride]]
+    seen = [plain.observe(block, side, counts)[1] for block, side in pairs[::stride]]
     steps = np.zeros((len(bounds), len(seen), max(part.shape[1] for part in seen)))
     for index, part in enumerate(seen):
         steps[:, index, : part.shape[1]] = part
 
-    if alike:
+    if share_filters:
         references = np.arange(1, REFERENCES + 1)[None]
         columns = range(0, len(bounds), 1 + steps.size // 2**18)
         features = [np.concatenate([_features(steps, c, references[0]) for c in columns])]
@@ -52,9 +55,9 @@ def fit_predictor(
         StoredArray.of(centres, "<f4"),
         PLAIN.counts,
     )
-    coder, counts = Coder(predictor, bounds), np.zeros_like(counts)
-    for block, sketch in pairs:
-        coder.observe(block, sketch, counts)
+    coder, counts = TableCoder(predictor, bounds), np.zeros_like(counts)
+    for block, side in pairs:
+        coder.observe(block, side, counts)
     shrink = np.maximum(counts.max(1, keepdims=True) / 255**2, 1)
     return replace(predictor, counts=StoredArray.of(np.sqrt(counts / shrink), "u1"))
 

@@ -5,8 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from hushfleet.codecs.blocks import MAX_VALUES, ROWS, Codec, Model, Settings
-from hushfleet.codecs.container import model_for
+from hushfleet.codecs.blocks import MAX_VALUES, ROWS, Codec, Model, Settings, model_for
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError, IntegrityError
 from hushfleet.support.formats import Document
@@ -45,7 +44,7 @@ class Segment(Document, frozen=True):
         return cls(tuple(channels), bounds, model.digest() if model else None, blocks)
 
     def rows(self, model: Model | None = None, *, jit: bool = True) -> tuple[Floats, Ints]:
-        """The values and their times."""
+        """Return the values as [row, channel], and their times."""
         size = len(self.blocks) * ROWS * len(self.channels)
         if not 0 < size <= 2 * MAX_VALUES or len(self.bounds) != len(self.channels):
             raise IntegrityError("a segment declares a size that it cannot have")

@@ -21,7 +21,7 @@ class StoredArray(msgspec.Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, values: ArrayLike, kind: Kind) -> Self:
-        """Whole kinds round, and saturate."""
+        """Store the values as this type. A type of integer rounds them, and saturates."""
         array = np.asarray(values)
         if kind != "<f4":
             array = np.rint(array).clip(np.iinfo(kind).min, np.iinfo(kind).max)

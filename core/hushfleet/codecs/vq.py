@@ -17,7 +17,10 @@ _BATCH = 4096
 
 
 def fit_codebook(vectors: Floats, size: int, optimizer: Optimizer | None = None) -> Floats:
-    """[vector, value] -> [size, value]. An optimizer's codebook is kept only if it is better."""
+    """Return `size` codewords for [vector, value].
+
+    An optimizer refines the codebook, and its result is kept only if it is better.
+    """
     if size < 1 or vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all():
         raise InputError("a codebook needs a size of at least 1, and rows of finite numbers")
     vectors = np.asarray(vectors, np.float64)
@@ -50,7 +53,10 @@ def lloyd(vectors: Floats, codebook: Floats) -> Floats:
 
 
 def nearest(vectors: Floats, codebook: Floats) -> Ints:
-    """Each vector's codeword. |v - c|^2 is least where v.c - |c|^2 / 2 is greatest."""
+    """Return the index of each vector's nearest codeword.
+
+    The distance |v - c|^2 is least where v.c - |c|^2 / 2 is greatest.
+    """
     half, cells = np.vecdot(codebook, codebook) / 2, np.empty(len(vectors), np.int64)
     for at in range(0, len(vectors), _BATCH):
         cells[at : at + _BATCH] = (vectors[at : at + _BATCH] @ codebook.T - half).argmax(1)
@@ -71,12 +77,14 @@ def tiles(image: Floats, height: int, width: int) -> Floats:
 
 
 def untile(vectors: Floats, height: int, width: int, shape: tuple[int, ...]) -> Floats:
+    """Undo `tiles`, for an image of this shape."""
     across = -(-shape[1] // width)
     grid = vectors.reshape(-1, across, height, width).swapaxes(1, 2)
     return grid.reshape(-1, across * width)[: shape[0], : shape[1]]
 
 
 def _errors(vectors: Floats, codebook: Floats) -> tuple[Ints, Floats]:
+    """Return each vector's codeword, and its squared distance from it."""
     cell = nearest(vectors, codebook)
     misses = vectors - codebook[cell]
     return cell, np.einsum("ij,ij->i", misses, misses)

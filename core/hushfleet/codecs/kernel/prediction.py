@@ -20,6 +20,7 @@ _STEEPEST = 1 << 30
 def choose_filter(
     q: Array, c: int, steps: Array, references: Array, filters: Array, guesses: Array
 ) -> int:
+    """Fill in column c's steps from its levels q, and return the filter that fits them best."""
     for t in range(1, len(q)):
         steps[c, LAGS + t] = min(max(q[t] - q[t - 1], -_STEEPEST), _STEEPEST)
     choice, least = 0, np.inf
@@ -34,7 +35,10 @@ def choose_filter(
 def predict(
     guess: Array, c: int, steps: Array, references: Array, weights: Array, own: bool
 ) -> None:
-    """A reader does not have the column's own steps yet, and adds their share row by row."""
+    """Fill `guess` with the predicted steps of column c, from its own steps too if `own`.
+
+    A reader does not have the column's own steps yet, and adds their share row by row.
+    """
     guess[:] = 0
     for lag in range(0, LAGS if own else 0, TAPS):
         correlate(guess, steps[c, lag:], weights[lag : lag + TAPS])
@@ -48,6 +52,7 @@ def code_steps(
     state: Array, data: Array, q: Array, hole: Array, steps: Array, guess: Array, weights: Array,
     surprise: Array, tables: Array, counts: Array,
 ) -> None:  # fmt: skip
+    """Write or read a column's levels q, as residuals from their predicted steps."""
     rows, reading, one = len(q), is_reading(state), 1 << WEIGHT_BITS
     opening, total, largest = min(rows, 48), 0.0, 0.0
     for t in range(0 if reading else opening):

@@ -14,7 +14,10 @@ _POWERS = np.array([float(10**exponent) for exponent in range(16)])
 
 
 def choose_grid(x: Array, grid: Array) -> int:
-    """Values that lie on a coarse decimal lattice, such as counts and labels, stay exact."""
+    """Return the kind of grid that a column is rounded to.
+
+    Values that lie on a coarse decimal lattice, such as counts and labels, stay exact.
+    """
     usual = grid[1] / grid[2] if grid[0] else 0.0
     for kind in range(FIRST_LATTICE, FIRST_LATTICE + LATTICES):
         unit, per = spacing(grid, kind)
@@ -29,6 +32,7 @@ def choose_grid(x: Array, grid: Array) -> int:
 
 
 def spacing(grid: Array, kind: int) -> tuple[float, float]:
+    """Return the step of a kind of grid, as a numerator and a denominator."""
     if kind == _USUAL_GRID:
         return grid[1], grid[2]
     if kind == _WHOLE_GRID:
@@ -37,18 +41,22 @@ def spacing(grid: Array, kind: int) -> tuple[float, float]:
     return _POWERS[max(exponent, 0)], _POWERS[max(-exponent, 0)]
 
 
-def base_at(sketch: Array, t: int, kind: int) -> float:
-    if not len(sketch) or kind >= FIRST_LATTICE:
+def base_at(side: Array, t: int, kind: int) -> float:
+    """Return what row t is measured from: the side prediction, or 0 if none applies."""
+    if not len(side) or kind >= FIRST_LATTICE:
         return 0.0
-    return float(np.rint(sketch[t]) if kind == _WHOLE_GRID else sketch[t])
+    return float(np.rint(side[t]) if kind == _WHOLE_GRID else side[t])
 
 
-def quantise(x: Array, sketch: Array, grid: Array, kind: int, q: Array, hole: Array) -> int:
-    """A hole is a value that is missing, or that the grid cannot bring within the bound."""
+def quantise(x: Array, side: Array, grid: Array, kind: int, q: Array, hole: Array) -> int:
+    """Fill q with each value's level on the grid, and return whether there are holes.
+
+    A hole is a value that is missing, or that the grid cannot bring within the bound.
+    """
     unit, per = spacing(grid, kind)
     bound, inverse, holes = grid[0], per / unit, 0
     for t in range(len(x)):
-        base = base_at(sketch, t, kind)
+        base = base_at(side, t, kind)
         level = np.rint((x[t] - base) * inverse)
         good = (abs(level) < LARGEST) & (abs(base + level * unit / per - x[t]) <= bound)
         q[t] = int(level if good else 0.0)
@@ -99,7 +107,7 @@ def _place(entries: Array, size: int, level: int) -> int:
 
 
 def code_holes(state: Array, data: Array, x: Array, bits: Array, hole: Array) -> None:
-    """Alternate runs of ordinary values and of one exact value."""
+    """Write or read the holes, as alternate runs of ordinary values and of one exact value."""
     rows, writing, t = len(x), not is_reading(state), 0
     while t < rows:
         end = t

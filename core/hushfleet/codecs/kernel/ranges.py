@@ -19,6 +19,7 @@ def is_reading(state: Array) -> bool:
 
 
 def code_token(state: Array, data: Array, token: int, table: Array) -> int:
+    """Write or read a token, under a table of cumulative frequencies."""
     share = state[_RANGE] >> 16
     if state[_READING]:
         target, token = min(state[_LOW] // share, TOTAL - 1), 0
@@ -29,6 +30,7 @@ def code_token(state: Array, data: Array, token: int, table: Array) -> int:
 
 
 def code_uniform(state: Array, data: Array, value: int, count: int) -> int:
+    """Write or read one of `count` equally likely values."""
     share = state[_RANGE] // count
     if state[_READING]:
         value = min(state[_LOW] // share, count - 1)
@@ -93,7 +95,7 @@ def _push(state: Array, data: Array, word: int) -> None:
 
 
 def finish(state: Array, data: Array) -> int:
-    """Write the roundest number in the interval."""
+    """End the stream with the roundest number in the interval, and return its length."""
     if state[_READING]:
         return len(data)
     low, zeros = state[_LOW], 48

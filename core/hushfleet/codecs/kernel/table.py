@@ -28,7 +28,7 @@ from hushfleet.codecs.kernel.ranges import (
 
 def code_table(
     values: Array,  # [column, row]; filled in when reading
-    sketch: Array,  # the same shape, or no columns
+    side: Array,  # the side prediction: the same shape, or no columns
     grids: Array,  # [column, (bound, unit, per, centre)]: values become multiples of unit / per
     references: Array,  # [column, REFERENCES]: how many columns back, or 0
     weights: Array,  # [column, filter, FEATURES]; either may have one entry for all columns
@@ -48,7 +48,7 @@ def code_table(
     bits = values.view(np.int64)
     for c in range(columns):
         _code_column(
-            state, data, c, values[c], bits[c], sketch[c] if len(sketch) else guesses[0, :0],
+            state, data, c, values[c], bits[c], side[c] if len(side) else guesses[0, :0],
             grids[c], references[c % len(references)], weights[c % len(weights)],
             tables, counts, steps, guesses, work,
         )  # fmt: skip
@@ -56,7 +56,7 @@ def code_table(
 
 
 def _code_column(
-    state: Array, data: Array, c: int, x: Array, bits: Array, sketch: Array, grid: Array,
+    state: Array, data: Array, c: int, x: Array, bits: Array, side: Array, grid: Array,
     references: Array, filters: Array, tables: Array, counts: Array, steps: Array, guesses: Array,
     work: Array,
 ) -> None:  # fmt: skip
@@ -65,7 +65,7 @@ def _code_column(
     kind = holes = size = 0
     if writing:
         kind = choose_grid(x, grid)
-        holes = quantise(x, sketch, grid, kind, q, hole)
+        holes = quantise(x, side, grid, kind, q, hole)
         size = rank(q, entries)
     if code_uniform(state, data, int(kind + holes + size > 0), 2):
         kind = min(code_golomb(state, data, kind, 0), FIRST_LATTICE + LATTICES - 1)
@@ -77,7 +77,7 @@ def _code_column(
         hole[:] = 0
 
     unit, per = spacing(grid, kind)
-    centre = 0.0 if len(sketch) and kind < FIRST_LATTICE else grid[3] * per / unit
+    centre = 0.0 if len(side) and kind < FIRST_LATTICE else grid[3] * per / unit
     start = int(centre) if abs(centre) < LARGEST else 0
     if size:
         entries[0] = start + code_signed(state, data, entries[0] - start)
@@ -95,4 +95,4 @@ def _code_column(
         for t in range(rows):
             if not hole[t]:
                 level = entries[min(max(q[t], 0), size - 1)] if size else q[t]
-                x[t] = base_at(sketch, t, kind) + level * unit / per
+                x[t] = base_at(side, t, kind) + level * unit / per

@@ -8,12 +8,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from hushfleet.codecs import container, exact, learning
-from hushfleet.codecs.blocks import ROWS, Codec, Model, Name, Settings
-from hushfleet.codecs.container import FRAME_VALUES, JIT_VALUES, Field, FileHeader, Frame
-from hushfleet.codecs.job import Report, worth_embedding
+from hushfleet.codecs import learning
+from hushfleet.codecs.blocks import ROWS, Codec, CodecName, Model, Settings
+from hushfleet.codecs.file_compressor import container, exact
+from hushfleet.codecs.file_compressor.container import (
+    FRAME_VALUES,
+    JIT_VALUES,
+    Field,
+    FileHeader,
+    Frame,
+)
+from hushfleet.codecs.file_compressor.report import CompressionReport, worth_embedding
+from hushfleet.codecs.file_compressor.source import Bounds, SchemaChange, SourceFile, numbers
 from hushfleet.codecs.regression import fit_predictor
-from hushfleet.codecs.source import Bounds, SourceFile, Surprise, numbers
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import PIECE
 from hushfleet.data.writing import write_table
@@ -28,27 +35,37 @@ def compress(
     *,
     model: Model | None = None,
     rows: int = ROWS,
-    only: Name | None = None,
+    only: CodecName | None = None,
     options: ReadOptions = DEFAULTS,
     replace: bool = False,
-) -> Report:
-    """Without a model, a predictor is learned from the file, and kept in it if that pays."""
-    with container.drafted(out, replace=replace) as draft:
+) -> CompressionReport:
+    """Compress a data file, so that no number moves by more than its bound.
+
+    Without a model, a predictor is learned from the file, and kept in it if that pays. Only the
+    first piece is surveyed where that will do. If a later one differs, all are, and it starts
+    again.
+    """
+    with container.output_file(out, replace=replace) as draft:
         try:
             source = SourceFile.survey(path, options, None if bounds.relative() else 1)
             return _compress(source, draft, bounds, model, rows, only)
-        except Surprise:
+        except SchemaChange:
             return _compress(SourceFile.survey(path, options), draft, bounds, model, rows, only)
 
 
 def _compress(
-    source: SourceFile, out: Path, bounds: Bounds, model: Model | None, rows: int, only: Name | None
-) -> Report:
+    source: SourceFile,
+    out: Path,
+    bounds: Bounds,
+    model: Model | None,
+    rows: int,
+    only: CodecName | None,
+) -> CompressionReport:
     names = source.numeric(model)
     others = [name for name, native in source.columns.items() if native is not None]
     limits, jit = source.bounds(bounds, names), source.values >= JIT_VALUES
     Codec(Settings(limits, model, rows), jit=False)  # refuses bad settings before any work
-    report = Report(names, limits, np.zeros(len(names)), exact_columns=others)
+    report = CompressionReport(names, limits, np.zeros(len(names)), exact_columns=others)
     frames = source.frames(rows, report.passed_over)
     first = list(itertools.islice(frames, 1))
     own = None
@@ -75,9 +92,10 @@ def _compress(
 
 
 def _own_model(source: SourceFile, first: Floats, settings: Settings, forced: bool) -> Model | None:
+    """Learn a predictor from the first frame. Return it if it pays, or if it is `forced`."""
     blocks = learning.cut(first, settings.rows)
-    turned = [block.T.copy() for block in learning.sample(blocks, 2**17)]
-    model = Model(source.numeric(), fit_predictor(turned, np.array(settings.bounds)))
+    transposed = [block.T.copy() for block in learning.sample(blocks, 2**17)]
+    model = Model(source.numeric(), fit_predictor(transposed, np.array(settings.bounds)))
     repeats = max(source.path.stat().st_size / (8 * PIECE), 1)  # a frame is a few pieces of text
     return model if forced else worth_embedding(settings, [model], blocks, repeats)
 
@@ -122,5 +140,5 @@ def read(path: Path, model: Model | None = None) -> Iterator[pl.DataFrame]:
 
 def decompress(path: Path, out: Path, model: Model | None = None, *, replace: bool = False) -> int:
     """Write the table in the format that the name of `out` asks for, and return its rows."""
-    with container.drafted(out, replace=replace) as draft:
+    with container.output_file(out, replace=replace) as draft:
         return write_table(read(path, model), draft, header=container.read(path)[0].named)

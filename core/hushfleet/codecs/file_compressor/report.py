@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec.structs import replace
 
-from hushfleet.codecs import container
-from hushfleet.codecs.blocks import Codec, Model, Name, Settings
+from hushfleet.codecs.blocks import Codec, CodecName, Model, Settings
+from hushfleet.codecs.file_compressor import container
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import IntegrityError
 
 
 @dataclass
-class Report:
+class CompressionReport:
     """What was measured, by decoding each block as it was made."""
 
     columns: Sequence[str]
@@ -22,13 +22,14 @@ class Report:
     errors: Floats  # the largest in each column
     rows: int = 0
     values: int = 0
-    wins: Counter[Name] = field(default_factory=Counter)
+    wins: Counter[CodecName] = field(default_factory=Counter)
     block_bytes: int = 0
     file_bytes: int = 0
     exact_columns: Sequence[str] = ()
     passed_over: list[str] = field(default_factory=list)
 
     def encode(self, codec: Codec, rows: Floats) -> tuple[bytes, ...]:
+        """Return the rows as blocks, once each is seen to decode within its bounds. Count them."""
         size = codec.settings.rows
         blocks = tuple(codec.encode(rows[at : at + size]) for at in range(0, len(rows), size))
         decoded = list(map(codec.decode, blocks))
@@ -47,7 +48,10 @@ class Report:
 def worth_embedding(
     settings: Settings, models: Sequence[Model], blocks: Sequence[Floats], repeats: float = 1
 ) -> Model | None:
-    """The model that makes the smallest file, itself included. `repeats` scales up a sample."""
+    """Return the model that makes the smallest file, its own size included, or None.
+
+    The blocks are a sample, and the whole file is `repeats` times as large.
+    """
 
     def size(model: Model | None) -> float:
         codec = Codec(replace(settings, model=model))

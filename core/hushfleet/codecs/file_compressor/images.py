@@ -1,4 +1,4 @@
-"""Greyscale images: strips of rows, with a codebook of 4 by 4 tiles among the contenders."""
+"""Greyscale images: strips of rows, with a codebook of 4 by 4 tiles among the candidate codecs."""
 
 import warnings
 from pathlib import Path
@@ -8,10 +8,11 @@ from msgspec.structs import replace as changed
 from numpy.typing import NDArray
 from PIL import Image
 
-from hushfleet.codecs import container, learning, vq
-from hushfleet.codecs.blocks import MAX_COLUMNS, ROWS, Codec, Model, Name, Settings
-from hushfleet.codecs.container import FileHeader, Frame
-from hushfleet.codecs.job import Report, worth_embedding
+from hushfleet.codecs import learning, vq
+from hushfleet.codecs.blocks import MAX_COLUMNS, ROWS, Codec, CodecName, Model, Settings
+from hushfleet.codecs.file_compressor import container
+from hushfleet.codecs.file_compressor.container import FileHeader, Frame
+from hushfleet.codecs.file_compressor.report import CompressionReport, worth_embedding
 from hushfleet.support.errors import InputError, IntegrityError
 
 MAX_PIXELS = 2**26
@@ -24,6 +25,7 @@ def is_image(path: Path) -> bool:
 
 
 def load(path: Path) -> NDArray[np.uint8]:
+    """Return an image's pixels, or raise unless it is one 8-bit greyscale picture."""
     try:
         with (
             warnings.catch_warnings(action="ignore"),
@@ -51,17 +53,21 @@ def compress(
     *,
     model: Model | None = None,
     rows: int = ROWS,
-    only: Name | None = None,
+    only: CodecName | None = None,
     optimizer: vq.Optimizer | None = None,
     replace: bool = False,
-) -> Report:
-    """Without a model, one is learned from the image, and as much of it as pays is kept."""
+) -> CompressionReport:
+    """Compress an image, so that no pixel moves by more than `bound`.
+
+    Without a model, one is learned from the image, and as much of it as pays is kept.
+    """
     pixels = load(path)
     if model and model.columns:
         raise InputError("the model is for a table, not for images", "Learn one from an image.")
     settings = Settings((bound,) * pixels.shape[1], model, rows)
-    strips, own = learning.cut(pixels, rows), None  # type: ignore[arg-type]
-    with container.drafted(out, replace=replace) as draft, draft.open("wb") as file:
+    strips = learning.cut(pixels, rows)  # type: ignore[arg-type]
+    own = None
+    with container.output_file(out, replace=replace) as draft, draft.open("wb") as file:
         if not model and only != "plain":
             name = "vq" if only in (None, "predictor") else only
             own = learning.fit(
@@ -72,7 +78,7 @@ def compress(
                 models = [changed(own, learned=()), own]
                 own = worth_embedding(settings, models, sample, len(strips) / len(sample))
         codec = Codec(changed(settings, model=model or own), only=only)
-        report = Report(["pixels"], [bound], np.zeros(pixels.shape[1]))
+        report = CompressionReport(["pixels"], [bound], np.zeros(pixels.shape[1]))
         frames = (Frame(len(strip), report.encode(codec, strip.astype(float))) for strip in strips)
         container.write(
             file, FileHeader(settings.bounds, rows, model.digest() if model else own), frames
@@ -82,17 +88,19 @@ def compress(
 
 
 def decompress(path: Path, out: Path, model: Model | None = None, *, replace: bool = False) -> int:
+    """Write the image in the format that the name of `out` asks for, and return its rows."""
     if out.suffix.lower() not in _FORMATS:
         raise InputError(f"{path} holds an image", f"End the name in {', '.join(_FORMATS)}.")
     header, frames = container.read(path)
     if header.fields:
         raise InputError(f"{path} holds a table, not an image")
     codec, strips, size = Codec(header.settings(model, path)), [], 0
-    with container.drafted(out, replace=replace) as draft:
+    with container.output_file(out, replace=replace) as draft:
         for block in (block for frame in frames for block in frame.blocks):
             # Clipping can only bring a pixel closer.
             strips.append(np.nan_to_num(codec.decode(block).values).clip(0, 255).astype(np.uint8))
-            if (size := size + strips[-1].size) > MAX_PIXELS:
+            size += strips[-1].size
+            if size > MAX_PIXELS:
                 break
         if not 0 < size <= MAX_PIXELS:
             raise IntegrityError(f"{path} declares a size that it cannot have")

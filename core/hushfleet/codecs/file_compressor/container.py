@@ -15,7 +15,7 @@ from typing import Annotated, BinaryIO, TypeVar
 import msgspec
 import zstandard
 
-from hushfleet.codecs.blocks import MAX_COLUMNS, MAX_ROWS, Model, Settings
+from hushfleet.codecs.blocks import MAX_COLUMNS, MAX_ROWS, Model, Settings, model_for
 from hushfleet.support import files, formats
 from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
 
@@ -46,6 +46,7 @@ class FileHeader(msgspec.Struct, frozen=True, array_like=True):
     named: bool = True  # whether the table had a header
 
     def settings(self, model: Model | None, path: Path) -> Settings:
+        """Return the blocks' settings, with the file's own model or else the one given."""
         own = self.model
         needed = model_for(own, model, str(path)) if isinstance(own, bytes) else own
         return Settings(self.bounds, needed, self.rows)
@@ -60,20 +61,11 @@ class ExactColumn(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):
+    """Some rows of the file: their blocks of numbers, and the columns that are kept exactly."""
+
     rows: Annotated[int, msgspec.Meta(ge=1, le=FRAME_VALUES)]
     blocks: tuple[bytes, ...]
     exact: tuple[ExactColumn, ...] = ()
-
-
-def model_for(digest: bytes, model: Model | None, source: str) -> Model:
-    if model is None:
-        raise InputError(f"{source} was compressed with a model", "Name it with --model.")
-    if model.digest() != digest:
-        raise IntegrityError(
-            f"{source} needs the model {digest.hex()}, not {model.digest().hex()}",
-            "Name the model that compressed it.",
-        )
-    return model
 
 
 def write(file: BinaryIO, header: FileHeader, frames: Iterable[Frame]) -> None:
@@ -93,12 +85,14 @@ def write(file: BinaryIO, header: FileHeader, frames: Iterable[Frame]) -> None:
 
 
 def read(path: Path) -> tuple[FileHeader, Iterator[Frame]]:
+    """Return a file's header, and its frames, which are read as they are needed."""
     records = _records(path)
     header = _read_header(next(records, b""))
     return header, (_decode(record, Frame) for record in records)
 
 
 def pack(value: object) -> bytes:
+    """Return a value as MessagePack, compressed by Zstandard."""
     data = msgspec.msgpack.encode(value)
     if len(data) > MAX_RECORD:
         raise InputError("a block's text is over 256 MiB", "Choose a smaller --block.")
@@ -114,13 +108,14 @@ def unpack(data: bytes, kind: type[T]) -> T:
         raise IntegrityError(f"the file is damaged: {error}") from None
 
 
-def drafted(path: Path, *, replace: bool) -> AbstractContextManager[Path]:
-    """An empty file, such as `mktemp` makes, is not in the way."""
+def output_file(path: Path, *, replace: bool) -> AbstractContextManager[Path]:
+    """Give a draft to write, which becomes `path` only if the `with` block succeeds."""
     refuse_existing(path, replace)
     return files.drafted(path, replace=True)
 
 
 def refuse_existing(path: Path, replace: bool) -> None:
+    """Raise if a file is in the way. An empty one, such as `mktemp` makes, is not."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a plain file", "Choose another path.")
     if path.exists() and not replace and path.stat().st_size:

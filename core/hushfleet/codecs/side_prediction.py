@@ -1,4 +1,6 @@
-"""The learned codecs, behind one interface: a block becomes codes, and codes become a sketch.
+"""The learned codecs, behind one interface: a block becomes codes, and codes a side prediction.
+
+The side prediction estimates the block. The coder subtracts it, and codes what is left.
 
 Only the way back must be the same on every processor. So a decoder multiplies whole numbers, whose
 sums are exact in any order, while an encoder may be any float network.
@@ -18,8 +20,8 @@ from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import InputError, IntegrityError
 from hushfleet.support.formats import Versioned
 
-Name = Literal["linear", "temporal", "vae", "vq"]
-Side = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
+LearnedName = Literal["linear", "temporal", "vae", "vq"]
+TileSide = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
 
 # 15 bits of weight, 23 of input and 14 of width stay below a float's 53.
 _LARGEST_INPUT, _WIDEST = 2**23, 2**14
@@ -27,7 +29,7 @@ _HIDDEN_STEP = 2.0**-10
 
 
 class DenseLayer(msgspec.Struct, frozen=True, array_like=True):
-    """x @ weights * scale + bias"""
+    """The map x @ weights * scale + bias, whose weights are whole numbers."""
 
     weights: StoredArray
     scale: float
@@ -47,16 +49,19 @@ class DenseLayer(msgspec.Struct, frozen=True, array_like=True):
         return _floats(self.weights, self.scale), _floats(self.bias)
 
 
-class Sketcher(Versioned, frozen=True):
-    """Works on tiles of standardised values, `height` columns by `span` rows."""
+class SidePredictor(Versioned, frozen=True):
+    """Turns a block into codes, and codes into an estimate of the block.
 
-    name: Name
-    columns: tuple[int, ...]  # those that it sketches; none means all
-    height: Side
-    span: Side
+    It works on tiles of standardised values, `height` columns by `span` rows.
+    """
+
+    name: LearnedName
+    columns: tuple[int, ...]  # those that it predicts; none means all
+    height: TileSide
+    span: TileSide
     mean: StoredArray  # [column or 1, 1]
-    spread: StoredArray
-    encoder: tuple[DenseLayer, ...] | bytes  # bytes are a release's ONNX
+    deviation: StoredArray = msgspec.field(name="spread")
+    encoder: tuple[DenseLayer, ...] | bytes  # bytes are ONNX
     step: float  # of a latent
     decoder: tuple[DenseLayer, ...]  # for vq, one layer whose rows are the codewords
 
@@ -68,27 +73,31 @@ class Sketcher(Versioned, frozen=True):
         for layers, inputs in chains:
             shapes = [layer.weights.shape for layer in layers]
             if [inputs, *(shape[1] for shape in shapes)] != [*(shape[0] for shape in shapes), size]:
-                raise ValueError("a sketcher's layers do not fit together")
-        if {self.mean.shape, self.spread.shape} != {(len(self.columns) or 1, 1)}:
-            raise ValueError("a sketcher's scaling has the wrong shape")
+                raise ValueError("a side predictor's layers do not fit together")
+        if {self.mean.shape, self.deviation.shape} != {(len(self.columns) or 1, 1)}:
+            raise ValueError("a side predictor's scaling has the wrong shape")
 
     @property
     def codes_in_a_tile(self) -> int:
         return 1 if self.name == "vq" else self.decoder[0].weights.shape[0]
 
     def code_shape(self, columns: int, rows: int) -> tuple[int, int]:
-        """[code, tile along time]"""
+        """Return the shape of a block's codes, as [code, tile along time]."""
         bands = math.ceil((len(self.columns) or columns) / self.height)
         return bands * self.codes_in_a_tile, math.ceil(rows / self.span)
 
     def tiles(self, block: Floats) -> Floats:
-        """[column, row] -> [tile, value]. Missing values and far outliers are the residual's."""
+        """Cut [column, row] into standardised [tile, value].
+
+        Missing values become the mean and far outliers are clipped. The residual restores both.
+        """
         part = block.take(self.columns, 0) if self.columns else block
         with np.errstate(over="ignore"):
-            scaled = ((part - _floats(self.mean)) / _floats(self.spread)).clip(-CLIP, CLIP)
+            scaled = ((part - _floats(self.mean)) / _floats(self.deviation)).clip(-CLIP, CLIP)
         return vq.tiles(np.where(scaled == scaled, scaled, 0), self.height, self.span)
 
     def codes(self, block: Floats) -> Floats:
+        """Return the whole numbers that stand for a block of [column, row]."""
         tiles = self.tiles(block)
         if self.name == "vq":
             codes = vq.nearest(tiles, self.decoder[0].floats()[0])[:, None].astype(float)
@@ -103,8 +112,8 @@ class Sketcher(Versioned, frozen=True):
         windows = tiles.reshape(-1, self.height, self.span).astype(np.float32)
         return np.asarray(_session(self.encoder).run(["latents"], {"windows": windows})[0], float)
 
-    def sketch(self, codes: Floats, columns: int, rows: int) -> Floats:
-        """The same bits on every processor."""
+    def predict(self, codes: Floats, columns: int, rows: int) -> Floats:
+        """Return the side prediction as [column, row], with the same bits on every processor."""
         each = self.codes_in_a_tile
         x = codes.reshape(-1, each, codes.shape[1]).swapaxes(1, 2).reshape(-1, each)
         if self.name == "vq":
@@ -117,12 +126,13 @@ class Sketcher(Versioned, frozen=True):
                 whole = np.rint(x).clip(-_LARGEST_INPUT, _LARGEST_INPUT) @ _floats(layer.weights)
                 x = whole * (layer.scale * step) + _floats(layer.bias)
         part = vq.untile(x, self.height, self.span, (len(self.columns) or columns, rows))
-        sketch = np.zeros((columns, rows))
-        sketch[self.columns or slice(None), :] = part * _floats(self.spread) + _floats(self.mean)
-        return sketch
+        side = np.zeros((columns, rows))
+        side[self.columns or slice(None), :] = part * _floats(self.deviation) + _floats(self.mean)
+        return side
 
 
 def rounded(layers: autoencoders.Layers) -> tuple[DenseLayer, ...]:
+    """Round a float network's weights to whole numbers."""
     if max(len(weights) for weights, _ in layers) > _WIDEST:
         raise InputError(f"the autoencoder has a layer wider than {_WIDEST:,}")
     return tuple(DenseLayer.rounded(*layer) for layer in layers)

@@ -10,9 +10,10 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from hushfleet.codecs import exact, learning
+from hushfleet.codecs import learning
 from hushfleet.codecs.blocks import BOUNDS, ROWS, Model
-from hushfleet.codecs.container import FRAME_VALUES
+from hushfleet.codecs.file_compressor import exact
+from hushfleet.codecs.file_compressor.container import FRAME_VALUES
 from hushfleet.data import clock
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, ReadOptions
@@ -23,7 +24,7 @@ from hushfleet.support.errors import InputError
 
 @dataclass(frozen=True)
 class Percent:
-    """Of a column's standard deviation."""
+    """A bound, as a percentage of its column's standard deviation."""
 
     value: float
 
@@ -33,7 +34,10 @@ Bound = float | Percent
 
 @dataclass(frozen=True)
 class Bounds:
-    """`overall` is for the numeric columns that are not named, except clocks, which stay exact."""
+    """The bounds that a user asks for.
+
+    `overall` is for the numeric columns that are not named, except times, which stay exact.
+    """
 
     overall: Bound = 0.0
     named: Mapping[str, Bound] = field(default_factory=dict)
@@ -42,7 +46,7 @@ class Bounds:
         return any(isinstance(bound, Percent) for bound in (self.overall, *self.named.values()))
 
 
-class Surprise(InputError):
+class SchemaChange(InputError):
     """A later piece has columns, or kinds of column, that the survey did not see."""
 
 
@@ -58,9 +62,9 @@ class SourceFile:
 
     @classmethod
     def survey(cls, path: Path, options: ReadOptions = DEFAULTS, pieces: int | None = None) -> Self:
-        """Read the first pieces, or all."""
+        """Learn the columns' types and deviations from the first pieces, or from all."""
         if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a plain file", "Name one data file or image.")
+            raise InputError(f"{path} is not a plain file", "CodecName one data file or image.")
         kinds, moments, values = dict[str, set[tuple[str, ...] | None]](), dict[str, Floats](), 0
         for table in itertools.islice(read_pieces(path, options, verbatim=True), pieces):
             values += len(table) * table.frame.width
@@ -89,6 +93,7 @@ class SourceFile:
         return find_columns(model.columns, names)
 
     def bounds(self, asked: Bounds, names: Iterable[str]) -> tuple[float, ...]:
+        """Return the absolute bound of each of these columns."""
         find_columns(self.options.missing_columns, self.columns)
         named = dict(
             zip(find_columns(asked.named, self.columns), asked.named.values(), strict=True)
@@ -118,7 +123,8 @@ class SourceFile:
             if passed_over is not None:
                 passed_over += table.passed_over
             held.append(self._conformed(table))
-            if (count := count + len(table)) >= step:
+            count += len(table)
+            if count >= step:
                 whole, count = pl.concat(held, how="vertical_relaxed"), count % step
                 yield from whole[: whole.height - count].iter_slices(step)
                 held = [whole[whole.height - count :]]
@@ -126,6 +132,7 @@ class SourceFile:
             yield pl.concat(held, how="vertical_relaxed")
 
     def blocks(self, rows: int = ROWS) -> Iterator[Floats]:
+        """Yield the numeric columns, in blocks of [row, column]."""
         names = self.numeric()
         if not names:
             raise InputError(f"{self.path} has no column of numbers")
@@ -133,12 +140,13 @@ class SourceFile:
             yield from learning.cut(numbers(frame, names), rows)
 
     def _conformed(self, table: Table) -> pl.DataFrame:
+        """Return a piece with the surveyed columns in their order, or raise SchemaChange."""
         for column in table.frame:
             kind = _kind(column)
             if column.name not in self.columns or (
                 column.count() and kind != self.columns[column.name]
             ):
-                raise Surprise(f"{self.path} changed while it was being read")
+                raise SchemaChange(f"{self.path} changed while it was being read")
         present = {column.name: column for column in table.frame if column.count()}
         blank = pl.Series(dtype=pl.Null).clear(len(table))
         return pl.DataFrame({name: present.get(name, blank) for name in self.columns})
@@ -155,7 +163,8 @@ def _kind(column: pl.Series) -> tuple[str, ...] | None:
 
 def _pooled(moments: Floats, values: Floats) -> Floats:
     """Count, mean and sum of squared deviations, with more values added (Chan's formula)."""
-    if not len(values := values[np.abs(values) < 1e100]):
+    values = values[np.abs(values) < 1e100]
+    if not len(values):
         return moments
     count, shift = moments[0] + len(values), values.mean() - moments[1]
     squares = moments[2] + len(values) * (values.var() + shift**2 * moments[0] / count)

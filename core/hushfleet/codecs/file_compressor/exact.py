@@ -8,8 +8,9 @@ import re
 
 import polars as pl
 
-from hushfleet.codecs import blocks, container
-from hushfleet.codecs.container import ExactColumn
+from hushfleet.codecs import blocks
+from hushfleet.codecs.file_compressor import container
+from hushfleet.codecs.file_compressor.container import ExactColumn
 from hushfleet.data import clock
 from hushfleet.data.clock import NO_TIME
 from hushfleet.support.errors import IntegrityError
@@ -24,12 +25,14 @@ _TRIAL = 256  # cells
 
 
 def native_type(column: pl.Series) -> tuple[str, ...]:
+    """Name a column's type as `Field.native` stores it. Text has the empty name."""
     if isinstance(column.dtype, pl.Datetime):
         return "time", column.dtype.time_unit, column.dtype.time_zone or ""
     return next(((name,) for name, dtype in _WHOLE.items() if column.dtype == dtype), ())
 
 
 def encode(column: pl.Series, jit: bool) -> ExactColumn:
+    """Store a column as times under a pattern if most of it is times, and otherwise as text."""
     if column.dtype == pl.Datetime:
         column = column.cast(pl.Int64)
     text = column.cast(pl.String)
@@ -67,6 +70,7 @@ def decode(exact: ExactColumn, rows: int, native: tuple[str, ...], jit: bool) ->
 
 
 def _patterns(cells: pl.Series) -> list[str]:
+    """Return the patterns that these cells might be written in."""
     cell = max(cells.head(16), key=len, default="")
     if re.fullmatch(r"-?[1-9]\d*", cell):
         return [_INTEGER]
