@@ -11,6 +11,7 @@ from hushfleet.federation import flower
 from hushfleet.job import Checkpoint, TrainedModel
 from hushfleet.ml.config import JobConfig
 from hushfleet.support import files
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_cloud import server_app
 from hushfleet_cloud.training.grid import StreamGrid
 from hushfleet_edge import client_app
@@ -21,8 +22,9 @@ from hushfleet_owner.folder import Owner
 class Simulation(StreamGrid):
     """An owner, and a device for each folder of data. Nodes are numbered from 2."""
 
-    def __init__(self, folder: Path, sites: Iterable[Path]) -> None:
+    def __init__(self, folder: Path, sites: Iterable[Path], clock: Clock = SYSTEM_CLOCK) -> None:
         super().__init__(1)
+        self.clock, self.app = clock, client_app.build_app(clock)
         self.folder, self.contexts = folder, dict[int, Context]()
         self.owner = Owner.create(
             folder / "owner", Address("127.0.0.1", 1), folder / "cloud.bundle"
@@ -51,13 +53,13 @@ class Simulation(StreamGrid):
         path = self.folder / "job"
         path.unlink(missing_ok=True)
         training.hand_over(self.owner, job_config, path, cloud_stage_only=cloud_stage_only)
-        end = server_app.run(self, Checkpoint.load(path), seen)
+        end = server_app.run(self, Checkpoint.load(path), seen, clock=self.clock)
         files.write(path, end.to_bytes(), replace=True)
         return training.take_back(self.owner, path)
 
     def deliver(self, message: Message) -> Message | None:
         """A device's reply, or None if there is none in time."""
-        return client_app.app(message, self.contexts[message.metadata.dst_node_id])
+        return self.app(message, self.contexts[message.metadata.dst_node_id])
 
     def get_node_ids(self) -> list[int]:
         return list(self.contexts)

@@ -121,7 +121,7 @@ class Fleet(Machines):
         return self.release_model()
 
     def release_model(self):
-        with mock.patch("hushfleet.ml.cloud_plan.for_release", return_value=untrained_plan()):
+        with mock.patch("hushfleet_owner.tuned_plan.for_release", return_value=untrained_plan()):
             return releases.release(self.owner)
 
     def replay(self, name):

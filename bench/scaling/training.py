@@ -12,6 +12,7 @@ import tomli_w
 from flwr.app import Message
 
 from harness import Row, main
+from hushfleet.federation import messages
 from hushfleet.ml import job_file
 from hushfleet.secagg import protocol
 from hushfleet.support import logs
@@ -76,7 +77,7 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
 
     class Fleet(Simulation):
         def deliver(self, message: Message) -> Message | None:
-            masks = len(marks) > 1 and isinstance(protocol.request(message), protocol.Delivered)
+            masks = len(marks) > 1 and isinstance(messages.request(message), protocol.Delivered)
             dropped = masks and message.metadata.dst_node_id < 2 + dropping
             return None if dropped else super().deliver(message)
 

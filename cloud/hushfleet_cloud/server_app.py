@@ -4,7 +4,6 @@ Each stage turns one checkpoint into the next, so a job can carry on from any of
 """
 
 import logging
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -16,10 +15,11 @@ from msgspec.structs import replace
 from hushfleet.access.pki import signing
 from hushfleet.federation import dataset_statistics, lifetime, updates
 from hushfleet.federation.lifetime import ATTEMPTS, Lease
+from hushfleet.federation.task import Task
 from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Job, RoundReport, TrainedModel
 from hushfleet.ml import magnitudes, metrics
-from hushfleet.secagg import protocol
 from hushfleet.support import files
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import CloudError, InputError
 from hushfleet_cloud.training import strategy
 from hushfleet_cloud.training.secure_sum import SumFailed, Total
@@ -41,12 +41,13 @@ def run(
     checkpoint: Checkpoint,
     save: Callable[[Checkpoint], None],
     newest_lease: Callable[[], bytes] = lambda: b"",
+    clock: Clock = SYSTEM_CLOCK,
 ) -> Checkpoint:
     job = signing.verify(Job, checkpoint.signed_job, checkpoint.owner)
     while not checkpoint.ended:
-        stage = _Stage(grid, job, checkpoint, newest_lease)
+        stage = _Stage(grid, job, checkpoint, newest_lease, clock)
         try:
-            refuse_expired(job)
+            refuse_expired(job, clock)
             if not checkpoint.statistics:
                 checkpoint = stage.count()
             elif len(checkpoint.rounds) < job.job_config.training.rounds:
@@ -59,15 +60,21 @@ def run(
     return checkpoint
 
 
-def refuse_expired(job: Job) -> None:
-    if lifetime.expired(job):
+def refuse_expired(job: Job, clock: Clock = SYSTEM_CLOCK) -> None:
+    if lifetime.expired(job, clock):
         raise InputError(f"job {job.version} has expired", "Run `hushfleet train` again.")
 
 
 class _Stage:
     def __init__(
-        self, grid: Grid, job: Job, checkpoint: Checkpoint, newest_lease: Callable[[], bytes]
+        self,
+        grid: Grid,
+        job: Job,
+        checkpoint: Checkpoint,
+        newest_lease: Callable[[], bytes],
+        clock: Clock,
     ) -> None:
+        self._clock = clock
         self._newest_lease = newest_lease
         self._grid, self._job, self._checkpoint = grid, job, checkpoint
         self._settings = job.job_config.training
@@ -89,7 +96,7 @@ class _Stage:
         )
 
     def train(self) -> Checkpoint:
-        old, secure, began = self._checkpoint, self._strategy, time.monotonic()
+        old, secure, began = self._checkpoint, self._strategy, self._clock.monotonic()
         number = len(old.rounds) + 1
 
         def attempt() -> None:
@@ -99,14 +106,17 @@ class _Stage:
         try:
             self._persist(number, attempt)
         except SumFailed as error:
-            lost = (*old.rounds, RoundReport(number, 0, None, None, 0, time.monotonic() - began))
+            lost = (
+                *old.rounds,
+                RoundReport(number, 0, None, None, 0, self._clock.monotonic() - began),
+            )
             enough = min(ATTEMPTS, self._settings.rounds)
             hopeless = len(lost) >= enough and not any(r.devices for r in lost[-enough:])
             if hopeless or not error.spent:
                 raise
             log.warning("round %d is lost: %s", number, error.fault)
             return replace(old, rounds=lost)
-        total, seconds = secure.total, time.monotonic() - began
+        total, seconds = secure.total, self._clock.monotonic() - began
         summed = total.arrays.get("scores")
         edge, cloud = (None, None) if summed is None else metrics.scores(summed)
         report = RoundReport(number, total.devices, edge, cloud, total.upload_bytes, seconds)
@@ -165,7 +175,7 @@ class _Stage:
 
     def _persist(self, number: int, attempt: Callable[[], None], baseline: bytes = b"") -> None:
         old = self._checkpoint
-        self._strategy.task = protocol.Task(
+        self._strategy.task = Task(
             old.signed_job,
             number,
             devices=0,
@@ -189,24 +199,24 @@ class _Stage:
 
     def _await_quorum(self, unable: set[int]) -> None:
         settings = self._settings
-        deadline = time.monotonic() + ATTEMPTS * settings.round_timeout_s
+        deadline = self._clock.monotonic() + ATTEMPTS * settings.round_timeout_s
         while (count := len(set(self._grid.get_node_ids()) - unable)) < settings.min_devices:
-            if time.monotonic() > deadline:
+            if self._clock.monotonic() > deadline:
                 raise CloudError(
                     f"{count} devices are ready, and the job needs {settings.min_devices}",
                     "Check `hushfleet status`, or raise round_timeout_s for slow devices.",
                 )
-            time.sleep(0.1)
+            self._clock.sleep(0.1)
 
     def _await_lease(self) -> bytes:
         """Return a current lease. Devices refuse a job with none, so it waits for its owner."""
         while self._job.leased:
             signed = self._newest_lease()
-            refuse_expired(self._job)
-            if lifetime.now() <= signing.verify(Lease, signed, self._checkpoint.owner).until:
+            refuse_expired(self._job, self._clock)
+            if self._clock.now() <= signing.verify(Lease, signed, self._checkpoint.owner).until:
                 return signed
             self._grid.get_node_ids()  # which raises once the job is stopped or replaced
-            time.sleep(0.5)
+            self._clock.sleep(0.5)
         return b""
 
     def _exchange(self, messages: Iterable[Message]) -> Iterable[Message]:

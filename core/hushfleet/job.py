@@ -1,10 +1,8 @@
 """A training job, and what comes of it."""
 
 import enum
-import hashlib
 from collections.abc import Iterable
 
-import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
@@ -14,6 +12,7 @@ from hushfleet.ml.magnitudes import Typical
 from hushfleet.ml.metrics import Validation
 from hushfleet.support.errors import Error
 from hushfleet.support.formats import Document, Versioned
+from hushfleet.support.hashing import digest
 
 # A job's sums are numbered: its vote on magnitudes, its statistics, each round from 1, and then
 # its validation.
@@ -139,10 +138,6 @@ class Declined(Error):
     def __init__(self, code: int, fault: str, hint: str = "") -> None:
         super().__init__(fault, hint)
         self.code = code
-
-
-def digest(*parts: bytes) -> bytes:
-    return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
 def _short(public_key: bytes) -> bytes:

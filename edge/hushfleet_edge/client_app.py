@@ -22,14 +22,16 @@ from flwr.app import (
 from flwr.clientapp import ClientApp
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.federation import lifetime
-from hushfleet.job import MAGNITUDES, STATISTICS, Declined, Fault, Job, digest
+from hushfleet.federation import lifetime, messages
+from hushfleet.federation.contribution import Contribution, Contributor
+from hushfleet.federation.task import Task
+from hushfleet.job import MAGNITUDES, STATISTICS, Declined, Fault, Job
 from hushfleet.ml.config import MAX_DEVICES
-from hushfleet.secagg import protocol
-from hushfleet.secagg.masking import Arrays
-from hushfleet.secagg.participant import Participant, Session
 from hushfleet.support import files
+from hushfleet.support.arrays import Arrays
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.hashing import digest
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.training.ledger import TrainingLedger
 
@@ -54,40 +56,38 @@ def errors_as_codes(message: Message, context: Context, call_next: Next) -> Mess
     return Message(Error(fault, ""), reply_to=message)
 
 
-def secure_aggregation(message: Message, context: Context, call_next: Next) -> Message:
+def secure_aggregation(
+    message: Message, context: Context, call_next: Next, clock: Clock = SYSTEM_CLOCK
+) -> Message:
     # The session is out of the state while it is in use, so that any error ends it.
-    saved = context.state.pop(protocol.RECORD, ConfigRecord())
+    saved = context.state.pop(messages.RECORD, ConfigRecord())
     settings = files.read_settings(_settings_path(context), DeviceSettings)
     bundle, ledger = settings.current_bundle(), TrainingLedger(settings.state_folder)
-    participant = Participant(bundle.credentials, bundle.device_policy.revoked, ledger.record)
-    step = protocol.request(message)
-    if isinstance(step, protocol.Task):
+    contributor = Contributor(bundle.credentials, bundle.device_policy.revoked, ledger.record)
+    step = messages.request(message)
+    if isinstance(step, Task):
         job = bundle.credentials.from_owner(Job, step.signed_job)
         ledger.notice(job)
         if not job.invites(bundle.credentials.identity.public_key):
             raise IntegrityError(f"job {job.version} was signed before this device was enrolled")
         _check(job, step, message.metadata.message_type)
         until = _valid_until(job, step, bundle.credentials)
-        lifetime.check_on_device(job, until)
+        lifetime.check_on_device(job, until, clock)
         ledger.begin(job, step.number)
-        sent = digest(protocol.body(message.content), _weights(message).data)
+        sent = digest(messages.body(message.content), _weights(message).data)
         result = call_next(message, context).content.array_records["sums"]
-        session = participant.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
-        session.deadline = until + job.job_config.training.round_timeout_s
-        reply = protocol.pack(session.offer)
+        contribution = contributor.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
+        contribution.deadline = until + job.job_config.training.round_timeout_s
+        reply = messages.pack(contribution.session.offer)
     else:
-        session = protocol.unpack(RecordDict({protocol.RECORD: saved}), Session)
-        lifetime.check_on_device(session.job, session.deadline)
-        reply = protocol.pack(participant.advance(session, step))
-    if session.expected:
-        context.state.update(protocol.pack(session))
+        contribution = messages.unpack(RecordDict({messages.RECORD: saved}), Contribution)
+        lifetime.check_on_device(contribution.job, contribution.deadline, clock)
+        reply = messages.pack(contributor.advance(contribution, step))
+    if contribution.session.expected:
+        context.state.update(messages.pack(contribution))
     return Message(reply, reply_to=message)
 
 
-app = ClientApp(mods=[errors_as_codes, secure_aggregation])
-
-
-@app.query()
 def statistics(message: Message, context: Context) -> Message:
     device, task = _device(message, context), _task(message)
     if task.number == MAGNITUDES:
@@ -96,16 +96,26 @@ def statistics(message: Message, context: Context) -> Message:
     return _reply(message, device.data.statistics(task.magnitudes))
 
 
-@app.train()
 def train(message: Message, context: Context) -> Message:
     site = _device(message, context).site
     return _reply(message, site.train(_task(message), _weights(message).numpy()))
 
 
-@app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     site = _device(message, context).site
     return _reply(message, site.validate(_task(message), _weights(message).numpy()))
+
+
+def build_app(clock: Clock = SYSTEM_CLOCK) -> ClientApp:
+    """Return the ClientApp, which judges by this clock whether a job has expired."""
+    built = ClientApp(mods=[errors_as_codes, functools.partial(secure_aggregation, clock=clock)])
+    built.query()(statistics)
+    built.train()(train)
+    built.evaluate()(evaluate)
+    return built
+
+
+app = build_app()
 
 
 class _Device:
@@ -134,7 +144,7 @@ class _Device:
 _devices = functools.lru_cache(MAX_DEVICES)(_Device)  # one, unless a fleet is simulated here
 
 
-def _check(job: Job, task: protocol.Task, kind: str) -> None:
+def _check(job: Job, task: Task, kind: str) -> None:
     """The vote, statistics and validation have one number each, so each is given once in a job."""
     rounds = job.job_config.training.rounds
     allowed = {
@@ -146,7 +156,7 @@ def _check(job: Job, task: protocol.Task, kind: str) -> None:
         raise IntegrityError(f"job {job.version} has no such sum")
 
 
-def _valid_until(job: Job, task: protocol.Task, credentials: Credentials) -> int:
+def _valid_until(job: Job, task: Task, credentials: Credentials) -> int:
     if not job.leased:
         return job.expires
     lease = lifetime.open_lease(credentials, task.signed_lease, task.signed_job)
@@ -157,8 +167,8 @@ def _device(message: Message, context: Context) -> _Device:
     return _devices(_settings_path(context), _task(message).signed_job)
 
 
-def _task(message: Message) -> protocol.Task:
-    return protocol.unpack(message.content, protocol.Task)
+def _task(message: Message) -> Task:
+    return messages.unpack(message.content, Task)
 
 
 def _reply(message: Message, arrays: Arrays) -> Message:

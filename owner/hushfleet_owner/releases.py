@@ -69,12 +69,13 @@ def _compiled(
 ) -> tuple[bytes, Plan]:
     """The device stage and the plan. Where they can, they keep the keys and history of `last`."""
     from hushfleet.ml import cloud_plan, export
+    from hushfleet_owner import tuned_plan
 
     network = export.network_from(model.job_config, model.weights)
     stage = export.device_stage(network)
     if last and stage == export.device_stage(export.network_from(last.job_config, last.weights)):
         stage = last.device_stage  # the same function, as whichever version made it wrote it
-    if cloud_plan.is_tuned(owner.path, network):
+    if tuned_plan.is_tuned(owner.path, network):
         note("It uses the plan that `tune` chose.")
     elif last and last.weights == model.weights:
         note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
@@ -90,7 +91,7 @@ def _compiled(
                 "more noise in the scores, or train for fewer rounds. "
                 "Pass --new-keys if you will not re-score.",
             ) from None
-    return stage, cloud_plan.for_release(owner.path, network)
+    return stage, tuned_plan.for_release(owner.path, network)
 
 
 def switch(owner: Owner, version: int) -> None:

@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from hushfleet.access.pki.certificates import Role
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation import lifetime, updates
-from hushfleet.job import Checkpoint, Job, RoundReport, TrainedModel, digest
+from hushfleet.job import Checkpoint, Job, RoundReport, TrainedModel
 from hushfleet.ml import export
 from hushfleet.ml.config import JobConfig
 from hushfleet.support import files
 from hushfleet.support.errors import CloudError, Error, InputError, Rejected, Unreachable
+from hushfleet.support.hashing import digest
 from hushfleet.support.retry import persistently
 from hushfleet.transport import CALL_TIMEOUT_S, Link
 from hushfleet_owner import releases

@@ -18,7 +18,8 @@ from hushfleet.access.bundles import Address, CloudBundle, DeviceBundle
 from hushfleet.access.member_config import Acknowledgement
 from hushfleet.access.pki import signing
 from hushfleet.data.schema import Scaling
-from hushfleet.federation import flower, updates
+from hushfleet.federation import flower, messages, updates
+from hushfleet.federation.task import Task
 from hushfleet.job import STATISTICS, Checkpoint, DatasetStatistics, Fault, Job
 from hushfleet.ml import export
 from hushfleet.release import Release
@@ -218,10 +219,10 @@ class BreachedCloud(Simulation):
     def ask(self, signed_job, node=AGENT, weights=None):
         """Ask a device for a job's statistics or, given weights, for its first round."""
         if weights is None:
-            task, kind = protocol.Task(signed_job, STATISTICS, len(NODES)), "query"
+            task, kind = Task(signed_job, STATISTICS, len(NODES)), "query"
         else:
-            task, kind = protocol.Task(signed_job, 1, len(NODES), CENSUS), "train"
-        content = protocol.pack(task)
+            task, kind = Task(signed_job, 1, len(NODES), CENSUS), "train"
+        content = messages.pack(task)
         content["arrays"] = ArrayRecord({"weights": weights or Array(np.empty(0))})
         [reply] = self.send_and_receive([Message(content, node, kind)])
         return reply
@@ -386,8 +387,8 @@ def test_the_trainer_joins_no_cohort_that_was_sent_another_model(cloud):
     def fault_in_a_cohort(agents_weights):
         replies = [cloud.ask(job.signed_job, AGENT, Array(agents_weights))]
         replies += [cloud.ask(job.signed_job, node, Array(weights)) for node in NODES[1:]]
-        offers = tuple(protocol.unpack(reply.content, protocol.Offer) for reply in replies)
-        cohort = Message(protocol.pack(protocol.Cohort(offers)), AGENT, "train")
+        offers = tuple(messages.unpack(reply.content, protocol.Offer) for reply in replies)
+        cohort = Message(messages.pack(protocol.Cohort(offers)), AGENT, "train")
         return fault(*cloud.send_and_receive([cohort]))
 
     assert fault_in_a_cohort(weights * 2) == Fault.JOB_REFUSED

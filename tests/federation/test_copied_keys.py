@@ -10,12 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from hushfleet.access.pki import signing
-from hushfleet.job import Job
 from hushfleet.secagg import masking
 from hushfleet.secagg.participant import Participant
-from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors, Task
+from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors
 from hushfleet.support.errors import IntegrityError
-from support import JOB_CONFIG
 
 COPIER, VICTIM = 0, 1
 
@@ -25,11 +23,10 @@ class Members:
 
     def __init__(self, credentials, key, of, top_bit):
         self.size = len(credentials)
-        job = Job(1, JOB_CONFIG).for_devices(c.identity.public_key for c in credentials)
         self.updates = np.random.default_rng(0).integers(-1000, 1000, (self.size, 50))
-        self.parties = [Participant(c, (), lambda *_: None) for c in credentials]
+        self.parties = [Participant(c, (), lambda _: True, lambda: None) for c in credentials]
         self.sessions = [
-            party.begin(job, Task(b"", 1, self.size), b"model", {"update": update})
+            party.begin({"update": update}, task=b"model", min_cohort=3, max_cohort=self.size)
             for party, update in zip(self.parties, self.updates, strict=True)
         ]
         copied = bytearray(getattr(self.sessions[of].advertised, key))
@@ -37,7 +34,7 @@ class Members:
         own = self.sessions[COPIER]
         own.advertised = replace(own.advertised, **{key: bytes(copied)})
         signed = signing.sign(own.advertised, credentials[COPIER].key)
-        own.offer = replace(own.offer, signed_advertised=signed)
+        own.offer = replace(own.offer, signed_keys=signed)
         self.cohort = Cohort(tuple(session.offer for session in self.sessions))
         self.dealt = [self.step(n, self.cohort).shares for n in range(self.size)]
 

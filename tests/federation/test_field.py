@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import transport
-from hushfleet.federation import lifetime
+from hushfleet.federation import lifetime, messages
+from hushfleet.federation.task import Task
 from hushfleet.job import Checkpoint
 from hushfleet.ml import export
 from hushfleet.ml.config import JobConfig
@@ -42,7 +43,7 @@ class Devices:
             fleet.enroll(f"pi{n}", training={"data": str(site)})
 
         def app(message: Message, context):
-            self.before(int(threading.current_thread().name), protocol.request(message))
+            self.before(int(threading.current_thread().name), messages.request(message))
             with turn:
                 return client_app.app(message, context)
 
@@ -87,7 +88,7 @@ class Devices:
 def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, monkeypatch):
     devices, rounds = Devices(fleet, 51, monkeypatch), {}
     steps = (
-        protocol.Task,
+        Task,
         protocol.Cohort,
         protocol.Delivered,
         protocol.Survivors,
@@ -96,7 +97,7 @@ def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, m
     reached, killed = threading.Event(), threading.Event()
 
     def before(n, step):
-        if isinstance(step, protocol.Task):
+        if isinstance(step, Task):
             rounds[n] = step.number
         if n < 5 and rounds[n] == 1 and isinstance(step, steps[n]):
             raise Died("unplugged")
@@ -208,7 +209,7 @@ def test_the_owner_renews_its_lease_while_it_follows_a_job(fleet, monkeypatch):
     devices, leases = Devices(fleet, 3, monkeypatch), set()
 
     def before(n, step):
-        if isinstance(step, protocol.Task):
+        if isinstance(step, Task):
             leases.add(step.signed_lease)
 
     def stop_once_renewed(report):
@@ -224,7 +225,7 @@ def test_the_owner_renews_its_lease_while_it_follows_a_job(fleet, monkeypatch):
 def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypatch):
     devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=1, steps=1).signed()
     with monkeypatch.context() as long_ago:
-        long_ago.setattr(lifetime, "now", lambda: time.time() - 10**6)
+        long_ago.setattr(lifetime, "START_S", -(10**6))  # so the job is signed expired
         long_ago.setattr("hushfleet_owner.training._follow", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             train(fleet.owner, replace(TINY, training=settings), print)

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.data.schema import Schema
+from hushfleet.federation import messages
 from hushfleet.federation.local_trainer import LocalTrainer
+from hushfleet.federation.task import Task
 from hushfleet.job import MAGNITUDES, STATISTICS, Fault, TrainedModel
 from hushfleet.ml import export
 from hushfleet.ml.config import JobConfig
@@ -116,12 +118,12 @@ def test_a_device_whose_update_is_nan_does_not_spoil_the_model(fleet, monkeypatc
 def test_a_misspelt_column_is_named_at_the_first_attempt(fleet, mistake, epsilon):
     data, deliver, tasks = replace(SCHEMA, **mistake), fleet.deliver, []
     data = replace(data, ranges=dict.fromkeys(data.channels, (-3, 3)))
-    fleet.deliver = lambda message: tasks.append(protocol.request(message)) or deliver(message)
+    fleet.deliver = lambda message: tasks.append(messages.request(message)) or deliver(message)
     with pytest.raises(hf.CloudError, match="column 'Why'"):
         fleet.train(replace(quick(), data=data, privacy=PrivacyTable(epsilon).signed()))
     # A site may have no labels, so it takes the statistics to show that none has.
     sums = [1] if epsilon else [MAGNITUDES, STATISTICS][: 1 + ("label" in mistake)]
-    assert [task.number for task in tasks if isinstance(task, protocol.Task)] == sorted(sums * 4)
+    assert [task.number for task in tasks if isinstance(task, Task)] == sorted(sums * 4)
 
 
 def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
@@ -181,7 +183,7 @@ def test_statistics_are_given_once_and_errors_are_codes(fleet):
     saved = []
     fleet.train(quick(rounds=1), saved.append)
     for number, fault in ((0, Fault.ALREADY_CONTRIBUTED), (3, Fault.JOB_REFUSED)):
-        task = protocol.pack(protocol.Task(saved[0].signed_job, number, 4))
+        task = messages.pack(Task(saved[0].signed_job, number, 4))
         [reply] = fleet.send_and_receive([Message(task, 2, "query")])
         assert reply.error.code == fault
         assert not reply.error.reason
@@ -197,8 +199,8 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
 
     def watch(message):
         reply = deliver(message)
-        if isinstance(protocol.request(message), protocol.Task) and reply.has_content():
-            _, advertised = protocol.unpack(reply.content, protocol.Offer).open(
+        if isinstance(messages.request(message), Task) and reply.has_content():
+            _, advertised = messages.unpack(reply.content, protocol.Offer).open(
                 fleet.owner.admin.authority
             )
             summed.update(name for name, *_ in advertised.layout)

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.access.pki import signing
-from hushfleet.federation import lifetime
+from hushfleet.federation import lifetime, messages
 from hushfleet.federation.local_dataset import LocalDataset
+from hushfleet.federation.task import Task
 from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job
 from hushfleet.ml.job_file import ModelTable, TrainingTable
-from hushfleet.secagg import protocol
 from hushfleet.support import files
+from hushfleet.support.clock import Clock
 from hushfleet_cloud import server_app
 from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed
 from hushfleet_edge.training.ledger import MAX_COMPUTATIONS, TrainingLedger
@@ -34,6 +35,15 @@ HOUR = 3600
 RELEASED = ROOT / "tests/stored/0.1.0-fleet"
 
 
+class SettableClock(Clock):
+    """The real time, until it is set."""
+
+    moment = None
+
+    def now(self):
+        return super().now() if self.moment is None else self.moment
+
+
 class Cloud(Simulation):
     def new_job(self, **changes):
         (path := self.folder / "job").unlink(missing_ok=True)
@@ -45,10 +55,10 @@ class Cloud(Simulation):
         return self.owner.admin.from_owner(Job, start.signed_job)
 
     def lease(self, start):
-        return self.owner.sign(lifetime.new_lease(start.signed_job))
+        return self.owner.sign(lifetime.new_lease(start.signed_job, self.clock))
 
     def ask(self, start, lease=b"", number=MAGNITUDES, node=2):
-        content = protocol.pack(protocol.Task(start.signed_job, number, 3, signed_lease=lease))
+        content = messages.pack(Task(start.signed_job, number, 3, signed_lease=lease))
         content["arrays"] = ArrayRecord({"weights": Array(np.empty(0))})
         return self.send_and_receive([Message(content, node, "query")])[0]
 
@@ -58,13 +68,18 @@ class Cloud(Simulation):
 
 
 @pytest.fixture
-def cloud(tmp_path):
-    return Cloud(tmp_path, [write_site(tmp_path / "site", 0, 120)] * len(NODES))
+def clock():
+    return SettableClock()
 
 
 @pytest.fixture
-def set_clock(monkeypatch):
-    return lambda moment: monkeypatch.setattr(lifetime, "now", lambda: moment)
+def cloud(tmp_path, clock):
+    return Cloud(tmp_path, [write_site(tmp_path / "site", 0, 120)] * len(NODES), clock)
+
+
+@pytest.fixture
+def set_clock(clock):
+    return lambda moment: setattr(clock, "moment", moment)
 
 
 def test_a_device_refuses_an_expired_job_and_allows_for_its_clock(cloud, set_clock):
@@ -77,12 +92,12 @@ def test_a_device_refuses_an_expired_job_and_allows_for_its_clock(cloud, set_clo
     assert cloud.fault(start) == Fault.EXPIRED
 
 
-def test_the_expiry_fits_the_rounds_the_timeouts_and_the_route(set_clock):
+def test_the_expiry_fits_the_rounds_the_timeouts_and_the_route(clock, set_clock):
     def hours(leased=True, **settings):
         job = Job(
             1, replace(JOB_CONFIG, training=TrainingTable(**settings).signed()), leased=leased
         )
-        return lifetime.expiry(job) / HOUR
+        return lifetime.expiry(job, clock) / HOUR
 
     set_clock(0)
     assert 30 * 600 / HOUR < hours() < 24
@@ -97,7 +112,7 @@ def test_a_job_that_its_owner_no_longer_follows_lapses(cloud, set_clock):
     assert cloud.fault(start, lease) is None
     set_clock(time.time() + 2 * HOUR)
     assert cloud.fault(start, lease) == Fault.EXPIRED
-    forged = signing.sign(lifetime.new_lease(start.signed_job), signing.new_key())
+    forged = signing.sign(lifetime.new_lease(start.signed_job, cloud.clock), signing.new_key())
     for lie in (b"", forged, cloud.lease(other)):
         assert cloud.fault(start, lie) == Fault.JOB_REFUSED
     assert cloud.fault(start, cloud.lease(start)) is None
@@ -119,14 +134,17 @@ def test_the_cloud_pauses_a_lapsed_job_until_it_is_followed_or_expires(cloud, se
     lapsed = cloud.lease(start)
     set_clock(time.time() + 2 * HOUR)
     leases = iter([lapsed] * 3)
-    end = server_app.run(cloud, start, lambda _: None, lambda: next(leases, cloud.lease(start)))
+    end = server_app.run(
+        cloud, start, lambda _: None, lambda: next(leases, cloud.lease(start)), cloud.clock
+    )
     assert [report.devices for report in end.model.rounds] == [3, 3]
 
     def never_renewed():
-        set_clock(lifetime.now() + 24 * HOUR)
+        set_clock(cloud.clock.now() + 24 * HOUR)
         return lapsed
 
-    assert "has expired" in server_app.run(cloud, start, lambda _: None, never_renewed).failure
+    end = server_app.run(cloud, start, lambda _: None, never_renewed, cloud.clock)
+    assert "has expired" in end.failure
 
 
 @pytest.mark.parametrize("newer", [{}, {"expires": 1}, {"devices": frozenset()}])

@@ -18,8 +18,8 @@ from hushfleet.job import TrainedModel
 from hushfleet.ml import dp_sgd, export, metrics, training
 from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.job_file import DataTable, ModelTable, PrivacyTable, job_config_for
+from hushfleet.ml.metrics import Predictions
 from hushfleet.ml.optimizer import Optimizer
-from hushfleet.ml.training import Predictions
 from support import hushfleet, json_lines, write_site
 
 JOB = """

@@ -6,7 +6,8 @@ from flwr.app import Array, ArrayRecord, Message
 from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation import updates
+from hushfleet.federation import messages, updates
+from hushfleet.federation.task import Task
 from hushfleet.job import Checkpoint, DatasetStatistics, Fault
 from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
 from hushfleet.secagg import protocol
@@ -40,7 +41,7 @@ class Cloud(Simulation):
         return updates.flatten(self.job.weights)
 
     def ask(self, node, weights, statistics=CENSUS, number=1):
-        content = protocol.pack(protocol.Task(self.job.signed_job, number, len(NODES), statistics))
+        content = messages.pack(Task(self.job.signed_job, number, len(NODES), statistics))
         content["arrays"] = ArrayRecord({"weights": Array(weights)})
         kind = "train" if number == 1 else "evaluate"
         return self.send_and_receive([Message(content, node, kind)])[0]
@@ -53,8 +54,8 @@ class Cloud(Simulation):
         return SecureSum(self, self.owner.admin.authority, 3, 1).total(replies).arrays
 
     def refuses_cohort(self, node, replies):
-        offers = tuple(protocol.unpack(reply.content, protocol.Offer) for reply in replies)
-        cohort = Message(protocol.pack(protocol.Cohort(offers)), node, "train")
+        offers = tuple(messages.unpack(reply.content, protocol.Offer) for reply in replies)
+        cohort = Message(messages.pack(protocol.Cohort(offers)), node, "train")
         return self.send_and_receive([cohort])[0].has_error()
 
 

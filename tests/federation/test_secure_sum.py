@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hushfleet.access.pki import signing
-from hushfleet.federation import flower, updates
+from hushfleet.federation import flower, messages, updates
+from hushfleet.federation.task import Task
 from hushfleet.job import Declined, Fault, Job
 from hushfleet.secagg import masking, protocol
 from hushfleet.secagg.participant import Participant
-from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors, Task
+from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors
 from hushfleet.support.errors import IntegrityError
 from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed
 from hushfleet_edge.training.ledger import TrainingLedger
@@ -22,15 +23,20 @@ from support import JOB_CONFIG
 SIZE = 7  # the threshold is 5
 
 
+def participant(credentials, revoked=()):
+    return Participant(
+        credentials, revoked, invited=lambda _: True, before_contributing=lambda: None
+    )
+
+
 class Devices:
     """Device n adds n, and answers nothing from the step in `drops[n]` on."""
 
     def __init__(self, keys, drops=None, revoked=(), models=(b"model",) * SIZE):
         self.credentials, self.drops = keys[1], drops or {}
-        self.parties = [Participant(c, revoked, lambda *_: None) for c in self.credentials]
-        self.job = Job(1, JOB_CONFIG).for_devices(c.identity.public_key for c in self.credentials)
+        self.parties = [participant(c, revoked) for c in self.credentials]
         self.sessions = [
-            party.begin(self.job, Task(b"", 1, SIZE), models[n], self.arrays(n))
+            party.begin(self.arrays(n), task=models[n], min_cohort=3, max_cohort=SIZE)
             for n, party in enumerate(self.parties)
         ]
         self.cohort, self.sent = Cohort(tuple(s.offer for s in self.sessions)), []
@@ -41,19 +47,19 @@ class Devices:
 
     def total(self):
         flower.act_as(1, 1)
-        asked = [Message(protocol.pack(Task(b"", 1, SIZE)), n + 2, "train") for n in range(SIZE)]
+        asked = [Message(messages.pack(Task(b"", 1, SIZE)), n + 2, "train") for n in range(SIZE)]
         offers = zip(self.cohort.offers, asked, strict=True)
-        replies = [Message(protocol.pack(offer), reply_to=message) for offer, message in offers]
+        replies = [Message(messages.pack(offer), reply_to=message) for offer, message in offers]
         return SecureSum(self, self.credentials[0].authority, 3, 1).total(replies)
 
-    def send_and_receive(self, messages, timeout):
-        for message in messages:
-            n, step = message.metadata.dst_node_id - 2, protocol.request(message)
+    def send_and_receive(self, sent, timeout):
+        for message in sent:
+            n, step = message.metadata.dst_node_id - 2, messages.request(message)
             if self.drops.get(n) is type(step):
                 yield Message(Error(Fault.FAILED, ""), reply_to=message)
             else:
                 self.sent.append(self.step(n, step))
-                yield Message(protocol.pack(self.sent[-1]), reply_to=message)
+                yield Message(messages.pack(self.sent[-1]), reply_to=message)
 
     def step(self, n, step):
         return self.parties[n].advance(self.sessions[n], step)
@@ -110,8 +116,8 @@ def test_a_device_refuses_an_unsafe_cohort(keys):
             devices.step(0, Cohort(change(devices.cohort.offers)))
 
     def offer_by(party):
-        session = Participant(party, (), None).begin(
-            Job(1, JOB_CONFIG), Task(b"", 1, 7), b"model", Devices.arrays(0)
+        session = participant(party).begin(
+            Devices.arrays(0), task=b"model", min_cohort=3, max_cohort=7
         )
         return session.offer
 
@@ -171,7 +177,7 @@ def test_the_steps_keep_their_names_on_the_wire():
         "signatures": Signatures({}),
     }
     for name, step in steps.items():
-        assert msgspec.msgpack.decode(protocol.body(protocol.pack(step)))["step"] == name
+        assert msgspec.msgpack.decode(messages.body(messages.pack(step)))["step"] == name
 
 
 def summed(each):

@@ -4,12 +4,13 @@ from click.testing import CliRunner
 
 import hushfleet as hf
 from hushfleet.ckks.compiler.planning.costs import NOMINAL, Line
-from hushfleet.ml import cloud_plan, export
+from hushfleet.ml import export
 from hushfleet.ml.job_file import ModelTable
 from hushfleet.support import files
 from hushfleet_cli.commands.tuning import tune
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_optim.profile import Profile
+from hushfleet_owner import tuned_plan
 from hushfleet_owner.folder import Owner
 from support import JOB_CONFIG, hushfleet, json_lines, untrained_model
 
@@ -35,7 +36,7 @@ def tuned(tmp_path_factory):
 
 def test_the_plan_keeps_the_limits_and_is_the_one_released(tuned):
     owner, network, summary = tuned
-    plan, figures = cloud_plan.for_release(owner.path, network), summary["tuned"]
+    plan, figures = tuned_plan.for_release(owner.path, network), summary["tuned"]
     assert list(plan.contract.parameters.primes) == summary["parameters"]["primes"]
     assert (plan.contract.parameters.security, plan.max_error) == (192, 0.02)
     assert plan.headroom_bits >= 10
@@ -52,12 +53,12 @@ def test_the_report_has_both_plots_and_keeps_text_as_text(tuned):
 
 def test_other_weights_are_compiled_afresh_within_the_same_limits(tuned):
     owner, network, _ = tuned
-    earlier = cloud_plan.for_release(owner.path, network)
+    earlier = tuned_plan.for_release(owner.path, network)
     retrained = export.network_from(SMALL, export.initial_weights(SMALL))
     retrained.cloud[-1].bias.data += 1
-    assert cloud_plan.is_tuned(owner.path, network)
-    assert not cloud_plan.is_tuned(owner.path, retrained)
-    plan = cloud_plan.for_release(owner.path, retrained)
+    assert tuned_plan.is_tuned(owner.path, network)
+    assert not tuned_plan.is_tuned(owner.path, retrained)
+    plan = tuned_plan.for_release(owner.path, retrained)
     assert plan.circuit != earlier.circuit
     assert (plan.contract.parameters.security, plan.max_error) == (192, 0.02)
     assert plan.contract.reply.shape == earlier.contract.reply.shape
@@ -72,9 +73,9 @@ def test_a_report_that_cannot_be_written_stops_it_before_the_search(tuned):
 
 def test_a_damaged_tuned_plan_is_not_passed_over(tuned, tmp_path):
     owner, network, _ = tuned
-    cloud_plan.tuned_path(tmp_path).write_bytes(cloud_plan.tuned_path(owner.path).read_bytes()[:99])
+    tuned_plan.path(tmp_path).write_bytes(tuned_plan.path(owner.path).read_bytes()[:99])
     with pytest.raises(hf.IntegrityError, match="tune` again"):
-        cloud_plan.for_release(tmp_path, network)
+        tuned_plan.for_release(tmp_path, network)
 
 
 @pytest.mark.parametrize("option", ["--uplink=256", "--uplink=32kB", "--max-delay=0", "--rate=-1"])

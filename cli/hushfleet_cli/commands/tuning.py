@@ -108,6 +108,7 @@ def tune(
     from hushfleet.ml import cloud_plan, export
     from hushfleet_optim.tuner import Effort, Goal, tune_network
     from hushfleet_optim.tuner import report as reporting
+    from hushfleet_owner import tuned_plan
 
     network = export.network_from(model.job_config, model.weights)
     windows_per_s = rate and rate / model.job_config.data.hop
@@ -116,10 +117,10 @@ def tune(
     if (max_delay or uplink) and not rate:
         output.progress("Without --rate, the limits leave out how long a request takes to fill")
     max_error = cloud_plan.MAX_SCORE_ERROR if max_error is None else max_error
-    plan_path, report = cloud_plan.tuned_path(owner.path), report or owner.path / "tuning.html"
+    plan_path, report = tuned_plan.path(owner.path), report or owner.path / "tuning.html"
     with files.drafted(report, replace=True) as draft:  # a bad path fails before the search
         tuned = tune_network(network, goal, effort, max_error=max_error, security=security)
-        cloud_plan.save_tuned(owner.path, network, tuned.plan)
+        tuned_plan.save(owner.path, network, tuned.plan)
         draft.write_bytes(reporting.page(tuned).encode())
     if as_json:
         summary = {

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 import torch
 
 from hushfleet.ckks import wire
-from hushfleet.ml import export, metrics, training
+from hushfleet.ml import export, metrics
 from hushfleet.support import files, pages
 from hushfleet.support.errors import InputError
 from hushfleet_cli import plots
@@ -43,7 +43,7 @@ def write(outcome: Outcome, out: Path) -> Path:
         outcome.release.job_config.data,
         map(outcome.joined, ("local_scores", "decrypted")),
     )
-    answers = training.Predictions(truth, np.empty(0), next(both), next(both), np.empty(0))
+    answers = metrics.Predictions(truth, np.empty(0), next(both), next(both), np.empty(0))
     measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
     if not measured:
         raise InputError("the test sites have no labels", "Name others with --test-sites.")

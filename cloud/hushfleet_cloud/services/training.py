@@ -12,6 +12,7 @@ from hushfleet.access.bundles import Credentials
 from hushfleet.access.pki.certificates import Role
 from hushfleet.federation import lifetime
 from hushfleet.job import Checkpoint, Job
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import Error, InputError, Unreachable
 from hushfleet_cloud import server_app
 from hushfleet_cloud.cluster_state import ClusterState
@@ -172,7 +173,7 @@ class TrainingService:
         if not run.job.leased:
             return
         lease = lifetime.open_lease(self._credentials, signed, run.checkpoint.signed_job)
-        if lifetime.now() > lease.until:
+        if SYSTEM_CLOCK.now() > lease.until:
             raise InputError(
                 "the job's new lease has already lapsed",
                 "Check the owner's clock, and the cloud's.",

@@ -11,10 +11,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, FedProx, Strategy
 from msgspec.structs import replace
 
-from hushfleet.federation import updates
+from hushfleet.federation import messages, updates
 from hushfleet.federation.lifetime import STEP_TIMEOUT_S
+from hushfleet.federation.task import Task
 from hushfleet.ml.config import MAX_DEVICES, JobConfig, TrainingConfig
-from hushfleet.secagg import protocol
 from hushfleet.support.arrays import Floats
 from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed, Total
 
@@ -25,7 +25,7 @@ class SecureAggregation(Strategy):
     The model is one array, `weights`. Set `task` before a round, and read `total` after it.
     """
 
-    task: protocol.Task
+    task: Task
     total: Total
 
     def __init__(self, inner: Strategy, job_config: JobConfig, authority: bytes) -> None:
@@ -39,8 +39,8 @@ class SecureAggregation(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._weights = arrays["weights"].numpy()
-        messages = self.inner.configure_train(server_round, arrays, config, _roll(grid))
-        return self.with_task(messages, grid)
+        asked = self.inner.configure_train(server_round, arrays, config, _roll(grid))
+        return self.with_task(asked, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -59,16 +59,16 @@ class SecureAggregation(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        messages = self.inner.configure_evaluate(server_round, arrays, config, _roll(grid))
-        return self.with_task(messages, grid)
+        asked = self.inner.configure_evaluate(server_round, arrays, config, _roll(grid))
+        return self.with_task(asked, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
         self.sum(replies)
 
-    def with_task(self, messages: Iterable[Message], grid: Grid) -> list[Message]:
-        self._grid, asked = grid, list(messages)[:MAX_DEVICES]
+    def with_task(self, chosen: Iterable[Message], grid: Grid) -> list[Message]:
+        self._grid, asked = grid, list(chosen)[:MAX_DEVICES]
         self.task = replace(self.task, devices=len(asked))
-        task = protocol.pack(self.task)
+        task = messages.pack(self.task)
         for message in asked:
             message.content.update(task)
             message.metadata.ttl = max(message.metadata.ttl, self._settings.round_timeout_s)

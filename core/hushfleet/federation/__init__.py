@@ -1,1 +1,1 @@
-"""What both ends of federated training share."""
+"""Federated training: what a device computes for a job, and what both ends agree on."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import DatasetStatistics, Job
 from hushfleet.ml import magnitudes
-from hushfleet.secagg.masking import Arrays
+from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import InputError, IntegrityError
 
 if TYPE_CHECKING:

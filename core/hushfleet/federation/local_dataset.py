@@ -10,13 +10,14 @@ import numpy as np
 from hushfleet.data.recordings import Recording, find_recordings, hold_out, read_recordings
 from hushfleet.data.tables import read_pieces
 from hushfleet.federation import dataset_statistics
+from hushfleet.federation.contribution import declining_unsummable
 from hushfleet.job import Declined, Fault
 from hushfleet.ml import glitches
 from hushfleet.ml.column_profile import ColumnProfile
 from hushfleet.ml.config import MAX_DEVICES, JobConfig
 from hushfleet.ml.magnitudes import Typical
 from hushfleet.secagg import masking
-from hushfleet.secagg.masking import Arrays
+from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,8 @@ class LocalDataset:
         Readings too large to add up are refused here. In the next sum, a refusal would depend on
         the magnitudes that the cloud chose to send.
         """
-        masking.encode({"moments": self.profile.moments}, MAX_DEVICES)
+        with declining_unsummable():
+            masking.encode({"moments": self.profile.moments}, MAX_DEVICES)
         return {"votes": self.profile.votes()}
 
     def statistics(self, typical: Typical) -> Arrays:

@@ -13,14 +13,14 @@ from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling
 from hushfleet.federation import dataset_statistics, updates
 from hushfleet.federation.local_dataset import LocalDataset
-from hushfleet.job import DatasetStatistics, Job, TrainedModel, digest
+from hushfleet.federation.task import Task
+from hushfleet.job import DatasetStatistics, Job, TrainedModel
 from hushfleet.ml import export, metrics, training
 from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.magnitudes import Typical
-from hushfleet.secagg.masking import Arrays
-from hushfleet.secagg.protocol import Task
-from hushfleet.support.arrays import Floats
+from hushfleet.support.arrays import Arrays, Floats
 from hushfleet.support.errors import IntegrityError
+from hushfleet.support.hashing import digest
 
 # The figure that each round shows must not cost more than the round. The last one reads them all.
 BRIEF_WINDOWS = 1024

@@ -3,8 +3,7 @@
 import numpy as np
 import safetensors.numpy
 
-from hushfleet.secagg.masking import Arrays
-from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.arrays import Arrays, Floats, Ints
 
 
 def flatten(weights: bytes) -> Floats:

@@ -1,8 +1,6 @@
 """A network's cloud stage as a CKKS plan."""
 
 import dataclasses
-import hashlib
-from pathlib import Path
 
 import numpy as np
 
@@ -11,10 +9,7 @@ from hushfleet.ckks.layout import MAX_VALUES, ceil_power
 from hushfleet.ckks.plan import Plan
 from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.config import JobConfig
-from hushfleet.support import files
 from hushfleet.support.arrays import Floats
-from hushfleet.support.errors import Error
-from hushfleet.support.formats import Document
 
 # Scores are logits, so this moves a probability by at most half a percentage point.
 MAX_SCORE_ERROR = 0.01
@@ -27,42 +22,11 @@ _RETRAINING_BITS, _RETRAINING_BITS_OF_A_TABLE = 2, 7
 _REQUEST_VALUES = 4096
 
 
-class _Tuned(Document, frozen=True):
-    KIND = "tuned plan"
-
-    fingerprint: bytes  # of the cloud stage that it was made for
-    plan: Plan
-
-
-def tuned_path(owner_folder: Path) -> Path:
-    return owner_folder / "tuned-plan"
-
-
-def save_tuned(owner_folder: Path, network: Network, plan: Plan) -> None:
-    saved = _Tuned(_fingerprint(network), plan)
-    files.write(tuned_path(owner_folder), saved.to_bytes(), replace=True)
-
-
-def is_tuned(owner_folder: Path, network: Network) -> bool:
-    """Whether the owner has tuned a plan for exactly this cloud stage."""
-    tuned = _load_tuned(owner_folder)
-    return tuned is not None and tuned.fingerprint == _fingerprint(network)
-
-
-def for_release(owner_folder: Path, network: Network) -> Plan:
-    """The tuned plan if it was made for these weights, and otherwise a fresh one.
-
-    Training again must not undo what the owner asked for, so a fresh plan keeps the tuned one's
-    security, error and request length.
-    """
-    if not (tuned := _load_tuned(owner_folder)):
-        return compile_stage(network)
-    if tuned.fingerprint == _fingerprint(network):
-        return tuned.plan
-    contract = tuned.plan.contract
-    windows, security = contract.reply.shape[-1], contract.parameters.security
-    windows = min(windows, most_windows(network.job_config))
-    return prepare(network, windows, tuned.plan.max_error, security).solution.plan
+def compile_like(earlier: Plan, network: Network) -> Plan:
+    """Compile a new plan with an earlier one's security, error and request length."""
+    windows = min(earlier.contract.reply.shape[-1], most_windows(network.job_config))
+    security = earlier.contract.parameters.security
+    return prepare(network, windows, earlier.max_error, security).solution.plan
 
 
 def recompile_stage(plan: Plan, network: Network) -> Plan:
@@ -107,18 +71,3 @@ def latent_samples(width: int, steps: int) -> Floats:
             for spread in (0.5, 1, 2, 8)
         ]
     )
-
-
-def _load_tuned(owner_folder: Path) -> _Tuned | None:
-    path = tuned_path(owner_folder)
-    try:
-        return _Tuned.load(path) if path.exists() else None
-    except Error as error:
-        raise type(error)(error.fault, "Run `hushfleet tune` again, or delete it.") from None
-
-
-def _fingerprint(network: Network) -> bytes:
-    digest = hashlib.sha256(repr(network.cloud).encode())
-    for weights in network.cloud.state_dict().values():
-        digest.update(weights.numpy().tobytes())
-    return digest.digest()

@@ -11,8 +11,7 @@ from hushfleet.data.recordings import Recording, labelled
 from hushfleet.data.schema import CLIP, Scaling, Schema, moments
 from hushfleet.ml import glitches, magnitudes
 from hushfleet.ml.magnitudes import Typical
-from hushfleet.secagg.masking import Arrays
-from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.arrays import Arrays, Floats, Ints
 from hushfleet.support.errors import IntegrityError
 
 # A column within this ratio of the fleet's typical size counts fully toward the fleet's scaling.

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,15 +13,23 @@ from hushfleet.data.schema import Scaling, Schema
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.formats import Versioned
 
-if TYPE_CHECKING:
-    from hushfleet.ml.training import Predictions
-
 Tallies = dict[str, NDArray[Any]]
 
 # This share of validation windows reconstructs worse than the anomaly threshold.
 ANOMALY_RATE = 0.01
 _ERROR_EDGES = np.geomspace(1e-5, 1e3, 321)
 _PROBABILITY_EDGES = 1 / (1 + np.exp(-np.linspace(-8, 8, 127)))
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Both stages' answers to each window of a stream, computed in plaintext."""
+
+    labels: NDArray[Any]  # class numbers, or the values of a regression
+    latents: Floats
+    edge_scores: Floats
+    cloud_scores: Floats
+    errors: Floats  # of reconstruction
 
 
 class Metrics(Versioned, frozen=True):
@@ -47,7 +56,7 @@ class Validation(Versioned, frozen=True):
         return (self.edge.score + self.cloud.score) / 2
 
 
-def tally(schema: Schema, answers: "Predictions | None") -> Tallies:
+def tally(schema: Schema, answers: Predictions | None) -> Tallies:
     """The same shapes whatever the data, and zeros for none."""
     labels = answers.labels if answers else np.empty(0, np.int64)
     known = ~np.isnan(labels) if schema.regression else labels >= 0

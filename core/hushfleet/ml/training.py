@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from hushfleet.data.recordings import UNLABELLED, Labels, Recording
+from hushfleet.data.recordings import UNLABELLED, Recording
 from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.config import TrainingConfig
+from hushfleet.ml.metrics import Predictions
 from hushfleet.ml.optimizer import Optimizer
 from hushfleet.ml.sampler import AugmentingSampler
-from hushfleet.support.arrays import Floats
 
 RECONSTRUCTION_WEIGHT = 0.5
 WEIGHT_DECAY, LABEL_SMOOTHING = 0.05, 0.05
@@ -29,17 +28,6 @@ STRANGERS, RUNS, RUN_WINDOWS = 3, 8, 40
 CLOUD_WAIT = 0.65
 CLOUD_RATE = 2.0  # times the learning rate
 _CHUNK_ROWS = 16_384  # that are answered at once
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """Both answers to each window of a stream, computed in plaintext."""
-
-    labels: Labels
-    latents: Floats
-    edge_scores: Floats
-    cloud_scores: Floats
-    errors: Floats  # of reconstruction
 
 
 def train_round(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
@@ -10,30 +9,37 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from numpy.typing import NDArray
 
-from hushfleet.job import Declined, Fault
 from hushfleet.secagg.protocol import VectorLayout
-from hushfleet.support.errors import IntegrityError
-
-Arrays = dict[str, NDArray[Any]]
+from hushfleet.support.arrays import Arrays
+from hushfleet.support.errors import Error, IntegrityError
 
 SEED_BYTES = 16
 # A float64 travels in fixed point, wide enough for sums of squares in any unit.
-_WIDE_BYTES, _FRACTION_BITS = 40, 128
+_WIDE_BYTES = 40
+_FRACTION_BITS = 128
+# The size that a sum must stay below, in each ring.
 _LIMITS = {"int32": 2.0**31, "float64": 2.0 ** (8 * _WIDE_BYTES - _FRACTION_BITS - 1)}
 
 
+class Unsummable(Error):
+    """A value is not finite, or is so large that a sum of its like could overflow."""
+
+
 class Vector:
-    """An element of the sum's ring, and at first zero.
+    """An element of the sum's ring, which starts as zero.
 
     The int32 arrays are words modulo 2^32. The float64 arrays are the digits of one long integer.
     """
 
     def __init__(self, layout: VectorLayout) -> None:
-        words, digits = (sum(math.prod(s) for _, r, s in layout if r == ring) for ring in _LIMITS)
-        self._layout, self._wide_bytes = layout, digits * _WIDE_BYTES
-        self._words, self._wide = np.zeros(words, "<u4"), 0
+        def values_in(wanted: str) -> int:
+            return sum(math.prod(shape) for _, ring, shape in layout if ring == wanted)
+
+        self._layout = layout
+        self._words = np.zeros(values_in("int32"), "<u4")
+        self._wide = 0
+        self._wide_bytes = values_in("float64") * _WIDE_BYTES
         self._size = self._words.nbytes + self._wide_bytes
 
     def add(self, data: bytes, sign: int = 1) -> None:
@@ -44,7 +50,7 @@ class Vector:
         self._wide += sign * int.from_bytes(data[words.nbytes :], "little")
 
     def add_self_mask(self, seed: bytes, cohort: bytes, sign: int = 1) -> None:
-        self.add(self._stream(derive(seed, b"self mask" + cohort)), sign)
+        self.add(self._stream(_derive(seed, b"self mask" + cohort)), sign)
 
     def add_pair_mask(
         self, seed: bytes, peer_key: bytes, cohort: bytes, *, place: int, peer: int
@@ -58,34 +64,39 @@ class Vector:
         return self._words.tobytes() + wide.to_bytes(self._wide_bytes, "little")
 
     def arrays(self) -> Arrays:
-        data, digits, borrow = self.to_bytes(), [], 0
+        """Decode the vector into its named arrays."""
+        data = self.to_bytes()
+        digits = []
+        borrow = 0  # a negative digit has taken one from the next
         for start in range(self._words.nbytes, self._size, _WIDE_BYTES):
             digit = int.from_bytes(data[start : start + _WIDE_BYTES], "little", signed=True)
             digits.append((digit + borrow) / 2**_FRACTION_BITS)
             borrow = digit < 0
-        rest, arrays = {"int32": self._words.view("<i4"), "float64": np.array(digits)}, {}
+        rest = {"int32": self._words.view("<i4"), "float64": np.array(digits)}
+        arrays = {}
         for name, ring, shape in self._layout:
             values, rest[ring] = np.split(rest[ring], [math.prod(shape)])
             arrays[name] = values.reshape(shape)
         return arrays
 
     def _stream(self, key: bytes) -> bytes:
-        """No key is used twice, so the nonce can be fixed."""
+        """Expand a key into a mask. No key is used twice, so the nonce can be fixed."""
         cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), None)
         return cipher.encryptor().update(bytes(self._size))
 
 
 def encode(arrays: Arrays, devices: int) -> tuple[VectorLayout, bytes]:
-    """Refuse what could overflow a sum over this many devices."""
+    """Return the arrays as a vector, unless a sum over this many devices could overflow."""
     layout: VectorLayout = tuple(
         (name, "float64" if array.dtype.kind == "f" else "int32", array.shape)
         for name, array in arrays.items()
     )
-    words, digits = [], list[float]()
+    words = []
+    digits: list[float] = []
     for name, ring, _ in layout:
         values = arrays[name].astype(np.float64).ravel()
         if not (np.abs(values) < _LIMITS[ring] / devices).all():
-            raise Declined(Fault.NOT_FINITE, f"the {name} to be summed is not finite, or too large")
+            raise Unsummable(f"the {name} to be summed is not finite, or too large")
         if ring == "int32":
             words.append(values.astype("<i4").tobytes())
         else:
@@ -96,11 +107,13 @@ def encode(arrays: Arrays, devices: int) -> tuple[VectorLayout, bytes]:
     return layout, b"".join(words) + wide.to_bytes(len(digits) * _WIDE_BYTES, "little", signed=True)
 
 
-def derive(secret: bytes, purpose: bytes) -> bytes:
+def _derive(secret: bytes, purpose: bytes) -> bytes:
+    """Return a key that is independent of those for any other purpose."""
     return HKDF(hashes.SHA256(), 32, None, b"hushfleet secure sum v1 " + purpose).derive(secret)
 
 
 def public_key(seed: bytes) -> bytes:
+    """Return the public half of the X25519 key that grows from a seed."""
     return _private_key(seed).public_key().public_bytes_raw()
 
 
@@ -125,11 +138,12 @@ def pair_key(seed: bytes, peer_key: bytes, cohort: bytes, *, place: int, peer: i
 
 
 def split(seed: bytes, needed: int, cohort: int) -> list[bytes]:
-    """A share for each place in the cohort."""
+    """Return a Shamir share of the seed for each place. Any `needed` of them rebuild it."""
     return [share for _, share in Shamir.split(needed, cohort, seed, False)]
 
 
 def combine(shares: Mapping[int, bytes], needed: int) -> bytes:
+    """Rebuild a seed from its shares, which are given by place."""
     return Shamir.combine([(place + 1, share) for place, share in shares.items()][:needed], False)
 
 
@@ -138,8 +152,8 @@ def _agree(seed: bytes, peer_key: bytes, purpose: bytes) -> bytes:
         shared = _private_key(seed).exchange(X25519PublicKey.from_public_bytes(peer_key))
     except ValueError:
         raise IntegrityError("a peer's key is not valid") from None
-    return derive(shared, purpose)
+    return _derive(shared, purpose)
 
 
 def _private_key(seed: bytes) -> X25519PrivateKey:
-    return X25519PrivateKey.from_private_bytes(derive(seed, b"x25519"))
+    return X25519PrivateKey.from_private_bytes(_derive(seed, b"x25519"))

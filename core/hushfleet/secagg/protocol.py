@@ -1,31 +1,26 @@
 """The messages of a secure sum (Bonawitz et al., CCS 2017, with its consistency check).
 
-    the cloud sends      each device answers
-    Task                 Offer     does the work, keeps the result, and signs fresh public keys
-    Cohort               Dealt     Shamir shares of its two seeds, encrypted to each peer
-    Delivered            Masked    the result, under a self mask and a mask for each peer
-    Survivors            Signature its word on who is in the sum
-    Signatures           Revealed  survivors' self-mask shares, and dropouts' key shares
+    the server sends   each device answers
+    (the work to do)   Offer         its certificate, and AdvertiseKeys: fresh public keys, signed
+    Cohort             ShareKeys     Shamir shares of its two seeds, encrypted to each peer
+    Delivered          MaskedInput   its vector, under a self mask and a mask for each peer
+    Survivors          Signature     its signature on the list of who is in the sum
+    Signatures         Unmasking     shares of survivors' self seeds, and of dropouts' mask seeds
 
-The work comes first, so a slow device is left out of the cohort and is no dropout from it.
-Devices are known by their place in the cohort.
+A device computes its vector before it offers, so a slow device is left out of the cohort and does
+not drop out of it. Devices are known by their place, which is their index in the cohort.
 """
 
 import enum
-from typing import Literal, TypeVar
+from typing import Literal
 
 import msgspec
-from flwr.app import ConfigRecord, Message, RecordDict
 
 from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Identity, Role
-from hushfleet.job import DatasetStatistics, digest
-from hushfleet.ml.magnitudes import Typical
 from hushfleet.support.errors import IntegrityError
 from hushfleet.support.formats import Document
-
-T = TypeVar("T")
-RECORD = "secure-sum"
+from hushfleet.support.hashing import digest
 
 # The name, ring and shape of each array in a sum.
 VectorLayout = tuple[tuple[str, Literal["int32", "float64"], tuple[int, ...]], ...]
@@ -34,7 +29,6 @@ VectorLayout = tuple[tuple[str, Literal["int32", "float64"], tuple[int, ...]], .
 class Tag(enum.StrEnum):
     """Each step's name on the wire, which stays the same whatever its class is called."""
 
-    TASK = "task"
     COHORT = "cohort"
     DELIVERED = "delivered"
     SURVIVORS = "survivors"
@@ -42,48 +36,46 @@ class Tag(enum.StrEnum):
 
 
 class Step(msgspec.Struct, frozen=True, tag_field="step"):
-    """What the cloud sends."""
-
-
-class Task(Step, frozen=True, tag=Tag.TASK.value):
-    signed_job: bytes
-    number: int
-    devices: int  # how many were asked, which bounds what each may add
-    statistics: DatasetStatistics | None = None
-    baseline: bytes = b""
-    magnitudes: Typical = ()
-    signed_lease: bytes = b""
+    """A message from the server to a device."""
 
 
 class AdvertiseKeys(Document, frozen=True):
+    """A device's public keys for one sum, and what it believes is being summed."""
+
     KIND = "secure sum advert"
 
-    task: bytes  # a digest of the job, the round and the model that was sent
+    task: bytes  # a digest of all that the server sent to compute the vector from
     layout: VectorLayout
-    channel_key: bytes
-    mask_key: bytes
+    channel_key: bytes  # for encrypting shares to this device
+    mask_key: bytes  # for agreeing on pair masks
     self_seed_digest: bytes
+
+    @property
+    def subject(self) -> tuple[bytes, VectorLayout]:
+        """What is being summed, which must be the same throughout a cohort."""
+        return self.task, self.layout
 
 
 class Offer(msgspec.Struct, frozen=True):
+    """A device's offer to join the cohort."""
+
     certificate: bytes
-    signed_advertised: bytes
+    signed_keys: bytes = msgspec.field(name="signed_advert")  # an AdvertiseKeys
 
     def open(self, authority: bytes) -> tuple[Identity, AdvertiseKeys]:
+        """Check the certificate and the signature, and return the device and its keys."""
         peer = certificates.identify(self.certificate, authority)
         if peer.role is not Role.DEVICE:
             raise IntegrityError(f"{peer.name} is not a device")
-        return peer, signing.verify(AdvertiseKeys, self.signed_advertised, peer.public_key)
+        return peer, signing.verify(AdvertiseKeys, self.signed_keys, peer.public_key)
 
 
 class Cohort(Step, frozen=True, tag=Tag.COHORT.value):
     offers: tuple[Offer, ...]
 
     def digest(self) -> bytes:
-        """Every key in the sum derives from this, and so from the task and from who takes part."""
-        return digest(
-            *(digest(offer.certificate, offer.signed_advertised) for offer in self.offers)
-        )
+        """Return the cohort's digest, which ties each key of the sum to its task and devices."""
+        return digest(*(digest(offer.certificate, offer.signed_keys) for offer in self.offers))
 
 
 class ShareKeys(msgspec.Struct, frozen=True):
@@ -99,10 +91,12 @@ class MaskedInput(msgspec.Struct, frozen=True):
 
 
 class Survivors(Step, frozen=True, tag=Tag.SURVIVORS.value):
-    places: tuple[int, ...]
+    places: tuple[int, ...]  # of the devices whose masked input arrived
 
 
 class SurvivorList(Document, frozen=True):
+    """What each survivor signs, so that all can tell that they were given the same list."""
+
     KIND = "survivor list"
 
     cohort: bytes
@@ -114,39 +108,17 @@ class Signature(msgspec.Struct, frozen=True):
 
 
 class Signatures(Step, frozen=True, tag=Tag.SIGNATURES.value):
-    signed_lists: dict[int, bytes]
+    signed_lists: dict[int, bytes]  # by signer
 
 
 class Unmasking(msgspec.Struct, frozen=True):
-    shares: dict[int, bytes]  # by dealer, one of its two
-    self_seed: bytes  # which spares the cloud from rebuilding it
-
-
-Request = Task | Cohort | Delivered | Survivors | Signatures
+    shares: dict[int, bytes]  # by dealer: the share of one of its two seeds, and never both
+    self_seed: bytes  # the sender's own, which spares the server from rebuilding it
 
 
 def threshold(cohort: int, minimum: int) -> int:
-    """Above two thirds, so that no two survivor lists can both gather enough signatures."""
+    """Return how many devices of a cohort must answer each step.
+
+    It is above two thirds, so that no two survivor lists can both gather enough signatures.
+    """
     return max(2 * cohort // 3 + 1, minimum)
-
-
-def pack(value: msgspec.Struct) -> RecordDict:
-    return RecordDict({RECORD: ConfigRecord({"body": msgspec.msgpack.encode(value)})})
-
-
-def body(content: RecordDict) -> bytes:
-    data = content.config_records.get(RECORD, ConfigRecord()).get("body")
-    if not isinstance(data, bytes):
-        raise IntegrityError("a training message is not part of a secure sum")
-    return data
-
-
-def unpack(content: RecordDict, kind: type[T]) -> T:
-    try:
-        return msgspec.msgpack.decode(body(content), type=kind)
-    except msgspec.DecodeError:
-        raise IntegrityError("a training message is damaged") from None
-
-
-def request(message: Message) -> Request:
-    return unpack(message.content, Request)  # type: ignore[arg-type]  # msgspec takes unions

@@ -8,3 +8,4 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.int64]
 Words = NDArray[np.uint64]
+Arrays = dict[str, NDArray[Any]]  # by name

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, moments
 from hushfleet.ml import metrics
-from hushfleet.ml.training import Predictions
+from hushfleet.ml.metrics import Predictions
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet_lab.findings import Row
 from hushfleet_lab.ohem import encrypted, models

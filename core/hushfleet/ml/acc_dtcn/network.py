@@ -129,6 +129,31 @@ class CloudStage(nn.Sequential):
             nn.Conv1d(width, job_config.data.outputs, 1),
         )
 
+    def description(self) -> str:
+        """Return the stage's layers and their shapes as text.
+
+        Stored tuned plans are matched by a digest of this text, so it must never change. It is
+        written out here so that it depends neither on these classes' names nor on PyTorch's `repr`.
+        """
+        *blocks, last = self
+        lines = ["CloudStage("]
+        for index, block in enumerate(blocks):
+            lines.append(f"  ({index}): CloudBlock(")
+            for name, conv in zip(("linear", "inner", "outer"), block.children(), strict=True):
+                lines.append(f"    ({name}): {_describe(cast(nn.Conv1d, conv))}")
+            lines.append("  )")
+        lines += [f"  ({len(blocks)}): {_describe(cast(nn.Conv1d, last))}", ")"]
+        return "\n".join(lines)
+
+
+def _describe(conv: nn.Conv1d) -> str:
+    text = f"{conv.in_channels}, {conv.out_channels}, kernel_size={conv.kernel_size}, stride=(1,)"
+    if conv.dilation != (1,):
+        text += f", dilation={conv.dilation}"
+    if conv.groups != 1:
+        text += f", groups={conv.groups}"
+    return f"Conv1d({text})"
+
 
 class Network(nn.Module):
     def __init__(self, job_config: JobConfig) -> None:
