@@ -8,6 +8,7 @@ from hushfleet.job import RoundReport
 from hushfleet.support import pages
 
 
+@pages.style()
 def rounds(history: Sequence[RoundReport]) -> str:
     figure, [axes] = pages.figure(1, height=2.8)
     numbers = [report.number for report in history]

@@ -1,6 +1,5 @@
 """Findings as a page, and as JSON."""
 
-from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
@@ -31,11 +30,6 @@ def show(cell: Cell) -> str:
         case str():
             return cell
     return f"{cell:,.0f}" if abs(cell) >= 1000 else f"{cell:.4g}"
-
-
-def side_by_side(panels: int, height: float) -> tuple[Figure, list[Axes]]:
-    made = Figure((9, height), layout="constrained")
-    return made, made.subplots(1, panels, squeeze=False)[0].tolist()
 
 
 def label_plainly(*axes: Axis) -> None:

@@ -70,6 +70,7 @@ def _fill(page: Page, reader: Reader, device: str | None) -> None:
             page.latest, page.alerts = frame.tail(8).reverse(), int(frame["alert"].sum())
 
 
+@pages.style()
 def _answers(frame: pl.DataFrame) -> str:
     figure, [top, bottom] = pages.figure(2, height=4)
     shown = frame.gather_every(1 + len(frame) // _POINTS)
@@ -81,6 +82,7 @@ def _answers(frame: pl.DataFrame) -> str:
     return pages.svg(figure)
 
 
+@pages.style()
 def _signal(frame: pl.DataFrame) -> str:
     names = frame.drop("device", "time").columns[:_CHANNELS]
     figure, panels = pages.figure(len(names), height=0.6 + 0.8 * len(names))

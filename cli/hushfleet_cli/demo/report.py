@@ -66,6 +66,7 @@ def write(outcome: Outcome, out: Path) -> Path:
     return out / "report.html"
 
 
+@pages.style()
 def _roc(measured: metrics.Metrics) -> str:
     figure, [axes] = pages.figure(1, height=3.2)
     curves = list(measured.roc.items())[:_SHOWN_CURVES]
@@ -76,6 +77,7 @@ def _roc(measured: metrics.Metrics) -> str:
 
 
 @torch.no_grad()
+@pages.style()
 def _reconstruction(outcome: Outcome) -> str:
     release, recording = outcome.release, max(outcome.streams[0].recordings, key=len)
     schema = release.job_config.data

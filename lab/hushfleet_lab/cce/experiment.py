@@ -104,6 +104,7 @@ def through_cipher(model: Autoencoder, readings: Floats) -> Floats:
     return model.decode(key.decrypt(key.encrypt(latents)))
 
 
+@pages.style()
 def _by_ratio(name: str, data: Frames, epochs: int) -> Section:
     n, rows = data.test.shape[1], list[Row]()
     for latent in (round(n / ratio) for ratio in RATIOS):
@@ -133,8 +134,9 @@ def _by_ratio(name: str, data: Frames, epochs: int) -> Section:
     )
 
 
+@pages.style()
 def _reconstruction(data: Frames) -> Section:
-    figure, panels = report.side_by_side(2, 2.6)
+    figure, panels = pages.figure(2, height=2.6, side_by_side=True)
     again = through_cipher(fit_linear(data.training, SENSORS // RATIOS[-1]), data.test[:2])
     for axes, frame, drawn in zip(panels, data.test, again, strict=False):
         axes.plot(frame, label="readings")

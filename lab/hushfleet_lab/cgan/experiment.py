@@ -117,8 +117,9 @@ def _contest(
     return {entrant: trained(settings) for entrant, settings in entrants.items()}
 
 
+@pages.style()
 def _modes(contest: dict[str, Trained], test: Samples) -> Section:
-    figure, panels = report.side_by_side(len(contest), 3.1)
+    figure, panels = pages.figure(len(contest), height=3.1, side_by_side=True)
     rows: list[Row] = []
     for axes, (name, entrant) in zip(panels, contest.items(), strict=True):
         fakes = [model.sample(test.conditions) for model in entrant.gans]
@@ -144,6 +145,7 @@ def _modes(contest: dict[str, Trained], test: Samples) -> Section:
     )
 
 
+@pages.style()
 def _windows(contest: dict[str, Trained], data: Split) -> Section:
     test, training, rng = _some(data.test, _JUDGED), data.training, np.random.default_rng(0)
     low, span = training.values.min(0), np.ptp(training.values, axis=0).clip(1e-6)
@@ -170,7 +172,7 @@ def _windows(contest: dict[str, Trained], data: Split) -> Section:
             "energy distance": energy_distance(fakes, test.values),
         }
 
-    figure, (means, deviations) = report.side_by_side(2, 3.2)
+    figure, (means, deviations) = pages.figure(2, height=3.2, side_by_side=True)
     rows: list[Row] = []
     for name, entrant in contest.items():
         fakes = [model.sample(test.conditions) for model in entrant.gans]
@@ -200,8 +202,9 @@ def _windows(contest: dict[str, Trained], data: Split) -> Section:
     )
 
 
+@pages.style()
 def _settings(contests: dict[str, dict[str, Trained]]) -> Section:
-    figure, panels = report.side_by_side(len(contests), 2.6)
+    figure, panels = pages.figure(len(contests), height=2.6, side_by_side=True)
     for axes, (name, contest) in zip(panels, contests.items(), strict=True):
         losses = contest[DUAL].losses
         smooth = losses.reshape(50, -1, 2).mean(1)

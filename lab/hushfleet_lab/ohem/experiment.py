@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hushfleet.support import pages
 from hushfleet_lab import report
 from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup
 from hushfleet_lab.ohem import optimizers, schemes
@@ -102,8 +103,9 @@ def _papers(outcome: Outcome, model: str) -> float | None:
     return figures.get(outcome.patients.name.removesuffix(" with duplicates"))
 
 
+@pages.style()
 def _accuracy(outcomes: list[Outcome], effort: Effort) -> Section:
-    figure, panels = report.side_by_side(len(outcomes), 3.2)
+    figure, panels = pages.figure(len(outcomes), height=3.2, side_by_side=True)
     rows: dict[str, dict[str, str | float | None]] = {}
     for axes, outcome in zip(panels, outcomes, strict=True):
         name = outcome.patients.name

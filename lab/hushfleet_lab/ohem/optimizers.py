@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hushfleet.ckks.compiler import compilation
 from hushfleet.ckks.compiler.planning.costs import NOMINAL
 from hushfleet.ml.cloud_plan import MAX_SCORE_ERROR
+from hushfleet.support import pages
 from hushfleet.support.arrays import Floats
 from hushfleet_lab import report
 from hushfleet_lab.findings import Row, Section
@@ -37,6 +38,7 @@ _STATISTICS: dict[str, Callable[[Floats], Any]] = {
 }
 
 
+@pages.style()
 def compare(stage: nn.Module, latents: Tensor, iterations: int, seeds: int) -> Section:
     task = compilation.prepare(stage, latents, 1, MAX_SCORE_ERROR, (-1, 1), 128, 0)
     choices, goal = Choices([Variant(task, 1)], NOMINAL, NOMINAL), Goal("ohem")
@@ -48,7 +50,7 @@ def compare(stage: nn.Module, latents: Tensor, iterations: int, seeds: int) -> S
             return _REFUSED + found.excess
         return goal.score(found.figures, untuned.figures)
 
-    figure, [axes] = report.side_by_side(1, 3.2)
+    figure, [axes] = pages.figure(1, height=3.2, side_by_side=True)
     rows: list[Row] = []
     for algorithm, papers in _PAPER.items():
         curves = np.array(

@@ -160,6 +160,7 @@ def _matching(points: list[Point], quality: float) -> Point:
     return max(points, key=lambda point: (min(point.quality, quality), point.ratio))
 
 
+@pages.style()
 def _codecs(points: list[Point]) -> Section:
     figure, [axes] = pages.figure(1, height=3.6)
     for codec in dict.fromkeys(point.codec for point in points):
@@ -179,8 +180,9 @@ def _codecs(points: list[Point]) -> Section:
     )
 
 
+@pages.style()
 def _lives(title: str, ratios: dict[str, float], seeds: int) -> Section:
-    figure, (alive, energy) = report.side_by_side(2, 3)
+    figure, (alive, energy) = pages.figure(2, height=3, side_by_side=True)
     rows: list[Row] = []
     for codec, ratio in ratios.items():
         lives = [leach.simulate(ratio, seed) for seed in range(seeds)]

@@ -142,10 +142,11 @@ def _gain(trials: Trials, rival: str) -> float:
     return float(np.mean(gains))
 
 
+@pages.style()
 def _by_rate(trials: Trials) -> Section:
     sizes, methods = sorted({size for _, size in trials}), (REFINED, PLAIN, KMEANS)
     rates = np.log2(sizes) / SIDE**2
-    figure, panels = report.side_by_side(2, 3)
+    figure, panels = pages.figure(2, height=3, side_by_side=True)
     for axes, field, label in zip(
         panels, ("psnr", "seconds"), ("PSNR, dB", "seconds"), strict=True
     ):
@@ -170,8 +171,9 @@ def _by_rate(trials: Trials) -> Section:
     )
 
 
+@pages.style()
 def _by_picture(pictures: dict[str, Floats], trials: Trials) -> Section:
-    figure, panels = report.side_by_side(2, 4.4)
+    figure, panels = pages.figure(2, height=4.4, side_by_side=True)
     first = next(iter(pictures.values()))
     shown = {"original": first, "0.1875 bits a pixel": trials[REFINED, HEADLINE][0].picture}
     for axes, (title, picture) in zip(panels, shown.items(), strict=True):

@@ -76,8 +76,9 @@ def _delay_label(goal: Goal) -> str:
     return f"delay s, without {unknown}" if unknown else "delay s"
 
 
+@pages.style()
 def _convergence(tuned: Tuned) -> str:
-    figure, [panel] = pages.figure(1, 3.4)
+    figure, [panel] = pages.figure(1, height=3.4)
     for index, curve in enumerate(tuned.surveys):
         label = None if index else "surveys"
         panel.step(np.arange(len(curve)) + 1, curve, where="post", color=_GREY, label=label)
@@ -91,8 +92,9 @@ def _convergence(tuned: Tuned) -> str:
     return pages.svg(figure)
 
 
+@pages.style()
 def _front(tuned: Tuned) -> str:
-    figure, [panel] = pages.figure(1, 4)
+    figure, [panel] = pages.figure(1, height=4)
     marked = {"untuned": tuned.untuned.predicted, "tuned": tuned.best.predicted}
     places = np.array([*map(_place, [*tuned.explored, *marked.values()])])
     near = places[(places <= _FARTHEST * places[-2:].max(axis=0)).all(axis=1)]

@@ -63,8 +63,9 @@ def measure(
     return points
 
 
+@pages.style()
 def plot(points: Sequence[CurvePoint], path: Path, *, replace: bool = False) -> None:
-    figure, [axes] = pages.figure(1, 5)
+    figure, [axes] = pages.figure(1, height=5)
     for name in dict.fromkeys(point.codec for point in points):
         curve = [(p.error, p.bits) for p in points if p.codec == name]
         axes.plot(*zip(*curve, strict=True), marker="o", label=name)
