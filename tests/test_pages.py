@@ -11,8 +11,8 @@ from hushfleet.support import pages
 
 def test_importing_changes_none_of_matplotlibs_settings():
     code = (
-        "import matplotlib; before = matplotlib.rcParams.copy(); "
-        "import hushfleet.support.pages; assert repr(matplotlib.rcParams) == repr(before)"
+        "import matplotlib; before = repr(matplotlib.rcParams); "
+        "import hushfleet.support.pages; assert repr(matplotlib.rcParams) == before"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
