@@ -31,7 +31,6 @@ from hushfleet.release import Release
 from hushfleet.support import files, logs
 from hushfleet_cli.demo import study
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_cli.demo.run import devices
 from hushfleet_edge.inference.sensing import WindowPredictor
 from hushfleet_edge.settings import UplinkSettings
 from hushfleet_edge.sources import Origin, Piece
@@ -41,6 +40,7 @@ from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Place, Sealer
 from hushfleet_owner import members, releases
 from hushfleet_owner.folder import Owner
 from simulation import Simulation
+from support import devices
 
 HUSHFLEET = sys.executable, "-m", "hushfleet_cli"
 RATE, SAMPLES = 50, 1_000_000  # the shoulder data's rows a second

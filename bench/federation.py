@@ -34,13 +34,13 @@ from hushfleet.ml.config import JobConfig
 from hushfleet.ml.job_file import DataTable, ModelTable, TrainingTable, job_config_for
 from hushfleet.support import logs, processes
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_cli.demo.run import devices
 from hushfleet_cli.demo.study import SHOULDER
 from hushfleet_owner import members
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.training import train
 from peers import superlink
 from simulation import Simulation
+from support import devices
 
 Split = tuple[
     JobConfig, list[Path], list[Path]
@@ -211,7 +211,7 @@ def overhead() -> Iterator[Row]:
             settings.write_text(tomli_w.dumps({"bundle": f"{name}.bundle", "training": data}))
             machines.start(name, "edge", "run", settings)
         machines.wait(lambda: sum(d.connected for d in devices(owner) or ()) == 3, "devices", 600)
-        train(owner, IDLE, lambda _: ends.append(time.monotonic()))
+        train(owner, IDLE, lambda update: update.round and ends.append(time.monotonic()))
     ours = statistics.median(np.diff(ends))
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,10 +16,11 @@ from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import TrainedModel
 from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
 from hushfleet.support import files
+from hushfleet.support.errors import Unreachable
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_cli.demo.run import devices
 from hushfleet_owner import members, releases
 from hushfleet_owner.folder import Owner
+from hushfleet_owner.status import status
 from hushfleet_reader.reader import Reader
 
 ROOT = Path(__file__).parent.parent
@@ -37,6 +38,14 @@ def hushfleet(*arguments, cwd=None, check=True):
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == check, done.stderr
     return done
+
+
+def devices(owner):
+    """Each device's status, or None until the cloud is up."""
+    try:
+        return status(owner).devices
+    except Unreachable:
+        return None
 
 
 def json_lines(text):
@@ -87,7 +96,11 @@ class Fleet(Machines):
         self.owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
 
     def __enter__(self):
-        self.start_cloud()
+        try:
+            self.start_cloud()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def start_cloud(self, *options, name="cloud"):

@@ -17,10 +17,10 @@ from hushfleet.ml import job_file
 from hushfleet.secagg import protocol
 from hushfleet.support import logs
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_cli.demo.run import devices
 from hushfleet_owner.folder import Owner
 from scaling import costs
 from simulation import Simulation
+from support import devices
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,16 @@ from datetime import datetime
 import click
 
 
-def progress(text: str) -> None:
-    click.echo(_printable(text), err=True)
+def progress(news: object) -> None:
+    click.echo(_printable(str(news)), err=True)
+
+
+def result(text: str, fields: object, as_json: bool) -> None:
+    """Print a command's outcome: as a sentence, or for a program as one line of JSON."""
+    if as_json:
+        json_lines([fields])
+    else:
+        say(text)
 
 
 def say(text: str) -> None:
@@ -33,7 +41,7 @@ def discard_unwritten() -> None:
 def json_lines(values: Iterable[object]) -> None:
     import msgspec
 
-    write(msgspec.json.Encoder().encode_lines(values))
+    write(msgspec.json.Encoder(enc_hook=os.fspath).encode_lines(values))
 
 
 def table(

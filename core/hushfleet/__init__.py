@@ -29,21 +29,31 @@ if TYPE_CHECKING:
         Error,
         InputError,
         IntegrityError,
+        StorageError,
+        Unreachable,
+        UpgradeNeeded,
     )
+    from hushfleet_owner.fleet import Fleet
+    from hushfleet_reader.client import Client
     from hushfleet_reader.reader import Reader
 
 __all__ = [
     "AccessDenied",
     "Authority",
+    "Client",
     "CloudError",
     "CompileError",
     "Error",
+    "Fleet",
     "InputError",
     "IntegrityError",
     "Plan",
     "Reader",
     "Runner",
     "SecretKey",
+    "StorageError",
+    "Unreachable",
+    "UpgradeNeeded",
     "compile",
     "recompile",
     "seal",
@@ -53,6 +63,8 @@ __all__ = [
 
 _HOMES = dict.fromkeys(__all__, "hushfleet.support.errors") | {
     "Authority": "hushfleet.access.abe.kem",
+    "Client": "hushfleet_reader.client",
+    "Fleet": "hushfleet_owner.fleet",
     "Plan": "hushfleet.ckks.plan",
     "Reader": "hushfleet_reader.reader",
     "Runner": "hushfleet.ckks.runtime.runner",

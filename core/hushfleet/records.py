@@ -23,7 +23,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(ge=-(2**35), le=LAST_TIME)]
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
-_SEALED_METADATA = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
+_WINDOW = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
 
 
 class RecordKind(enum.StrEnum):
@@ -60,6 +60,8 @@ class RecordMetadata(Verbatim, frozen=True):
 
 
 class RecordHeader(Document, frozen=True):
+    """The part of a record that its device signs."""
+
     KIND = "record header"
 
     metadata: RecordMetadata = field(name="label")
@@ -75,26 +77,24 @@ class SealedMetadata:
     anomaly: Floats
 
     def sealed(self, metadata: RecordMetadata, secret_key: bytes, capacity: int) -> bytes:
-        rows = np.zeros(capacity, _SEALED_METADATA)
-        rows["time"][: metadata.windows], rows["anomaly"][: metadata.windows] = (
-            self.times,
-            self.anomaly,
-        )
-        return envelope.encrypt(
-            _sealed_metadata_key(secret_key), rows.tobytes(), metadata.stored_bytes
-        )
+        """Encrypt it, padded to a request's capacity, so that its size says nothing."""
+        rows = np.zeros(capacity, _WINDOW)
+        rows["time"][: metadata.windows] = self.times
+        rows["anomaly"][: metadata.windows] = self.anomaly
+        return envelope.encrypt(_metadata_key(secret_key), rows.tobytes(), metadata.stored_bytes)
 
     @staticmethod
     def opened(header: RecordHeader, secret_key: bytes, capacity: int) -> "SealedMetadata":
-        data = envelope.decrypt(
-            _sealed_metadata_key(secret_key), header.sealed_metadata, header.metadata.stored_bytes
-        )
-        metadata, whole = header.metadata, len(data) == capacity * _SEALED_METADATA.itemsize
-        rows = np.frombuffer(data if whole else b"", _SEALED_METADATA)[: metadata.windows]
-        timely = (metadata.start <= rows["time"]) & (rows["time"] <= metadata.end)
-        if not (0 < len(rows) == metadata.windows and timely.all()):
+        """Decrypt it, and check that it agrees with what the cloud was told."""
+        metadata = header.metadata
+        key = _metadata_key(secret_key)
+        data = envelope.decrypt(key, header.sealed_metadata, metadata.stored_bytes)
+        is_whole = len(data) == capacity * _WINDOW.itemsize
+        rows = np.frombuffer(data if is_whole else b"", _WINDOW)[: metadata.windows]
+        in_span = (metadata.start <= rows["time"]) & (rows["time"] <= metadata.end)
+        if not (0 < len(rows) == metadata.windows and in_span.all()):
             raise IntegrityError(f"record {metadata.sequence} does not match its own header")
-        return SealedMetadata(rows["time"], rows["anomaly"])
+        return SealedMetadata(times=rows["time"], anomaly=rows["anomaly"])
 
 
 def digest(data: bytes) -> bytes:
@@ -114,16 +114,19 @@ def wrap(
 
 
 def unwrap(metadata: RecordMetadata, body: bytes, envelope_key: bytes) -> bytes:
+    """Return what a record's body holds: a CKKS request, or a cell of the archive."""
     return envelope.decrypt(envelope_key, body, metadata.stored_bytes)
 
 
 def checked_note(signed: bytes, signer: Identity) -> WrappedKeys:
+    """Return a period's wrapped keys, if this device signed them in its own name."""
     note = signing.verify(WrappedKeys, signed, signer.public_key)
     _check_author(note.device, signer)
     return note
 
 
 def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -> RecordHeader:
+    """Return a header if this device signed it in its own name, and for this body if given."""
     header = signing.verify(RecordHeader, signed, signer.public_key)
     _check_author(header.metadata.device, signer)
     if body is not None and digest(body) != header.body_digest:
@@ -136,5 +139,5 @@ def _check_author(claimed: str, signer: Identity) -> None:
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")
 
 
-def _sealed_metadata_key(secret_key: bytes) -> bytes:
+def _metadata_key(secret_key: bytes) -> bytes:
     return digest(b"hushfleet sidecar v1" + secret_key)

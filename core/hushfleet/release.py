@@ -33,14 +33,14 @@ class Release(Document, frozen=True):
     @classmethod
     def of(cls, version: int, model: TrainedModel, device_stage: bytes, plan: Plan) -> Self:
         return cls(
-            version,
-            model.job_config,
-            model.scaling,
-            device_stage,
-            model.weights,
-            plan,
-            model.anomaly_threshold,
-            model.rounds,
+            version=version,
+            job_config=model.job_config,
+            scaling=model.scaling,
+            device_stage=device_stage,
+            weights=model.weights,
+            plan=plan,
+            anomaly_threshold=model.anomaly_threshold,
+            rounds=model.rounds,
         )
 
     @property
@@ -48,7 +48,7 @@ class Release(Document, frozen=True):
         return self.plan.contract.reply.shape[-1]
 
     def verdicts(self, scores: Floats) -> list[Verdict]:
-        """[window, score] -> each window's likeliest class and its probability, or its value."""
+        """Return each window's likeliest class and its probability, or a regression's value."""
         if self.job_config.data.regression:
             values = scores[:, 0].astype(np.float64) * self.scaling.label_deviation
             return [(value, None) for value in (values + self.scaling.label_mean).tolist()]

@@ -1,8 +1,8 @@
 """Changes that must reach the fleet. Each is recorded first, so publishing can be tried again."""
 
 import contextlib
-import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,11 +12,11 @@ from hushfleet.access.abe import kem
 from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Address
 from hushfleet.support import files
-from hushfleet.support.errors import InputError, Unreachable, UpgradeNeeded
+from hushfleet.support.errors import Unreachable, UpgradeNeeded
 from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
 from hushfleet_owner import members
 from hushfleet_owner.folder import Owner, refuse_occupied
-from hushfleet_owner.ledger import Erasure, Member
+from hushfleet_owner.ledger import Erasure
 from hushfleet_protos.members_pb2 import Update
 from hushfleet_protos.reading_pb2 import StatusQuery
 from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
@@ -24,10 +24,17 @@ from hushfleet_protos.releases_pb2 import SignedRelease, SignedRollout
 _RENEWED_AT_ONCE = 1000  # so that an action fits in a message, with the longest policies
 
 
+@dataclass(frozen=True)
+class Revocation:
+    revoked: list[str]
+    generation: int  # of the ABE keys that the fleet now moves to
+    new_keys: bool  # False if all of them had been revoked before
+
+
 def revoke(owner: Owner, *names: str) -> bool:
-    """Shut members out, and move the rest to fresh ABE master keys. False if they were out."""
+    """Shut members out, and move the rest to new ABE keys. Return False if they were out."""
     with _recording(owner, "revoke", *names):
-        named = (find(owner, name, Role.DEVICE, Role.READER) for name in names)
+        named = (members.find(owner, name, Role.DEVICE, Role.READER) for name in names)
         leaving = {m.name: m.public_key for m in named if m.public_key not in owner.ledger.revoked}
         if leaving:
             owner.ledger.record(
@@ -43,7 +50,7 @@ def revoke(owner: Owner, *names: str) -> bool:
 def replace_device(owner: Owner, name: str, access: member_config.Access, out: Path) -> None:
     """Give a device a new key under its old name, which keeps its history."""
     with _recording(owner, "renew"):
-        old = find(owner, name, Role.DEVICE)
+        old = members.find(owner, name, Role.DEVICE)
         device = members.NewDevice(old.name, access, out)
         members.enroll_all(owner, [device], revoking=old.public_key)
 
@@ -51,7 +58,7 @@ def replace_device(owner: Owner, name: str, access: member_config.Access, out: P
 def renew(owner: Owner, address: Address | None = None) -> None:
     """Issue everyone a fresh certificate for the key that they have, and perhaps a new address."""
     # Through the new address, so that devices are never sent to one that does not answer.
-    with Link(replace(owner.admin, cloud=address or owner.ledger.cloud)) as cloud:
+    with owner.link(address) as cloud:
         owner.sync(cloud)
         _recertify(owner, address)
         _publish(owner, cloud)
@@ -66,7 +73,7 @@ def renew(owner: Owner, address: Address | None = None) -> None:
 
 
 def renew_by_hand(owner: Owner, folder: Path, address: Address | None = None) -> None:
-    """Write each member's renewed terms to a file, for those that can no longer connect."""
+    """Write each member's renewed config to a file, for those that can no longer connect."""
     refuse_occupied(folder)
     owner.try_to_sync()
     _recertify(owner, address)
@@ -76,19 +83,12 @@ def renew_by_hand(owner: Owner, folder: Path, address: Address | None = None) ->
 
 def erase(owner: Owner, name: str) -> int:
     """Delete all that the cloud holds from a device, and return the number of records."""
-    with Link(owner.admin) as cloud:
+    with owner.link() as cloud:
         owner.sync(cloud)
-        name = find(owner, name, Role.DEVICE).name
+        name = members.find(owner, name, Role.DEVICE).name
         now = _cloud_time(cloud)
         owner.ledger.record("erase", name, erasure=Erasure(name, stored_until=now))
         return owner.sync(cloud)
-
-
-def find(owner: Owner, name: str, *roles: Role) -> Member:
-    for member in owner.ledger.members.values():
-        if member.name.casefold() == name.casefold() and member.role in roles:
-            return member
-    raise InputError(f"the fleet has no {' or '.join(roles)} named {name!r}")
 
 
 def _cloud_time(cloud: Link) -> float:
@@ -103,7 +103,7 @@ def _recording(owner: Owner, *retry: str) -> Iterator[None]:
     owner.try_to_sync()
     yield
     try:
-        with Link(owner.admin) as cloud:
+        with owner.link() as cloud:
             _publish(owner, cloud)
     except Unreachable as error:
         raise Unreachable(
@@ -113,21 +113,23 @@ def _recording(owner: Owner, *retry: str) -> Iterator[None]:
 
 
 def _publish(owner: Owner, cloud: Link) -> None:
-    ledger = owner.ledger
+    """Send the cloud the revocation list, and every member's current config."""
     owner.sync(cloud)
-    keys = frozenset(member.public_key for member in ledger.active()), frozenset(ledger.revoked)
-    revocation_list = owner.sign(
-        member_config.RevocationList(len(ledger.entries), int(time.time()), *keys)
+    ledger = owner.ledger
+    revocation_list = member_config.RevocationList(
+        version=len(ledger.entries),
+        time=int(owner.clock.now()),
+        admitted=frozenset(member.public_key for member in ledger.active()),
+        revoked=frozenset(ledger.revoked),
     )
-    updates = [Update(terms=owner.config_for(member)) for member in ledger.active()]
-    cloud.members.PublishTerms(
-        iter([Update(roster=revocation_list), *updates]), timeout=BULK_TIMEOUT_S
-    )
+    updates = [Update(roster=owner.sign(revocation_list))]
+    updates += (Update(terms=owner.config_for(member)) for member in ledger.active())
+    cloud.members.PublishTerms(iter(updates), timeout=BULK_TIMEOUT_S)
 
 
 def _recertify(owner: Owner, address: Address | None) -> None:
     renewed = tuple(
-        replace(m, certificate=owner.keys.certify(m.name, m.role, m.public_key))
+        replace(m, certificate=owner.certify(m.name, m.role, m.public_key))
         for m in owner.ledger.active()
     )
     detail = f"the cloud moves to {address}" if address else ""

@@ -3,48 +3,75 @@
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from msgspec.structs import replace
 
 from hushfleet.access import member_config
 from hushfleet.access.abe import attributes, kem
 from hushfleet.access.bundles import CloudBundle
-from hushfleet.access.pki import signing
+from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Address, Credentials
 from hushfleet.support import files
-from hushfleet.support.errors import InputError, IntegrityError, Rejected, Unreachable
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet.support.errors import (
+    AlreadyExists,
+    InputError,
+    IntegrityError,
+    Rejected,
+    Unreachable,
+)
 from hushfleet.support.formats import Document
-from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link, fetch_release
+from hushfleet.transport import (
+    BULK_TIMEOUT_S,
+    CALL_TIMEOUT_S,
+    Link,
+    Transport,
+    fetch_release,
+    mutual_tls,
+)
 from hushfleet_owner import issued
 from hushfleet_owner import keys as key_file
 from hushfleet_owner.keys import Keys
 from hushfleet_owner.ledger import Ledger, Member
 from hushfleet_protos.members_pb2 import DeviceName, LedgerEntry, LedgerQuery
 
+D = TypeVar("D", bound=Document)
+
+# In a clone of the source, the default folder `owner` also holds this package.
+SOURCE_FOLDER = __package__
+
 
 @dataclass(frozen=True, repr=False)
 class Owner:
+    """An open owner's folder, with the clock and the transport that its actions use."""
+
     path: Path
     keys: Keys
     ledger: Ledger
+    clock: Clock = SYSTEM_CLOCK
+    transport: Transport = mutual_tls
 
     @classmethod
     def create(
         cls, path: Path, cloud: Address, cloud_bundle: Path, passphrase: str | None = None
     ) -> Self:
-        if (path / "keys").exists():
-            raise InputError(
+        """Make a new fleet's folder, and write the bundle of its cloud."""
+        if (path / key_file.FILE).exists():
+            raise AlreadyExists(
                 f"{path} already exists, and holds a fleet's keys",
                 "For a new fleet, work in a new folder: no bundle, database or device state of "
                 "the old one fits it.",
             )
         refuse_occupied(path)
-        keys, (inbox_key, inbox) = Keys.create(), member_config.new_inbox()
-        owner = cls(path, keys, Ledger(path, keys))
-        credentials = keys.credentials("cloud", Role.CLOUD, signing.new_key(), cloud)
+        keys = Keys.create(SYSTEM_CLOCK.now())
+        owner = cls(path, keys, Ledger(path, keys, SYSTEM_CLOCK))
+        inbox_key, inbox = member_config.new_inbox()
+        credentials = owner.credentials("cloud", Role.CLOUD, signing.new_key(), cloud)
         member = member_for(credentials, inbox=inbox, attributes=(attributes.COMPUTE,))
         files.write(cloud_bundle, b"")  # a path that cannot be used fails before anything is made
-        key_file.save(keys, path / "keys", passphrase)
+        key_file.save(keys, path / key_file.FILE, passphrase)
         first = kem.Authority.create()
         owner.ledger.record("init", str(cloud), members=(member,), generation=first, cloud=cloud)
         bundle = CloudBundle(credentials, owner.config_for(member), inbox_key)
@@ -52,19 +79,52 @@ class Owner:
         return owner
 
     @classmethod
-    def open(cls, path: Path) -> Self:
-        if not (path / "keys").exists():
+    def open(
+        cls,
+        path: Path,
+        passphrase: str | None = None,
+        *,
+        clock: Clock = SYSTEM_CLOCK,
+        transport: Transport = mutual_tls,
+    ) -> Self:
+        """Unlock the keys, and verify the whole ledger."""
+        if not (path / key_file.FILE).exists():
             raise InputError(
                 f"{path} is not an owner's folder", "Run `hushfleet init`, or pass --owner."
             )
-        keys = key_file.load(path / "keys")
-        ledger = Ledger(path, keys)
+        keys = key_file.load(path / key_file.FILE, passphrase)
+        ledger = Ledger(path, keys, clock)
         ledger.load()
-        return cls(path, keys, ledger)
+        return cls(path, keys, ledger, clock, transport)
+
+    def certify(self, name: str, role: Role, public_key: bytes) -> bytes:
+        """Issue a certificate that is valid from now."""
+        keys = self.keys
+        now = self.clock.now()
+        return certificates.issue(keys.authority, keys.authority_key, name, role, public_key, now)
+
+    def credentials(
+        self, name: str, role: Role, key: bytes, cloud: Address | None = None
+    ) -> Credentials:
+        """Certify a private key, with all else that its holder needs to reach the cloud."""
+        return Credentials(
+            name=name,
+            cloud=cloud or self.ledger.cloud,
+            authority=self.keys.authority,
+            certificate=self.certify(name, role, signing.public_half(key)),
+            key=key,
+            owner=self.keys.verifying_key,
+        )
 
     @property
     def admin(self) -> Credentials:
-        return self.keys.credentials("owner", Role.OWNER, self.keys.admin_key, self.ledger.cloud)
+        """The owner's own credentials. Their certificate is made afresh, so it never expires."""
+        return self.credentials("owner", Role.OWNER, self.keys.admin_key)
+
+    def link(self, address: Address | None = None) -> Link:
+        """Connect to the cloud, at the ledger's address unless another is given."""
+        admin = self.admin
+        return Link(replace(admin, cloud=address or admin.cloud), self.transport)
 
     @property
     def model_path(self) -> Path:
@@ -72,7 +132,7 @@ class Owner:
 
     @property
     def older_model_path(self) -> Path:
-        """A backup's model, which the fleet has since moved on from."""
+        """Where a backup's model goes, if the fleet has trained or released since."""
         return self.path / "older-model"
 
     def release_path(self, version: int) -> Path:
@@ -81,30 +141,57 @@ class Owner:
     def sign(self, document: Document) -> bytes:
         return signing.sign(document, self.keys.signing_key)
 
+    def verify(self, kind: type[D], signed: bytes) -> D:
+        """Open a document that this owner has signed."""
+        return signing.verify(kind, signed, self.keys.verifying_key)
+
     def config_for(self, member: Member) -> bytes:
-        """A member's current terms, signed."""
-        ledger, generations = self.ledger, self.ledger.generations
-        common = ledger.changed_at[member.name], len(generations), member.certificate, ledger.cloud
+        """Return a member's current config, signed: a device's policy, or another's keys."""
+        ledger = self.ledger
+        common: dict[str, Any] = {
+            "version": ledger.changed_at[member.name],
+            "generation": len(ledger.generations),
+            "certificate": member.certificate,
+            "cloud": ledger.cloud,
+        }
         if member.access:
-            revoked = tuple(sorted(ledger.revoked))
-            return self.sign(
-                member_config.DevicePolicy(*common, generations[-1].public, member.access, revoked)
+            policy = member_config.DevicePolicy(
+                public=ledger.generations[-1].public,
+                access=member.access,
+                revoked=tuple(sorted(ledger.revoked)),
+                **common,
             )
-        keys = issued.keys_for(member, generations, self.path, self.keys.ledger_key)
-        return self.sign(member_config.Grant(*common, member_config.seal_keys(keys, member.inbox)))
+            return self.sign(policy)
+        keys = issued.keys_for(member, ledger.generations, self.path, self.keys.ledger_key)
+        sealed_keys = member_config.seal_keys(keys, member.inbox)
+        return self.sign(member_config.Grant(sealed_keys=sealed_keys, **common))
 
     def sync(self, cloud: Link) -> int:
         """Swap missing ledger entries with the cloud, so that whichever was restored catches up.
 
         The cloud then carries out any erasures that it has not. Return how many records went.
         """
-        ledger = self.ledger
-        ledger.catch_up()
-        theirs = cloud.members.GetLedger(
-            LedgerQuery(start=len(ledger.entries)), timeout=CALL_TIMEOUT_S
+        self.ledger.catch_up()
+        in_cloud = self._pull_entries(cloud)
+        missing = (
+            LedgerEntry(number=number, entry=entry)
+            for number, entry in enumerate(self.ledger.entries[in_cloud:], in_cloud + 1)
         )
+        erased_through = cloud.members.PutLedger(missing, timeout=BULK_TIMEOUT_S).erased_through
+        erasures = (
+            DeviceName(name=erasure.device, stored_until=erasure.stored_until, action=number)
+            for number, action in enumerate(self.ledger.actions, 1)
+            if number > erased_through and (erasure := action.erasure)
+        )
+        return sum(cloud.members.Erase(erasure).records for erasure in erasures)
+
+    def _pull_entries(self, cloud: Link) -> int:
+        """Append the entries that only the cloud has, and return how many it has in all."""
+        ledger = self.ledger
+        query = LedgerQuery(start=len(ledger.entries))
         length = 0
-        for item in theirs:  # its last entry, or all from our last one
+        # It sends its last entry, or all of them from our last one.
+        for item in cloud.members.GetLedger(query, timeout=CALL_TIMEOUT_S):
             length = item.number
             if item.number > len(ledger.entries):
                 ledger.append(item.entry)
@@ -115,18 +202,10 @@ class Owner:
                     "this folder and the cloud hold different actions: two copies of it were used",
                     "Use the other copy, or restore a backup from before they parted.",
                 )
-        missing = list(enumerate(ledger.entries, 1))[length:]
-        entries = (LedgerEntry(number=number, entry=entry) for number, entry in missing)
-        done = cloud.members.PutLedger(entries, timeout=BULK_TIMEOUT_S).erased_through
-        orders = (
-            DeviceName(name=erasure.device, stored_until=erasure.stored_until, action=number)
-            for number, action in enumerate(ledger.actions, 1)
-            if number > done and (erasure := action.erasure)
-        )
-        return sum(cloud.members.Erase(order).records for order in orders)
+        return length
 
     def fetch_releases(self, cloud: Link) -> None:
-        """Copy those that only the cloud has, since it may itself be restored from a backup."""
+        """Copy the releases that only the cloud has, since it may yet be restored without them."""
         for version in (int(a.subject) for a in self.ledger.actions if a.verb == "release"):
             if not (path := self.release_path(version)).exists():
                 from hushfleet.release import verified
@@ -145,14 +224,15 @@ class Owner:
             )
 
     def try_to_sync(self) -> bool:
-        with contextlib.suppress(Unreachable), Link(self.admin) as cloud:
+        """Sync if the cloud answers, and return whether it did."""
+        with contextlib.suppress(Unreachable), self.link() as cloud:
             self.sync(cloud)
             self.fetch_releases(cloud)
             return True
         return False
 
     def next_version(self, cloud: Link, verb: str) -> int:
-        """The next one that neither this folder nor the cloud's copy of it has used."""
+        """Take a job's or a release's next version, which no copy of the ledger has used."""
         self.sync(cloud)
         version = self.ledger.take_version(verb)
         self.sync(cloud)
@@ -161,10 +241,17 @@ class Owner:
 
 def member_for(credentials: Credentials, **rights: Any) -> Member:
     identity = credentials.identity
-    fields = identity.name, identity.role, identity.public_key, identity.certificate
-    return Member(*fields, **rights)
+    return Member(
+        name=identity.name,
+        role=identity.role,
+        public_key=identity.public_key,
+        certificate=identity.certificate,
+        **rights,
+    )
 
 
 def refuse_occupied(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists", "Choose another folder.")
+    """Raise unless the path is free for a new folder."""
+    is_free = path.is_dir() and all(entry.name == SOURCE_FOLDER for entry in path.iterdir())
+    if path.exists() and not is_free:
+        raise AlreadyExists(f"{path} already exists", "Choose another folder.")

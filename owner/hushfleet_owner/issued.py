@@ -22,7 +22,9 @@ class _Issued(Document, frozen=True):
 def keys_for(
     member: Member, generations: list[kem.Authority], owner: Path, secret: bytes
 ) -> list[kem.Key]:
-    path, kept = owner / FOLDER / records.digest(member.public_key).hex(), {}
+    """Return a member's ABE key in each generation, issuing only those that are not yet kept."""
+    path = owner / FOLDER / records.digest(member.public_key).hex()
+    kept = {}
     with contextlib.suppress(OSError, Error):
         stored = envelope.decrypt(secret, path.read_bytes(), member.public_key)
         kept = {key.public: key for key in _Issued.from_bytes(stored).keys}

@@ -1,6 +1,5 @@
 """The owner's actions: signed, chained and encrypted. The fleet's state is what they add up to."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Address
 from hushfleet.rollout import Rollout
 from hushfleet.support import files
-from hushfleet.support.errors import InputError, IntegrityError
+from hushfleet.support.clock import Clock
+from hushfleet.support.errors import AlreadyExists, InputError, IntegrityError
 from hushfleet.support.formats import Document, Versioned
 from hushfleet.transport import MAX_MESSAGE_BYTES
 from hushfleet_owner.keys import Keys
@@ -61,7 +61,7 @@ class Action(Document, frozen=True):
 
 
 class _Head(Document, frozen=True):
-    """Without it, removing the last entries would leave a sound chain."""
+    """Names the last entry. Without it, removing entries from the end would leave a sound chain."""
 
     KIND = "ledger head"
 
@@ -70,26 +70,26 @@ class _Head(Document, frozen=True):
 
 
 class Ledger:
-    def __init__(self, folder: Path, keys: Keys) -> None:
-        self._folder, self._keys = folder, keys
+    """The actions in an owner's folder, and the state of the fleet that follows from them."""
+
+    def __init__(self, folder: Path, keys: Keys, clock: Clock) -> None:
+        self._folder = folder
+        self._keys = keys
+        self._clock = clock
         self.entries: list[bytes] = []  # as stored, and as the cloud keeps a copy
         self.actions: list[Action] = []
         self.members: dict[str, Member] = {}  # revoked ones too: their names stay taken
-        self.changed_at: dict[str, int] = {}  # the action that last changed each one's terms
+        self.changed_at: dict[str, int] = {}  # the action that last changed each one's config
         self.revoked: set[bytes] = set()
-        self.generations: list[kem.Authority] = []
-        self.cloud = Address("", 0)
-        self.rollout = Rollout(0, 0)
-
-    def catch_up(self) -> None:
-        """With whatever other commands have added to the folder."""
-        while (path := self._path(len(self.entries) + 1)).exists():
-            self._apply(path.read_bytes())
+        self.generations: list[kem.Authority] = []  # of ABE master keys: a revocation adds one
+        self.cloud = Address(host="", port=0)
+        self.rollout = Rollout(version=0, release=0)
 
     def load(self) -> None:
+        """Read and verify every entry, and check that none is missing from the end."""
         signed = signing.Signed.load(self._folder / "head").to_bytes()  # first: it is written last
         self.catch_up()
-        head = signing.verify(_Head, signed, signing.public_half(self._keys.signing_key))
+        head = signing.verify(_Head, signed, self._keys.verifying_key)
         last = self.entries[head.length - 1] if head.length <= len(self.entries) else b""
         if records.digest(last) != head.digest:
             raise IntegrityError(
@@ -97,33 +97,41 @@ class Ledger:
                 "Restore the folder from a backup.",
             )
 
+    def catch_up(self) -> None:
+        """Read the entries that other commands have added to the folder since."""
+        while self._next_path.exists():
+            entry = self._next_path.read_bytes()
+            self._apply(entry, self._verified(entry))
+
     def record(self, verb: str, subject: str, detail: str = "", **changes: Any) -> None:
-        action = Action(self._digest, time.time(), verb, subject, detail, **changes)
+        """Append an action. `changes` are the fields of `Action` that it sets."""
+        action = Action(self._digest, self._clock.now(), verb, subject, detail, **changes)
         signed = signing.sign(action, self._keys.signing_key)
         if len(signed) > MAX_MESSAGE_BYTES - 2**10:  # it could never be copied to the cloud
             raise InputError(f"that is too much to {verb} at once", "Do it in parts.")
         self.append(envelope.encrypt(self._keys.ledger_key, signed, b""))
 
     def take_version(self, verb: str) -> int:
-        """A version is recorded before it is signed, so that none is ever signed twice."""
+        """Record a job's or a release's next version before it is signed, so none is used twice."""
         version = 1 + sum(action.verb == verb for action in self.actions)
         self.record(verb, str(version))
         return version
 
     def append(self, entry: bytes) -> None:
-        self._apply(entry)
+        """Verify and store an entry. If it cannot be stored, the ledger stays as it was."""
+        action = self._verified(entry)
         try:
-            files.write(path := self._path(len(self.entries)), entry)
-        except InputError:
-            if not path.exists():
-                raise
+            files.write(self._next_path, entry)
+        except AlreadyExists:
             raise InputError(
                 "another command changed the owner's folder meanwhile", "Run this one again."
             ) from None
+        self._apply(entry, action)
         head = signing.sign(_Head(len(self.entries), self._digest), self._keys.signing_key)
         files.write(self._folder / "head", head, replace=True)
 
     def active(self, role: Role | None = None) -> list[Member]:
+        """Return the members that are not revoked: all of them, or those of one role."""
         members = (m for m in self.members.values() if m.public_key not in self.revoked)
         return [member for member in members if role in (None, member.role)]
 
@@ -131,24 +139,31 @@ class Ledger:
     def _digest(self) -> bytes:
         return records.digest(self.entries[-1]) if self.entries else b""
 
-    def _path(self, number: int) -> Path:
-        return self._folder / "actions" / f"{number:08}"
+    @property
+    def _next_path(self) -> Path:
+        return self._folder / "actions" / f"{len(self.entries) + 1:08}"
 
-    def _apply(self, entry: bytes) -> None:
-        number = len(self.entries) + 1
+    def _verified(self, entry: bytes) -> Action:
+        """Return an entry's action, if the owner signed it as the next one."""
         try:
             signed = envelope.decrypt(self._keys.ledger_key, entry, b"")
-            action = signing.verify(Action, signed, signing.public_half(self._keys.signing_key))
+            action = signing.verify(Action, signed, self._keys.verifying_key)
             if action.previous != self._digest:
                 raise IntegrityError("it is out of place")
         except IntegrityError as error:
+            number = len(self.entries) + 1
             raise IntegrityError(f"the owner's action {number} is not sound: {error}") from None
+        return action
+
+    def _apply(self, entry: bytes, action: Action) -> None:
         self.entries.append(entry)
         self.actions.append(action)
         self.members |= {member.name: member for member in action.members}
         self.revoked.update(action.revoked)
-        self.generations += [action.generation] if action.generation else []
-        self.cloud, self.rollout = action.cloud or self.cloud, action.rollout or self.rollout
-        everyone = action.revoked or action.generation or action.cloud
-        changed = self.members if everyone else (member.name for member in action.members)
-        self.changed_at |= dict.fromkeys(changed, number)
+        if action.generation:
+            self.generations.append(action.generation)
+        self.cloud = action.cloud or self.cloud
+        self.rollout = action.rollout or self.rollout
+        affects_all = action.revoked or action.generation or action.cloud
+        changed = self.members if affects_all else (member.name for member in action.members)
+        self.changed_at |= dict.fromkeys(changed, len(self.entries))

@@ -11,13 +11,15 @@ from hushfleet.access.abe import attributes, kem, policy
 from hushfleet.access.bundles import DeviceBundle, ReaderBundle
 from hushfleet.access.pki import signing
 from hushfleet.access.pki.certificates import Role
-from hushfleet.access.pki.credentials import Credentials
 from hushfleet.data.options import ReadOptions
 from hushfleet.support import files
 from hushfleet.support.errors import InputError
 from hushfleet_owner.folder import Owner, member_for
+from hushfleet_owner.ledger import Member
+from hushfleet_owner.progress import OnProgress, Update
 
 DEFAULT_SIGNAL = "role:owner"
+_NAME = re.compile(r"\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,36 @@ class NewDevice:
 
 
 def access(read: str, signal: str | None, tags: Sequence[str] = ()) -> member_config.Access:
-    normal_tags = attributes.normalise(tags) if tags else ()
+    """Check a device's policies and tags, and return them in their normal form."""
     return member_config.Access(
-        policy.parse(read).text,
-        policy.parse(DEFAULT_SIGNAL if signal is None else signal).text,
-        normal_tags,
+        read=policy.parse(read).text,
+        signal=policy.parse(DEFAULT_SIGNAL if signal is None else signal).text,
+        tags=attributes.normalise(tags) if tags else (),
     )
+
+
+def find(owner: Owner, name: str, *roles: Role) -> Member:
+    """Return the member with this name, in any case, and one of these roles."""
+    for member in owner.ledger.members.values():
+        if member.name.casefold() == name.casefold() and member.role in roles:
+            return member
+    raise InputError(f"the fleet has no {' or '.join(roles)} named {name!r}")
+
+
+@contextlib.contextmanager
+def admitting(owner: Owner, progress: OnProgress) -> Iterator[Owner]:
+    """Sync before and after an admission if the cloud answers, so that it has a copy to restore."""
+    in_touch = owner.try_to_sync()
+    if not in_touch:
+        progress(
+            Update(
+                "The cloud did not answer, and this needs none. But until `hushfleet status` "
+                "reaches it, only this folder has the change."
+            )
+        )
+    yield owner
+    if in_touch:
+        owner.try_to_sync()
 
 
 def enroll(
@@ -46,7 +72,7 @@ def enroll_all(owner: Owner, devices: Sequence[NewDevice], *, revoking: bytes = 
     """Admit all of the devices or none. `revoking` is the old key of one that is being replaced."""
     if not revoking:
         _check_names(owner, [device.name for device in devices])
-    issued = [_credentials(owner, device.name, Role.DEVICE) for device in devices]
+    issued = [owner.credentials(device.name, Role.DEVICE, signing.new_key()) for device in devices]
     members = tuple(member_for(c, access=d.access) for c, d in zip(issued, devices, strict=True))
     with _reserving([device.out for device in devices]):
         owner.ledger.record(
@@ -64,7 +90,7 @@ def enroll_all(owner: Owner, devices: Sequence[NewDevice], *, revoking: bytes = 
 def read_devices(
     path: Path, read: str | None, signal: str | None, tags: Sequence[str], folder: Path
 ) -> list[NewDevice]:
-    """From a table with a column `name`, and any of `read`, `signal` and `tags`."""
+    """Read devices from a table with a column `name`, and any of `read`, `signal` and `tags`."""
     import polars as pl
 
     from hushfleet.data.tables import read_pieces
@@ -78,7 +104,8 @@ def read_devices(
     )
     for number, row in enumerate(rows, 1):
         try:
-            name, read_policy = row.get("name"), row.get("read") or read
+            name = row.get("name")
+            read_policy = row.get("read") or read
             if not name or not read_policy:
                 raise InputError("it needs a name and a read policy")
             own_tags = (row.get("tags") or "").replace(",", " ").split()
@@ -105,19 +132,13 @@ def grant_auditor(owner: Owner, name: str, text: str, kind: kem.AuditKind, out: 
 
 def _admit_reader(owner: Owner, name: str, out: Path, detail: str, **rights: object) -> None:
     _check_names(owner, [name])
-    credentials, (inbox_key, inbox) = (
-        _credentials(owner, name, Role.READER),
-        member_config.new_inbox(),
-    )
+    credentials = owner.credentials(name, Role.READER, signing.new_key())
+    inbox_key, inbox = member_config.new_inbox()
     member = member_for(credentials, inbox=inbox, **rights)
     with _reserving([out]):
         owner.ledger.record("grant", name, detail, members=(member,))
     bundle = ReaderBundle(credentials, owner.config_for(member), inbox_key)
     files.write(out, bundle.to_bytes(), replace=True)
-
-
-def _credentials(owner: Owner, name: str, role: Role) -> Credentials:
-    return owner.keys.credentials(name, role, signing.new_key(), owner.ledger.cloud)
 
 
 def _described(rights: member_config.Access) -> str:
@@ -128,7 +149,7 @@ def _described(rights: member_config.Access) -> str:
 def _check_names(owner: Owner, names: list[str]) -> None:
     taken = {name.casefold() for name in ("owner", *owner.ledger.members)}
     for name in names:
-        if not re.fullmatch(r"\w[\w.-]*", name) or len(name.encode()) > 64:
+        if not (isinstance(name, str) and _NAME.fullmatch(name) and len(name.encode()) <= 64):
             raise InputError(
                 f"{name!r} cannot be a name", "Use up to 64 letters, digits, dots, - and _."
             )

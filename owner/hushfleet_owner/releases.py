@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,33 +14,51 @@ from hushfleet.rollout import Rollout
 from hushfleet.support import files
 from hushfleet.support.errors import CompileError, InputError
 from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
-from hushfleet_owner.changes import find
 from hushfleet_owner.folder import Owner
+from hushfleet_owner.members import find
+from hushfleet_owner.progress import OnProgress, Update, ignore
 from hushfleet_protos import releases_pb2 as pb
+
+
+class Rescoring(NamedTuple):
+    release: int
+    queued: int  # records
+    left: list[str]  # why the records of each other release were not queued
 
 
 def release(
     owner: Owner,
     to: Sequence[str] = (),
-    note: Callable[[str], None] = lambda text: None,
+    progress: OnProgress = ignore,
     *,
+    model: TrainedModel | None = None,
     allow_error: float = 0,
     new_keys: bool = False,
 ) -> Release:
-    """Compile, sign and publish the last trained model, for all devices or first for some."""
-    model = trained(owner)
-    with Link(owner.admin) as cloud:
+    """Compile, sign and publish a model, for all devices or first for some.
+
+    By default it is the one that was last trained.
+    """
+
+    def note(text: str) -> None:
+        progress(Update(text))
+
+    chosen = model or trained(owner)
+    with owner.link() as cloud:
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
-        saved = datetime.fromtimestamp(owner.model_path.stat().st_mtime, UTC)
-        note(f"Releasing the last model that was accepted, of {saved:%Y-%m-%d %H:%M} UTC")
+        if not model:
+            trained(owner)  # syncing sets aside a backup's model that the fleet has moved on from
+            saved = datetime.fromtimestamp(owner.model_path.stat().st_mtime, UTC)
+            note(f"Releasing the last model that was accepted, of {saved:%Y-%m-%d %H:%M} UTC")
         note("Compiling the cloud stage, and trying it under real encryption")
         last = None if new_keys else in_use(owner)
-        stage, plan = _compiled(owner, model, last, allow_error, note)
+        stage, plan = _compiled(owner, chosen, last, allow_error, note)
         version = owner.next_version(cloud, "release")
-        made = Release.of(version, model, stage, plan)
+        made = Release.of(version, chosen, stage, plan)
         if last:
-            what, reason = f"re-score the records of release {last.version}", misfit(made, last)
+            what = f"re-score the records of release {last.version}"
+            reason = misfit(made, last)
             note(f"It cannot {what}: {reason}." if reason else f"It can {what}.")
         signed = owner.sign(made)
         files.write(owner.release_path(version), signed)
@@ -52,8 +71,10 @@ def release(
 
 
 def trained(owner: Owner) -> TrainedModel:
+    """Return the model that was last trained and accepted."""
     if not owner.model_path.exists():
-        hint, older = "Run `hushfleet train` first.", owner.older_model_path
+        hint = "Run `hushfleet train` first."
+        older = owner.older_model_path
         if older.exists():
             hint += f" {older} is from the backup, and the fleet has trained or released since."
         raise InputError("this folder has no trained model", hint)
@@ -67,7 +88,7 @@ def _compiled(
     allow_error: float,
     note: Callable[[str], None],
 ) -> tuple[bytes, Plan]:
-    """The device stage and the plan. Where they can, they keep the keys and history of `last`."""
+    """Return the device stage and the plan. If they can, they keep the keys of `last`."""
     from hushfleet.ml import cloud_plan, export
     from hushfleet_owner import tuned_plan
 
@@ -96,17 +117,15 @@ def _compiled(
 
 def switch(owner: Owner, version: int) -> None:
     """Put every device on a published release: one that was on trial, or an earlier one."""
-    with Link(owner.admin) as cloud:
+    with owner.link() as cloud:
         owner.sync(cloud)
         cloud.releases.Fetch(pb.ReleaseQuery(version=version), timeout=CALL_TIMEOUT_S)
         _roll_out(owner, cloud, version)
 
 
-def rescore(
-    owner: Owner, version: int | None, devices: Sequence[str]
-) -> tuple[int, int, list[str]]:
-    """Queue stored latents for a release. Return it, their number, and why any were left."""
-    with Link(owner.admin) as cloud:
+def rescore(owner: Owner, version: int | None, devices: Sequence[str]) -> Rescoring:
+    """Queue stored latents for a release."""
+    with owner.link() as cloud:
         owner.sync(cloud)
         version = version or owner.ledger.rollout.release
         names = [find(owner, name, Role.DEVICE).name for name in devices]
@@ -123,19 +142,19 @@ def rescore(
             "Go back to that one with `release --use`, train with --cloud-stage-only, and release."
         )
         raise InputError("; ".join(left), hint)
-    return version, done.queued, left
+    return Rescoring(release=version, queued=done.queued, left=left)
 
 
 def in_use(owner: Owner) -> Release | None:
-    """The fleet's release. A folder that was restored without it gets it from the cloud."""
+    """Return the fleet's release. A folder that was restored without it gets it from the cloud."""
     rollout = owner.ledger.rollout
     if not (version := rollout.release or rollout.trial):
         return None
     if not owner.release_path(version).exists():
-        with Link(owner.admin) as cloud:
+        with owner.link() as cloud:
             owner.fetch_releases(cloud)
         owner.require_release(version)
-    return owner.admin.from_owner(Release, owner.release_path(version).read_bytes())
+    return owner.verify(Release, owner.release_path(version).read_bytes())
 
 
 def _roll_out(

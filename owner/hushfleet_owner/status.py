@@ -1,6 +1,6 @@
 """The fleet as the owner made it, beside what the cloud says of it."""
 
-import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -8,9 +8,8 @@ from hushfleet.access.member_config import Acknowledgement
 from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.job import TrainedModel
-from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import Error
-from hushfleet.transport import CALL_TIMEOUT_S, PROTOCOL, Link
+from hushfleet.transport import CALL_TIMEOUT_S, PROTOCOL
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.ledger import Member
 from hushfleet_protos import members_pb2, reading_pb2
@@ -23,7 +22,7 @@ class DeviceStatus:
     last_contact: datetime | None
     release: int | None
     generation: int | None  # by the device's own signature
-    lagging: bool  # it has not signed for its current terms
+    lagging: bool  # it has not signed for its current device policy
     backlog: int  # on the device
     dropped: int
     records: int  # in the cloud
@@ -32,7 +31,7 @@ class DeviceStatus:
 
 
 @dataclass(frozen=True)
-class Status:
+class FleetStatus:
     release: int | None
     trial: int | None
     generation: int
@@ -51,77 +50,97 @@ class Event:
     what: str
 
 
-def status(owner: Owner) -> Status:
-    ledger = owner.ledger
-    with Link(owner.admin) as cloud:
+def status(owner: Owner) -> FleetStatus:
+    """Ask the cloud about each device, and set that beside the ledger."""
+    with owner.link() as cloud:
         owner.sync(cloud)
         reported = cloud.reading.GetStatus(reading_pb2.StatusQuery(), timeout=CALL_TIMEOUT_S)
         owner.fetch_releases(cloud)
+    ledger = owner.ledger
     seen = {device.name: device for device in reported.devices}
-
-    def one(member: Member) -> DeviceStatus:
-        d, signed = seen.get(member.name, reading_pb2.DeviceStatus()), Acknowledgement(0, 0)
-        with contextlib.suppress(Error):
-            signed = signing.verify(Acknowledgement, d.acknowledgement, member.public_key)
-        return DeviceStatus(
-            member.name,
-            d.connected,
-            _moment(d.last_contact) if d.last_contact else None,
-            d.release or None,
-            signed.generation or None,
-            signed.version < ledger.changed_at[member.name],
-            *(d.backlog, d.dropped, d.records, d.waiting, d.failed),
-        )
-
-    identities = (
-        certificates.identify(m.certificate, owner.keys.authority) for m in ledger.active()
-    )
-    expiring = filter(None, (i.expiry_warning(SYSTEM_CLOCK.now()) for i in identities))
-    warnings = [f"{warning}: run `hushfleet renew`" for warning in expiring]
-    warnings += [
-        f"{name} is not in the owner's ledger, so it gets no new keys: enrol it again"
-        for name in sorted(seen.keys() - ledger.members.keys())
-    ]
-    active = (seen[m.name] for m in ledger.active(Role.DEVICE) if m.name in seen)
-    if older := [device.name for device in active if 0 < device.protocol < PROTOCOL]:
-        warnings.append(
-            f"these devices run an older Hushfleet, and send records but do not train until you "
-            f"upgrade them: {', '.join(older)}"
-        )
-    if any(action.revoked for action in ledger.actions[reported.roster :]):
-        warnings.append("a revocation has not reached the cloud: run `hushfleet renew`")
+    unseen = reading_pb2.DeviceStatus()
     revoked = (name for name, m in ledger.members.items() if m.public_key in ledger.revoked)
-    return Status(
-        ledger.rollout.release or None,
-        ledger.rollout.trial or None,
-        len(ledger.generations),
-        reported.job or None,
-        len(TrainedModel.load(owner.model_path).rounds) if owner.model_path.exists() else 0,
-        [one(member) for member in ledger.active(Role.DEVICE)],
-        [name for name in revoked if name in seen and seen[name].records],
-        warnings,
+    return FleetStatus(
+        release=ledger.rollout.release or None,
+        trial=ledger.rollout.trial or None,
+        generation=len(ledger.generations),
+        job=reported.job or None,
+        rounds=len(TrainedModel.load(owner.model_path).rounds) if owner.model_path.exists() else 0,
+        devices=[
+            _device_status(member, seen.get(member.name, unseen), ledger.changed_at[member.name])
+            for member in ledger.active(Role.DEVICE)
+        ],
+        revoked=[name for name in revoked if seen.get(name, unseen).records],
+        warnings=list(_warnings(owner, reported)),
     )
 
 
 def owner_events(owner: Owner) -> list[Event]:
-    """Opening the folder has verified each signature, the chain and its head."""
+    """Return the ledger's actions. Opening the folder has verified each one, and their chain."""
     return [
         Event(
-            _moment(a.time), "owner, verified", "owner", f"{a.verb} {a.subject} {a.detail}".strip()
+            time=_moment(action.time),
+            source="owner, verified",
+            who="owner",
+            what=f"{action.verb} {action.subject} {action.detail}".strip(),
         )
-        for a in owner.ledger.actions
+        for action in owner.ledger.actions
     ]
 
 
 def cloud_events(owner: Owner) -> list[Event]:
-    with Link(owner.admin) as cloud:
+    """Return the reads and refusals that the cloud says it has seen."""
+    with owner.link() as cloud:
         owner.sync(cloud)
         return [
             Event(
-                _moment(e.time), "cloud's word", e.member, e.what + f" (x{e.count})" * (e.count > 1)
+                time=_moment(event.time),
+                source="cloud's word",
+                who=event.member,
+                what=f"{event.what} (x{event.count})" if event.count > 1 else event.what,
             )
-            for e in cloud.members.GetEvents(members_pb2.EventQuery())
+            for event in cloud.members.GetEvents(members_pb2.EventQuery())
         ]
+
+
+def _device_status(
+    member: Member, reported: reading_pb2.DeviceStatus, config_version: int
+) -> DeviceStatus:
+    try:
+        adopted = signing.verify(Acknowledgement, reported.acknowledgement, member.public_key)
+    except Error:
+        adopted = Acknowledgement(version=0, generation=0)
+    return DeviceStatus(
+        device=member.name,
+        connected=reported.connected,
+        last_contact=_moment(reported.last_contact) if reported.last_contact else None,
+        release=reported.release or None,
+        generation=adopted.generation or None,
+        lagging=adopted.version < config_version,
+        backlog=reported.backlog,
+        dropped=reported.dropped,
+        records=reported.records,
+        waiting=reported.waiting,
+        failed=reported.failed,
+    )
+
+
+def _warnings(owner: Owner, reported: reading_pb2.Status) -> Iterator[str]:
+    ledger = owner.ledger
+    for member in ledger.active():
+        identity = certificates.identify(member.certificate, owner.keys.authority)
+        if warning := identity.expiry_warning(owner.clock.now()):
+            yield f"{warning}: run `hushfleet renew`"
+    for name in sorted({device.name for device in reported.devices} - ledger.members.keys()):
+        yield f"{name} is not in the owner's ledger, so it gets no new keys: enrol it again"
+    outdated = {device.name for device in reported.devices if 0 < device.protocol < PROTOCOL}
+    if names := [member.name for member in ledger.active() if member.name in outdated]:
+        yield (
+            "these devices run an older Hushfleet, and send records but do not train until you "
+            f"upgrade them: {', '.join(names)}"
+        )
+    if any(action.revoked for action in ledger.actions[reported.roster :]):
+        yield "a revocation has not reached the cloud: run `hushfleet renew`"
 
 
 def _moment(seconds: float) -> datetime:

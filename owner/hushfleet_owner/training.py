@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,10 @@ from hushfleet.support import files
 from hushfleet.support.errors import CloudError, Error, InputError, Rejected, Unreachable
 from hushfleet.support.hashing import digest
 from hushfleet.support.retry import persistently
-from hushfleet.transport import CALL_TIMEOUT_S, Link
+from hushfleet.transport import CALL_TIMEOUT_S
 from hushfleet_owner import releases
 from hushfleet_owner.folder import Owner
+from hushfleet_owner.progress import OnProgress, Update, ignore, of_round, tell_of_far_devices
 from hushfleet_protos.training_pb2 import RenewRequest, StopRequest, TrainRequest
 
 # A message holds the new model and the released one, and must fit the link's limit.
@@ -36,16 +37,16 @@ class Withheld(Error):
 def train(
     owner: Owner,
     job_config: JobConfig,
-    report: Callable[[RoundReport], None],
+    progress: OnProgress = ignore,
     *,
     cloud_stage_only: bool = False,
-    joined: Callable[[int], None] = lambda devices: None,
 ) -> TrainedModel:
     """Run a job, and keep its model in the owner's folder until it is released.
 
     If the same job was submitted and never seen to end, this follows that one. If that one turns
     out to have expired before it gave a model, this starts afresh.
     """
+    progress(Update("Waiting for the devices to join"))
     job, weights, baseline = _draft(owner, job_config, cloud_stage_only)
     job = replace(job, leased=True)
     pending = owner.path / _PENDING
@@ -55,39 +56,53 @@ def train(
         # A job of version 1 is not leased, so it never matches, and is replaced.
         if replace(earlier, version=0, devices=frozenset(), expires=0) == job:
             try:
-                return _see_through(owner, start, report, joined)
+                return _see_through(owner, start, progress)
             except Rejected:
                 if not lifetime.expired(earlier):
                     raise
-    with Link(owner.admin) as cloud:
+    with owner.link() as cloud:
         version = owner.next_version(cloud, "train")
     start = _signed(owner, replace(job, version=version), weights, baseline)
     files.write(pending, start.to_bytes(), replace=True)
-    return _see_through(owner, start, report, joined)
+    return _see_through(owner, start, progress)
 
 
 def _see_through(
     owner: Owner,
     start: Checkpoint,
-    report: Callable[[RoundReport], None],
-    joined: Callable[[int], None],
+    progress: OnProgress,
 ) -> TrainedModel:
     """Follow the pending job to its end, and accept its model."""
     pending = owner.path / _PENDING
     try:
-        model = _follow(owner, start, report, joined)
+        model = _follow(owner, start, progress)
     except Unreachable as error:
         hint = "The job carries on when the cloud does. Run this again to follow it."
         raise Unreachable(error.fault, hint) from None
     except (Error, KeyboardInterrupt):
         pending.unlink(missing_ok=True)
-        with contextlib.suppress(Error), Link(owner.admin) as cloud:
+        with contextlib.suppress(Error), owner.link() as cloud:
             cloud.training.Stop(StopRequest(job=_job(owner, start).version), timeout=2)
         raise
     try:
+        tell_of_far_devices(model, progress)
         return _accept(owner, start, model)
     finally:
         pending.unlink(missing_ok=True)
+
+
+def through_superlink(
+    owner: Owner, job_config: JobConfig, path: Path, progress: OnProgress, *, cloud_stage_only: bool
+) -> TrainedModel | None:
+    """Take the model from a SuperLink's file, or if there is no job in it yet, write one."""
+    if _holds_expired_job(owner, path):
+        progress(Update(f"The job in {path} had expired, so a new one takes its place."))
+    elif path.exists():
+        model = take_back(owner, path)
+        tell_of_far_devices(model, progress)
+        return model
+    hand_over(owner, job_config, path, cloud_stage_only=cloud_stage_only)
+    return None
 
 
 def hand_over(
@@ -97,10 +112,10 @@ def hand_over(
     job, weights, baseline = _draft(owner, job_config, cloud_stage_only)
     version = owner.ledger.take_version("train")
     start = _signed(owner, replace(job, version=version), weights, baseline)
-    files.write(path, start.to_bytes(), replace=holds_expired_job(owner, path))
+    files.write(path, start.to_bytes(), replace=_holds_expired_job(owner, path))
 
 
-def holds_expired_job(owner: Owner, path: Path) -> bool:
+def _holds_expired_job(owner: Owner, path: Path) -> bool:
     """Whether a SuperLink's file has no model, and can no longer come to have one."""
     if not path.exists():
         return False
@@ -117,12 +132,17 @@ def take_back(owner: Owner, path: Path) -> TrainedModel:
 
 
 def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple[Job, bytes, bytes]:
-    """A job with no version yet, its first weights, and the model that it must match."""
+    """Return a job with no version yet, its first weights, and its baseline model."""
     release = releases.in_use(owner)
     baseline = b""
     if release and _comparable(release.job_config.data, job_config.data):
-        fixed = release.job_config, release.scaling, release.weights
-        baseline = TrainedModel(*fixed, (), release.anomaly_threshold).to_bytes()
+        baseline = TrainedModel(
+            job_config=release.job_config,
+            scaling=release.scaling,
+            weights=release.weights,
+            rounds=(),
+            anomaly_threshold=release.anomaly_threshold,
+        ).to_bytes()
     job = Job(0, job_config, baseline=baseline and digest(baseline))
     if not cloud_stage_only:
         scaling = Scaling.from_ranges(job_config.data) if job_config.privacy.epsilon else None
@@ -158,42 +178,52 @@ def _comparable(old: Schema, new: Schema) -> bool:
 
 def _signed(owner: Owner, job: Job, weights: bytes, baseline: bytes) -> Checkpoint:
     job = job.for_devices(device.public_key for device in owner.ledger.active(Role.DEVICE))
-    if (count := len(job.devices)) < (needed := job.job_config.training.min_devices):
+    needed = job.job_config.training.min_devices
+    enrolled = len(job.devices)
+    if enrolled < needed:
         raise InputError(
-            f"the job needs {needed} devices with training data, and {count} are enrolled",
+            f"the job needs {needed} devices with training data, and {enrolled} are enrolled",
             "Run `hushfleet enroll`, or train on this machine with --local.",
         )
     job = replace(job, expires=lifetime.expiry(job))
-    return Checkpoint(owner.sign(job), owner.admin.owner, owner.admin.authority, weights, baseline)
+    return Checkpoint(
+        signed_job=owner.sign(job),
+        owner=owner.keys.verifying_key,
+        authority=owner.keys.authority,
+        weights=weights,
+        baseline=baseline,
+    )
 
 
 def _job(owner: Owner, checkpoint: Checkpoint) -> Job:
-    return owner.admin.from_owner(Job, checkpoint.signed_job)
+    return owner.verify(Job, checkpoint.signed_job)
 
 
 def _follow(
     owner: Owner,
     start: Checkpoint,
-    report: Callable[[RoundReport], None],
-    joined: Callable[[int], None],
+    progress: OnProgress,
 ) -> TrainedModel:
+    """Submit a job, and report its rounds until it gives a model, through any reconnections."""
     request = TrainRequest()
+    job_config = _job(owner, start).job_config
 
     def listen() -> TrainedModel:
         request.checkpoint = replace(start, signed_lease=_new_lease(owner, start)).to_bytes()
-        with Link(owner.admin) as cloud:
-            for progress in cloud.training.Train(request):
-                if progress.model:
-                    return TrainedModel.from_bytes(progress.model)
-                if progress.joined:
-                    joined(progress.joined)
+        with owner.link() as cloud:
+            for news in cloud.training.Train(request):
+                if news.model:
+                    return TrainedModel.from_bytes(news.model)
+                if news.joined:
+                    text = f"{news.joined} devices have joined, and are reading their data"
+                    progress(Update(text))
                 else:
-                    report(RoundReport.from_bytes(progress.round))
+                    progress(of_round(RoundReport.from_bytes(news.round), job_config))
                     request.reported += 1
         raise Unreachable("the cloud closed the stream before the job ended")
 
     with _renewing(owner, start):
-        return persistently(listen)
+        return persistently(listen, owner.clock)
 
 
 @contextlib.contextmanager
@@ -203,14 +233,14 @@ def _renewing(owner: Owner, start: Checkpoint) -> Iterator[None]:
 
     def send() -> None:
         if not done.is_set():
-            with Link(owner.admin) as cloud:
+            with owner.link() as cloud:
                 request = RenewRequest(lease=_new_lease(owner, start))
                 cloud.training.Renew(request, timeout=CALL_TIMEOUT_S)
 
     def renew() -> None:
         while not done.wait(lifetime.RENEW_S):
             with contextlib.suppress(Error):
-                persistently(send)
+                persistently(send, owner.clock)
 
     threading.Thread(target=renew, daemon=True).start()
     try:
@@ -224,7 +254,10 @@ def _new_lease(owner: Owner, start: Checkpoint) -> bytes:
 
 
 def _accept(owner: Owner, checkpoint: Checkpoint, model: TrainedModel) -> TrainedModel:
-    """The owner will sign this, so all that the job fixed is its own and not the cloud's word."""
+    """Check a model that the cloud returned, and keep it for release.
+
+    The owner will sign it, so all that the job fixed is taken from the job and not from the cloud.
+    """
     job = _job(owner, checkpoint)
     model = replace(model, job_config=job.job_config, scaling=job.scaling or model.scaling)
     export.network_from(job.job_config, model.weights)
@@ -250,6 +283,7 @@ def _accept(owner: Owner, checkpoint: Checkpoint, model: TrainedModel) -> Traine
 
 
 def _objection(job: Job, model: TrainedModel) -> str | None:
+    """Say why a model should not replace the release in use, if there is a reason."""
     new, old = model.validation, model.baseline_validation
     if job.baseline and not new and job.last_sum > job.job_config.training.rounds:
         return "it could not be validated against the current release"

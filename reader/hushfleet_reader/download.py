@@ -19,7 +19,7 @@ from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.release import Release
-from hushfleet.support.errors import AccessDenied, Error, InputError, IntegrityError
+from hushfleet.support.errors import AccessDenied, Error, IntegrityError, StorageError
 from hushfleet_protos import reading_pb2 as pb
 
 _IN_MEMORY_BYTES = 32 * 2**20  # past this, the ciphertext waits on disk
@@ -37,17 +37,18 @@ class Unread:
 
 
 @dataclass(frozen=True)
-class Opened:
-    """One period of one device."""
+class OpenPeriod:
+    """One key period of one device, whose secret this reader's keys have opened."""
 
     signer: Identity
     key_id: bytes
     secret: bytes = field(repr=False)  # the CKKS secret key, or the archive's key
 
-    def key_for(self, made: Release) -> SecretKey:
-        return _secret_key(self.secret, made.plan.contract)
+    def key_for(self, release: Release) -> SecretKey:
+        return _secret_key(self.secret, release.plan.contract)
 
     def header(self, result: pb.Result, kind: records.RecordKind) -> records.RecordHeader:
+        """Verify a result's header, and that it belongs to this period."""
         body = result.contents if kind is records.RecordKind.SIGNAL else None
         header = records.checked_header(result.header, self.signer, body or None)
         if (header.metadata.key_id, header.metadata.kind) != (self.key_id, kind):
@@ -68,8 +69,10 @@ class Download:
         items: Iterable[pb.ReadItem],
         fetch: Callable[[int], Release],
     ) -> None:
-        self.query, self._bundle, self.unread = query, bundle, list[Unread]()
-        self._periods = dict[bytes, Opened]()
+        self.query = query
+        self.unread: list[Unread] = []
+        self._bundle = bundle
+        self._periods: dict[bytes, OpenPeriod] = {}  # by key id
         self.began = 0.0  # the cursor for a later query
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
         versions = set()
@@ -82,7 +85,7 @@ class Download:
         except OSError as error:
             with contextlib.suppress(OSError):  # closing tries to write the rest again
                 self._file.close()
-            raise InputError(
+            raise StorageError(
                 f"cannot keep the download in {tempfile.gettempdir()}: {error.strerror}",
                 "Free some space, set TMPDIR to another folder, or read a shorter time.",
             ) from None
@@ -93,16 +96,16 @@ class Download:
             raise IntegrityError("a reply names no release")
         return self._releases[version]
 
-    def opened(self) -> Iterator[tuple[Opened, pb.ReadItem]]:
-        """The items whose period this reader's keys open. They can be gone through once."""
-        keys, periods = self._bundle.keys, self._periods
+    def opened(self) -> Iterator[tuple[OpenPeriod, pb.ReadItem]]:
+        """Yield the items whose period this reader's keys open. This works only once."""
+        keys = self._bundle.keys
         with self._file as file:
             file.seek(0)
             while (item := proto.parse_length_prefixed(pb.ReadItem, file)) is not None:  # type: ignore[arg-type]
-                if period := periods.get(item.result.key_id or item.sum.key_id):
+                if period := self._periods.get(item.result.key_id or item.sum.key_id):
                     yield period, item
                 elif item.HasField("key"):
-                    periods |= self._open(item.key, keys)
+                    self._periods |= self._open(item.key, keys)
 
     @property
     def denied(self) -> bool:
@@ -113,13 +116,15 @@ class Download:
     def note(self, device: str, cause: Error) -> None:
         self.unread.append(Unread(device, cause))
 
-    def _open(self, key: pb.StoredKey, keys: tuple[kem.Key, ...]) -> dict[bytes, Opened]:
+    def _open(self, key: pb.StoredKey, keys: tuple[kem.Key, ...]) -> dict[bytes, OpenPeriod]:
         name = "an unknown device"
         try:
             signer = certificates.identify(key.certificate, self._bundle.credentials.authority)
-            name, note = signer.name, records.checked_note(key.note, signer)
-            secret = envelope.unseal_any(note.archive if self.query.signal else note.answers, keys)
+            name = signer.name
+            wrapped = records.checked_note(key.note, signer)
+            copies = wrapped.archive if self.query.signal else wrapped.answers
+            secret = envelope.unseal_any(copies, keys)
         except Error as error:
             self.note(name, error)
             return {}
-        return {key.id: Opened(signer, note.key_id, secret)}
+        return {key.id: OpenPeriod(signer, wrapped.key_id, secret)}

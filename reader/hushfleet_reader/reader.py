@@ -1,7 +1,7 @@
 """`hf.Reader`: what a reader's key opens, as Polars data frames."""
 
 import contextlib
-import logging
+import functools
 import queue
 import threading
 from collections import Counter
@@ -10,26 +10,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
-from msgspec.structs import replace
 
-from hushfleet import release
 from hushfleet.access.bundles import ReaderBundle
-from hushfleet.access.pki.credentials import Address
 from hushfleet.release import Release
-from hushfleet.support import files
 from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachable
-from hushfleet.transport import CALL_TIMEOUT_S, Link, fetch_release, wide_mutual_tls
-from hushfleet_protos.members_pb2 import TermsQuery
+from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, wide_mutual_tls
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 from hushfleet_reader import answers
 from hushfleet_reader.download import Download, Unread
+from hushfleet_reader.membership import Membership
 from hushfleet_reader.sequences import Sequences
 
 FOLLOW_S = 2.0
 # Workers finish out of order, so a gap is reported once it has lasted this many looks.
 _GAP_LOOKS = 15
-
-log = logging.getLogger(__name__)
 
 
 class Reader:
@@ -39,10 +33,14 @@ class Reader:
     unsound. If the key opens nothing that was asked for, the call raises AccessDenied.
     """
 
-    def __init__(self, bundle: Path | str, *, cloud: str | None = None) -> None:
-        self._path, self._bundle = Path(bundle), ReaderBundle.load(bundle)
-        self._address = Address.parse(cloud) if cloud else None
-        self._releases: dict[int, Release] = {}  # a version never changes
+    def __init__(
+        self,
+        bundle: Path | str,
+        *,
+        cloud: str | None = None,
+        transport: Transport = wide_mutual_tls,
+    ) -> None:
+        self._membership = Membership(ReaderBundle, bundle, cloud, transport)
         self.unread: list[Unread] = []
 
     def answers(
@@ -83,42 +81,55 @@ class Reader:
         self, devices: Sequence[str] = (), start: datetime | None = None
     ) -> Iterator[pl.DataFrame]:
         """The answers so far, and then new ones as they come. It waits out a cloud that is away."""
-        asked, sequences, ages = query(devices, start), Sequences(), Counter[str]()
-        first, stop = self.download(asked), threading.Event()
+        asked = query(devices, start)
+        first = self.download(asked)
+        sequences = Sequences()
+        looks_open = Counter[str]()  # for how many looks each gap has lasted
         downloads = queue.SimpleQueue[Download | Error]()
-
-        def poll(cursor: float) -> None:
-            """In a thread of its own, so that its pace owes nothing to the decrypted values."""
-            while not stop.wait(FOLLOW_S):
-                news = query(devices)  # of any time, or an earlier record would look like a gap
-                news.finished_after = cursor
-                try:
-                    downloads.put(download := self.download(news))
-                    cursor = download.began
-                except Unreachable:
-                    continue
-                except Error as error:
-                    downloads.put(error)
-                    return
-
-        threading.Thread(target=poll, args=[first.began], daemon=True).start()
+        stop = threading.Event()
+        polling = query(devices), first.began, downloads, stop
+        threading.Thread(target=self._poll, args=polling, daemon=True).start()
         try:
             frame = answers.by_window(first, sequences)
             first.unread += sequences.gaps(from_the_start=not start)
-            ages.update(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
+            looks_open.update(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
             yield self.checked(frame, first)
             while not isinstance(download := downloads.get(), Error):
                 frame = answers.within(answers.by_window(download, sequences), asked)
                 gaps = list(sequences.gaps(from_the_start=False))
-                ages.update(map(str, gaps))
-                self.unread = download.unread + [g for g in gaps if ages[str(g)] == _GAP_LOOKS]
+                looks_open.update(map(str, gaps))
+                lasting = [gap for gap in gaps if looks_open[str(gap)] == _GAP_LOOKS]
+                self.unread = download.unread + lasting
                 yield frame
             raise download
         finally:
             stop.set()
 
+    def _poll(
+        self,
+        asked: ReadQuery,
+        cursor: float,
+        downloads: "queue.SimpleQueue[Download | Error]",
+        stop: threading.Event,
+    ) -> None:
+        """Download what is new, on a beat. It has a thread, so its pace owes nothing to decryption.
+
+        It asks for records of any time, since one outside the range would look like a gap.
+        """
+        while not stop.wait(FOLLOW_S):
+            news = ReadQuery(devices=asked.devices, finished_after=cursor)
+            try:
+                download = self.download(news)
+            except Unreachable:
+                continue
+            except Error as error:
+                downloads.put(error)
+                return
+            cursor = download.began
+            downloads.put(download)
+
     def fleet(self) -> pl.DataFrame:
-        """The cloud's word on each device."""
+        """A row for each device, as the cloud reports it."""
         with self._link() as cloud:
             status = cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S)
         moments = dict.fromkeys(["last_contact", "newest"], pl.Float64)
@@ -133,38 +144,29 @@ class Reader:
     def newest_release(self) -> Release | None:
         with self._link() as cloud:
             version = cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).release
-            return self._release(cloud, version) if version else None
+            return self._membership.release(cloud, version) if version else None
 
     def download(self, asked: ReadQuery, *, summed: bool = False) -> Download:
+        """Fetch all that a query needs, and close the connection."""
         with self._link() as cloud:
             call = cloud.reading.Summarise if summed else cloud.reading.Read
-            return Download(self._bundle, asked, call(asked), lambda v: self._release(cloud, v))
+            fetch = functools.partial(self._membership.release, cloud)
+            return Download(self._membership.bundle, asked, call(asked), fetch)
 
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
-        unread = self.unread = download.unread
+        """Note what was left unread, and return the frame, or raise if the key opened nothing."""
+        self.unread = download.unread
         if download.denied:
-            names = ", ".join(list(dict.fromkeys(item.device for item in unread))[:10])
-            raise AccessDenied(f"access to {names} is denied: {unread[0].cause}")
+            names = list(dict.fromkeys(item.device for item in self.unread))
+            raise AccessDenied(
+                f"access to {', '.join(names[:10])} is denied: {self.unread[0].cause}"
+            )
         return frame
-
-    def _release(self, cloud: Link, version: int) -> Release:
-        if version not in self._releases:
-            signed = fetch_release(cloud, version)
-            self._releases[version] = release.verified(signed, self._bundle.credentials, version)
-        return self._releases[version]
 
     @contextlib.contextmanager
     def _link(self) -> Iterator[Link]:
-        credentials = self._bundle.credentials
-        moved = replace(credentials, cloud=self._address or credentials.cloud)
-        with Link(moved, wide_mutual_tls) as cloud:
-            newest = cloud.members.GetTerms(TermsQuery(), timeout=CALL_TIMEOUT_S).terms
-            if (bundle := self._bundle.updated(newest)) is not self._bundle:
-                self._bundle = bundle
-                try:
-                    files.write(self._path.resolve(), bundle.to_bytes(), replace=True)
-                except InputError as error:
-                    log.warning("the renewed bundle is used, but not saved: %s", error)
+        with self._membership.connect() as cloud:
+            self._membership.renew(cloud)
             yield cloud
 
 
@@ -176,6 +178,7 @@ def query(
     *,
     signal: bool = False,
 ) -> ReadQuery:
+    """Check a caller's choice of devices, times and release, and return it as a message."""
     if not all(isinstance(moment, datetime | None) for moment in (start, end)):
         raise InputError("start and end are datetimes", "An example is datetime(2027, 3, 1).")
     start_s, end_s = (

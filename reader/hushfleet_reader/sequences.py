@@ -12,7 +12,7 @@ _REMEMBERED = 2**19  # answered records, so that following takes no more memory 
 
 
 class _Runs:
-    """A set of numbers, whose size is that of its gaps. So a reader can follow for ever."""
+    """A set of numbers kept as runs, so that its memory grows with its gaps and not its size."""
 
     def __init__(self) -> None:
         self.edges: list[int] = []  # where each run starts and stops, in turn

@@ -16,7 +16,8 @@ from hushfleet_reader.sequences import Sequences
 def by_row(download: Download) -> pl.DataFrame:
     """A row for each reading: the device, the time, and a column for each channel."""
     cells: dict[str, list[tuple[records.RecordMetadata, bytes]]] = defaultdict(list)
-    sequences, query = Sequences(), download.query
+    sequences = Sequences()
+    query = download.query
     for period, item in download.opened():
         result = item.result
         try:

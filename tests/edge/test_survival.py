@@ -199,7 +199,7 @@ def test_an_expired_certificate_is_named_and_sensing_goes_on(released, pi):
     pi.grow(1)
     pi.run_once()
     with mock.patch("hushfleet.access.pki.certificates.LIFETIME", timedelta(hours=-1)):
-        expired = released.owner.keys.certify(pi.name, pi.identity.role, pi.identity.public_key)
+        expired = released.owner.certify(pi.name, pi.identity.role, pi.identity.public_key)
     pi.change_credentials(certificate=expired)
     pi.grow(2)
     pi.start()

@@ -58,11 +58,16 @@ class Devices:
             self.threads[-1].start()
 
     def submit(self, numbers, settings, report=lambda report: None):
+        def on_round(update):
+            if update.round:
+                report(update.round)
+
         starts, job = self.fleet.log("cloud").count("starts at"), Future()
 
         def follow():
             try:
-                job.set_result(train(self.fleet.owner, replace(TINY, training=settings), report))
+                job_config = replace(TINY, training=settings)
+                job.set_result(train(self.fleet.owner, job_config, on_round))
             except BaseException as error:
                 job.set_exception(error)
 
@@ -199,8 +204,9 @@ def test_ctrl_c_stops_a_job_and_a_cut_off_command_follows_it_again(fleet, monkey
         devices.run(range(3), settings, raising(SystemExit))
     assert devices.have_left()
     news = []
-    train(fleet.owner, replace(TINY, training=settings), news.append, joined=news.append)
-    assert [news[0], *(report.number for report in news[1:])] == [3, *range(1, 31)]
+    train(fleet.owner, replace(TINY, training=settings), news.append)
+    assert news[1].text.startswith("3 devices have joined")
+    assert [update.round.number for update in news[2:]] == [*range(1, 31)]
     assert fleet.log("cloud").count("starts at") == 2
 
 

@@ -202,8 +202,9 @@ def test_a_replaced_device_keeps_its_history(fleet):
 
 
 ALLOWED = {
-    "device": "Attach CheckIn PutKey Submit PutEvaluationKeys Infer Federate Fetch GetTerms",
-    "reader": "Read Summarise GetStatus Fetch GetTerms",
+    "device": "Attach CheckIn PutKey Submit PutEvaluationKeys Infer Federate "
+    "Fetch GetRollout GetTerms",
+    "reader": "Read Summarise GetStatus Fetch GetRollout GetTerms",
 }
 DEVICE_OR_READER_ONLY = "Attach CheckIn PutKey Submit PutEvaluationKeys Infer Federate GetTerms"
 

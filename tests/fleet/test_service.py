@@ -29,7 +29,7 @@ def test_the_migrations_build_the_tables_that_the_code_uses(tmp_path):
 def test_only_this_fleets_certificates_connect(fleet, tmp_path):
     admin = fleet.owner.admin
     stranger = Owner.create(tmp_path / "other", admin.cloud, tmp_path / "other.bundle").admin
-    clouds_own = fleet.owner.keys.credentials("cloud", Role.CLOUD, admin.key, admin.cloud)
+    clouds_own = fleet.owner.credentials("cloud", Role.CLOUD, admin.key, admin.cloud)
     for credentials, cause in (
         (stranger, "another fleet's"),
         (replace(stranger, authority=admin.authority), "no answer"),

@@ -77,7 +77,8 @@ def serve(
 @cloud.command()
 @click.argument("file", type=options.PATH)
 @_data
-def backup(file: Path, data: str) -> None:
+@options.as_json
+def backup(file: Path, data: str, as_json: bool) -> None:
     """Copy the database to FILE, as of one moment. The cloud can keep running.
 
     \b
@@ -88,13 +89,15 @@ def backup(file: Path, data: str) -> None:
     from hushfleet_cloud.store.backup import back_up
 
     back_up(Store(data), file)
-    output.say(f"Wrote {file}. It does not hold the cloud's bundle: keep that apart.")
+    text = f"Wrote {file}. It does not hold the cloud's bundle: keep that apart."
+    output.result(text, {"file": file}, as_json)
 
 
 @cloud.command()
 @click.argument("file", type=options.PATH)
 @_data
-def restore(file: Path, data: str) -> None:
+@options.as_json
+def restore(file: Path, data: str, as_json: bool) -> None:
     """Fill a new database, of either kind, from a backup.
 
     \b
@@ -105,10 +108,11 @@ def restore(file: Path, data: str) -> None:
     from hushfleet_cloud.store.backup import restore
 
     restore(file, Store(data))
-    output.say(
+    text = (
         "Restored. As soon as it serves, run `hushfleet renew`: until then it knows nothing of "
         "later erasures, revocations or releases."
     )
+    output.result(text, {"restored": file}, as_json)
 
 
 COMMANDS = (cloud,)

@@ -1,14 +1,11 @@
-"""Admitting members, and changing or ending their terms."""
+"""Admitting members, and renewing, revoking or erasing them."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import click
 
-from hushfleet_cli import options, output
-
-if TYPE_CHECKING:
-    from hushfleet_owner.folder import Owner
+from hushfleet_cli import opening, options, output
 
 
 @click.command()
@@ -20,6 +17,7 @@ if TYPE_CHECKING:
 @click.option("--replace", is_flag=True, help="Give NAME a new key, and keep its history.")
 @click.option("-o", "--out", type=options.PATH, help="The bundle or, with --from, their folder.")
 @options.owner
+@options.as_json
 def enroll(
     name: str | None,
     read: str | None,
@@ -29,6 +27,7 @@ def enroll(
     replace: bool,
     out: Path | None,
     folder: Path,
+    as_json: bool,
 ) -> None:
     """Admit a device, and write NAME.bundle for it.
 
@@ -37,29 +36,22 @@ def enroll(
       hushfleet enroll home-1 --read "role:physio and site:leeds"
       hushfleet enroll --from devices.csv --out bundles
     """
-    from hushfleet.access.pki.certificates import Role
-    from hushfleet_owner import changes, members
-
     if (name is None) == (table is None) or (table and replace):
         raise click.UsageError("Give one NAME, or --from a table of new devices.")
-    owner = _admitting(folder)
     if table:
-        devices = members.read_devices(table, read, signal, tags, out or Path())
-        members.enroll_all(owner, devices)
-        output.say(
-            f"Enrolled {len(devices)} devices. Give each its own bundle, such as {devices[0].out}."
-        )
-        return
-    assert name is not None
-    out = out or Path(f"{name}.bundle")
-    if replace and (old := changes.find(owner, name, Role.DEVICE).access):
-        access = members.access(read or old.read, signal or old.signal, tags or old.tags)
-        changes.replace_device(owner, name, access, out)
-    elif read is None:
+        fleet = opening.fleet(folder)
+        bundles = fleet.enroll_from(table, read, signal=signal, tags=tags, out=out or Path())
+        example = next(iter(bundles.values()))
+        text = f"Enrolled {len(bundles)} devices. Give each its own bundle, such as {example}."
+    elif read is None and not replace:
         raise click.UsageError("Say who may read its answers, with --read POLICY.")
     else:
-        members.enroll(owner, name, read, signal, out, tags)
-    output.say(f"Enrolled {name}. {out} is for that device alone.")
+        assert name is not None
+        out = out or Path(f"{name}.bundle")
+        opening.fleet(folder).enroll(name, read, signal=signal, tags=tags, replace=replace, out=out)
+        bundles = {name: out}
+        text = f"Enrolled {name}. {out} is for that device alone."
+    output.result(text, {"bundles": bundles}, as_json)
 
 
 @click.command()
@@ -74,6 +66,7 @@ def enroll(
 )
 @click.option("-o", "--out", type=options.PATH, help="The bundle.  [default: NAME.bundle]")
 @options.owner
+@options.as_json
 def grant(
     name: str,
     attributes: tuple[str, ...],
@@ -81,6 +74,7 @@ def grant(
     kind: Literal["answer", "signal"],
     out: Path | None,
     folder: Path,
+    as_json: bool,
 ) -> None:
     """Admit a reader or an auditor, and write their bundle.
 
@@ -89,37 +83,33 @@ def grant(
       hushfleet grant physio role:physio site:leeds clearance=2
       hushfleet grant inspector --auditor "site:leeds and year:2027"
     """
-    from hushfleet_owner import members
-
     if bool(attributes) == (auditor is not None):
         raise click.UsageError("Give either ATTRIBUTES or --auditor POLICY.")
-    owner, out = _admitting(folder), out or Path(f"{name}.bundle")
-    if auditor is None:
-        members.grant(owner, name, attributes, out)
-    else:
-        members.grant_auditor(owner, name, auditor, kind, out)
-    output.say(f"Granted {name}. {out} is for that reader alone.")
+    out = out or Path(f"{name}.bundle")
+    opening.fleet(folder).grant(name, attributes, auditor=auditor, kind=kind, out=out)
+    text = f"Granted {name}. {out} is for that reader alone."
+    output.result(text, {"bundles": {name: out}}, as_json)
 
 
 @click.command()
 @click.argument("names", nargs=-1, required=True)
 @options.owner
-def revoke(names: tuple[str, ...], folder: Path) -> None:
+@options.as_json
+def revoke(names: tuple[str, ...], folder: Path, as_json: bool) -> None:
     """Shut readers or devices out, and move the fleet to new keys.
 
     \b
     Example:
       hushfleet revoke physio
     """
-    from hushfleet_owner import changes
-    from hushfleet_owner.folder import Owner
-
-    if not changes.revoke(owner := Owner.open(folder), *names):
+    done = opening.fleet(folder).revoke(*names)
+    if not done.new_keys:
         output.progress("That was done before, so there are no new keys.")
-    output.say(
+    text = (
         f"The cloud refuses {', '.join(names)}. `hushfleet status` shows which devices have yet to "
-        f"move to key generation {len(owner.ledger.generations)}."
+        f"move to key generation {done.generation}."
     )
+    output.result(text, done, as_json)
 
 
 @click.command()
@@ -128,58 +118,37 @@ def revoke(names: tuple[str, ...], folder: Path) -> None:
 )
 @click.option("--carry", type=options.PATH, help="Write files here, for expired members.")
 @options.owner
-def renew(cloud: str | None, carry: Path | None, folder: Path) -> None:
+@options.as_json
+def renew(cloud: str | None, carry: Path | None, folder: Path, as_json: bool) -> None:
     """Give every member a fresh certificate, through the cloud.
 
     \b
     Example:
       hushfleet renew --cloud new.example.org:7450
     """
-    from hushfleet.access.pki.credentials import Address
-    from hushfleet_owner import changes
-    from hushfleet_owner.folder import Owner
-
-    owner, address = Owner.open(folder), Address.parse(cloud) if cloud else None
+    renewed = opening.fleet(folder).renew(cloud=cloud, carry=carry)
     if carry:
-        changes.renew_by_hand(owner, carry, address)
-        output.say(
-            f"Put each file in {carry} beside its member's bundle, named alike, and restart it."
-        )
+        text = f"Put each file in {carry} beside its member's bundle, named alike, and restart it."
     else:
-        changes.renew(owner, address)
-        output.say("Renewed. `hushfleet status` shows which devices have yet to hear of it.")
+        text = "Renewed. `hushfleet status` shows which devices have yet to hear of it."
+    output.result(text, {"renewed": renewed, "carry": carry}, as_json)
 
 
 @click.command()
 @click.argument("name")
 @click.confirmation_option(prompt="This cannot be undone. Go on?")
 @options.owner
-def erase(name: str, folder: Path) -> None:
+@options.as_json
+def erase(name: str, folder: Path, as_json: bool) -> None:
     """Delete a device's records, results and keys from the cloud.
 
     \b
     Example:
       hushfleet erase home-1 --yes
     """
-    from hushfleet_owner import changes
-    from hushfleet_owner.folder import Owner
-
-    output.say(f"The cloud reports {changes.erase(Owner.open(folder), name)} records deleted.")
-
-
-def _admitting(folder: Path) -> "Owner":
-    """Admitting needs no cloud. If there is one, it gets a copy of the action, for restoring."""
-    from hushfleet_owner.folder import Owner
-
-    owner = Owner.open(folder)
-    if owner.try_to_sync():
-        click.get_current_context().call_on_close(owner.try_to_sync)
-    else:
-        output.progress(
-            "The cloud did not answer, and this needs none. But until `hushfleet status` reaches "
-            "it, only this folder has the change."
-        )
-    return owner
+    records = opening.fleet(folder).erase(name)
+    text = f"The cloud reports {records} records deleted."
+    output.result(text, {"device": name, "records": records}, as_json)
 
 
 COMMANDS = (enroll, grant, revoke, renew, erase)

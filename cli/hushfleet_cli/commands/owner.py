@@ -1,12 +1,13 @@
 """Making a fleet, keeping its keys, and looking at it."""
 
+import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import click
 
 from hushfleet.support.errors import Error
-from hushfleet_cli import options, output
+from hushfleet_cli import opening, options, output
 
 
 @click.command()
@@ -16,78 +17,73 @@ from hushfleet_cli import options, output
 @click.option("-o", "--out", type=options.PATH, default="cloud.bundle", help="The cloud's bundle.")
 @click.option("--passphrase", "locked", is_flag=True, help="Lock the keys with a passphrase.")
 @options.owner
-def init(cloud: str, out: Path, locked: bool, folder: Path) -> None:
+@options.as_json
+def init(cloud: str, out: Path, locked: bool, folder: Path, as_json: bool) -> None:
     """Create a fleet: the owner's keys, and the cloud's bundle.
 
     \b
     Example:
       hushfleet init --cloud cloud.example.org:7450 --passphrase
     """
-    import os
-
-    from hushfleet.access.pki.credentials import Address
-    from hushfleet_owner.folder import Owner
+    from hushfleet_owner.fleet import Fleet
     from hushfleet_owner.keys import PASSPHRASE_VARIABLE
 
-    address = Address.parse(cloud)
     secret = (os.environ.get(PASSPHRASE_VARIABLE) or _new_passphrase()) if locked else None
-    Owner.create(folder, address, out, secret)
-    output.say(f"Created {folder}, which opens everything: keep it safe. {out} is for the cloud.")
+    Fleet.create(folder, cloud=cloud, out=out, passphrase=secret)
+    text = f"Created {folder}, which opens everything: keep it safe. {out} is for the cloud."
+    output.result(text, {"owner": folder, "bundle": out}, as_json)
 
 
 @click.command()
 @click.option("--remove", is_flag=True, help="Leave the keys with no passphrase.")
 @options.owner
-def passphrase(remove: bool, folder: Path) -> None:
+@options.as_json
+def passphrase(remove: bool, folder: Path, as_json: bool) -> None:
     """Set, change or remove the passphrase on the owner's keys.
 
     \b
     Example:
       hushfleet passphrase
     """
-    from hushfleet_owner import keys
-    from hushfleet_owner.folder import Owner
-
-    owner = Owner.open(folder)
-    keys.save(owner.keys, folder / "keys", None if remove else _new_passphrase(), replace=True)
-    output.say("Done. Earlier backups keep the passphrase that they had.")
+    opening.fleet(folder).set_passphrase(None if remove else _new_passphrase())
+    text = "Done. Earlier backups keep the passphrase that they had."
+    output.result(text, {"locked": not remove}, as_json)
 
 
 @click.command()
 @click.argument("file", type=options.PATH)
 @options.owner
-def backup(file: Path, folder: Path) -> None:
+@options.as_json
+def backup(file: Path, folder: Path, as_json: bool) -> None:
     """Write the owner's folder to one file, which is as secret as the folder.
 
     \b
     Example:
       hushfleet backup /media/stick/owner.backup
     """
-    from hushfleet_owner.backup import back_up
-    from hushfleet_owner.folder import Owner
-
-    back_up(Owner.open(folder), file)
-    output.say(f"Wrote {file}.")
+    opening.fleet(folder).backup(file)
+    output.result(f"Wrote {file}.", {"file": file}, as_json)
 
 
 @click.command()
 @click.argument("file", type=options.PATH)
 @options.owner
-def restore(file: Path, folder: Path) -> None:
+@options.as_json
+def restore(file: Path, folder: Path, as_json: bool) -> None:
     """Make the owner's folder from a backup, and fetch any later actions from the cloud.
 
     \b
     Example:
       hushfleet restore /media/stick/owner.backup
     """
-    from hushfleet_owner.backup import restore
+    from hushfleet_owner.fleet import Fleet
 
-    owner = restore(file, folder)
-    if not owner.try_to_sync():
-        output.progress(
-            "Warning: the cloud did not answer. Run `hushfleet status` before any change."
-        )
-    output.say(f"Restored {folder}, with {len(owner.ledger.actions)} actions.")
+    fleet = opening.unlocked(
+        lambda secret: Fleet.restore(file, folder, passphrase=secret, progress=output.progress)
+    )
+    actions = len(fleet.audit(offline=True))
+    text = f"Restored {folder}, with {actions} actions."
+    output.result(text, {"owner": folder, "actions": actions}, as_json)
 
 
 @click.command()
@@ -112,10 +108,9 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
     """
     import dataclasses
 
-    from hushfleet_owner.folder import Owner
-    from hushfleet_owner.status import DeviceStatus, status
+    from hushfleet_owner.status import DeviceStatus
 
-    fleet = status(Owner.open(folder))
+    fleet = opening.fleet(folder).status()
     if as_json:
         output.json_lines([fleet])
     else:
@@ -149,12 +144,7 @@ def audit(offline: bool, folder: Path, as_json: bool) -> None:
     Example:
       hushfleet audit
     """
-    from hushfleet_owner.folder import Owner
-    from hushfleet_owner.status import cloud_events, owner_events
-
-    owner = Owner.open(folder)
-    reported = [] if offline else cloud_events(owner)
-    events = sorted(owner_events(owner) + reported, key=lambda event: event.time)
+    events = opening.fleet(folder).audit(offline=offline)
     if as_json:
         output.json_lines(events)
     else:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from hushfleet_cli import options, output
+from hushfleet_cli import opening, options, output
 
 _VERSION = click.IntRange(1, 2**62)
 
@@ -33,26 +33,20 @@ def release(
       hushfleet release --to home-1,home-2
       hushfleet release --use 2
     """
-    from hushfleet_owner import releases
-    from hushfleet_owner.folder import Owner
-
     if to and use:
         raise click.UsageError("--use is for all devices, so it cannot go with --to.")
-    owner = Owner.open(folder)
+    fleet = opening.fleet(folder)
     if use:
-        releases.switch(owner, use)
-        version, text = use, f"All devices are told to run release {use}."
+        fleet.use_release(use)
+        version = use
+        text = f"All devices are told to run release {use}."
     else:
         names = (to or "").replace(",", " ").split()
-        made = releases.release(
-            owner, names, output.progress, allow_error=allow_error, new_keys=new_keys
-        )
-        version, windows = made.version, made.windows_per_request
+        made = fleet.release(to=names, allow_error=allow_error, new_keys=new_keys)
+        version = made.version
+        windows = made.windows_per_request
         text = f"{made.plan}\nPublished release {version}, with {windows} windows to a request."
-    if as_json:
-        output.json_lines([{"version": version, "file": str(owner.release_path(version))}])
-    else:
-        output.say(text)
+    output.result(text, {"version": version, "file": fleet.release_path(version)}, as_json)
 
 
 @click.command()
@@ -67,20 +61,16 @@ def rescore(version: int | None, devices: tuple[str, ...], folder: Path, as_json
     Example:
       hushfleet train job.toml --cloud-stage-only && hushfleet release && hushfleet rescore
     """
-    from hushfleet_owner import releases
-    from hushfleet_owner.folder import Owner
-
-    version, queued, left = releases.rescore(Owner.open(folder), version, devices)
-    for reason in left:
+    done = opening.fleet(folder).rescore(version, devices=devices)
+    for reason in done.left:
         output.progress(f"Warning: {reason}")
-    if as_json:
-        output.json_lines([{"release": version, "queued": queued, "left": left}])
-    elif not queued:
-        output.say(
-            f"Nothing to do: each record has release {version}'s answer, or is waiting for it."
-        )
+    if done.queued:
+        text = f"{done.queued} records are queued. `hushfleet status` counts those still waiting."
     else:
-        output.say(f"{queued} records are queued. `hushfleet status` counts those still waiting.")
+        text = (
+            f"Nothing to do: each record has release {done.release}'s answer, or is waiting for it."
+        )
+    output.result(text, done._asdict(), as_json)
 
 
 COMMANDS = (release, rescore)

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import click
 
-from hushfleet_cli import options, output
+from hushfleet_cli import opening, options, output
 
 _THOUSANDS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 
@@ -73,71 +74,37 @@ _SIZE = _Amount(
 )
 @click.option("--report", type=options.PATH, help="The HTML report.  [default: OWNER/tuning.html]")
 @options.as_json
-def tune(
-    folder: Path,
-    least: str,
-    max_error: float | None,
-    max_delay: float | None,
-    max_request: float | None,
-    max_memory: float | None,
-    uplink: float | None,
-    rate: float | None,
-    security: int,
-    profile: Path | None,
-    optimizer: str,
-    budget: int,
-    seed: int,
-    report: Path | None,
-    as_json: bool,
-) -> None:
+def tune(folder: Path, least: str, as_json: bool, **settings: Any) -> None:
     """Search for the best encryption parameters for the trained model. `release` uses them.
 
     \b
     Example:
       hushfleet tune --goal bytes --rate 50Hz --max-delay 2min --uplink 256kbit
     """
-    from hushfleet.support import files
-    from hushfleet_optim.profile import Profile
-    from hushfleet_owner import releases
-    from hushfleet_owner.folder import Owner
+    saved = opening.fleet(folder).tune(least, **settings)
+    from hushfleet_optim.tuner import report
 
-    owner = Owner.open(folder)
-    model, device = releases.trained(owner), Profile.load(profile) if profile else None
-
-    # These take seconds, so a wrong path is refused first.
-    from hushfleet.ml import cloud_plan, export
-    from hushfleet_optim.tuner import Effort, Goal, tune_network
-    from hushfleet_optim.tuner import report as reporting
-    from hushfleet_owner import tuned_plan
-
-    network = export.network_from(model.job_config, model.weights)
-    windows_per_s = rate and rate / model.job_config.data.hop
-    goal = Goal(least, max_delay, max_request, max_memory, uplink, windows_per_s)
-    effort = Effort(optimizer, budget, seed, device, progress=output.progress)
-    if (max_delay or uplink) and not rate:
-        output.progress("Without --rate, the limits leave out how long a request takes to fill")
-    max_error = cloud_plan.MAX_SCORE_ERROR if max_error is None else max_error
-    plan_path, report = tuned_plan.path(owner.path), report or owner.path / "tuning.html"
-    with files.drafted(report, replace=True) as draft:  # a bad path fails before the search
-        tuned = tune_network(network, goal, effort, max_error=max_error, security=security)
-        tuned_plan.save(owner.path, network, tuned.plan)
-        draft.write_bytes(reporting.page(tuned).encode())
+    tuned = saved.tuned
     if as_json:
-        summary = {
-            "goal": goal.least,
+        fields = {
+            "goal": least,
             "score": tuned.score,
             "untuned": tuned.untuned.measured,
             "tuned": tuned.best.measured,
             "predicted": tuned.best.predicted,
-            "delay_s": goal.delay_s(tuned.best.measured),
+            "delay_s": saved.delay_s,
             "parameters": tuned.plan.contract.parameters,
+            "plan": saved.plan_path,
+            "report": saved.report_path,
         }
-        output.json_lines([summary | {"plan": str(plan_path), "report": str(report)}])
+        output.json_lines([fields])
     else:
         output.say(f"{tuned.plan}\n")
-        output.table(("", "untuned", "tuned"), reporting.comparison(tuned))
-        output.say(f"\n{reporting.verdict(tuned)}")
-        output.say(f"`hushfleet release` will use {plan_path}. The report is {report}.")
+        output.table(("", "untuned", "tuned"), report.comparison(tuned))
+        output.say(f"\n{report.verdict(tuned)}")
+        output.say(
+            f"`hushfleet release` will use {saved.plan_path}. The report is {saved.report_path}."
+        )
 
 
 COMMANDS = (tune,)

@@ -18,6 +18,8 @@ __all__ = ["Address", "CloudBundle", "Credentials", "DeviceBundle", "ReaderBundl
 
 
 class Bundle(Document, frozen=True):
+    """A member's private key and certificate, with its config as the owner signed it."""
+
     CONFIG: ClassVar[type[MemberConfig]]
 
     credentials: Credentials
@@ -25,25 +27,27 @@ class Bundle(Document, frozen=True):
 
     @classmethod
     def load(cls, path: Path | str) -> Self:
-        """With any newer terms that were carried by hand to a file beside it."""
-        bundle, carried = super().load(path), Path(path).with_suffix(".terms")
+        """Read a bundle, with any newer config that was carried by hand to a file beside it."""
+        bundle = super().load(path)
+        carried = Path(path).with_suffix(".terms")
         return bundle.updated(Signed.load(carried).to_bytes()) if carried.exists() else bundle
 
     @property
-    def terms(self) -> MemberConfig:
+    def config(self) -> MemberConfig:
         return self.credentials.from_owner(self.CONFIG, self.signed_config)
 
     def updated(self, signed: bytes) -> Self:
-        """This bundle under the given terms if they are newer, and otherwise itself."""
+        """Return this bundle with the given config if that is newer, and otherwise itself."""
         if not signed or signed == self.signed_config:
             return self
-        mine, terms = self.credentials, self.credentials.from_owner(self.CONFIG, signed)
-        holder = certificates.identify(terms.certificate, mine.authority)
+        mine = self.credentials
+        offered = mine.from_owner(self.CONFIG, signed)
+        holder = certificates.identify(offered.certificate, mine.authority)
         if holder.public_key != mine.identity.public_key:
             raise IntegrityError(f"the {self.CONFIG.KIND} is for another member, {holder.name!r}")
-        if terms.version <= self.terms.version:
+        if offered.version <= self.config.version:
             return self
-        renewed = replace(mine, certificate=terms.certificate, cloud=terms.cloud)
+        renewed = replace(mine, certificate=offered.certificate, cloud=offered.cloud)
         return replace(self, credentials=renewed, signed_config=signed)
 
 
@@ -57,6 +61,8 @@ class DeviceBundle(Bundle, frozen=True):
 
 
 class _KeyHolder(Bundle, frozen=True):
+    """A member that has ABE keys: one for each generation."""
+
     CONFIG = Grant
 
     inbox_key: bytes

@@ -1,4 +1,4 @@
-"""The owner's signed word to each member. Any of it may travel through the cloud."""
+"""What the owner signs for each member. Any of it may travel through the cloud."""
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
@@ -16,7 +16,7 @@ _PURPOSE = b"hushfleet keys v1"
 
 
 class MemberConfig(Document, frozen=True):
-    """A member adopts newer terms only: a higher version, and a certificate for its own key."""
+    """A member adopts a config only if it has a higher version, and certifies its own key."""
 
     version: int
     generation: int
@@ -41,7 +41,7 @@ class Access(Versioned, frozen=True):
         if reserved := [tag for tag in self.tags if tag.startswith(("kind:", "year:"))]:
             raise InputError(f"the tag {reserved[0]} is one that a device adds by itself")
         # A device must be able to seal under each of these, so they too are held to the limits.
-        self.for_answers, self.for_requests, self.tagged(0, "answer", "signal")
+        _ = self.for_answers, self.for_requests, self.tagged(0, "answer", "signal")
 
     @property
     def for_answers(self) -> str:
@@ -56,7 +56,7 @@ class Access(Versioned, frozen=True):
 
 
 class DevicePolicy(MemberConfig, frozen=True):
-    """A device's terms."""
+    """A device's config: the key and the policies to seal under, and the peers to shun."""
 
     KIND = "charter"
 
@@ -66,7 +66,7 @@ class DevicePolicy(MemberConfig, frozen=True):
 
 
 class Grant(MemberConfig, frozen=True):
-    """A reader's or the cloud's terms."""
+    """A reader's or the cloud's config: its ABE keys."""
 
     KIND = "grant"
 
@@ -92,16 +92,19 @@ class RevocationList(Document, frozen=True):
     revoked: frozenset[bytes]
 
     def refuses(self, caller: Identity) -> bool:
-        """A member from before the roster must be on it, or the owner has lost track of it."""
+        """Whether a caller is revoked, or older than the list and not on it.
+
+        The second is a member that the owner has lost track of, as by restoring an old backup.
+        """
         forgotten = caller.issued.timestamp() < self.time and caller.public_key not in self.admitted
         return caller.role is not Role.OWNER and (forgotten or caller.public_key in self.revoked)
 
 
-NO_REVOCATIONS = RevocationList(0, 0, frozenset(), frozenset())
+NO_REVOCATIONS = RevocationList(version=0, time=0, admitted=frozenset(), revoked=frozenset())
 
 
 class Acknowledgement(Document, frozen=True):
-    """A device's signed word that it has adopted a charter, and seals under no older one."""
+    """A device's signed promise that it has adopted a policy, and seals under no older one."""
 
     KIND = "acknowledgement"
 
@@ -110,7 +113,7 @@ class Acknowledgement(Document, frozen=True):
 
 
 def new_inbox() -> tuple[bytes, bytes]:
-    """A private key, and its public half."""
+    """Return a private key that ABE keys can be sent to, and its public half."""
     key = x25519.X25519PrivateKey.generate()
     return key.private_bytes_raw(), key.public_key().public_bytes_raw()
 

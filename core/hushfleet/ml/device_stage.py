@@ -29,3 +29,11 @@ def _session(onnx_model: bytes, windows: int | None) -> onnxruntime.InferenceSes
     if windows:
         options.add_free_dimension_override_by_name("window", windows)
     return onnxruntime.InferenceSession(onnx_model, options, providers=["CPUExecutionProvider"])
+
+
+def clip_latents(latents: Floats) -> Floats:
+    """Bring latents into the range that a plan takes.
+
+    The model's fast tanh can overshoot by a rounding error, and no request may fail on a value.
+    """
+    return np.nan_to_num(latents).clip(-1, 1)

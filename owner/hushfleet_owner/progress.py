@@ -1,0 +1,49 @@
+"""How long calls tell their caller what they are doing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hushfleet.job import RoundReport, TrainedModel
+from hushfleet.ml.config import JobConfig
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step of a long call. It prints as its text, so `print` will do as a callback."""
+
+    text: str
+    round: RoundReport | None = None  # if the step is the end of a round of training
+
+    def __str__(self) -> str:
+        return self.text
+
+
+OnProgress = Callable[[Update], None]
+
+
+def ignore(update: Update) -> None:
+    """The callback of a caller who wants no progress."""
+
+
+def of_round(report: RoundReport, job_config: JobConfig) -> Update:
+    """Describe a round of training that has ended."""
+    special = {0: "lost, and the model is unchanged", 1: "pooled"}
+    who = special.get(report.devices, f"{report.devices} devices")
+    text = f"Round {report.number}/{job_config.training.rounds}: {who}"
+    if report.edge_accuracy is not None:
+        metric, form = ("R²", ".3f") if job_config.data.regression else ("accuracy", ".1%")
+        local = format(report.edge_accuracy, form)
+        cloud = format(report.cloud_accuracy, form)
+        text += f", from a validation {metric} of {local} local, {cloud} cloud"
+    return Update(text, round=report)
+
+
+def tell_of_far_devices(model: TrainedModel, progress: OnProgress) -> None:
+    if count := model.far_devices:
+        devices = "1 device has" if count == 1 else f"{count} devices have"
+        progress(
+            Update(
+                f"{devices} data far from the fleet's, perhaps in other units, and may answer "
+                "wrongly. Each one's log names the channels."
+            )
+        )

@@ -1,0 +1,190 @@
+"""`hf.Client`: answers for readings that are at hand, by a direct encrypted call to the cloud."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike
+
+from hushfleet.access.bundles import DeviceBundle
+from hushfleet.ckks.client.secret_key import SecretKey
+from hushfleet.data.readings import as_rows
+from hushfleet.ml.device_stage import DeviceStage, clip_latents
+from hushfleet.release import Release
+from hushfleet.rollout import Rollout
+from hushfleet.support.arrays import Floats
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet.support.errors import CloudError, InputError, UnknownKey, Unreachable
+from hushfleet.transport import (
+    BULK_TIMEOUT_S,
+    CALL_TIMEOUT_S,
+    KEY_CHUNK_BYTES,
+    Link,
+    Transport,
+    wide_mutual_tls,
+)
+from hushfleet_protos.inference_pb2 import Chunk, InferRequest
+from hushfleet_protos.releases_pb2 import RolloutQuery
+from hushfleet_reader import answers
+from hushfleet_reader.membership import Membership
+
+# A client asks whether the owner has published anything new at most this often.
+REFRESH_S = 60
+_REQUESTS_IN_FLIGHT = 4  # half of what the cloud allows one device
+_WINDOWS_AT_ONCE = 64  # in one run of the device stage, which bounds its memory
+
+
+class Client:
+    """Gets the cloud's answers at once, with a device's bundle. Nothing is stored in the cloud.
+
+    It uses the release that the owner has chosen for this device, unless `release` names one.
+    The CKKS key is made and sent at the first call, and later calls reuse it and the connection.
+    """
+
+    def __init__(
+        self,
+        bundle: Path | str,
+        *,
+        release: int | None = None,
+        cloud: str | None = None,
+        clock: Clock = SYSTEM_CLOCK,
+        transport: Transport = wide_mutual_tls,
+    ) -> None:
+        if release is not None and not (isinstance(release, int) and 1 <= release <= 2**62):
+            raise InputError(f"a release's version is a whole number from 1, not {release!r}")
+        self._membership = Membership(DeviceBundle, bundle, cloud, transport)
+        self._pinned_version = release
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._link: Link | None = None
+        self._rollout = Rollout(version=0, release=0)
+        self._model: _Model | None = None
+        self._refresh_due = 0.0
+
+    def infer(self, readings: ArrayLike | pl.DataFrame) -> pl.DataFrame:
+        """Return a row for each window of one recording, with its answer and scores.
+
+        `readings` is [row, channel] in the release's order of channels, or a frame that names them.
+        Let nothing that depends on the result reach the cloud, since that could give the key away.
+        """
+        with self._lock:
+            self._link = cloud = self._link or self._membership.connect()
+            try:
+                with cloud.translating():
+                    model = self._current_model(cloud)
+                    latents, anomaly = model.encode(readings)
+                    replies = model.call(cloud, latents)
+            except Unreachable:
+                self._disconnect()  # gRPC would back off for minutes before it tried this one again
+                raise
+        # Only now is anything decrypted, so no call's timing or retry depends on a result.
+        scores = [answers.decrypt_scores(model.key, model.release, reply) for reply in replies]
+        frame = answers.of_scores(model.release, np.concatenate(scores)[: len(latents)], anomaly)
+        return frame.select(pl.int_range(pl.len()).alias("window"), pl.all())
+
+    def close(self) -> None:
+        """End the connection. A later call opens another."""
+        with self._lock:
+            self._disconnect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _disconnect(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+
+    def _current_model(self, cloud: Link) -> "_Model":
+        if self._model and self._clock.monotonic() < self._refresh_due:
+            return self._model
+        self._membership.renew(cloud)
+        version = self._pinned_version or self._version_in_rollout(cloud)
+        if not self._model or self._model.release.version != version:
+            self._model = _Model(self._membership.release(cloud, version), earlier=self._model)
+        self._refresh_due = self._clock.monotonic() + REFRESH_S
+        return self._model
+
+    def _version_in_rollout(self, cloud: Link) -> int:
+        credentials = self._membership.bundle.credentials
+        if signed := cloud.releases.GetRollout(RolloutQuery(), timeout=CALL_TIMEOUT_S).rollout:
+            offered = credentials.from_owner(Rollout, signed)
+            if offered.version > self._rollout.version:
+                self._rollout = offered
+        if not (version := self._rollout.release_for(credentials.name)):
+            raise CloudError("nothing is released yet", "Run `hushfleet release`.")
+        return version
+
+
+class _Model:
+    """A release that is ready to use: its device stage, and a key for its cloud stage."""
+
+    def __init__(self, release: Release, earlier: "_Model | None") -> None:
+        self.release = release
+        self._stage = DeviceStage(release.device_stage)
+        self.key: SecretKey
+        self._key_is_sent: bool
+        if earlier and earlier.key.contract == release.plan.contract:
+            self.key = earlier.key
+            self._key_is_sent = earlier._key_is_sent
+        else:
+            self.key = SecretKey.generate(release.plan)
+            self._key_is_sent = False
+
+    def encode(self, readings: ArrayLike | pl.DataFrame) -> tuple[Floats, Floats]:
+        """Run the device stage. Return each window's latent, and its anomaly score."""
+        schema = self.release.job_config.data
+        rows = as_rows(readings, schema.channels)
+        if len(rows) < schema.window:
+            raise InputError(f"an answer needs a window of {schema.window} rows, not {len(rows)}")
+        windows = schema.windows(self.release.scaling.apply(rows))
+        starts = range(0, len(windows), _WINDOWS_AT_ONCE)
+        outputs = [self._stage(windows[start : start + _WINDOWS_AT_ONCE]) for start in starts]
+        latents, _, anomaly = map(np.concatenate, zip(*outputs, strict=True))
+        return latents, anomaly
+
+    def call(self, cloud: Link, latents: Floats) -> list[bytes]:
+        """Return the cloud's encrypted replies, sending it the evaluation keys if it lacks them."""
+        if self._key_is_sent:
+            try:
+                with cloud.translating():
+                    return self._replies(cloud, latents)
+            except UnknownKey:  # it keeps them for 30 days, and may have been restored
+                pass
+        keys = self.key.evaluation_keys()
+        starts = range(0, len(keys), KEY_CHUNK_BYTES)
+        chunks = (Chunk(data=keys[start : start + KEY_CHUNK_BYTES]) for start in starts)
+        cloud.inference.PutEvaluationKeys(chunks, timeout=BULK_TIMEOUT_S)
+        self._key_is_sent = True
+        return self._replies(cloud, latents)
+
+    def _replies(self, cloud: Link, latents: Floats) -> list[bytes]:
+        """A recording that needs several requests has a few in flight, for the cloud's workers."""
+        replies = []
+        in_flight = deque[Any]()
+        try:
+            for request in self._requests(latents):
+                in_flight.append(cloud.inference.Infer.future(request, timeout=CALL_TIMEOUT_S))
+                if len(in_flight) == _REQUESTS_IN_FLIGHT:
+                    replies.append(in_flight.popleft().result().reply)
+            return replies + [call.result().reply for call in in_flight]
+        finally:
+            for call in in_flight:
+                call.cancel()
+
+    def _requests(self, latents: Floats) -> Iterator[InferRequest]:
+        """Each request starts with the latents before its own: zeros, at the recording's start."""
+        release = self.release
+        context = release.job_config.context
+        count = release.windows_per_request
+        padded = np.pad(clip_latents(latents), ((context, count), (0, 0)))
+        for start in range(0, len(latents), count):
+            steps = padded[start : start + context + count]
+            yield InferRequest(release=release.version, request=self.key.encrypt(steps.T[None]))

@@ -1,0 +1,56 @@
+"""A member's bundle file, kept up to date with what the owner publishes."""
+
+import logging
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from msgspec.structs import replace
+
+from hushfleet import release
+from hushfleet.access.bundles import Bundle
+from hushfleet.access.pki.credentials import Address
+from hushfleet.support import files
+from hushfleet.support.errors import StorageError
+from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, fetch_release
+from hushfleet_protos.members_pb2 import TermsQuery
+
+B = TypeVar("B", bound=Bundle)
+
+log = logging.getLogger(__name__)
+
+
+class Membership(Generic[B]):
+    """How a reader or a direct client reaches the cloud, and what it has verified from there."""
+
+    def __init__(
+        self, kind: type[B], path: Path | str, cloud: str | None, transport: Transport
+    ) -> None:
+        self.bundle = kind.load(path)
+        self._path = Path(path).resolve()
+        self._address = Address.parse(cloud) if cloud else None
+        self._transport = transport
+        self._releases: dict[int, release.Release] = {}  # a version never changes
+
+    def connect(self) -> Link:
+        credentials = self.bundle.credentials
+        moved = replace(credentials, cloud=self._address or credentials.cloud)
+        return Link(moved, self._transport)
+
+    def renew(self, cloud: Link) -> None:
+        """Take any newer certificate, address or keys, and save them in the bundle's file."""
+        newest = cloud.members.GetTerms(TermsQuery(), timeout=CALL_TIMEOUT_S).terms
+        renewed = self.bundle.updated(newest)
+        if renewed is self.bundle:
+            return
+        self.bundle = renewed
+        try:
+            files.write(self._path, renewed.to_bytes(), replace=True)
+        except StorageError as error:
+            log.warning("the renewed bundle is used, but not saved: %s", error)
+
+    def release(self, cloud: Link, version: int) -> release.Release:
+        """Return a release that the owner has signed, downloading it the first time."""
+        if version not in self._releases:
+            signed = fetch_release(cloud, version)
+            self._releases[version] = release.verified(signed, self.bundle.credentials, version)
+        return self._releases[version]
