@@ -12,7 +12,8 @@ from hushfleet.support.errors import InputError
 from hushfleet_cli import output
 
 # A spreadsheet runs a cell that starts like this, unless it is only a number.
-_FORMULA, _NUMBER = r"^\s*[=+\-@]|^[\t\r]", r"^[+-]?[0-9.]+$"
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_NUMBER = r"^[+-]?[0-9.]+$"
 _ROWS_AT_ONCE = 50_000
 
 
@@ -24,9 +25,11 @@ class Printer:
     columns: list[str] | None = None
 
     def show(self, frame: pl.DataFrame) -> None:
-        header, self.columns = frame.columns != self.columns, frame.columns
+        header = frame.columns != self.columns
+        self.columns = frame.columns
         for start in range(0, len(frame) or 1, _ROWS_AT_ONCE):
-            part, first = frame.slice(start, _ROWS_AT_ONCE), header and not start
+            part = frame.slice(start, _ROWS_AT_ONCE)
+            first = header and not start
             if self.form == "table":
                 shown = part.drop("^score.*$") if "answer" in part else part
                 output.table(shown.columns, shown.iter_rows(), with_header=first)

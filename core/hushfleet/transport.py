@@ -111,14 +111,16 @@ class Link:
 
     @contextmanager
     def translating(self) -> Iterator[None]:
-        """For one call whose failure need not end the connection."""
+        """Translate the errors of calls whose failure need not end the connection."""
         try:
             yield
         except grpc.RpcError as error:
             raise self.translate(error) from None
 
     def translate(self, error: grpc.RpcError) -> CloudError:
-        code, details = error.code(), error.details()
+        """Return the error of ours that stands for one of gRPC's."""
+        code = error.code()
+        details = error.details()
         if code in STATUS_ERRORS:
             return STATUS_ERRORS[code](f"the cloud answered: {details}")
         if re.search("CERTIFICATE_VERIFY_FAILED|BAD_SIGNATURE", details or ""):

@@ -50,7 +50,7 @@ class Notice(_message.Message):
     ROLLOUT_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     charter: _builtins.bytes
-    """The device's newest charter, if one was published."""
+    """The device's newest device policy, if one was published."""
     rollout: _builtins.bytes
     job: _builtins.int
     """The training job under way, or 0."""
@@ -80,7 +80,7 @@ class Report(_message.Message):
     BACKLOG_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
     acknowledgement: _builtins.bytes
-    """Signed by the device, for the charter that it seals under."""
+    """Signed by the device, for the device policy that it seals under."""
     release: _builtins.int
     backlog: _builtins.int
     """Records in its queue, and records that a full queue has ever dropped."""
@@ -108,7 +108,7 @@ class KeyPart(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     EVALUATION_KEYS_FIELD_NUMBER: _builtins.int
     note: _builtins.bytes
-    """In the first part: a key note, signed by the device."""
+    """In the first part: the wrapped keys, signed by the device."""
     evaluation_keys: _builtins.bytes
     """The next piece of the evaluation keys."""
     def __init__(

@@ -75,7 +75,7 @@ class DevicesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PutKey(self, request_iterator, context):
-        """Stores a key's note and evaluation keys. Nothing is kept unless all of it arrives.
+        """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

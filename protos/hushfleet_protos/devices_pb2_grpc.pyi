@@ -37,7 +37,7 @@ class DevicesStub:
     """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
     CheckIn: _grpc.UnaryUnaryMultiCallable[_devices_pb2.Report, _devices_pb2.Stored]
     PutKey: _grpc.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.Stored]
-    """Stores a key's note and evaluation keys. Nothing is kept unless all of it arrives."""
+    """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives."""
     Submit: _grpc.UnaryUnaryMultiCallable[_devices_pb2.Record, _devices_pb2.Stored]
     """Returns once the record is durable. Sending it again changes nothing.
     FAILED_PRECONDITION means that its key must be put first.
@@ -52,7 +52,7 @@ class DevicesAsyncStub(DevicesStub):
     """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
     CheckIn: _aio.UnaryUnaryMultiCallable[_devices_pb2.Report, _devices_pb2.Stored]  # type: ignore[assignment]
     PutKey: _aio.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.Stored]  # type: ignore[assignment]
-    """Stores a key's note and evaluation keys. Nothing is kept unless all of it arrives."""
+    """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives."""
     Submit: _aio.UnaryUnaryMultiCallable[_devices_pb2.Record, _devices_pb2.Stored]  # type: ignore[assignment]
     """Returns once the record is durable. Sending it again changes nothing.
     FAILED_PRECONDITION means that its key must be put first.
@@ -82,7 +82,7 @@ class DevicesServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_devices_pb2.KeyPart],
         context: _ServicerContext,
     ) -> _typing.Union[_devices_pb2.Stored, _abc.Awaitable[_devices_pb2.Stored]]:
-        """Stores a key's note and evaluation keys. Nothing is kept unless all of it arrives."""
+        """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives."""
 
     @_abc_1.abstractmethod
     def Submit(

@@ -25,7 +25,9 @@ class Update(_message.Message):
     ROSTER_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
     roster: _builtins.bytes
+    """A revocation list."""
     terms: _builtins.bytes
+    """A member config: a device policy, or a grant."""
     def __init__(
         self,
         *,

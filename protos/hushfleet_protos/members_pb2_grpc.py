@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class MembersStub:
-    """Carrying the owner's word to the fleet. All but GetTerms are for the owner.
+    """Carrying what the owner signs to the fleet. All but GetTerms are for the owner.
     """
 
     def __init__(self, channel):
@@ -68,18 +68,18 @@ class MembersStub:
 
 
 class MembersServicer:
-    """Carrying the owner's word to the fleet. All but GetTerms are for the owner.
+    """Carrying what the owner signs to the fleet. All but GetTerms are for the owner.
     """
 
     def PublishTerms(self, request_iterator, context):
-        """A roster takes effect as it arrives, on open streams too.
+        """A revocation list takes effect as it arrives, on open streams too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetTerms(self, request, context):
-        """The caller's newest terms, if any were published.
+        """The caller's newest member config, if one was published.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -155,7 +155,7 @@ def add_MembersServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Members:
-    """Carrying the owner's word to the fleet. All but GetTerms are for the owner.
+    """Carrying what the owner signs to the fleet. All but GetTerms are for the owner.
     """
 
     @staticmethod

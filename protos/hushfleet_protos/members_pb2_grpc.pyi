@@ -27,16 +27,16 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class MembersStub:
-    """Carrying the owner's word to the fleet. All but GetTerms are for the owner."""
+    """Carrying what the owner signs to the fleet. All but GetTerms are for the owner."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MembersAsyncStub: ...
     PublishTerms: _grpc.StreamUnaryMultiCallable[_members_pb2.Update, _members_pb2.Done]
-    """A roster takes effect as it arrives, on open streams too."""
+    """A revocation list takes effect as it arrives, on open streams too."""
     GetTerms: _grpc.UnaryUnaryMultiCallable[_members_pb2.TermsQuery, _members_pb2.Update]
-    """The caller's newest terms, if any were published."""
+    """The caller's newest member config, if one was published."""
     PutLedger: _grpc.StreamUnaryMultiCallable[_members_pb2.LedgerEntry, _members_pb2.LedgerKept]
     """The cloud keeps a copy of the owner's ledger, which it cannot read."""
     GetLedger: _grpc.UnaryStreamMultiCallable[_members_pb2.LedgerQuery, _members_pb2.LedgerEntry]
@@ -48,13 +48,13 @@ class MembersStub:
 
 @_typing.type_check_only
 class MembersAsyncStub(MembersStub):
-    """Carrying the owner's word to the fleet. All but GetTerms are for the owner."""
+    """Carrying what the owner signs to the fleet. All but GetTerms are for the owner."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     PublishTerms: _aio.StreamUnaryMultiCallable[_members_pb2.Update, _members_pb2.Done]  # type: ignore[assignment]
-    """A roster takes effect as it arrives, on open streams too."""
+    """A revocation list takes effect as it arrives, on open streams too."""
     GetTerms: _aio.UnaryUnaryMultiCallable[_members_pb2.TermsQuery, _members_pb2.Update]  # type: ignore[assignment]
-    """The caller's newest terms, if any were published."""
+    """The caller's newest member config, if one was published."""
     PutLedger: _aio.StreamUnaryMultiCallable[_members_pb2.LedgerEntry, _members_pb2.LedgerKept]  # type: ignore[assignment]
     """The cloud keeps a copy of the owner's ledger, which it cannot read."""
     GetLedger: _aio.UnaryStreamMultiCallable[_members_pb2.LedgerQuery, _members_pb2.LedgerEntry]  # type: ignore[assignment]
@@ -65,7 +65,7 @@ class MembersAsyncStub(MembersStub):
     """Deletes a device's records, with their results and keys. Calling it again changes nothing."""
 
 class MembersServicer(metaclass=_abc_1.ABCMeta):
-    """Carrying the owner's word to the fleet. All but GetTerms are for the owner."""
+    """Carrying what the owner signs to the fleet. All but GetTerms are for the owner."""
 
     @_abc_1.abstractmethod
     def PublishTerms(
@@ -73,7 +73,7 @@ class MembersServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_members_pb2.Update],
         context: _ServicerContext,
     ) -> _typing.Union[_members_pb2.Done, _abc.Awaitable[_members_pb2.Done]]:
-        """A roster takes effect as it arrives, on open streams too."""
+        """A revocation list takes effect as it arrives, on open streams too."""
 
     @_abc_1.abstractmethod
     def GetTerms(
@@ -81,7 +81,7 @@ class MembersServicer(metaclass=_abc_1.ABCMeta):
         request: _members_pb2.TermsQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_members_pb2.Update, _abc.Awaitable[_members_pb2.Update]]:
-        """The caller's newest terms, if any were published."""
+        """The caller's newest member config, if one was published."""
 
     @_abc_1.abstractmethod
     def PutLedger(

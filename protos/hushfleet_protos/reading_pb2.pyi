@@ -234,7 +234,7 @@ class Status(_message.Message):
     release: _builtins.int
     job: _builtins.int
     roster: _builtins.int
-    """The version of the roster in force."""
+    """The version of the revocation list in force."""
     time: _builtins.float
     """By the cloud's clock, and no earlier than the arrival of any record."""
     @_builtins.property

@@ -40,7 +40,8 @@ def lab(paper: str, data: Path | None, out: Path, quick: bool, as_json: bool) ->
     from hushfleet_lab import report
     from hushfleet_lab.findings import Setup
 
-    began, page = time.monotonic(), out / f"{paper}.html"
+    began = time.monotonic()
+    page = out / f"{paper}.html"
     torch.set_num_threads(1)  # the models are too small to gain from more
     experiment = importlib.import_module(f"hushfleet_lab.{paper}.experiment")
     with files.drafted(page, replace=True) as draft:  # a bad path fails before minutes of work

@@ -15,7 +15,9 @@ class _Amount(click.ParamType):  # type: ignore[type-arg]
     """A positive number, with one of some units."""
 
     def __init__(self, name: str, example: str, units: dict[str, float]) -> None:
-        self.name, self._example, self._units = name, example, units
+        self.name = name
+        self._example = example
+        self._units = units
 
     def convert(
         self, value: str, param: click.Parameter | None, ctx: click.Context | None

@@ -41,12 +41,14 @@ def render(reader: Reader, device: str | None, span: str | None) -> str:
 
 def _fill(page: Page, reader: Reader, device: str | None) -> None:
     """Every call is made before anything is decrypted, so that the cloud cannot time that."""
-    page.fleet, release = reader.fleet(), reader.newest_release()
+    page.fleet = reader.fleet()
+    release = reader.newest_release()
     active = page.fleet.filter(pl.col("records") > 0)
     chosen = active.filter(device=device) if device else active
     downloads = {}
     if not chosen.is_empty():
-        page.device, start = chosen["device"][0], chosen["newest"][0] - SPANS[page.span]
+        page.device = chosen["device"][0]
+        start = chosen["newest"][0] - SPANS[page.span]
         for part in ("answers", "signal"):
             downloads[part] = reader.download(
                 query(chosen["device"][0], start, signal=part == "signal")
@@ -67,7 +69,8 @@ def _fill(page: Page, reader: Reader, device: str | None) -> None:
         if not frame.is_empty():
             page.plots[part] = draw(frame)
         if part == "answers" and not frame.is_empty():
-            page.latest, page.alerts = frame.tail(8).reverse(), int(frame["alert"].sum())
+            page.latest = frame.tail(8).reverse()
+            page.alerts = int(frame["alert"].sum())
 
 
 @pages.style()
@@ -94,7 +97,9 @@ def _signal(frame: pl.DataFrame) -> str:
 def _band(axes: Axes, frame: pl.DataFrame, name: str) -> None:
     """The least and the most in each slice of time, so that thinning hides no spike."""
     starts = np.arange(0, len(frame), 1 + len(frame) // _POINTS)
-    times, values = frame["time"].to_numpy()[starts], frame[name].to_numpy()
-    low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    times = frame["time"].to_numpy()[starts]
+    values = frame[name].to_numpy()
+    low = np.fmin.reduceat(values, starts)
+    high = np.fmax.reduceat(values, starts)
     axes.plot(times.repeat(2), np.column_stack([low, high]).ravel(), linewidth=0.7)
     axes.set_ylabel(name)

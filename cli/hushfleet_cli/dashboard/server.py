@@ -23,7 +23,8 @@ class Dashboard(ThreadingHTTPServer):
         # In the path and not a cookie, which a browser would show to every port of this machine.
         self.path = f"/{secrets.token_urlsafe(24)}/"
         self.url = f"http://127.0.0.1:{self.server_port}{self.path}"
-        self.reader, self.drawing = reader, threading.Lock()
+        self.reader = reader
+        self.drawing = threading.Lock()
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -19,7 +19,8 @@ from hushfleet_cli.demo.study import Site, Study, shared_out
 from hushfleet_owner.fleet import Fleet
 from hushfleet_reader.reader import Reader
 
-READ_POLICY, SIGNAL_POLICY = "role:physio and site:demo", "role:owner"
+READ_POLICY = "role:physio and site:demo"
+SIGNAL_POLICY = "role:owner"
 READERS = {"physio": ["role:physio", "site:demo"], "billing": ["role:billing"]}
 _MARKER = "made-by-hushfleet-demo"
 
@@ -89,7 +90,8 @@ def _fresh_folder(folder: Path) -> Path:
 
 def _enroll(fleet: Fleet, study: Study, folder: Path) -> tuple[dict[str, Site], dict[str, Site]]:
     """Return the training and the test sites, by the names of their devices."""
-    trainers, testers = {}, {}
+    trainers = {}
+    testers = {}
     sites = shared_out(study, folder.resolve() / "parts")
     if sites != study.training:
         output.progress("A secure sum needs three devices, so three share each training site.")
@@ -98,11 +100,13 @@ def _enroll(fleet: Fleet, study: Study, folder: Path) -> tuple[dict[str, Site], 
         fleet.enroll(name, READ_POLICY, signal=SIGNAL_POLICY)
         settings: dict[str, object] = {"bundle": f"{name}.bundle"}
         if site in sites:
-            trainers[name], settings["training"] = site, {"data": str(site.path)}
+            trainers[name] = site
+            settings["training"] = {"data": str(site.path)}
         else:
             # The recordings are shuffled, so their own times would put the answers in disorder.
             source = {"files": list(map(str, site.recordings)), "read": {"time": []}}
-            testers[name], settings["source"] = site, source
+            testers[name] = site
+            settings["source"] = source
         files.write(folder / f"{name}.toml", tomli_w.dumps(settings).encode())
     return trainers, testers
 

@@ -30,6 +30,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Study:
+    """What the demo will do: its job, the sites that train, and those that test."""
+
     title: str
     job_config: JobConfig
     training: list[Site]
@@ -40,6 +42,7 @@ class Study:
 def plan(
     data: Path | None, label: str | None, test: list[str], window: int | None, rounds: int | None
 ) -> Study:
+    """Work out a study from a folder's files, inferring whatever is not given."""
     sites = _sites(data or SHOULDER)
     if unknown := [name for name in test if name not in sites]:
         raise InputError(f"there is no site {unknown[0]!r}", f"The sites are: {', '.join(sites)}.")
@@ -77,10 +80,11 @@ def plan(
 
 
 def shared_out(study: Study, folder: Path) -> list[Site]:
-    """The training sites. A secure sum needs three, so fewer are each cut into three parts."""
+    """Return the training sites. A secure sum needs three, so fewer are each cut in three."""
     if len(study.training) >= MIN_DEVICES:
         return study.training
-    parts, window = [], study.job_config.data.window
+    parts = []
+    window = study.job_config.data.window
     for site in study.training:
         frames = [read_table(path).frame for path in site.recordings]
         for part in range(MIN_DEVICES):
@@ -125,7 +129,7 @@ def _classes(tables: list[Table], label: str) -> tuple[str, ...]:
 
 
 def _is_channel(tables: list[Table], name: str) -> bool:
-    """Mostly numbers, and not a clock or a row counter."""
+    """Whether a column is mostly numbers, and is not a clock or a row counter."""
     columns = [table.column(name).drop_nulls() for table in tables]
     numbers = [column.cast(pl.Float64, strict=False).drop_nulls() for column in columns]
     counts = all(len(column) > 16 and (column.diff() > 0).all() for column in numbers)
@@ -134,8 +138,9 @@ def _is_channel(tables: list[Table], name: str) -> bool:
 
 
 def _window(tables: list[Table], channels: list[str], label: str) -> int:
-    """A signal keeps its label for a while, and each row resembles the last. A table does not."""
-    lengths, likeness = [], []
+    """Choose a window, or 1 for a table: there, labels do not last and rows are unrelated."""
+    lengths = []
+    likeness = []
     for table in tables:
         runs = table.labels(label).rle().struct.field("len").to_numpy()
         lengths += runs.tolist()

@@ -26,13 +26,14 @@ class TomlTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def write(path: Path, data: bytes, *, replace: bool = False) -> None:
+    """Write a file atomically and durably. An existing one is refused, unless `replace`."""
     with drafted(path, replace=replace) as draft:
         draft.write_bytes(data)
 
 
 @contextmanager
 def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
-    """A scratch file that becomes `path` if all goes well: atomically, durably, with mode 0600."""
+    """Yield a scratch file of mode 0600, which atomically becomes `path` if the block succeeds."""
     try:
         if not replace:
             refuse_existing(path)
@@ -54,7 +55,7 @@ def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
 
 
 def make_folder(path: Path) -> None:
-    """With its parents, so that a power cut loses none of them."""
+    """Make a folder and its parents, and sync them so that a power cut loses none."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(0o700, exist_ok=True)
@@ -62,6 +63,7 @@ def make_folder(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file's contents, or a folder's names, are on the disk."""
     with _opened(path) as descriptor:
         os.fsync(descriptor)
 
@@ -95,7 +97,7 @@ def convert_settings(tables: object, kind: type[T], *, source: str, folder: Path
 
 
 def _suggestion(fault: str, kind: type) -> str:
-    """For a key that is misspelt, or in the wrong table."""
+    """Suggest the key that was meant, for one that is misspelt or in the wrong table."""
     if not (unknown := re.match(r"Object contains unknown field `(.*?)`", fault)):
         return ""
     known = list(_keys(msgspec.inspect.type_info(kind), ""))
@@ -105,6 +107,7 @@ def _suggestion(fault: str, kind: type) -> str:
 
 
 def _keys(info: msgspec.inspect.Type, table: str) -> Iterator[tuple[str, str]]:
+    """Yield each key that a class of settings takes, with the name of its table."""
     for option in getattr(info, "types", [info]):
         for field in getattr(option, "fields", []):
             yield field.encode_name, table

@@ -92,7 +92,8 @@ class Document(Versioned, frozen=True):
         header = isinstance(data, bytes | bytearray | memoryview) and _HEADER.match(data)
         if not header:
             raise IntegrityError(f"{source} is not a Hushfleet {cls.KIND}")
-        kind, version = header[1].decode(), int(header[2])
+        kind = header[1].decode()
+        version = int(header[2])
         if kind != cls.KIND:
             raise InputError(f"{source} is a Hushfleet {kind}, but a {cls.KIND} is needed")
         if not 1 <= version <= cls.VERSION:

@@ -13,6 +13,7 @@ class _JsonLines(logging.Formatter):
 
 
 def start(*, structured: bool = False) -> None:
+    """Log to standard error, as text or as JSON lines. Only a command may call this."""
     handler = logging.StreamHandler()
     plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(_JsonLines() if structured else plain)

@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 from hushfleet.support.errors import InputError
 
-MAX_NAME_LENGTH, MAX_ATTRIBUTES = 128, 256
+MAX_NAME_LENGTH = 128
+MAX_ATTRIBUTES = 256
 INTEGER_BITS = 32
 KEYWORDS = ("and", "or", "of", "not")
 # The cloud's one attribute.
@@ -17,7 +18,7 @@ COMPUTE = "role:compute"
 
 @dataclass(frozen=True)
 class Gate:
-    """True when at least `threshold` of its children are."""
+    """A threshold gate: true when at least `threshold` of its children are."""
 
     threshold: int
     children: tuple["Formula", ...]
@@ -35,6 +36,7 @@ def any_of(*children: Formula) -> Formula:
 
 
 def leaves(formula: Formula) -> Iterator[str]:
+    """Yield the attribute at each leaf, from left to right."""
     if isinstance(formula, str):
         yield formula
     else:
@@ -49,6 +51,7 @@ def satisfies(held: Collection[str], formula: Formula) -> bool:
 
 
 def normal_name(text: str) -> str:
+    """Return a name in the one form that all of its spellings share, or raise if it is no name."""
     name = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
     if len(name) > MAX_NAME_LENGTH:
         raise InputError(f"a name is longer than {MAX_NAME_LENGTH} characters")
@@ -71,10 +74,11 @@ def whole_number(text: str) -> int:
 
 
 def normalise(attributes: Iterable[str]) -> tuple[str, ...]:
-    """Canonical, sorted attributes: names, and integers written name=4."""
+    """Return attributes in canonical form, sorted: names, and integers written as name=4."""
     if isinstance(attributes, str):
         raise InputError("attributes must be a list of strings, not one string")
-    names, numbers = set(), dict[str, int]()
+    names = set()
+    numbers = dict[str, int]()
     for attribute in attributes:
         name, equals, value = (part.strip() for part in str(attribute).partition("="))
         name = normal_name(name)
@@ -89,7 +93,7 @@ def normalise(attributes: Iterable[str]) -> tuple[str, ...]:
 
 
 def atoms(attributes: Iterable[str]) -> list[str]:
-    """What the scheme sees. An integer is its bits, and its side of each power of two."""
+    """Return what the scheme sees. An integer becomes its bits, and its side of each power of 2."""
     found = []
     for attribute in attributes:
         name, equals, digits = attribute.partition("=")
@@ -103,7 +107,7 @@ def atoms(attributes: Iterable[str]) -> list[str]:
 
 
 def compare(name: str, operator: str, value: int) -> Formula:
-    """A formula over `atoms`, with one leaf for each bit of the value, and one more."""
+    """Return a comparison as a formula over `atoms`, with a leaf for each bit and one more."""
     if operator in ("<", ">"):
         operator, value = operator + "=", value + (1 if operator == ">" else -1)
     if not 0 <= value < 2**INTEGER_BITS:

@@ -56,6 +56,7 @@ def _seal(data: bytes, lock: str | tuple[str, ...], public: kem.PublicKey) -> by
 
 
 def encrypt(key: bytes, data: bytes, context: bytes) -> bytes:
+    """Encrypt by AES-256-GCM under a fresh nonce. `context` is authenticated, and not sent."""
     if not isinstance(data, bytes | bytearray | memoryview) or len(data) > MAX_BYTES:
         raise InputError("only bytes can be sealed, and at most 1 GiB of them")
     nonce = secrets.token_bytes(_NONCE_BYTES)
@@ -63,6 +64,7 @@ def encrypt(key: bytes, data: bytes, context: bytes) -> bytes:
 
 
 def decrypt(key: bytes, body: bytes, context: bytes) -> bytes:
+    """Undo `encrypt`, or raise if the body or the context has changed."""
     try:
         return AESGCM(key).decrypt(body[:_NONCE_BYTES], memoryview(body)[_NONCE_BYTES:], context)
     except (InvalidTag, ValueError):

@@ -39,7 +39,8 @@ def random_exponent() -> int:
 
 
 def setup() -> tuple[bytes, Points]:
-    a, b = Scalar(random_exponent()), Scalar(random_exponent())
+    a = Scalar(random_exponent())
+    b = Scalar(random_exponent())
     return (a * b).to_le_bytes(), _points([G1Point() * a], [G2Point() * b])
 
 
@@ -107,11 +108,13 @@ def _recombined(
     coefficients = sharing.recombine(formula, index)
     if coefficients is None:
         return None
-    rows, row_sum = sharing.rows(formula), G1Point.identity()
+    rows = sharing.rows(formula)
+    row_sum = G1Point.identity()
     by_use: dict[int, G1Point] = defaultdict(G1Point.identity)
     for i, c in coefficients.items():
         u, j = rows[i]
-        row, atom = with_rows.first(i), with_atoms.first(index[u])
+        row = with_rows.first(i)
+        atom = with_atoms.first(index[u])
         row_sum += row if c == 1 else row * Scalar(c)
         by_use[j] += atom if c == 1 else atom * Scalar(c)
     return row_sum, list(by_use.values()), [with_rows.second(j) for j in by_use]

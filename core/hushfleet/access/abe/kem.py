@@ -23,6 +23,8 @@ AuditKind: TypeAlias = Literal["answer", "signal"]
 
 
 class PublicKey(Verbatim, Document, frozen=True):
+    """What data is sealed under. It is public, and belongs to one authority."""
+
     KIND = "public key"
 
     # The two kinds of ABE have independent master keys.
@@ -56,15 +58,17 @@ class Authority(Document, frozen=True):
 
     @classmethod
     def create(cls) -> Self:
-        (cp_master, cp_public), (kp_master, kp_public) = fabeo.setup(), fabeo.setup()
+        cp_master, cp_public = fabeo.setup()
+        kp_master, kp_public = fabeo.setup()
         return cls(PublicKey(cp_public, kp_public), cp_master, kp_master)
 
     def issue(self, attributes: Iterable[str]) -> Key:
+        """Return a key for these attributes."""
         held = names.normalise(attributes)
         return Key(self.public, held, None, fabeo.cp_key(self.ciphertext_policy, names.atoms(held)))
 
     def issue_auditor(self, text: str, kind: AuditKind) -> Key:
-        """A key for data whose tags satisfy the policy, and include kind:answer or kind:signal."""
+        """Return a key for data whose tags satisfy the policy, and include its kind."""
         if kind not in ("answer", "signal"):
             raise InputError(f"an auditor's kind is 'answer' or 'signal', not {kind!r}")
         rule = policy.parse(f"{policy.parse(text).bracketed} and kind:{kind}")
@@ -72,6 +76,8 @@ class Authority(Document, frozen=True):
 
 
 class Capsule(Verbatim, Document, frozen=True):
+    """A key, encrypted for whoever satisfies its lock."""
+
     KIND = "capsule"
 
     authority: bytes
@@ -89,6 +95,7 @@ def encapsulate(public: PublicKey, lock: str | tuple[str, ...]) -> tuple[Capsule
 
 
 def decapsulate(capsule: Capsule, key: Key) -> bytes:
+    """Return the key in a capsule, or raise AccessDenied if this key does not fit its lock."""
     try:
         lock = _checked(capsule.lock)
     except InputError as error:

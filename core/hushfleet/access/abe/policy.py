@@ -11,7 +11,9 @@ from hushfleet.access.abe import attributes
 from hushfleet.access.abe.attributes import Formula, Gate
 from hushfleet.support.errors import InputError
 
-MAX_LENGTH, MAX_DEPTH, MAX_ROWS = 8192, 16, 512
+MAX_LENGTH = 8192
+MAX_DEPTH = 16
+MAX_ROWS = 512
 
 T = TypeVar("T")
 
@@ -34,6 +36,8 @@ _GRAMMAR = rf"""
 
 @dataclass(frozen=True)
 class Policy:
+    """A parsed policy, as text and as the formula that the encryption enforces."""
+
     text: str  # canonical: it parses to this same policy
     formula: Formula
     depth: int = 0
@@ -44,12 +48,13 @@ class Policy:
         return f"({self.text})" if self.compound else self.text
 
     def admits(self, held: Iterable[str]) -> bool:
-        """Plain evaluation, for checks and messages. It is the encryption that enforces."""
+        """Whether these attributes satisfy it. It serves messages, and enforces nothing."""
         return attributes.satisfies(set(attributes.atoms(attributes.normalise(held))), self.formula)
 
 
 @functools.lru_cache(maxsize=1024)  # a ledger repeats a few policies for thousands of devices
 def parse(text: str) -> Policy:
+    """Parse a policy, or raise an error that says where it is wrong."""
     if len(text) > MAX_LENGTH:
         raise _refusal(MAX_LENGTH, f"it is longer than {MAX_LENGTH:,} characters")
     try:
@@ -73,6 +78,7 @@ def parse(text: str) -> Policy:
 
 
 def either(*policies: str) -> str:
+    """Return the text of a policy that holds when any of these does."""
     return parse(" or ".join(dict.fromkeys(parse(text).bracketed for text in policies))).text
 
 
@@ -88,7 +94,8 @@ class _Build(lark.Transformer[lark.Token, Policy]):
         return Policy(name, name)
 
     def comparison(self, token: lark.Token, sign: lark.Token, digits: lark.Token) -> Policy:
-        name, operator = self.name(token).text, sign.replace("==", "=")
+        name = self.name(token).text
+        operator = sign.replace("==", "=")
         value = _at(digits, attributes.whole_number, digits.value)
         formula = _at(sign, attributes.compare, name, operator, value)
         return Policy(f"{name} {operator} {value}", formula)
@@ -118,6 +125,7 @@ def _gate(at: lark.Token, text: str, needed: int, terms: list[Policy], compound:
 
 
 def _at(token: lark.Token, step: Callable[..., T], *args: object) -> T:
+    """Run one step of parsing, and give any error the position of its token."""
     try:
         return step(*args)
     except InputError as error:

@@ -12,7 +12,7 @@ ORDER = 0x73EDA753299D7D483339D80809A1D80553BDA402FFFE5BFEFFFFFFFF00000001
 
 
 def rows(formula: Formula) -> list[tuple[str, int]]:
-    """Each row's attribute u(i), and j(i): how many earlier rows have the same one."""
+    """Return each row's attribute u(i), and j(i): how many earlier rows have the same one."""
     uses: Counter[str] = Counter()
     found = []
     for attribute in leaves(formula):
@@ -22,10 +22,12 @@ def rows(formula: Formula) -> list[tuple[str, int]]:
 
 
 def share(formula: Formula, secret: int, draw: Callable[[], int]) -> Iterator[int]:
+    """Yield each row's share l(i) of the secret. `draw` gives random exponents."""
     if isinstance(formula, str):
         yield secret
         return
-    coins, count = [draw() for _ in range(formula.threshold - 1)], len(formula.children)
+    coins = [draw() for _ in range(formula.threshold - 1)]
+    count = len(formula.children)
     if formula.threshold == count:  # shares that simply add up need no coefficients to recombine
         shares = [*coins, secret - sum(coins)]
     else:
@@ -36,7 +38,7 @@ def share(formula: Formula, secret: int, draw: Callable[[], int]) -> Iterator[in
 
 
 def recombine(formula: Formula, held: Collection[str]) -> dict[int, int] | None:
-    """The coefficient c(i) of each row in a smallest satisfying set, or None if there is none."""
+    """Return the coefficient c(i) of each row in a smallest satisfying set, if there is one."""
     numbers = itertools.count()
 
     def solve(node: Formula) -> dict[int, int] | None:

@@ -34,6 +34,8 @@ class Address(Versioned, frozen=True):
 
 
 class Credentials(Document, frozen=True):
+    """A member's private key and certificate, the cloud's address, and whom it trusts."""
+
     KIND = "set of credentials"
 
     name: str
@@ -48,4 +50,5 @@ class Credentials(Document, frozen=True):
         return certificates.identify(self.certificate, self.authority)
 
     def from_owner(self, kind: type[D], signed: bytes) -> D:
+        """Return the document in these bytes, if the owner signed it."""
         return signing.verify(kind, signed, self.owner)

@@ -1,4 +1,4 @@
-"""Signed documents, by ECDSA on P-256. A document's first line keeps its kinds apart."""
+"""Signed documents, by ECDSA on P-256. A signature covers the line that names its kind."""
 
 import functools
 from typing import TypeVar
@@ -22,6 +22,7 @@ class Signed(Document, frozen=True):
 
 
 def new_key() -> bytes:
+    """Return a new private key, as PEM."""
     return ec.generate_private_key(ec.SECP256R1()).private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
@@ -38,6 +39,7 @@ def load_key(key: bytes) -> ec.EllipticCurvePrivateKey:
 
 
 def export(public: ec.EllipticCurvePublicKey) -> bytes:
+    """Return a public key as the bytes that identify a member."""
     return public.public_bytes(
         serialization.Encoding.X962, serialization.PublicFormat.UncompressedPoint
     )
@@ -53,6 +55,7 @@ def sign(document: Document, key: bytes) -> bytes:
 
 
 def verify(kind: type[D], data: bytes, public: bytes) -> D:
+    """Return the document in these bytes, if it is of this kind and this key signed it."""
     signed = Signed.from_bytes(data, f"the {kind.KIND}")
     try:
         key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public)
