@@ -14,7 +14,7 @@ from hushfleet.ckks import circuit, wire
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.compiler.planning import costs, design, planner, precision
 from hushfleet.ckks.compiler.planning.chain import Chain
-from hushfleet.ckks.compiler.planning.costs import Costs, Line
+from hushfleet.ckks.compiler.planning.costs import Costs, LinearCost
 from hushfleet.ckks.compiler.planning.problem import Problem
 from hushfleet.ckks.layout import InputPacking, Layout, OutputPacking
 from hushfleet.ckks.plan import Plan
@@ -43,12 +43,12 @@ def _costs(degree: int) -> Costs:
     low, high = _LEVELS[degree]
     at_low, at_high = _time(_operations(degree, low)), _time(_operations(degree, high))
 
-    def line(name: str, units: Callable[[int], int] = int) -> Line:
+    def line(name: str, units: Callable[[int], int] = int) -> LinearCost:
         """Through both timings, unless their noise would give it a negative part."""
         slope = (at_high[name] - at_low[name]) / (units(high) - units(low))
         mean = at_high[name] / units(high)
         slope = min(max(slope, mean / 2), mean)
-        return Line(max(0, at_high[name] - slope * units(high)), slope)
+        return LinearCost(max(0, at_high[name] - slope * units(high)), slope)
 
     read, product, reduce = _matrix_lines(degree)
     return Costs(
@@ -116,7 +116,7 @@ def _operations(degree: int, level: int) -> dict[str, tuple[Work, int]]:
     }
 
 
-def _matrix_lines(degree: int) -> list[Line]:
+def _matrix_lines(degree: int) -> list[LinearCost]:
     """A layer's time is linear in its inputs, its weights and its outputs: three shapes tell."""
 
     def layer(inputs: int, outputs: int) -> tuple[Work, int]:
@@ -127,7 +127,7 @@ def _matrix_lines(degree: int) -> list[Line]:
     spent = _time({str(shape): layer(*shape) for shape in _MATRIX_SHAPES})
     sizes = [(inputs, inputs * outputs, outputs) for inputs, outputs in _MATRIX_SHAPES]
     rates = np.linalg.solve(np.array(sizes), [*spent.values()])
-    return [Line(0, max(rate, 1e-6)) for rate in rates.tolist()]
+    return [LinearCost(0, max(rate, 1e-6)) for rate in rates.tolist()]
 
 
 def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
@@ -135,7 +135,7 @@ def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
     first, last = Layout.dense((inputs,)), Layout.dense((outputs,))
     layer = circuit.Affine("", last, {0: csr_array(np.ones((outputs, inputs)))}, np.ones(outputs))
     nodes = circuit.Input("", first), layer
-    needs = precision.Needs([1, 1], [1, 1], [1, 1], inputs + 1)
+    needs = precision.NoiseBudget([1, 1], [1, 1], [1, 1], inputs + 1)
     problem = Problem(nodes, needs, (inputs,), (outputs,), (-1, 1), 1, 1, 128, 0)
     primes: list[int] = []
     while len(primes) < level:

@@ -111,7 +111,7 @@ def test_random_architectures(architecture, batch, max_error):
 def test_a_sample_larger_than_one_ciphertext():
     module = nn.Sequential(nn.Conv1d(5, 5, 2), square(), nn.Conv1d(5, 3, 2))
     plan = assert_matches_torch(module, (5, 1100))
-    assert plan.contract.request.spread.layout.extent > 4096
+    assert plan.contract.request.packing.layout.extent > 4096
 
 
 @pytest.mark.parametrize(("security", "limit"), [(192, 297), (256, 230)])

@@ -55,7 +55,7 @@ def test_keys_and_encryptions_are_fresh(plan, key):
 
 def test_a_request_carries_the_noise_that_makes_it_secure(plan, key):
     """Swapping in the seeded part must leave SEAL's error as it was."""
-    keyed = key._under(plan.contract.parameters.primes)
+    keyed = key._ring_key(plan.contract.parameters.primes)
     ring, level = keyed.ring, len(keyed.ring.primes)
     message = wire.parse(wire.MessageKind.REQUEST, plan.contract, key.encrypt(np.zeros((1, 32))))
     ciphertext, q = ring.blank(2, level), ring.primes[0]

@@ -51,15 +51,15 @@ def test_spare_reply_slots_do_not_follow_the_input():
     plan = hf.compile(module, uniform(16, 8, 128))
     key, form = hf.SecretKey.generate(plan), plan.contract.reply
     runner = hf.Runner(plan, key.evaluation_keys())
-    places = form.sheets.count * form.sheets.block
-    spare = np.setdiff1d(np.arange(places), form.sheets.layout.places)
+    places = form.packing.count * form.packing.block
+    spare = np.setdiff1d(np.arange(places), form.packing.layout.places)
     assert len(spare) > 50
 
     def everything(x):
         message = wire.parse(wire.MessageKind.REPLY, plan.contract, runner.run(key.encrypt(x)))
-        sheets = replace(form.sheets, layout=Layout(places, 1, 1, 1))
+        output_packing = replace(form.packing, layout=Layout(places, 1, 1, 1))
         greedy = replace(
-            plan.contract, reply=replace(form, shape=(places,), sheets=sheets, step=1e-12)
+            plan.contract, reply=replace(form, shape=(places,), packing=output_packing, step=1e-12)
         )
         snoop = hf.SecretKey(replace(key._saved, contract=greedy))
         return snoop.decrypt(wire.frame(wire.MessageKind.REPLY, greedy, key.id, 1, message.body))[
@@ -109,11 +109,11 @@ def test_layers_share_baby_steps_as_the_planner_counts_on(monkeypatch):
     monkeypatch.setattr(hf.Runner, "_rotate", lambda *args: steps.append(args[2]) or rotate(*args))
     encrypted(plan, uniform(1, *shape))
     contract = plan.contract
-    packed = task.packer.pack(contract.positions, contract.request.spread, contract.reply.sheets)
-    routes = [route for route, _ in packed.routes.values()]
-    apart = sum(len(chain) - 1 for r in routes for chain in (r.giants, *r.babies.values()))
-    apart += sum(len(route.folds) for route in routes)
-    assert len(steps) == sum(work.rotations for _, work in packed.routes.values()) < apart
+    packed = task.packer.pack(contract.positions, contract.request.packing, contract.reply.packing)
+    bsgs_plans = [bsgs for bsgs, _ in packed.bsgs_plans.values()]
+    apart = sum(len(chain) - 1 for r in bsgs_plans for chain in (r.giants, *r.babies.values()))
+    apart += sum(len(bsgs.folds) for bsgs in bsgs_plans)
+    assert len(steps) == sum(work.rotations for _, work in packed.bsgs_plans.values()) < apart
 
 
 def test_a_stream_gives_the_same_results_wherever_it_is_cut():

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from circuits import as_version_1, flipped
-from hushfleet.ckks.plan import REPLY_ROOM
+from hushfleet.ckks.contract import REPLY_ROOM
 from hushfleet_cloud.store import Store, tables
 from support import Fleet, json_lines, untrained_plan, write_site
 

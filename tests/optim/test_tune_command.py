@@ -3,7 +3,7 @@ import pytest
 from click.testing import CliRunner
 
 import hushfleet as hf
-from hushfleet.ckks.compiler.planning.costs import NOMINAL, Line
+from hushfleet.ckks.compiler.planning.costs import NOMINAL, LinearCost
 from hushfleet.ml import export
 from hushfleet.ml.job_file import ModelTable
 from hushfleet.support import files
@@ -26,7 +26,7 @@ def tuned(tmp_path_factory):
     weights = export.initial_weights(SMALL)
     model = msgspec.structs.replace(untrained_model(), job_config=SMALL, weights=weights)
     files.write(owner.model_path, model.to_bytes())
-    slow = {n: msgspec.structs.replace(c, encrypt=Line(900, 1)) for n, c in NOMINAL.items()}
+    slow = {n: msgspec.structs.replace(c, encrypt=LinearCost(900, 1)) for n, c in NOMINAL.items()}
     files.write(folder / "pi", Profile("<b>a Pi</b>", slow).to_bytes())
     limits = "--rate 8Hz --max-delay 1min --uplink 256kbit --security 192 --max-error 0.02"
     done = hushfleet("tune", *limits.split(), "--profile=pi", "--budget=3000", "--json", cwd=folder)

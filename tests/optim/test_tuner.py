@@ -12,7 +12,7 @@ import hushfleet as hf
 from circuits import encrypted, in_torch, square, uniform
 from hushfleet.ckks.compiler import compilation
 from hushfleet.ckks.compiler.planning import precision
-from hushfleet.ckks.compiler.planning.costs import NOMINAL, Line
+from hushfleet.ckks.compiler.planning.costs import NOMINAL, LinearCost
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
 from hushfleet_optim import measuring
 from hushfleet_optim.profile import Profile
@@ -114,7 +114,7 @@ def test_an_error_that_cannot_be_met_gives_one_that_can():
 
 def test_the_split_is_chosen_and_a_slow_device_is_charged_for_it():
     module = nn.Sequential(*small(), square(), nn.Linear(3, 2))
-    slow = {n: msgspec.structs.replace(c, encrypt=Line(500, 1)) for n, c in NOMINAL.items()}
+    slow = {n: msgspec.structs.replace(c, encrypt=LinearCost(500, 1)) for n, c in NOMINAL.items()}
     effort = dataclasses.replace(QUICK, device=Profile("a slow one", slow))
     tuned = tune(module, SAMPLES, Goal("cloud-time"), effort, splits=(0, 3))
     assert tuned.best.split == 3

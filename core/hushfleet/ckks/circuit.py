@@ -48,6 +48,7 @@ Circuit: TypeAlias = tuple[Node, ...]
 
 
 def sources(node: Node) -> tuple[int, ...]:
+    """Return the indices of the nodes that this one reads."""
     match node:
         case Affine():
             return tuple(node.terms)
@@ -73,11 +74,12 @@ def evaluate(circuit: Circuit, x: Floats) -> list[Floats]:
 
 
 def chunks(x: Floats, rows: int = 256) -> list[Floats]:
-    """By default, few enough samples to hold every node's values at once."""
+    """Cut the samples into chunks, by default small enough to hold every node's values at once."""
     return [x[start : start + rows] for start in range(0, len(x), rows)]
 
 
 def apply(node: Node, values: list[Floats]) -> Floats:
+    """Compute one node in plaintext, from the values of the nodes before it."""
     if isinstance(node, Product):
         return values[node.left] * values[node.right]
     assert isinstance(node, Affine)
@@ -93,21 +95,23 @@ class _StoredNode(msgspec.Struct):
 
 
 def to_bytes(circuit: Circuit) -> bytes:
-    """Columns are stored relative to their row, so a convolution's rows repeat and compress."""
+    """Serialise a circuit.
+
+    Columns are stored relative to their row, so a convolution's rows repeat and compress.
+    """
 
     def matrix(m: Matrix) -> tuple[bytes, bytes, bytes]:
         entries = m.tocoo()
         offsets, counts = entries.col - entries.row, np.diff(m.indptr)
         return counts.astype("<i4").tobytes(), offsets.astype("<i4").tobytes(), m.data.tobytes()
 
-    saved = [
-        _StoredNode(
-            n.name, n.layout, (), {s: matrix(m) for s, m in n.terms.items()}, n.bias.tobytes()
-        )
-        if isinstance(n, Affine)
-        else _StoredNode(n.name, n.layout, sources(n))
-        for n in circuit
-    ]
+    def stored(node: Node) -> _StoredNode:
+        if not isinstance(node, Affine):
+            return _StoredNode(node.name, node.layout, factors=sources(node))
+        terms = {source: matrix(m) for source, m in node.terms.items()}
+        return _StoredNode(node.name, node.layout, terms=terms, bias=node.bias.tobytes())
+
+    saved = [stored(node) for node in circuit]
     return zlib.compress(msgspec.msgpack.encode(saved))
 
 

@@ -33,6 +33,7 @@ class Layout(Versioned, frozen=True):
 
     @classmethod
     def dense(cls, shape: tuple[int, ...]) -> Self:
+        """Return the layout with no gaps between steps. The last axis of the shape is time."""
         steps = shape[-1] if len(shape) > 1 else 1
         return cls(int(np.prod(shape)) // steps, steps, ceil_power(steps), 1)
 
@@ -42,14 +43,17 @@ class Layout(Versioned, frozen=True):
 
     @property
     def extent(self) -> int:
+        """The places up to and including the last value."""
         return (self.channels - 1) * self.pitch + (self.steps - 1) * self.gap + 1
 
     @property
     def width(self) -> int:
+        """The places that it takes once it is padded to a power of two."""
         return ceil_power(self.channels) * self.pitch
 
     @property
     def places(self) -> Ints:
+        """The place of each value, in the order of the flattened tensor."""
         channel, step = np.divmod(np.arange(self.size), self.steps)
         return np.asarray(channel * self.pitch + step * self.gap)
 
@@ -83,10 +87,10 @@ class InputPacking(Versioned, frozen=True):
 
 
 class OutputPacking(Versioned, frozen=True):
-    """A layer's outputs, cut into sheets of `block` places, `stack` of them to a ciphertext.
+    """A layer's outputs, cut into blocks of `block` places, `stack` of them to a ciphertext.
 
     A vector that repeats every n slots is a polynomial in X^(slots / n). The last layer uses that
-    twice. It stacks sheet k, times X^k, in the powers that the others leave free. And it skips
+    twice. It stacks block k, times X^k, in the powers that the others leave free. And it skips
     adding up its partial sums, since their mean can be read off every (positions / block)th power.
     """
 
@@ -107,6 +111,6 @@ class OutputPacking(Versioned, frozen=True):
         return self.count * self.block > self.layout.size
 
     def powers(self, degree: int, lanes: int) -> Ints:
-        """[sheet of a ciphertext, coefficient] -> the power of X that holds it."""
+        """[block of a ciphertext, coefficient] -> the power of X that holds it."""
         stride = degree // (2 * self.block * lanes)
         return np.add.outer(np.arange(min(self.stack, self.count)), np.arange(0, degree, stride))

@@ -1,7 +1,7 @@
 """Requests, replies and evaluation keys as bytes. All checking happens here, before SEAL.
 
     header   "HFCK", version, kind, the contract's digest, the key's id, rows
-    flag     one byte: whether the message is verified, as `Message` defines it
+    flag     one byte: whether the message is verified, as `CkksMessage` defines it
     request  seed, then each ciphertext's first part, bit-packed prime by prime
     keys     the same, for each digit of each key
     reply    for each part, every ciphertext's fractions; of the first part, only the answers
@@ -22,7 +22,7 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from hushfleet.ckks.plan import Contract
+from hushfleet.ckks.contract import Contract
 from hushfleet.ckks.ring import bits, modulus_switching
 from hushfleet.support.arrays import Words
 from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
@@ -127,14 +127,14 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
 
 
 def key_id_of(data: bytes) -> bytes:
-    """Whose message this claims to be, before anything else is known of it."""
+    """Return the id of the key that a message claims to be for. Nothing else is checked."""
     if len(data) < _HEADER.size or data[:4] != MAGIC:
         raise IntegrityError("these bytes are not a CKKS message")
     return bytes(_HEADER.unpack_from(data)[4])
 
 
 def groups(contract: Contract, rows: int) -> int:
-    """A batch with more rows than lanes is several groups of ciphertexts."""
+    """Return how many groups of ciphertexts these rows take, at a row to a lane."""
     return -(-rows // contract.lanes)
 
 
@@ -173,7 +173,8 @@ def unpack_fresh(body: memoryview, index: int, primes: Sequence[int], out: Words
     start = SEED_BYTES + index * polynomial_size(degree, primes)
     for row, q in zip(out[0], primes, strict=True):
         end = start + bits.packed_size(degree, q.bit_length())
-        row[:], start = bits.unpack(body[start:end], degree, q.bit_length()), end
+        row[:] = bits.unpack(body[start:end], degree, q.bit_length())
+        start = end
         if row.max() >= q:
             raise IntegrityError("a ciphertext is damaged: a residue exceeds its prime")
     expand(bytes(body[:SEED_BYTES]), index, primes, out[1])
@@ -221,7 +222,10 @@ def unpack_reply(contract: Contract, message: CkksMessage) -> list[modulus_switc
 
 
 def _reply_parts(contract: Contract, rows: int) -> list[tuple[tuple[int, int], int]]:
-    sheets, degree = contract.reply.sheets, contract.parameters.degree
-    answers = min(sheets.stack, sheets.count) * sheets.block * contract.lanes
-    count = groups(contract, rows) * sheets.ciphertexts
+    """For each part of a reply: its shape as [ciphertext, fraction], and a fraction's bits."""
+    output_packing, degree = contract.reply.packing, contract.parameters.degree
+    answers = (
+        min(output_packing.stack, output_packing.count) * output_packing.block * contract.lanes
+    )
+    count = groups(contract, rows) * output_packing.ciphertexts
     return [((count, degree if i else answers), kept) for i, kept in enumerate(contract.reply.bits)]

@@ -147,8 +147,8 @@ class Choices:
         positions = contract.positions
         indices = {
             "positions": planner.position_options(problem, moduli.degree).index(positions),
-            "request": planner.request_options(circuit, positions).index(contract.request.spread),
-            "reply": planner.reply_options(circuit, positions).index(contract.reply.sheets),
+            "request": planner.request_options(circuit, positions).index(contract.request.packing),
+            "reply": planner.reply_options(circuit, positions).index(contract.reply.packing),
         }
         point = (
             dict.fromkeys(self.space.variables, 0)
@@ -157,7 +157,7 @@ class Choices:
             | {"degree": moduli.degree}
             | {"prime_bits": moduli.prime_bits, "special_bits": moduli.special_bits}
         )
-        packed = form.packer.pack(positions, contract.request.spread, contract.reply.sheets)
+        packed = form.packer.pack(positions, contract.request.packing, contract.reply.packing)
         return self.costed(form.variant, problem, design(problem, packed, moduli)), point
 
     def valleys(self, most_degree: int) -> list[dict[str, int]]:
@@ -212,7 +212,7 @@ class _Form:
             factors = [min(2**share / mean, _MOST_TOLERANCE) / caution for share in shares]
             return [t * factors[d] for t, d in zip(needs.tolerance, self.depths, strict=True)]
 
-        shared = precision.Needs(scaled(noise), scaled(weights), needs.magnitude, self._bound)
+        shared = precision.NoiseBudget(scaled(noise), scaled(weights), needs.magnitude, self._bound)
         return replace(self.problem, needs=shared)
 
 

@@ -134,7 +134,7 @@ class Explorer:
         untuned = self.untuned.figures
         for point, found in sorted(self._found.values(), key=lambda f: rank(goal, untuned, f[1])):
             contract, levels = found.design.contract, [s.level for s in found.design.stages]
-            packing = contract.lanes, contract.request.spread, contract.reply.sheets
+            packing = contract.lanes, contract.request.packing, contract.reply.packing
             shape = found.variant, contract.parameters.degree, *packing, *levels
             shapes.setdefault(shape, (point, found))
         return list(shapes.values())

@@ -1,6 +1,6 @@
 """Telling damage from the decrypted slots, in a reply that no checksum vouches for.
 
-A damaged coefficient adds a wave to every slot of its sheet. It shows in the spare slots, which
+A damaged coefficient adds a wave to every slot of its block. It shows in the spare slots, which
 should hold zero, or as an answer that no input could give.
 
 A sound reply's spare slots hold only noise, and its answers hold at least as much. That noise grows
@@ -12,7 +12,8 @@ from typing import Self
 
 import numpy as np
 
-from hushfleet.ckks.plan import Contract, Plan
+from hushfleet.ckks.contract import Contract
+from hushfleet.ckks.plan import Plan
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import IntegrityError
 
@@ -27,12 +28,15 @@ class ReplyLimits:
 
     @classmethod
     def of_contract(cls, contract: Contract) -> Self:
-        """For any plan and any input in range. max_error is 4 to 8 steps."""
+        """Return limits that hold for any plan with this contract, and any input in range.
+
+        A plan's max_error is 4 to 8 of the reply's steps.
+        """
         return cls(answer=contract.capacity, spare=128 * contract.reply.step, spare_share=1 / 8)
 
     @classmethod
     def of_release(cls, plan: Plan, addends: int = 1) -> Self:
-        """For the sum of some replies to a plan whose samples cover its whole input range."""
+        """Return limits for a sum of replies, where the plan's samples covered its input range."""
         return cls(
             answer=addends * (plan.output_bound + plan.max_error),
             spare=addends * 2 * plan.max_error,

@@ -12,7 +12,8 @@ from tenseal import sealapi as seal
 
 from hushfleet.ckks import wire
 from hushfleet.ckks.client.plausibility import ReplyLimits
-from hushfleet.ckks.plan import REPLY_ROOM, Contract, Plan
+from hushfleet.ckks.contract import REPLY_ROOM, Contract
+from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring import modulus_switching
 from hushfleet.ckks.ring.seal import Ciphertext, Ring, slot_roots
 from hushfleet.support.arrays import Floats, Words
@@ -38,8 +39,8 @@ class SecretKey:
 
     def __init__(self, saved: _StoredKey) -> None:
         self._saved, self.id, self.contract = saved, saved.id, saved.contract
-        self._under = functools.cache(functools.partial(_Keyed, saved.coefficients))
-        self._contents = self.contract.request.spread.contents(self.contract.positions)
+        self._ring_key = functools.cache(functools.partial(_RingKey, saved.coefficients))
+        self._contents = self.contract.request.packing.contents(self.contract.positions)
 
     @classmethod
     def generate(cls, plan: Plan) -> Self:
@@ -54,7 +55,7 @@ class SecretKey:
 
     @classmethod
     def from_bytes(cls, data: bytes, contract: Contract | None = None) -> Self:
-        """Give the contract that is expected of a key that someone else made."""
+        """Load a key. If someone else made it, give the contract that it must have."""
         saved = _StoredKey.from_bytes(data)
         if contract not in (None, saved.contract):
             raise IntegrityError("the secret key is for another plan")
@@ -72,15 +73,15 @@ class SecretKey:
         parameters = self.contract.parameters
         ring = Ring(parameters.degree, parameters.primes, parameters.special, levels=False)
         # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
-        keyed = _Keyed(self._saved.coefficients, parameters.key_primes)
-        generator = seal.KeyGenerator(ring.context, keyed.key_in(ring))
+        ring_key = _RingKey(self._saved.coefficients, parameters.key_primes)
+        generator = seal.KeyGenerator(ring.context, ring_key.key_in(ring))
         relinearization, rotation = seal.RelinKeys(), seal.GaloisKeys()
         if self.contract.relinearizes:
             generator.create_relin_keys(relinearization)
         if elements := [ring.galois_element(step) for step in self.contract.rotations]:
             generator.create_galois_keys(elements, rotation)
         digits = ring.key_digits(self.contract.rotations, relinearization, rotation)
-        return self._fresh(wire.MessageKind.KEYS, 0, keyed, digits)
+        return self._seeded_message(wire.MessageKind.KEYS, 0, ring_key, digits)
 
     def encrypt(self, x: ArrayLike) -> bytes:
         """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""
@@ -89,10 +90,10 @@ class SecretKey:
         lanes = np.resize(rows, (wire.groups(contract, len(rows)), contract.lanes, rows.shape[1]))
         padded = np.pad(lanes, ((0, 0), (0, 0), (0, 1)))
 
-        keyed, scale = self._under(contract.parameters.primes), contract.request.scale
+        ring_key, scale = self._ring_key(contract.parameters.primes), contract.request.scale
         slots = (group.T[held].ravel() for group in padded for held in self._contents)
-        ciphertexts = (keyed.encrypted(vector, scale) for vector in slots)
-        return self._fresh(wire.MessageKind.REQUEST, len(rows), keyed, ciphertexts)
+        ciphertexts = (ring_key.encrypted(vector, scale) for vector in slots)
+        return self._seeded_message(wire.MessageKind.REQUEST, len(rows), ring_key, ciphertexts)
 
     def decrypt(self, reply: bytes, *, limits: ReplyLimits | None = None) -> Floats:
         """Return the outputs, rounded to the plan's precision, or raise if the reply is damaged.
@@ -101,24 +102,25 @@ class SecretKey:
 
         Whoever chose the reply can learn the key from the result. Never pass it back to the cloud.
         """
-        contract, form = self.contract, self.contract.reply
+        contract, reply_spec = self.contract, self.contract.reply
         message = wire.parse(wire.MessageKind.REPLY, contract, reply, self.id)
-        coefficients = np.array([*map(self._open, *wire.unpack_reply(contract, message))])
-        degree = 2 * coefficients.shape[-1]  # of the small ring that a sheet lives in
+        coefficients = np.array([*map(self._decrypt_parts, *wire.unpack_reply(contract, message))])
+        degree = 2 * coefficients.shape[-1]  # of the small ring that a block lives in
         spectrum = np.fft.rfft(coefficients, 2 * degree).real
         roots = slot_roots(degree)
         slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
         by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
         by_place = by_place * (REPLY_ROOM * contract.capacity)
-        places = form.sheets.layout.places
+        places = reply_spec.packing.layout.places
         answers = by_place[:, places]
         if not message.verified:
             limits = limits or ReplyLimits.of_contract(contract)
             limits.check(answers, spare=np.delete(by_place, places, axis=1))
-        values = answers.swapaxes(1, 2).reshape(-1, *form.shape)[: message.rows]
-        return np.asarray(np.rint(values / form.step) * form.step)
+        values = answers.swapaxes(1, 2).reshape(-1, *reply_spec.shape)[: message.rows]
+        return np.asarray(np.rint(values / reply_spec.step) * reply_spec.step)
 
     def _checked(self, x: ArrayLike) -> Floats:
+        """Return the input as [row, value], or raise if its type, shape or range is wrong."""
         request, batch = self.contract.request, self.contract.batch
         try:
             x = x.detach() if hasattr(x, "detach") else x  # a torch tensor may carry a gradient
@@ -139,37 +141,42 @@ class SecretKey:
             )
         return rows.reshape(len(rows), math.prod(request.shape))
 
-    def _fresh(
-        self, kind: wire.MessageKind, rows: int, keyed: "_Keyed", ciphertexts: Iterable[Ciphertext]
+    def _seeded_message(
+        self,
+        kind: wire.MessageKind,
+        rows: int,
+        ring_key: "_RingKey",
+        ciphertexts: Iterable[Ciphertext],
     ) -> bytes:
+        """Frame fresh ciphertexts as a message, with one seed in place of their uniform parts."""
         seed = secrets.token_bytes(wire.SEED_BYTES)
-        parts = (keyed.seeded(c, seed, index) for index, c in enumerate(ciphertexts))
+        parts = (ring_key.seeded(c, seed, index) for index, c in enumerate(ciphertexts))
         return wire.frame(kind, self.contract, self.id, rows, seed, *parts)
 
-    def _open(self, *parts: modulus_switching.Fractions) -> Floats:
-        """One ciphertext of a reply -> [sheet, coefficient], as fractions of the modulus."""
-        form = self.contract.reply
-        primes, finest = self.contract.parameters.primes[: form.level], max(form.bits)
-        keyed = self._under(primes)
-        ring = keyed.ring
+    def _decrypt_parts(self, *parts: modulus_switching.Fractions) -> Floats:
+        """One ciphertext of a reply -> [block, coefficient], as fractions of the modulus."""
+        reply_spec = self.contract.reply
+        primes, finest = self.contract.parameters.primes[: reply_spec.level], max(reply_spec.bits)
+        ring_key = self._ring_key(primes)
+        ring = ring_key.ring
         first, *others = (
             modulus_switching.to_residues(part, primes, bits, finest)
-            for part, bits in zip(parts, form.bits, strict=True)
+            for part, bits in zip(parts, reply_spec.bits, strict=True)
         )
-        powers = form.sheets.powers(ring.degree, self.contract.lanes)
-        ciphertext = ring.blank(len(parts), form.level, transformed=False)
+        powers = reply_spec.packing.powers(ring.degree, self.contract.lanes)
+        ciphertext = ring.blank(len(parts), reply_spec.level, transformed=False)
         view = ring.view(ciphertext)
         view[0][:, powers[:, : powers.shape[1] // 2].ravel()], view[1:] = first, others
         coefficients = view[0]
         if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
             ring.evaluator.transform_to_ntt_inplace(ciphertext)
-            coefficients = ring.to_coefficients(keyed.decrypted(ciphertext))
+            coefficients = ring.to_coefficients(ring_key.decrypted(ciphertext))
         return modulus_switching.to_signed(
             modulus_switching.real_half(coefficients[:, powers], primes), primes, finest
         )
 
 
-class _Keyed:
+class _RingKey:
     """The secret key in SEAL, under one list of primes."""
 
     def __init__(self, coefficients: bytes, primes: tuple[int, ...]) -> None:
@@ -183,15 +190,14 @@ class _Keyed:
         self._decryptor = seal.Decryptor(ring.context, key)
 
     def key_in(self, ring: Ring) -> Any:
+        """Return this key as a SEAL object of another ring, whose primes begin with the same."""
         key = seal.KeyGenerator(ring.context).secret_key()
         ring.view(key.data())[0, : len(self._residues)] = self._residues
         return key
 
     def encrypted(self, slots: Floats, scale: float) -> Ciphertext:
-        ciphertext, plaintext = (
-            seal.Ciphertext(),
-            self.ring.encode(slots, scale, len(self.ring.primes)),
-        )
+        plaintext = self.ring.encode(slots, scale, len(self.ring.primes))
+        ciphertext = seal.Ciphertext()
         self._encryptor.encrypt_symmetric(plaintext, ciphertext)
         return ciphertext
 

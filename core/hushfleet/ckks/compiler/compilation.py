@@ -33,6 +33,8 @@ TRIAL_SHARE = 0.6
 
 @dataclass(frozen=True)
 class Solution:
+    """A plan that has passed its trial, and the choices that made it."""
+
     problem: Problem
     moduli: Moduli
     plan: Plan
@@ -56,7 +58,10 @@ class Compilation:
 
     @property
     def target(self) -> float:
-        """Larger outputs come from larger gains, so headroom in range needs some in precision."""
+        """The error that noise is planned to stay within.
+
+        Larger outputs come from larger gains, so headroom in range needs some in precision.
+        """
         return float(self.allowance / 2 ** (self.headroom_bits / 2))
 
     @functools.cached_property
@@ -88,7 +93,7 @@ class Compilation:
         return Plan(design.contract, design.stages, self._saved, self.max_error, bound)
 
     def refitted(self, share: float) -> Self:
-        """The same, with this share of max_error for the polynomials that stand for activations."""
+        """Trace it again, with this share of max_error for the activations' polynomials."""
         traced, allowance = _circuit(
             self.graph, self.samples, self.outputs, self.limits, self.max_error, share=share
         )
@@ -190,9 +195,9 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
         return [(type(node), node.layout, circuit.sources(node)) for node in some]
 
     if (outline(nodes), traced.output_shape) != (outline(earlier), contract.reply.shape) or not all(
-        packing.fits(stage.route, nodes, index, contract.request.spread, contract.positions)
+        packing.fits(stage.bsgs, nodes, index, contract.request.packing, contract.positions)
         for index, stage in enumerate(plan.stages)
-        if stage.route
+        if stage.bsgs
     ):
         raise CompileError("the module's layers do not have the shapes of the plan's", hint)
     tolerance = [2**-stage.precision_bits for stage in plan.stages]
@@ -210,6 +215,7 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
 
 
 def as_samples(samples: ArrayLike) -> Floats:
+    """Return the samples as floats, or raise unless they are finite, with one input to a row."""
     try:
         x = np.asarray(samples.detach() if isinstance(samples, torch.Tensor) else samples, float)
     except (TypeError, ValueError):
@@ -220,6 +226,7 @@ def as_samples(samples: ArrayLike) -> Floats:
 
 
 def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]:
+    """Return the input range: the one given, once checked, or the samples' own with a margin."""
     least, most = float(x.min()), float(x.max())
     if given is None:
         return least - (most - least) / 4, most + (most - least) / 4

@@ -15,6 +15,8 @@ from hushfleet.support.arrays import Floats
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """What a trial measured."""
+
     error: float  # the largest that encryption adds on the hardest samples, before rounding
     encrypt_ms: float  # processor time, for a full batch
     run_ms: float

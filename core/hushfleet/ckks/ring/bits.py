@@ -27,7 +27,10 @@ def unpack(data: bytes | memoryview, count: int, bits: int) -> Words:
 
 
 def _stored(bits: int) -> int:
-    """Each value must lie within one 8-byte word of its own, which rules out 59 and below 8."""
+    """Return the bits that a value really takes.
+
+    Each value must lie within one 8-byte word of its own, which rules out 59 and below 8.
+    """
     return 60 if bits == 59 else max(bits, 8)
 
 

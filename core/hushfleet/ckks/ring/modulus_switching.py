@@ -57,7 +57,7 @@ def to_signed(residues: Words, primes: Sequence[int], bits: int) -> Floats:
 
 
 def real_half(residues: Words, primes: Sequence[int]) -> Words:
-    """[prime, sheet, n] -> [prime, sheet, n / 2]: all that the slots' real parts depend on.
+    """[prime, block, n] -> [prime, block, n / 2]: all that the slots' real parts depend on.
 
     At a root of X^n + 1, the real part of X^(n - i) is minus that of X^i. The imaginary parts hold
     no answer, only rounding errors that depend on the input, so they are not sent.

@@ -167,7 +167,7 @@ class _DynArray(ctypes.Structure):
 
 
 def _words(owner: Ciphertext | Plaintext) -> Words:
-    """Share SEAL's array with NumPy. The binding's only other route is a compressed file."""
+    """Share SEAL's array with NumPy. The binding's only other way is a compressed file."""
     array = owner.dyn_array()
     # A pybind11 object keeps the address of its C++ value right after the Python header.
     address = ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value

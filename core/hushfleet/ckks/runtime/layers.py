@@ -36,27 +36,26 @@ class AffineLayer:
     """What the two ways of multiplying share: scales, the bias and rescaling."""
 
     def __init__(self, ring: Ring, plan: Plan, node: Affine, stage: Stage) -> None:
-        if stage.route is None:
-            raise ValueError(f"layer {stage.name!r} has no route")
-        self.ring, self.stage, self.route = ring, stage, stage.route
+        if stage.bsgs is None:
+            raise ValueError(f"layer {stage.name!r} has no BSGS plan")
+        self.ring, self.stage, self.bsgs = ring, stage, stage.bsgs
         self.lanes, self.positions = plan.contract.lanes, plan.contract.positions
         self._roots = slot_roots(ring.degree)
 
-        sheets = self.route.sheets
+        output_packing = self.bsgs.output_packing
         scale = stage.scale * math.prod(ring.primes[stage.level - stage.drops : stage.level])
         # Partial sums that are not folded come back as their mean, so they need a larger scale.
-        unfolded = self.route.span // sheets.block >> len(self.route.folds)
+        unfolded = self.bsgs.span // output_packing.block >> len(self.bsgs.folds)
         self.weight_scales = {s: scale * unfolded / plan.stages[s].scale for s in node.terms}
 
-        target, place = np.divmod(sheets.layout.places, sheets.block * sheets.stack)
-        self.biases = [
-            ring.encode(
-                self.slots(node.bias[k], *np.divmod(place[k], sheets.block), sheets.block),
-                scale,
-                stage.level,
-            )
-            for k in _split_by(target, sheets.ciphertexts)
-        ]
+        target, place = np.divmod(
+            output_packing.layout.places, output_packing.block * output_packing.stack
+        )
+        self.biases = []
+        for k in _split_by(target, output_packing.ciphertexts):
+            block_index, at = np.divmod(place[k], output_packing.block)
+            slots = self.slots(node.bias[k], block_index, at, period=output_packing.block)
+            self.biases.append(ring.encode(slots, scale, stage.level))
 
     def __call__(self, evaluation: Evaluation) -> list[Ciphertext]:
         sums, stage = self.multiply(evaluation), self.stage
@@ -75,13 +74,13 @@ class AffineLayer:
         """The output ciphertexts that have any weight, by their index."""
         raise NotImplementedError
 
-    def slots(self, values: Floats, sheet: Ints, at: Ints, period: int) -> NDArray[Any]:
-        """Put values at their positions, in every lane and period, times X^sheet."""
+    def slots(self, values: Floats, block_index: Ints, at: Ints, period: int) -> NDArray[Any]:
+        """Put values at their positions, in every lane and period, times X^block_index."""
         degree = self.ring.degree
         slots: NDArray[Any] = np.zeros(degree // 2)
-        for k in np.unique(sheet).tolist():
+        for k in np.unique(block_index).tolist():
             vector = np.zeros(period)
-            vector[at[sheet == k]] = values[sheet == k]
+            vector[at[block_index == k]] = values[block_index == k]
             tiled = np.tile(vector.repeat(self.lanes), self.positions // period)
             slots = slots + tiled * (np.exp(1j * np.pi * k / degree * self._roots) if k else 1)
         return slots
@@ -92,29 +91,33 @@ class DiagonalLayer(AffineLayer):
 
     def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int, node: Affine) -> None:
         super().__init__(ring, plan, node, plan.stages[index])
-        route, sheets = self.route, self.route.sheets
-        later = [stage.route.babies for stage in plan.stages[index + 1 :] if stage.route]
+        bsgs, output_packing = self.bsgs, self.bsgs.output_packing
+        later = [stage.bsgs.babies for stage in plan.stages[index + 1 :] if stage.bsgs]
         self.wanted = {s: {b for babies in later for b in babies.get(s, ())} for s in node.terms}
         # (source, its ciphertext) -> baby step -> [((output ciphertext, giant step), plaintext)]
         self.products: dict[tuple[int, int], dict[int, list[tuple[tuple[int, int], Plaintext]]]]
         self.products = defaultdict(lambda: defaultdict(list))
         for source, matrix in node.terms.items():
-            spread = packing.spread_of(circuit, source, plan.contract.request.spread, sheets.block)
-            e = packing.entries(matrix, spread, sheets, self.positions)
-            code = (e.source * sheets.ciphertexts + e.target) * sheets.block + e.diagonal
+            input_packing = packing.input_packing_of(
+                circuit, source, plan.contract.request.packing, output_packing.block
+            )
+            e = packing.entries(matrix, input_packing, output_packing, self.positions)
+            code = (
+                e.source * output_packing.ciphertexts + e.target
+            ) * output_packing.block + e.diagonal
             order = np.argsort(code)
             for k in np.split(order, np.flatnonzero(np.diff(code[order], prepend=-1)))[1:]:
                 part, target, diagonal = (int(a[k[0]]) for a in (e.source, e.target, e.diagonal))
-                baby = diagonal % route.stride
+                baby = diagonal % bsgs.stride
                 giant, scale = diagonal - baby, self.weight_scales[source]
                 # The giant rotation comes after the product, so the weights go the other way first.
-                slots = self.slots(e.weight[k], e.sheet[k], e.position[k], route.span)
+                slots = self.slots(e.weight[k], e.block_index[k], e.position[k], bsgs.span)
                 plaintext = ring.encode(np.roll(slots, giant * self.lanes), scale, self.stage.level)
                 if not plaintext.is_zero():
                     self.products[source, part][baby].append(((target, giant), plaintext))
 
     def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
-        evaluator, route, rotate = self.ring.evaluator, self.route, evaluation.rotate
+        evaluator, bsgs, rotate = self.ring.evaluator, self.bsgs, evaluation.rotate
         sums: dict[tuple[int, int], Ciphertext] = {}
 
         def add(key: tuple[int, int], term: Ciphertext) -> None:
@@ -129,19 +132,23 @@ class DiagonalLayer(AffineLayer):
                     add(key, term)
 
         for target in {target for target, _ in sums}:
-            for higher, lower in itertools.pairwise(reversed(route.giants)):  # Horner's rule
+            for higher, lower in itertools.pairwise(reversed(bsgs.giants)):  # Horner's rule
                 if (target, higher) in sums:
                     add((target, lower), rotate(sums.pop((target, higher)), higher - lower))
-            for step in route.folds:
+            for step in bsgs.folds:
                 add((target, 0), rotate(sums[target, 0], step))
         return {target: total for (target, _), total in sums.items()}
 
     def _baby_steps(
         self, evaluation: Evaluation, source: int, part: int, last: int
     ) -> Iterator[tuple[int, Ciphertext]]:
-        """Each is rotated from the one before, unless an earlier layer has left it."""
-        level, steps = self.stage.level, self.route.babies[source]
-        yield 0, (rotated := self.ring.lowered(evaluation.values[source][part], level))
+        """Yield each baby step up to `last`, with the source's ciphertext rotated by it.
+
+        Each is rotated from the one before, unless an earlier layer has left it.
+        """
+        level, steps = self.stage.level, self.bsgs.babies[source]
+        rotated = self.ring.lowered(evaluation.values[source][part], level)
+        yield 0, rotated
         for reached, baby in itertools.pairwise(steps[: steps.index(last) + 1]):
             made = evaluation.shared.get((source, part, baby))
             if made is not None and made.coeff_modulus_size() >= level:
@@ -173,9 +180,8 @@ class MatrixLayer(AffineLayer):
         views = [ring.view(output).view(np.int64) for output in outputs]
         x = np.empty((len(inputs), ring.degree))
         total = np.empty((len(outputs), ring.degree))
-        for part, (row, (base, (first, *rest))) in itertools.product(
-            range(parts), enumerate(self.digits)
-        ):
+        for part, row in itertools.product(range(parts), range(len(self.digits))):
+            base, (first, *rest) = self.digits[row]
             for residues, source in zip(x, inputs, strict=True):
                 residues[:] = source[part, row] if part < len(source) else 0
             np.matmul(first, x, out=total)

@@ -17,8 +17,11 @@ from hushfleet.support.errors import InputError, IntegrityError
 
 
 @contextlib.contextmanager
-def _unsound(fault: str) -> Iterator[None]:
-    """SEAL refuses a result that hides nothing, and a plan whose parts do not fit each other."""
+def _as_integrity_error(fault: str) -> Iterator[None]:
+    """Report a failure inside as an IntegrityError that begins with `fault`.
+
+    SEAL refuses a result that hides nothing, and a plan whose parts do not fit each other.
+    """
     try:
         yield
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -28,9 +31,9 @@ def _unsound(fault: str) -> Iterator[None]:
 class Program:
     """A plan with its weights encoded. Runners for different keys can share one."""
 
-    @_unsound("the plan is damaged")
+    @_as_integrity_error("the plan is damaged")
     def __init__(self, plan: Plan) -> None:
-        """It keeps none of the circuit's matrices, which take as much memory as the plaintexts."""
+        """Encode the weights, and drop the circuit's matrices, which take as much memory again."""
         if not isinstance(plan, Plan):
             raise InputError(f"a runner takes a Plan, not {type(plan).__name__}")
         contract, parameters = plan.contract, plan.contract.parameters
@@ -42,7 +45,7 @@ class Program:
             for index, node in enumerate(nodes)
             if isinstance(node, circuit.Affine)
         }
-        self.answer_powers = contract.reply.sheets.powers(parameters.degree, contract.lanes)
+        self.answer_powers = contract.reply.packing.powers(parameters.degree, contract.lanes)
         self.sources = [*map(circuit.sources, nodes)]
         self.last_use = {s: index for index, read in enumerate(self.sources) for s in read}
 
@@ -54,13 +57,12 @@ class Runner:
         self._program = plan if isinstance(plan, Program) else Program(plan)
         self._ring, self._contract = self._program.ring, self._program.plan.contract
         ring, contract = self._ring, self._contract
-        keys = wire.parse(
-            wire.MessageKind.KEYS, contract, evaluation_keys
-        )  # before making room for them
+        # Check the keys before making room for them.
+        keys = wire.parse(wire.MessageKind.KEYS, contract, evaluation_keys)
         elements = [ring.galois_element(step) for step in contract.rotations]
         self._relinearization = ring.blank_keys(seal.RelinKeys, [2] * contract.relinearizes)
         self._rotation = ring.blank_keys(seal.GaloisKeys, elements)
-        self._turn = threading.Lock()  # `rekey` writes over the keys that `run` reads
+        self._keys_lock = threading.Lock()  # `rekey` writes over the keys that `run` reads
         self._load(keys)
 
     def rekey(self, evaluation_keys: bytes) -> None:
@@ -70,7 +72,7 @@ class Runner:
     def _load(self, message: wire.CkksMessage) -> None:
         contract = self._contract
         digits = self._ring.key_digits(contract.rotations, self._relinearization, self._rotation)
-        with self._turn:
+        with self._keys_lock:
             self.key_id = b""  # if these keys prove damaged, no request may run on half of them
             for index, digit in enumerate(digits):
                 view = self._ring.view(digit)
@@ -78,10 +80,11 @@ class Runner:
             self._keys_verified = message.verified
             self.key_id = message.key_id
 
-    @_unsound("the request, its keys or the plan are not sound")
+    @_as_integrity_error("the request, its keys or the plan are not sound")
     def run(self, request: bytes) -> bytes:
+        """Return the encrypted reply to a request."""
         contract = self._contract
-        with self._turn:
+        with self._keys_lock:
             if not self.key_id:
                 raise IntegrityError("the last evaluation keys were damaged", "Rekey the runner.")
             message = wire.parse(wire.MessageKind.REQUEST, contract, request, self.key_id)
@@ -97,6 +100,7 @@ class Runner:
         )
 
     def _evaluate(self, message: wire.CkksMessage, group: int) -> list[Ciphertext]:
+        """Run the circuit on one group of lanes, and free each value after its last use."""
         program, ring = self._program, self._ring
         count = self._contract.request_ciphertexts
         values = {0: [ring.blank(2, len(ring.primes)) for _ in range(count)]}
@@ -122,7 +126,8 @@ class Runner:
             factors = (ring.lowered(factor, stage.level) for factor in (left, right))
             ring.evaluator.multiply(*factors, product)
         elif program.last_use[program.sources[index][0]] == index:
-            ring.evaluator.square_inplace(product := ring.lowered(left, stage.level))
+            product = ring.lowered(left, stage.level)
+            ring.evaluator.square_inplace(product)
         else:
             ring.evaluator.square(ring.lowered(left, stage.level), product)
         if stage.parts == 2:
@@ -136,13 +141,16 @@ class Runner:
         return rotated
 
     def _answers(self, output: Ciphertext) -> list[modulus_switching.Fractions]:
-        """Keep only the answers of the first part. Without the rest, partial sums stay shut."""
-        ring, form = self._ring, self._contract.reply
-        primes, powers = ring.primes[: form.level], self._program.answer_powers
-        output.resize(len(form.bits))
+        """Return each part of an output ciphertext, as fractions of the modulus.
+
+        Of the first part, only the coefficients that hold answers are kept. Without the others, the
+        key's holder cannot decrypt the partial sums.
+        """
+        ring, reply_spec = self._ring, self._contract.reply
+        primes, powers = ring.primes[: reply_spec.level], self._program.answer_powers
+        output.resize(len(reply_spec.bits))
         ring.evaluator.transform_from_ntt_inplace(output)
         first, *others = ring.view(output)
-        parts = zip(
-            [modulus_switching.real_half(first[:, powers], primes), *others], form.bits, strict=True
-        )
+        answers = modulus_switching.real_half(first[:, powers], primes)
+        parts = zip([answers, *others], reply_spec.bits, strict=True)
         return [modulus_switching.from_residues(part, primes, bits) for part, bits in parts]

@@ -8,7 +8,7 @@ from hushfleet.support.errors import InputError
 
 
 def most_addends(plan: Plan) -> int:
-    """How many replies the plan's headroom can hold the sum of."""
+    """Return how many replies can be added up before their sum could overflow."""
     return max(1, int(plan.contract.capacity / plan.output_bound))
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from hushfleet.ckks.circuit import Affine, Circuit, Product, sources
 from hushfleet.ckks.compiler.planning import noise
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
-from hushfleet.ckks.packing import Packing
-from hushfleet.ckks.plan import REPLY_ROOM
+from hushfleet.ckks.contract import REPLY_ROOM
+from hushfleet.ckks.packing import CircuitPacking
 from hushfleet.ckks.ring.parameters import MIN_PRIME_BITS, next_prime
 
 # A reply's spare slots have weights of zero, but rounded: they hold a trace of the hidden values.
@@ -41,8 +41,11 @@ class Chain:
         return math.log2(math.prod(map(math.prod, self.drops.values())) * (self.special or 1))
 
 
-def chain_for(problem: Problem, packed: Packing, moduli: Moduli, limit_bits: int) -> Chain:
-    """The limit only says when to give up. `assemble` is what refuses an insecure chain."""
+def chain_for(problem: Problem, packed: CircuitPacking, moduli: Moduli, limit_bits: int) -> Chain:
+    """Choose every prime and scale, or raise Infeasible once the modulus passes `limit_bits`.
+
+    The limit only says when to give up. It is `design.assemble` that refuses an insecure chain.
+    """
     circuit, last = problem.circuit, len(problem.circuit) - 1
     primes = _Primes(moduli, packed.needs_keys, limit_bits)
     scales = _scales(problem, packed, moduli, primes)
@@ -53,7 +56,11 @@ def chain_for(problem: Problem, packed: Packing, moduli: Moduli, limit_bits: int
 
 
 def required_capacity(circuit: Circuit, output_bound: float) -> float:
-    """SEAL encodes the last bias only if the modulus is eight times as large."""
+    """Return the magnitude that a reply must have room for.
+
+    That is the output's bound, or more if the last bias is large: SEAL encodes a bias only if the
+    modulus is eight times as large.
+    """
     last = circuit[-1]
     assert isinstance(last, Affine)
     return max(output_bound, 8 / REPLY_ROOM * float(abs(last.bias).max()))
@@ -88,7 +95,9 @@ class _Primes:
             raise Infeasible(node)
 
 
-def _scales(problem: Problem, packed: Packing, moduli: Moduli, primes: _Primes) -> list[float]:
+def _scales(
+    problem: Problem, packed: CircuitPacking, moduli: Moduli, primes: _Primes
+) -> list[float]:
     """Give each node the least scale that keeps its noise within tolerance, depth by depth."""
     circuit, needs, degree = problem.circuit, problem.needs, moduli.degree
     lanes, last = degree // 2 // packed.positions, len(circuit) - 1
@@ -103,17 +112,17 @@ def _scales(problem: Problem, packed: Packing, moduli: Moduli, primes: _Primes) 
                 floor[factor] = max(floor[factor], floor[index] ** 0.5)
 
     def before_rescale(index: int) -> float:
-        route, work = packed.routes[index]
-        blocks = route.span // route.sheets.block
-        rounding = noise.encoding(route.span * lanes if packed.positions > 1 else 1)
+        bsgs, work = packed.bsgs_plans[index]
+        blocks = bsgs.span // bsgs.output_packing.block
+        rounding = noise.encoding(bsgs.span * lanes if packed.positions > 1 else 1)
         weights = max(
             scales[s] * max(1, rounding * needs.magnitude[s] * (max(count, 1) * blocks) ** 0.5)
             for s, count in work.diagonals.items()
         )
         tolerance = needs.weight_tolerance[index]
-        if index == last and route.sheets.has_spare_places and packed.positions > 1:
+        if index == last and bsgs.output_packing.has_spare_places and packed.positions > 1:
             weights *= max(1, DROWNING * tolerance / needs.tolerance[index])
-        rotations = switch * (blocks * (len(route.giants) - 1 + bool(route.folds))) ** 0.5
+        rotations = switch * (blocks * (len(bsgs.giants) - 1 + bool(bsgs.folds))) ** 0.5
         needed = math.hypot(weights, rotations) / tolerance
         return max(needed / (blocks if index == last else 1), 2.0**MIN_PRIME_BITS)
 
@@ -122,7 +131,7 @@ def _scales(problem: Problem, packed: Packing, moduli: Moduli, primes: _Primes) 
     rescaling = noise.rounding(degree, 1, degree // 2)
     for depth in range(depths[last] + 1):
         here = [index for index in range(1, len(circuit)) if depths[index] == depth]
-        before = {index: before_rescale(index) for index in here if index in packed.routes}
+        before = {index: before_rescale(index) for index in here if index in packed.bsgs_plans}
         after = {index: max(floor[index], rescaling / needs.tolerance[index]) for index in before}
         excess = max((before[index] / after[index] for index in before), default=1)
         excess /= 2 ** (moduli.trims[depth - 1] if 0 < depth <= len(moduli.trims) else 0)

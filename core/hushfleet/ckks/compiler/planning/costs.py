@@ -13,7 +13,9 @@ MS_PER_BYTE = 1 / 40_000
 MS_PER_KEY_BYTE = 1 / 4_000_000
 
 
-class Line(Versioned, frozen=True):
+class LinearCost(Versioned, frozen=True):
+    """A time that grows in a straight line with some number of units."""
+
     fixed_ms: Annotated[float, msgspec.Meta(ge=0, le=1e6)]
     each_ms: Annotated[float, msgspec.Meta(ge=1e-12, le=1e6)]
 
@@ -22,20 +24,20 @@ class Line(Versioned, frozen=True):
 
 
 class Costs(Versioned, frozen=True):
-    """One machine at one ring degree. The comments name each line's units."""
+    """What each operation takes on one machine, at one ring degree. Comments name the units."""
 
-    encrypt: Line  # primes
-    unpack: Line  # primes
-    key_switch: Line  # `transforms`
-    plain_product: Line  # primes times parts, with the sum that follows
-    product: Line  # primes
-    rescale: Line  # primes
-    reply: Line  # primes, for one part
-    long_reply: Line  # the same, where its fractions do not fit a machine word
+    encrypt: LinearCost  # primes
+    unpack: LinearCost  # primes
+    key_switch: LinearCost  # `transforms`
+    plain_product: LinearCost  # primes times parts, with the sum that follows
+    product: LinearCost  # primes
+    rescale: LinearCost  # primes
+    reply: LinearCost  # primes, for one part
+    long_reply: LinearCost  # the same, where its fractions do not fit a machine word
     # One pass of a matrix layer, over one prime of one part:
-    matrix_read: Line  # inputs
-    matrix_product: Line  # weights
-    matrix_reduce: Line  # outputs
+    matrix_read: LinearCost  # inputs
+    matrix_product: LinearCost  # weights
+    matrix_reduce: LinearCost  # outputs
 
 
 def transforms(level: int) -> int:
@@ -47,17 +49,17 @@ def _nominal(degree: int) -> Costs:
     size = degree / 8192
     transform = 0.055 * size * math.log2(degree) / 13
     return Costs(
-        encrypt=Line(0, 0.5 * size),
-        unpack=Line(0, 0.02 + 0.025 * size),
-        key_switch=Line(0, 1.38 * transform),
-        plain_product=Line(0, 0.025 * size),
-        product=Line(0, 0.06 * size),
-        rescale=Line(0, 2.4 * transform),
-        reply=Line(0, 1.5 * transform),
-        long_reply=Line(1.2 * size, 0.42 * size),
-        matrix_read=Line(0, 0.006 + 0.004 * size),
-        matrix_product=Line(0, 0.0004 * size),
-        matrix_reduce=Line(0, 0.002 + 0.016 * size),
+        encrypt=LinearCost(0, 0.5 * size),
+        unpack=LinearCost(0, 0.02 + 0.025 * size),
+        key_switch=LinearCost(0, 1.38 * transform),
+        plain_product=LinearCost(0, 0.025 * size),
+        product=LinearCost(0, 0.06 * size),
+        rescale=LinearCost(0, 2.4 * transform),
+        reply=LinearCost(0, 1.5 * transform),
+        long_reply=LinearCost(1.2 * size, 0.42 * size),
+        matrix_read=LinearCost(0, 0.006 + 0.004 * size),
+        matrix_product=LinearCost(0, 0.0004 * size),
+        matrix_reduce=LinearCost(0, 0.002 + 0.016 * size),
     )
 
 

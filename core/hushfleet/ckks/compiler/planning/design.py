@@ -9,8 +9,9 @@ from hushfleet.ckks.circuit import Affine, Product
 from hushfleet.ckks.compiler.planning import costs, noise
 from hushfleet.ckks.compiler.planning.chain import Chain, Moduli, chain_for
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
-from hushfleet.ckks.packing import Packing
-from hushfleet.ckks.plan import Contract, InputSpec, ReplySpec, Stage
+from hushfleet.ckks.contract import Contract, InputSpec, ReplySpec
+from hushfleet.ckks.packing import CircuitPacking
+from hushfleet.ckks.plan import Stage
 from hushfleet.ckks.ring import modulus_switching
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MIN_PRIME_BITS, Parameters
 from hushfleet.ckks.runtime.layers import digit_bits
@@ -20,6 +21,8 @@ MAX_MEMORY_BYTES = 4 * 2**30
 
 @dataclass(frozen=True)
 class Design:
+    """All of a plan but its weights, with the estimates by which designs are compared."""
+
     contract: Contract
     stages: tuple[Stage, ...]
     memory_bytes: int  # of weights, keys and ciphertexts, while a request runs
@@ -30,6 +33,7 @@ class Design:
 
     @functools.cached_property
     def cost(self) -> float:
+        """Its time, plus its traffic and keys at their worth in time, in milliseconds."""
         contract, batch = self.contract, self.contract.batch
         traffic = wire.request_size(contract, batch) + wire.reply_size(contract, batch)
         return (
@@ -39,30 +43,36 @@ class Design:
         )
 
 
-def design(problem: Problem, packed: Packing, moduli: Moduli) -> Design:
+def design(problem: Problem, packed: CircuitPacking, moduli: Moduli) -> Design:
     """Work out the primes, scales and costs that follow from the choices."""
     limit_bits = MAX_MODULUS_BITS[problem.security][moduli.degree]
     return assemble(problem, packed, chain_for(problem, packed, moduli, limit_bits))
 
 
-def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:
+def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     """The contract, and each node's level and cost, once the primes and scales are settled."""
     circuit, degree, scales, needs = problem.circuit, chain.degree, chain.scales, problem.needs
     parts, depths, last = packed.parts, packed.depths, len(circuit) - 1
     primes = tuple(q for depth in sorted(chain.drops, reverse=True) for q in chain.drops[depth])
     base = math.prod(chain.drops[depths[last]])
 
-    lanes, sheets = degree // 2 // packed.positions, packed.routes[last][0].sheets
+    lanes, output_packing = (
+        degree // 2 // packed.positions,
+        packed.bsgs_plans[last][0].output_packing,
+    )
     steps = base / scales[last] / needs.tolerance[last] * parts[last] ** 0.5
-    roundings = (noise.rounding(degree, part, sheets.block * lanes) for part in range(parts[last]))
+    roundings = (
+        noise.rounding(degree, part, output_packing.block * lanes) for part in range(parts[last])
+    )
     bits = tuple(min(math.ceil(math.log2(steps * r)), base.bit_length() - 1) for r in roundings)
     level = len(chain.drops[depths[last]])
+    low, high = problem.input_range
     contract = Contract(
         Parameters(degree, primes, chain.special, problem.security),
         problem.batch,
         lanes,
-        InputSpec(problem.input_shape, *problem.input_range, packed.request, scales[0]),
-        ReplySpec(problem.output_shape, sheets, scales[last], level, bits, problem.step),
+        InputSpec(problem.input_shape, low, high, packed.request, scales[0]),
+        ReplySpec(problem.output_shape, output_packing, scales[last], level, bits, problem.step),
         tuple(step * lanes for step in packed.key_steps),
         packed.relinearizes,
     )
@@ -73,9 +83,9 @@ def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:
         left = sum(len(qs) for depth, qs in chain.drops.items() if depth > depths[index])
         drops = len(chain.drops.get(depths[index], ())) if isinstance(node, Affine) else 0
         level, drops = (drops, 0) if index == last else (left + drops, drops)
-        ms, polynomials = _expense(problem, index, packed, contract, level, drops, scales)
+        ms, polynomials = _node_cost(problem, index, packed, contract, level, drops, scales)
         memory += 8 * degree * level * polynomials
-        route = packed.routes[index][0] if isinstance(node, Affine) else None
+        bsgs = packed.bsgs_plans[index][0] if isinstance(node, Affine) else None
         precision = -math.log2(max(needs.tolerance[index], needs.weight_tolerance[index]))
         ms *= wire.groups(contract, problem.batch)
         stages.append(
@@ -85,7 +95,7 @@ def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:
                 drops,
                 scales[index],
                 parts[index],
-                route,
+                bsgs,
                 precision,
                 needs.magnitude[index],
                 ms,
@@ -96,26 +106,26 @@ def assemble(problem: Problem, packed: Packing, chain: Chain) -> Design:
     return Design(contract, tuple(stages), memory)
 
 
-def least_cost(problem: Problem, packed: Packing, degree: int) -> float:
+def least_cost(problem: Problem, packed: CircuitPacking, degree: int) -> float:
     """A floor under the cost of any design: the fewest primes that its depth could leave."""
     depths, cost = packed.depths, problem.costs[degree]
-    levels = {index: max(1, depths[-1] - depths[index]) for index in packed.routes}
+    levels = {index: max(1, depths[-1] - depths[index]) for index in packed.bsgs_plans}
     ms = sum(
         work.rotations * cost.key_switch(costs.transforms(levels[index]))
         + work.products * cost.plain_product(2 * levels[index]) * (packed.positions > 1)
-        for index, (_, work) in packed.routes.items()
+        for index, (_, work) in packed.bsgs_plans.items()
     )
     request = packed.request.ciphertexts(packed.positions) * depths[-1]
-    reply = packed.routes[len(depths) - 1][0].sheets.ciphertexts
+    reply = packed.bsgs_plans[len(depths) - 1][0].output_packing.ciphertexts
     traffic = (request + reply) * degree * MIN_PRIME_BITS / 8
     groups = -(-problem.batch * packed.positions // (degree // 2))
     return groups * (ms + costs.MS_PER_BYTE * traffic)
 
 
-def _expense(
+def _node_cost(
     problem: Problem,
     index: int,
-    packed: Packing,
+    packed: CircuitPacking,
     contract: Contract,
     level: int,
     drops: int,
@@ -132,8 +142,8 @@ def _expense(
         count = packed.request.ciphertexts(packed.positions)
         return count * cost.unpack(level), 2 * count
 
-    route, work = packed.routes[index]
-    count, plaintexts = route.sheets.ciphertexts, 0
+    bsgs, work = packed.bsgs_plans[index]
+    count, plaintexts = bsgs.output_packing.ciphertexts, 0
     if packed.positions > 1:
         ms = work.products * cost.plain_product(level * parts[index])
         plaintexts = work.products
@@ -153,4 +163,4 @@ def _expense(
     if index == len(problem.circuit) - 1:
         long = (bits > modulus_switching.WORD_BITS for bits in contract.reply.bits)
         ms += count * sum((cost.long_reply if part else cost.reply)(level) for part in long)
-    return ms, plaintexts + count * (1 + parts[index] * len(route.giants))
+    return ms, plaintexts + count * (1 + parts[index] * len(bsgs.giants))

@@ -9,16 +9,20 @@ PEAK = 3.0
 
 
 def fresh(degree: int) -> float:
+    """The noise of encoding and encrypting a vector."""
     return math.sqrt((SIGMA**2 + 1 / 12) * degree / 2)
 
 
 def encoding(period_slots: int) -> float:
-    """A vector that repeats has only two coefficients to round for each slot of its period."""
+    """The noise of encoding a vector that repeats after this many slots.
+
+    A vector that repeats has only two coefficients to round for each slot of its period.
+    """
     return math.sqrt(period_slots / 12)
 
 
 def rounding(degree: int, part: int, slots: int) -> float:
-    """From rounding the coefficients of one part, which is multiplied by secret^part.
+    """The noise of rounding the coefficients of one part, which is multiplied by secret^part.
 
     A reply with fewer slots than the ring holds means of many, which evens out the peaks.
     """
@@ -27,6 +31,9 @@ def rounding(degree: int, part: int, slots: int) -> float:
 
 
 def key_switch(degree: int, prime_bits: int, special_bits: int) -> float:
-    """SEAL's digits are not centred. Their mean, q / 2, piles up as q N / pi in the first slot."""
+    """The noise of a rotation or a relinearization.
+
+    SEAL's digits are not centred. Their mean, q / 2, piles up as q N / pi in the first slot.
+    """
     digits = 2.0 ** (prime_bits - special_bits) * degree / math.pi * fresh(degree)
     return math.hypot(digits, rounding(degree, 1, degree // 2))

@@ -13,7 +13,7 @@ from hushfleet.ckks.compiler.planning.chain import Moduli
 from hushfleet.ckks.compiler.planning.design import MAX_MEMORY_BYTES, Design, design, least_cost
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
 from hushfleet.ckks.layout import InputPacking, OutputPacking, ceil_power
-from hushfleet.ckks.packing import Packing, Work
+from hushfleet.ckks.packing import CircuitPacking, Work
 from hushfleet.ckks.plan import BsgsPlan
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
 from hushfleet.support.errors import CompileError
@@ -22,11 +22,11 @@ T = TypeVar("T")
 
 
 class PackingSearch:
-    """Makes one circuit's packings. Routes are slow to find, and packings share most of theirs."""
+    """Makes one circuit's packings. It caches BSGS plans, which are slow to find and shared."""
 
     def __init__(self, circuit: Circuit) -> None:
         self._circuit, self._depths = circuit, depths_of(circuit)
-        self._routes = functools.cache(functools.partial(packing.routes, circuit))
+        self._bsgs_options = functools.cache(functools.partial(packing.bsgs_options, circuit))
         self.pack = functools.lru_cache(4096)(self._pack)
 
     def _pack(
@@ -35,28 +35,37 @@ class PackingSearch:
         request: InputPacking,
         reply: OutputPacking,
         splits: tuple[float, ...] = (),
-    ) -> Packing:
-        """splits: for each node, doublings of the stride that takes the fewest rotations."""
+    ) -> CircuitPacking:
+        """Choose each affine node's BSGS plan, given the packings of request and reply.
+
+        splits: for each node, doublings of the stride that takes the fewest rotations.
+        """
         circuit, depths = self._circuit, self._depths
-        routes: dict[int, tuple[BsgsPlan, Work]] = {}
+        bsgs_plans: dict[int, tuple[BsgsPlan, Work]] = {}
         for index, node in enumerate(circuit):
             if isinstance(node, Affine):
-                spread = request if 0 in node.terms else InputPacking(request.layout, 1, 1)
+                input_packing = request if 0 in node.terms else InputPacking(request.layout, 1, 1)
                 plain = OutputPacking(node.layout, min(node.layout.width, positions), 1)
-                sheets = reply if node is circuit[-1] else plain
-                options = self._routes(index, spread, sheets, positions)
+                output_packing = reply if node is circuit[-1] else plain
+                options = self._bsgs_options(index, input_packing, output_packing, positions)
                 # A deeper node's baby steps have too few primes to serve this one.
-                earlier = [route for i, (route, _) in routes.items() if depths[i] <= depths[index]]
+                earlier = [
+                    bsgs for i, (bsgs, _) in bsgs_plans.items() if depths[i] <= depths[index]
+                ]
                 made = {s: {b for r in earlier for b in r.babies.get(s, ())} for s in node.terms}
-                left = [work.rotations - work.spared(route, made) for route, work in options]
+                left = [work.rotations - work.spared(bsgs, made) for bsgs, work in options]
                 wanted = left.index(min(left)) + (splits[index] if splits else 0)
-                route, work = options[k := int(min(max(wanted, 0), len(options) - 1))]
-                routes[index] = route, replace(work, rotations=left[k])
-        return Packing(circuit, positions, request, routes)
+                chosen = int(min(max(wanted, 0), len(options) - 1))
+                bsgs, work = options[chosen]
+                bsgs_plans[index] = bsgs, replace(work, rotations=left[chosen])
+        return CircuitPacking(circuit, positions, request, bsgs_plans)
 
 
 def best_design(problem: Problem, packer: PackingSearch) -> tuple[Design, Moduli]:
-    """Branch and bound: try packings from the most promising, while one could still win."""
+    """Return the cheapest design and its moduli, or raise a CompileError that says why none fits.
+
+    It is a branch and bound: packings are tried from the most promising, while one could still win.
+    """
     best: tuple[Design, Moduli] | None = None
     failures: set[int | None] = set()
     for degree, limit in MAX_MODULUS_BITS[problem.security].items():
@@ -72,7 +81,8 @@ def best_design(problem: Problem, packer: PackingSearch) -> tuple[Design, Moduli
                 except Infeasible as failure:
                     failures.add(failure.node)
                 else:
-                    best = (found, moduli) if not best or found.cost < best[0].cost else best
+                    if not best or found.cost < best[0].cost:
+                        best = found, moduli
         if settled:
             break
     if best:
@@ -90,8 +100,8 @@ def best_design(problem: Problem, packer: PackingSearch) -> tuple[Design, Moduli
     )
 
 
-def packings(problem: Problem, packer: PackingSearch, degree: int) -> Iterator[Packing]:
-    """The options that most often win. The tuner tries the rest."""
+def packings(problem: Problem, packer: PackingSearch, degree: int) -> Iterator[CircuitPacking]:
+    """Yield the packings that most often win. The tuner tries the rest."""
     for positions in _some(position_options(problem, degree), 0, 1, 2):
         requests = _some(request_options(problem.circuit, positions), 0, 1, 2, 3, 4)
         replies = _some(reply_options(problem.circuit, positions), 0, 2)
@@ -101,14 +111,18 @@ def packings(problem: Problem, packer: PackingSearch, degree: int) -> Iterator[P
 
 
 def position_options(problem: Problem, degree: int) -> list[int]:
-    """From a lane for every row, through several groups of fewer lanes, to a value a ciphertext."""
+    """Return the choices of how many values of a row one ciphertext holds.
+
+    They run from a lane for every row, through several groups of fewer lanes, to one value in each
+    ciphertext.
+    """
     slots = degree // 2
     fewest = slots // min(ceil_power(problem.batch), slots)
     return [*dict.fromkeys([*(min(slots, fewest << k) for k in range(5)), 1])]
 
 
 def request_options(circuit: Circuit, positions: int) -> list[InputPacking]:
-    """No repetition, then what fills one ciphertext, and then more and more of it."""
+    """Return the packings of a request, from no repetition to more and more of it."""
     first, readers = circuit[0].layout, [node for node in circuit if 0 in sources(node)]
     options = [InputPacking(first, 1, 1)]
     if len(readers) == 1 and isinstance(readers[0], Affine) and readers[0] is not circuit[-1]:
@@ -121,7 +135,7 @@ def request_options(circuit: Circuit, positions: int) -> list[InputPacking]:
 
 
 def reply_options(circuit: Circuit, positions: int) -> list[OutputPacking]:
-    """From the fewest ciphertexts to the fewest rotations."""
+    """Return the packings of a reply, from the fewest ciphertexts to the fewest rotations."""
     last = circuit[-1]
     span = min(positions, max(circuit[s].layout.width for s in sources(last)))
     stack = positions // span
@@ -144,9 +158,10 @@ def _some(options: list[T], *indices: int) -> list[T]:
     return [option for k, option in enumerate(options) if k in indices or option is options[-1]]
 
 
-def _moduli(packed: Packing, degree: int, limit: int) -> Iterator[Moduli]:
-    specials = range(min(MAX_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)[
-        : None if packed.needs_keys else 1
-    ]
+def _moduli(packed: CircuitPacking, degree: int, limit: int) -> Iterator[Moduli]:
+    """Yield the sizes of primes to try, each with up to two early rescalings skipped."""
+    specials = range(min(MAX_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)
+    if not packed.needs_keys:  # it has no special prime, so one size will do
+        specials = specials[:1]
     for prime, special, skipped in itertools.product((60, 50, 42, 35, 28), specials, (0, 1, 2)):
         yield Moduli(degree, prime, special, (math.inf,) * skipped)

@@ -17,7 +17,9 @@ _HALVINGS = 12
 
 
 @dataclass(frozen=True)
-class Needs:
+class NoiseBudget:
+    """How much noise each node may take, and how large the values get."""
+
     tolerance: list[float]  # for each node, the standard deviation that one source of noise may add
     weight_tolerance: list[float]  # the same, for an affine node's sum before it is rescaled
     magnitude: list[float]  # the root mean square of its values, on the hardest sample
@@ -31,8 +33,13 @@ def hardest(circuit: Circuit, samples: Floats, count: int) -> Floats:
     return samples[np.argsort(-share.sum(0))[:count]]
 
 
-def analyse(circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: float) -> Needs:
-    """Give each source of noise an equal share of the error, which takes the fewest bits in all."""
+def analyse(
+    circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: float
+) -> NoiseBudget:
+    """Work out the noise that each node may take, for the output to stay within max_error.
+
+    Each source of noise gets an equal share of the error, which takes the fewest bits in all.
+    """
     values = evaluate(circuit, hardest(circuit, samples, HARD_SAMPLES).repeat(PROBES, axis=0))
     noise_sources = sum(2 if isinstance(node, Affine) else 1 for node in circuit)
     share = max_error / MARGIN / noise_sources**0.5
@@ -56,7 +63,7 @@ def analyse(circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: 
         if math.isfinite(bound) and math.log2(bound / smaller) <= len(circuit):
             break
         tolerance, bound = tighter, smaller
-    return Needs(tolerance, tolerance, magnitude, bound)
+    return NoiseBudget(tolerance, tolerance, magnitude, bound)
 
 
 def _response(
@@ -76,7 +83,10 @@ def _response(
 def output_bound(
     circuit: Circuit, bounds: list[Floats], tolerance: list[float], magnitude: list[float]
 ) -> float:
-    """Only the output can overflow: all before it is exact modulo the primes, however large."""
+    """Return a bound on the output's magnitude, noise included, for any input in range.
+
+    Only the output can overflow: all before it is exact modulo the primes, however large.
+    """
     slack: list[Floats] = []
     for index, node in enumerate(circuit):
         own = np.full(node.layout.size, CERTAINTY * tolerance[index])

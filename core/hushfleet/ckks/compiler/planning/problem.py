@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from hushfleet.ckks.circuit import Circuit
 from hushfleet.ckks.compiler.planning import costs
 from hushfleet.ckks.compiler.planning.costs import Costs
-from hushfleet.ckks.compiler.planning.precision import Needs
+from hushfleet.ckks.compiler.planning.precision import NoiseBudget
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A circuit, and all that the planner must meet in laying it out."""
+
     circuit: Circuit
-    needs: Needs
+    needs: NoiseBudget
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
     input_range: tuple[float, float]

@@ -28,6 +28,7 @@ class Value:
     node: int | None = None  # if it is exactly that node
 
     def mapped(self, matrix: Matrix, bias: Floats, shape: tuple[int, ...]) -> "Value":
+        """Return matrix @ value + bias, in a new shape."""
         terms = {source: (matrix @ m).tocsr() for source, m in self.terms.items()}
         low, high = _image(matrix, self.low, self.high)
         return Value(shape, terms, matrix @ self.bias + bias, low + bias, high + bias, self.name)
@@ -46,6 +47,8 @@ class Value:
 
 
 class Builder:
+    """Collects a circuit's nodes, each with the range of its values."""
+
     def __init__(
         self, shape: tuple[int, ...], low: float, high: float, carries: Collection[str] | None
     ) -> None:
@@ -57,7 +60,10 @@ class Builder:
         self.input = self._add(Input("input", Layout.dense(shape)), shape, low * ones, high * ones)
 
     def range_of(self, value: Value) -> tuple[Floats, Floats]:
-        """Following each step and folding them all both give sound ranges. Take the tighter."""
+        """Return the least and the greatest that each element of a value can be.
+
+        Following each step and folding them all both give sound ranges. Take the tighter.
+        """
         images = [_image(m, *self.ranges[source]) for source, m in value.terms.items()]
         low, high = np.sum(images, axis=0) + value.bias
         return np.maximum(low, value.low), np.minimum(high, value.high)
@@ -107,6 +113,7 @@ class Builder:
         value.terms = {s: m for s, m in value.terms.items() if s not in shallow} | node.terms
 
     def affine(self, value: Value, layout: Layout | None = None) -> Value:
+        """Add a node that computes the value, and return the value as that node."""
         layout = layout or self._layout(value)
         for matrix in value.terms.values():
             matrix.eliminate_zeros()
@@ -140,7 +147,7 @@ class Builder:
         return Value(shape, terms, np.zeros(len(low)), low, high, node.name, index)
 
     def _layout(self, value: Value) -> Layout:
-        """Line the steps up with the sources', strides included, for the fewest diagonals."""
+        """LinearCost the steps up with the sources', strides included, for the fewest diagonals."""
         dense = Layout.dense(value.shape)
         inherited = [self.nodes[source].layout for source in value.terms]
         options = [dense] + [
@@ -162,6 +169,7 @@ class Builder:
 
 
 def _image(matrix: Matrix, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """Return the range of matrix @ x, for x between low and high."""
     middle = np.asarray(matrix @ ((low + high) / 2))
     radius = np.asarray(abs(matrix) @ ((high - low) / 2))
     return middle - radius, middle + radius

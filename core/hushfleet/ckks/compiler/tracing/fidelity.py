@@ -51,20 +51,21 @@ class Comparison:
         They are compared on the samples, across the input range, and at several batch sizes.
         """
         twin = reference.in_double(self.module)
-        spread = _across_range(samples.shape[1:], limits)
+        range_rows = _across_range(samples.shape[1:], limits)
         with torch.random.fork_rng(devices=[]):
             found = [self._compare(twin, x, "on the samples") for x in circuit.chunks(samples)]
-            self._compare(twin, spread, "inside input_range")
-            for x in (samples[:_RANGE_ROWS], spread):
+            self._compare(twin, range_rows, "inside input_range")
+            for x in (samples[:_RANGE_ROWS], range_rows):
                 self._compare_with_original(x)
-            self._compare_batch_sizes(twin, np.concatenate([samples[:_RANGE_ROWS], spread]), batch)
+            self._compare_batch_sizes(
+                twin, np.concatenate([samples[:_RANGE_ROWS], range_rows]), batch
+            )
         return np.concatenate(found)
 
     def _compare(self, twin: nn.Module, x: Floats, where: str) -> Floats:
         """Return the outputs of the module's copy as [sample, value], if the substitute agrees."""
-        rows = np.resize(
-            x, (max(len(x), 2), *x.shape[1:])
-        )  # `squeeze` would drop a lone row's axis
+        # At least two rows, since `squeeze` would drop a lone row's axis.
+        rows = np.resize(x, (max(len(x), 2), *x.shape[1:]))
         substituted = reference.outputs(self.substitute, rows)
         expected = reference.outputs(twin, rows)
         if expected.shape[:1] != rows.shape[:1]:

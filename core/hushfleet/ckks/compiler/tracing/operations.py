@@ -1,4 +1,9 @@
-"""Which torch operations compile, and what to use in place of those that do not."""
+"""Which torch operations compile, and what to use in place of those that do not.
+
+To support a new layer that is linear or an elementwise activation, add its name to `_NAMES`. Its
+matrix or its polynomial is then read off by running torch's own code. Any other layer also needs a
+case in `trace._Tracer`, which builds it from sums and products.
+"""
 
 import enum
 
@@ -48,6 +53,7 @@ _REPLACEMENTS = {
 
 
 def name_of(node: fx.Node, root: nn.Module) -> str:
+    """Return the name of the module's class, the function or the method that a node calls."""
     if node.op == "call_module":
         module = root.get_submodule(str(node.target))
         return nn.utils.parametrize.type_before_parametrizations(module).__name__
@@ -55,10 +61,12 @@ def name_of(node: fx.Node, root: nn.Module) -> str:
 
 
 def plain(name: str) -> str:
+    """Return a name in the form that the tables above use."""
     return name.lower().replace("_", "")
 
 
 def kind_of(name: str) -> OperationKind | None:
+    """Return how an operation compiles, or None if it does not."""
     return _KINDS.get(plain(name))
 
 

@@ -32,12 +32,13 @@ def zeros(shape: tuple[int, ...]) -> Tensor:
 
 
 def matrix_of(function: Function, shape: tuple[int, ...], blank: Tensor) -> Matrix:
-    """For an affine function of ROWS samples of this shape, which takes zeros to `blank`."""
+    """Return the matrix of an affine function of ROWS samples, which takes zeros to `blank`."""
     if math.prod(shape) <= max(ROWS, 4 * blank[0].numel()):
         return _Prober(lambda x: function(x) - blank, shape).matrix()
     # With few outputs the transpose takes fewer runs, and that is the gradient.
     with torch.enable_grad():
-        y = function((x := zeros(shape).requires_grad_()).clone())
+        x = zeros(shape).requires_grad_()
+        y = function(x.clone())
 
     def transposed(weights: Tensor) -> Tensor:
         return torch.autograd.grad(y, x, weights, retain_graph=True)[0]
@@ -51,7 +52,10 @@ class _Prober:
     shape: tuple[int, ...]
 
     def matrix(self) -> Matrix:
-        """An input's colour is its index modulo a period on each axis. Each colour is one probe."""
+        """Return the function's matrix, from one probe for each colour of input.
+
+        An input's colour is its index modulo a period on each axis.
+        """
         shape, size = self.shape or (1,), math.prod(self.shape)
         indices = np.indices(shape).reshape(len(shape), size)
         tables = [self._sources(along) if size > 4 * ROWS else None for along in indices]

@@ -32,7 +32,10 @@ class Traced:
 
 
 def graph_of(module: nn.Module) -> fx.GraphModule:
-    """The module in evaluation mode and double precision, with every layer known to compile."""
+    """Trace a copy of the module with torch.fx, or raise with each layer that cannot compile.
+
+    The copy is in evaluation mode and double precision.
+    """
     # Wrapped, so that a lone layer is a call and is not opened up.
     wrapped = nn.Sequential(reference.in_double(module))
     try:
@@ -179,6 +182,7 @@ class _Tracer(fx.Interpreter):
         blank: Tensor,
         label: str,
     ) -> Value:
+        """Apply a linear layer, whose matrix for each encrypted argument is found by probing."""
         bias, shape = blank[0].flatten().numpy(), tuple(blank.shape[1:])
 
         def matrix_for(value: Value) -> Matrix:
@@ -200,6 +204,7 @@ class _Tracer(fx.Interpreter):
     def _arithmetic(
         self, name: str, shape: tuple[int, ...], label: str, left: Any, right: Any = None
     ) -> Value:
+        """Apply an elementwise operator to two values, or to a value and a constant."""
         a = _broadcast(left, shape)
         b = a if right is None or right is left else _broadcast(right, shape)
         match name, a, b:
