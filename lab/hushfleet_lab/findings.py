@@ -17,16 +17,19 @@ Row = Mapping[str, Cell]
 
 @dataclass(frozen=True)
 class Setup:
+    """What an experiment is asked to run on, and how thoroughly."""
+
     data: Path | None  # what the user named
     shipped: Path  # the shoulder recordings
     quick: bool = False
     progress: Callable[[str], None] = lambda _: None
 
     def size(self, full: T, quick: T) -> T:
+        """Return the first value for a full run, and the second for a quick one."""
         return quick if self.quick else full
 
     def find(self, *places: str) -> list[Path]:
-        """The file that the user named, or what matches the first of these patterns to match."""
+        """Return the file that the user named or, in their folder, the first pattern's matches."""
         if self.data is None:
             return []
         if not self.data.exists():
@@ -43,7 +46,9 @@ class Setup:
         )
 
 
-class Comparison(msgspec.Struct, frozen=True):
+class PaperComparison(msgspec.Struct, frozen=True):
+    """One of a paper's figures, beside ours."""
+
     measure: str
     paper: Cell  # None where the paper has no figure for it
     ours: Cell
@@ -51,23 +56,27 @@ class Comparison(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Section:
+    """A part of a report, with a table and a plot if it has them."""
+
     title: str
     text: str
     rows: Sequence[Row] = ()
-    plot: str = ""  # from reports.svg
+    plot: str = ""  # from pages.svg
 
 
 @dataclass(frozen=True)
 class Findings:
+    """All that one experiment reports."""
+
     title: str
     data: str  # what it ran on
-    comparisons: Sequence[Comparison]
+    comparisons: Sequence[PaperComparison]
     sections: Sequence[Section]
     readings: Sequence[str]  # what we chose where the paper is unclear or at odds with itself
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
-    """The result, and its seconds of processor time."""
+    """Do the work, and return its result and its seconds of processor time."""
     began = time.process_time()
     result = work()
     return result, time.process_time() - began

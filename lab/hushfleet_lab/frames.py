@@ -22,7 +22,7 @@ class Frames:
 
 
 def find(setup: Setup) -> tuple[Path, Floats] | None:
-    """The user's table, with a column for each sensor."""
+    """Return the user's table and its readings, with a column for each sensor, or None."""
     if not (paths := setup.find("intel_lab/temperature_grid.txt", "temperature_grid.txt")):
         return None
     table = read_table(paths[0])
@@ -37,7 +37,10 @@ def find(setup: Setup) -> tuple[Path, Floats] | None:
 
 
 def split(readings: Floats) -> Frames:
-    """The last fifth tests. A missing reading becomes its sensor's mean in training."""
+    """Split frames into training and, from the last fifth, test.
+
+    A missing reading becomes its sensor's mean in training.
+    """
     cut = int(_TRAINING * len(readings))
     means = np.ma.masked_invalid(readings[:cut]).mean(0)
     filled = np.where(np.isnan(readings), means.filled(means.mean()), readings)

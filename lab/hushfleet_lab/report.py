@@ -33,7 +33,7 @@ def show(cell: Cell) -> str:
 
 
 def label_plainly(*axes: Axis) -> None:
-    """A logarithmic axis writes its labels as formulas, and reports do not typeset those."""
+    """Label logarithmic axes with plain numbers, since reports do not typeset formulas."""
     for axis in axes:
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")

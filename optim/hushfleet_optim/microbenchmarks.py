@@ -31,7 +31,7 @@ _ROUNDS = 5
 _WEIGHT_BYTES = 32 * 2**20
 _MATRIX_SHAPES = ((48, 2), (2, 48), (48, 48))  # inputs, outputs
 
-Work = Callable[[], object]
+Operation = Callable[[], object]
 
 
 def costs_by_degree() -> dict[int, Costs]:
@@ -44,7 +44,7 @@ def _costs(degree: int) -> Costs:
     at_low, at_high = _time(_operations(degree, low)), _time(_operations(degree, high))
 
     def line(name: str, units: Callable[[int], int] = int) -> LinearCost:
-        """Through both timings, unless their noise would give it a negative part."""
+        """Fit a line through both timings, unless their noise would give it a negative part."""
         slope = (at_high[name] - at_low[name]) / (units(high) - units(low))
         mean = at_high[name] / units(high)
         slope = min(max(slope, mean / 2), mean)
@@ -66,7 +66,7 @@ def _costs(degree: int) -> Costs:
     )
 
 
-def _operations(degree: int, level: int) -> dict[str, tuple[Work, int]]:
+def _operations(degree: int, level: int) -> dict[str, tuple[Operation, int]]:
     """Each piece of work, and how many times it does its operation."""
     plan = _dense_plan(degree, level, 1, 1)
     key, primes = SecretKey.generate(plan), plan.contract.parameters.primes
@@ -117,9 +117,12 @@ def _operations(degree: int, level: int) -> dict[str, tuple[Work, int]]:
 
 
 def _matrix_lines(degree: int) -> list[LinearCost]:
-    """A layer's time is linear in its inputs, its weights and its outputs: three shapes tell."""
+    """Return a matrix layer's costs for each input, weight and output.
 
-    def layer(inputs: int, outputs: int) -> tuple[Work, int]:
+    Its time is linear in those three, so timing three shapes is enough to solve for them.
+    """
+
+    def layer(inputs: int, outputs: int) -> tuple[Operation, int]:
         program = Program(_dense_plan(degree, 1, inputs, outputs))
         values = {0: [program.ring.zero(1, 0) for _ in range(inputs)]}
         return lambda: program.layers[1](Evaluation(values, lambda same, _: same)), 2
@@ -147,10 +150,13 @@ def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
     return Plan(made.contract, made.stages, circuit.to_bytes(nodes), 1, needs.output_bound)
 
 
-def _time(works: Mapping[str, tuple[Work, int]]) -> dict[str, float]:
-    """Median milliseconds. The works take turns, so that a busy moment spoils no one of them."""
-    spent: dict[str, list[float]] = {name: [] for name in works}
-    for _, (name, (work, count)) in itertools.product(range(_ROUNDS), works.items()):
+def _time(operations: Mapping[str, tuple[Operation, int]]) -> dict[str, float]:
+    """Return each operation's median milliseconds.
+
+    The operations take turns, so that a busy moment spoils no one of them.
+    """
+    spent: dict[str, list[float]] = {name: [] for name in operations}
+    for _, (name, (work, count)) in itertools.product(range(_ROUNDS), operations.items()):
         began = time.process_time()
         work()
         spent[name].append((time.process_time() - began) / count)

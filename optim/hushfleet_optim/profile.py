@@ -9,6 +9,8 @@ from hushfleet_optim import measuring, microbenchmarks
 
 
 class Profile(Document, frozen=True):
+    """What each CKKS operation costs on one machine."""
+
     KIND = "profile"
 
     machine: str

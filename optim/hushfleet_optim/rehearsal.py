@@ -14,7 +14,7 @@ _OUTPUTS, _FEWEST_REQUESTS, _MOST_REQUESTS = 256, 3, 32
 
 
 def rehearse(plan: Plan, samples: Floats) -> trial.Trial:
-    """Run the plan on the samples under fresh keys, and return its error, time and sizes."""
+    """Run the plan on the samples under fresh keys, and return its error and times."""
     return measuring.on_one_thread(_run_trial, plan, samples.astype(np.float64))
 
 

@@ -15,7 +15,7 @@ from hushfleet_optim.algorithms.swarm import Swarm
 from hushfleet_optim.spaces import Domain, Point
 
 # A swarm that finds no new point in this many generations has collapsed, and starts afresh.
-_PATIENCE = 8
+_MAX_IDLE_GENERATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,10 @@ class Search(Generic[Point]):
                     self._asked.setdefault(name, row)
             if not self._asked:
                 idle += 1
-                self._advance() if idle % _PATIENCE else self._begin([])
+                if idle % _MAX_IDLE_GENERATIONS:
+                    self._advance()
+                else:
+                    self._begin([])
         return self._domain.decode(self._positions[list(self._asked.values())])
 
     def tell(self, costs: ArrayLike) -> None:
@@ -108,6 +111,7 @@ class Search(Generic[Point]):
         return Result(best, cost, np.minimum.accumulate(self._costs))
 
     def _begin(self, given: list[Floats]) -> None:
+        """Start a new swarm, at random but for the given positions."""
         first = self._random.uniform(-1, 1, self._shape)
         for row, position in enumerate(given):
             first[row] = position.clip(-1, 1)
@@ -120,6 +124,7 @@ class Search(Generic[Point]):
         self._positions = next(self._steps)
 
     def _advance(self) -> None:
+        """Give the algorithm the costs of this generation, and take its next."""
         self._positions = self._steps.send(np.array([self._known[name] for name in self._names]))
 
 

@@ -15,6 +15,8 @@ Point = TypeVar("Point")
 
 
 class Domain(Protocol[Point]):
+    """A set of points to search, and its map to and from positions in the cube."""
+
     @property
     def dimensions(self) -> int: ...
 
@@ -32,6 +34,8 @@ class Domain(Protocol[Point]):
 
 @dataclass(frozen=True)
 class Real:
+    """A real number from low to high."""
+
     low: float
     high: float
     log: bool = False  # search evenly over orders of magnitude
@@ -43,6 +47,7 @@ class Real:
             raise InputError(f"{self} needs finite bounds in rising order, above 0 if log is set")
 
     def values(self, shares: Floats) -> list[Any]:
+        """Return the values at these shares of the way from low to high."""
         if self.log:
             values = self.low * (self.high / self.low) ** shares
         else:
@@ -50,6 +55,7 @@ class Real:
         return list(values.clip(self.low, self.high).tolist())
 
     def share(self, value: float) -> float:
+        """Return how far along from low to high a value is, from 0 to 1."""
         if not self.low <= value <= self.high:
             raise InputError(f"{value!r} is outside {self}")
         if self.log:

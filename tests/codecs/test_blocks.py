@@ -11,7 +11,7 @@ import hushfleet as hf
 from hushfleet.codecs import learning
 from hushfleet.codecs.blocks import Codec, Model, Settings
 from hushfleet.codecs.segments import Segment
-from hushfleet.data.clock import NO_TIME
+from hushfleet.data.timestamps import NO_TIME
 from hushfleet.release import Release
 from hushfleet_cli.commands.compression import autoencoder_of
 from support import untrained_model

@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hushfleet.data.clock import Clock
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.stream import LineParser, read_rows
 from hushfleet.data.summary import Summary
 from hushfleet.data.tables import find_tables, read_pieces, read_table
+from hushfleet.data.timestamps import TimeReader
 from hushfleet.data.timing import Timing
 from hushfleet.support.errors import InputError
 from support import hushfleet, json_lines
@@ -280,7 +280,7 @@ def test_a_column_of_times_reads_as_its_cells_do(tmp_path, pattern):
     cells[7:9] = "2024-10-27 01:30", "2024-03-31T01:30:00.5"  # twice, and never, in London
     pl.DataFrame({"time": cells, "x": 1}).write_csv(tmp_path / "a.csv", separator=";")
     table = read_table(tmp_path / "a.csv", ReadOptions(time_zone="Europe/London"))
-    one_by_one = [Clock(("time",), None).read(cell, table.options) for cell in cells]
+    one_by_one = [TimeReader(("time",), None).read(cell, table.options) for cell in cells]
     assert table.times().tolist() == one_by_one
 
 

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from hushfleet import records
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.data.clock import NO_TIME
 from hushfleet.data.stream import Rows
 from hushfleet.data.tables import read_table
+from hushfleet.data.timestamps import NO_TIME
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.support import files
 from hushfleet.support.errors import InputError

@@ -12,7 +12,7 @@ LATENTS = np.random.default_rng(0).normal(size=(100, 30))
 
 
 def test_the_unimodular_key_is_whole_and_opens_what_it_sealed():
-    key = unimodular.Key.generate(30, k=2)
+    key = unimodular.MatrixKey.generate(30, k=2)
     assert (key.g == key.g.round()).all()
     assert (key.g @ key.h == np.eye(34)).all()
     sent = key.encrypt(LATENTS)
@@ -22,7 +22,7 @@ def test_the_unimodular_key_is_whole_and_opens_what_it_sealed():
 
 
 def test_p_equals_q_catches_noise_but_not_a_forgery():
-    key = unimodular.Key.generate(30)
+    key = unimodular.MatrixKey.generate(30)
     sent = key.encrypt(LATENTS)
     with pytest.raises(hf.IntegrityError, match="P differs from Q"):
         key.decrypt(sent + np.random.default_rng(1).normal(0, 0.01, sent.shape))
@@ -30,7 +30,7 @@ def test_p_equals_q_catches_noise_but_not_a_forgery():
 
 
 def test_known_pairs_open_the_matrix_cipher():
-    sent = unimodular.Key.generate(30).encrypt(LATENTS)
+    sent = unimodular.MatrixKey.generate(30).encrypt(LATENTS)
     decrypter = unimodular.decrypter_from(LATENTS[:34], sent[:34])
     np.testing.assert_allclose(sent[34:] @ decrypter, LATENTS[34:], atol=1e-4)
 

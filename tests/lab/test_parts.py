@@ -5,7 +5,7 @@ import torch
 from hushfleet_lab import frames
 from hushfleet_lab.cgan import diversity, gan, samples
 from hushfleet_lab.ohem.patients import Patients
-from hushfleet_lab.vae import leach, rivals
+from hushfleet_lab.vae import baselines, leach
 
 RNG = np.random.default_rng
 
@@ -53,16 +53,16 @@ def test_missing_readings_are_filled_from_training_alone():
 @pytest.mark.parametrize("bound", [0.01, 0.5])
 def test_ltc_keeps_its_bound(bound):
     walk = RNG(0).normal(0, 0.1, (600, 3)).cumsum(0)
-    assert bound / 2 < abs(rivals.ltc(walk, bound)[0] - walk).max() <= bound + 1e-9
+    assert bound / 2 < abs(baselines.ltc(walk, bound)[0] - walk).max() <= bound + 1e-9
 
 
 def test_ltc_sends_a_line_as_two_knots():
-    assert rivals.ltc(np.arange(200.0)[:, None], 0.1)[1] == 10
+    assert baselines.ltc(np.arange(200.0)[:, None], 0.1)[1] == 10
 
 
 def test_compressed_sensing_recovers_a_few_cosines():
     waves = 20 + np.cos(np.pi * (np.arange(256)[:, None] + 0.5) * [3, 7] / 256) @ [[1, 2], [3, 0.5]]
-    again, size = rivals.sense(waves, 8)
+    again, size = baselines.sense(waves, 8)
     assert size == 4 * waves.size / 8
     np.testing.assert_allclose(again, waves, atol=1e-6)
 

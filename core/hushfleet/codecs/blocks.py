@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from hushfleet.codecs.predictor import PLAIN, Predictor, TableCoder
 from hushfleet.codecs.side_prediction import LearnedName, SidePredictor
-from hushfleet.data.clock import NO_TIME
+from hushfleet.data.timestamps import NO_TIME
 from hushfleet.support import formats
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError, IntegrityError

@@ -1,4 +1,4 @@
-"""The rules of `notation` and `clock`, applied to whole columns.
+"""The rules of `notation` and `timestamps`, applied to whole columns.
 
 Polars converts the common spellings. Whatever it leaves goes through the rule for one cell.
 """
@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator
 import polars as pl
 from msgspec.structs import replace
 
-from hushfleet.data import clock, notation
+from hushfleet.data import notation, timestamps
 from hushfleet.data.delimited import Cells
-from hushfleet.data.names import refuse_twins
+from hushfleet.data.names import refuse_duplicates
 from hushfleet.data.notation import FRACTION, GROUPED, NUMBER, Missing
 from hushfleet.data.options import Mark, ReadOptions
 from hushfleet.support.errors import InputError
@@ -32,17 +32,19 @@ def with_date_order(cells: Cells, options: ReadOptions) -> ReadOptions:
     """Fill in whether the day comes first, if these cells show it."""
     if options.day_first is not None:
         return options
-    dated = (c for c in cells.frame if c.dtype == pl.String and clock.is_date(example(c)))
-    unclear = (c.filter(c.str.contains(clock.YEAR_LAST)) for c in dated)
-    days = (c.filter(c.str.extract(clock.YEAR_LAST).is_first_distinct()) for c in unclear)
-    return replace(options, day_first=clock.day_first(cell for column in days for cell in column))
+    dated = (c for c in cells.frame if c.dtype == pl.String and timestamps.is_date(example(c)))
+    unclear = (c.filter(c.str.contains(timestamps.YEAR_LAST)) for c in dated)
+    days = (c.filter(c.str.extract(timestamps.YEAR_LAST).is_first_distinct()) for c in unclear)
+    return replace(
+        options, day_first=timestamps.day_first(cell for column in days for cell in column)
+    )
 
 
 def typed(
     cells: Cells, options: ReadOptions, verbatim: bool, kept: Collection[str]
 ) -> pl.DataFrame:
     """Make numbers of the columns that hold only numbers, and nulls of missing values."""
-    refuse_twins(cells.frame.columns)
+    refuse_duplicates(cells.frame.columns)
 
     def as_text(column: pl.Series, missing: Missing) -> pl.Series:
         if verbatim:
@@ -78,7 +80,7 @@ def typed(
 
 
 def example(column: pl.Series) -> str:
-    """A typical cell, as text."""
+    """Return a typical cell of the column, as text."""
     if not column.count():
         return ""
     if column[len(column) // 2] is None:
@@ -86,11 +88,16 @@ def example(column: pl.Series) -> str:
     return str(column[len(column) // 2])
 
 
-def microseconds(frame: pl.DataFrame, found: clock.Clock, options: ReadOptions) -> pl.Series:
-    """Null where the time is missing. Raises at the first cell that is not a time."""
+def microseconds(
+    frame: pl.DataFrame, found: timestamps.TimeReader, options: ReadOptions
+) -> pl.Series:
+    """Return each row's microseconds since 1970 UTC, or null where its time is missing.
+
+    Raises at the first cell that is not a time.
+    """
     column = frame[found.columns[0]]
     if found.unit and found.unit != "excel" and column.dtype.is_numeric():
-        counts = (column.cast(pl.Float64) * clock.MICROSECONDS[found.unit]).round()
+        counts = (column.cast(pl.Float64) * timestamps.MICROSECONDS[found.unit]).round()
         return counts.set(~(counts.abs() < 2**55), None).cast(pl.Int64)
     options = with_date_order(Cells(frame[list(found.columns)]), options)
     if len(found.columns) == 2:  # a spreadsheet gives a date a midnight, and a time a day in 1899
@@ -115,18 +122,19 @@ def microseconds(frame: pl.DataFrame, found: clock.Clock, options: ReadOptions) 
 
 
 def _moments(text: pl.Series, options: ReadOptions) -> pl.Series:
-    """The cells that are spelt like a typical one."""
-    if not (spelling := clock.Spelling.of(example(text), bool(options.day_first))):
+    """Parse the cells that are written like a typical one. The others become null."""
+    if not (time_format := timestamps.TimeFormat.of(example(text), bool(options.day_first))):
         return text.clear(len(text)).cast(pl.Datetime)
-    zone = "%#z" if spelling.zone.startswith(("+", "-")) else spelling.zone
+    zone = "%#z" if time_format.zone.startswith(("+", "-")) else time_format.zone
     moments = text.str.to_datetime(
-        spelling.pattern + zone, time_unit="us", time_zone="UTC" if zone else None, strict=False
+        time_format.pattern + zone, time_unit="us", time_zone="UTC" if zone else None, strict=False
     )
     # Outside these years, Polars and the rule differ on the century of a short year.
     return moments.set(~moments.dt.year().is_between(1970, 2068), None)
 
 
 def _numbers(text: pl.Series, mark: Mark, missing: Missing) -> pl.Series | None:
+    """Return a column of text as numbers, or None if any cell is a word."""
     plain = text if mark == "." else text.str.replace_many([",", "."], [".", "!"])
     numbers = plain.cast(pl.Float64, strict=False)
     if numbers.count() < text.count():

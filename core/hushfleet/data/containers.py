@@ -18,7 +18,7 @@ _MAX_WORKBOOK = 2**30  # bytes, unpacked
 
 
 def pieces(path: Path, options: ReadOptions, size: int) -> Iterator[Cells]:
-    """At least one piece, each about as large as `size` characters of text."""
+    """Yield a file's cells in one piece or more, each about as large as `size` characters."""
     match path.suffix.lower():
         case ".parquet":
             yield from _parquet(path, size)
@@ -42,9 +42,8 @@ def _parquet(path: Path, size: int) -> Iterator[Cells]:
     path.open("rb").close()  # for the system's own word on a file that cannot be opened
     try:
         scan = pl.scan_parquet(path.absolute(), glob=False)
-        for rows in _slices(
-            scan.select(pl.len()).collect().item(), len(scan.collect_schema()), size
-        ):
+        height = scan.select(pl.len()).collect().item()
+        for rows in _slices(height, len(scan.collect_schema()), size):
             yield Cells(delimited.flattened(scan[rows].collect()))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise InputError(f"it is not sound Parquet ({str(error).splitlines()[0]})") from None
@@ -110,10 +109,9 @@ def _sheet(path: Path, options: ReadOptions) -> Cells:
         .replace("", None)
         for cell, number in zip(text, exact, strict=True)
     )
-    if (
-        not grid.height
-        or not (grid := grid.filter(pl.any_horizontal(pl.all().is_not_null()))).height
-    ):
+    if grid.height:
+        grid = grid.filter(pl.any_horizontal(pl.all().is_not_null()))
+    if not grid.height:
         raise InputError("it is empty")
     rows = [[cell or "" for cell in row] for row in grid.head(layout.SAMPLE_LINES).rows()]
     found = layout.find_layout(rows, options)

@@ -32,7 +32,7 @@ class Cells:
 
 
 def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
-    """Each piece comes from about `size` characters."""
+    """Yield the cells of delimited text or JSON Lines, about `size` characters at a time."""
     for _ in range(options.skip or 0):
         _line(file)
     sample = list(itertools.islice(_rows(file), SAMPLE_LINES))
@@ -99,7 +99,7 @@ def named(
 
 
 def flattened(frame: pl.DataFrame) -> pl.DataFrame:
-    """The field x of an object acc becomes the column acc.x."""
+    """Unnest objects, so that the field x of an object acc becomes the column acc.x."""
     while nested := [c.name for c in frame if c.dtype == pl.Struct]:
         frame = frame.unnest(nested, separator=".")
     return frame
@@ -122,10 +122,10 @@ def _line(file: TextIO) -> str:
 
 
 def _rows(file: TextIO) -> Iterator[str]:
-    return itertools.filterfalse(layout.is_blank, _records(iter(lambda: _line(file), "")))
+    return itertools.filterfalse(layout.is_blank, _joined_lines(iter(lambda: _line(file), "")))
 
 
-def _records(lines: Iterator[str]) -> Iterator[str]:
+def _joined_lines(lines: Iterator[str]) -> Iterator[str]:
     """Join the lines of a quoted value."""
     for line in lines:
         if line.count('"') % 2 and not line.startswith("{"):
@@ -144,14 +144,16 @@ def _texts(sample: list[str], file: TextIO, size: int, quoted: bool) -> Iterator
         if "\0" in text:
             raise UnicodeError
         if quoted and text.count('"') % 2:
-            text += next(_records(itertools.chain('"', iter(lambda: _line(file), ""))))[1:]
+            text += next(_joined_lines(itertools.chain('"', iter(lambda: _line(file), ""))))[1:]
         following = next(_rows(file), "")
         yield text, not following
-        if not (text := following):
+        if not following:
             return
+        text = following
 
 
 def _cells(text: str, separator: str, width: int) -> pl.DataFrame:
+    """Parse whole rows of delimited text into a grid of strings."""
     if separator == " ":  # as in layout.split
         lines = pl.Series(text.split("\n"))
         tidy = lines.str.replace_all(r"[ \t]+", " ").str.strip_chars()
@@ -178,6 +180,8 @@ def _cells(text: str, separator: str, width: int) -> pl.DataFrame:
 
 
 def _objects(text: str) -> pl.DataFrame:
+    """Parse JSON Lines into a table, with a column for each field at any depth."""
+
     def read(lines: str) -> pl.DataFrame:
         data = lines.encode()
         schema = pl.scan_ndjson(data, infer_schema_length=None).collect_schema()
@@ -195,7 +199,7 @@ def _objects(text: str) -> pl.DataFrame:
 
 
 def _leaves(kind: object, depth: int = 0) -> int:
-    """The columns that an object makes. Polars crashes on one that is nested very deeply."""
+    """Count the columns that an object makes, and refuse deep nesting, which crashes Polars."""
     if depth > _MAX_DEPTH:
         raise InputError(f"its objects are nested more than {_MAX_DEPTH} deep")
     if isinstance(kind, pl.Struct):
@@ -204,7 +208,10 @@ def _leaves(kind: object, depth: int = 0) -> int:
 
 
 def _refuse_data_as_names(sample: list[str]) -> None:
-    """Such as {"16:00": 21.5}. Each line would add a column, and the work grow as their square."""
+    """Refuse objects whose keys are data, such as {"16:00": 21.5}.
+
+    Each line would add a column, and the work would grow as the square of the lines.
+    """
     names = [name for line in sample for name in layout.json_object(line.strip())]
     if len(set(names)) == len(names) >= len(sample) == SAMPLE_LINES:
         raise InputError(

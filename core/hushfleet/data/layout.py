@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hushfleet.data import clock, notation
-from hushfleet.data.names import refuse_twins
+from hushfleet.data import notation, timestamps
+from hushfleet.data.names import refuse_duplicates
 from hushfleet.data.options import Ambiguous, ReadOptions, setting
 from hushfleet.support.errors import InputError
 
@@ -32,6 +32,7 @@ class TextLayout:
     start: int  # the first row of data
 
     def numbered(self) -> Row:
+        """Return the names, with its number from 1 for a column that has none."""
         return [name or str(number) for number, name in enumerate(self.names, 1)]
 
 
@@ -40,7 +41,10 @@ def is_blank(line: str) -> bool:
 
 
 def split(line: str, separator: str, width: int = 0) -> Row:
-    """Runs of spaces are one separator, unless single ones give the table's width."""
+    """Split a line into stripped cells.
+
+    Runs of spaces are one separator, unless single ones give the table's width.
+    """
     if separator == " " and line.count(" ") != width - 1:
         line = " ".join(line.split())
     if '"' not in line:
@@ -54,7 +58,7 @@ def split(line: str, separator: str, width: int = 0) -> Row:
 
 
 def json_object(line: str) -> dict[str, object]:
-    """NaN and Infinity are missing."""
+    """Parse a line that must be one JSON object. NaN and Infinity become None."""
     try:
         value = json.loads(line, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
@@ -65,7 +69,10 @@ def json_object(line: str) -> dict[str, object]:
 
 
 def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
-    """The first separator that splits most lines. Commas and spaces also occur inside values."""
+    """Return the first separator that splits most lines.
+
+    Commas and spaces are tried last, since they also occur inside values.
+    """
     if options.separator:
         return options.separator
     body = lines[len(lines) // 2 :][:20]
@@ -91,7 +98,10 @@ def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
 
 
 def find_layout(rows: Sequence[Row], options: ReadOptions) -> TextLayout:
-    """Pass over titles, export details, and the rows of groups and units around the header."""
+    """Find the header and the first row of data.
+
+    Titles, export details, and the rows of groups and units around the header are passed over.
+    """
     check_width(max(map(len, rows)))
     sample = _Sample(rows, notation.Missing.of(options).words)
     index = None if options.header is False else sample.header(options)
@@ -128,6 +138,7 @@ class _Sample:
         self.measured = {index for index, vote in votes.items() if vote > 0}
 
     def header(self, options: ReadOptions) -> int | None:
+        """Return the index of the header row, or None if there is none. Raise if it is unclear."""
         if options.skip is not None and (options.header or not self._is_data(0)):
             return 0
         rows = range(len(self.rows))
@@ -155,7 +166,7 @@ class _Sample:
         return next((i for i, row in rows if self._is_wide(i) or _is_value(row[0])), 0)
 
     def is_units(self, index: int) -> bool:
-        """No value, and either words above the numbers or nothing but dashes."""
+        """Whether a row holds units: no value, and words above the numbers or only dashes."""
         row, below = self.rows[index], self.rows[index + 1 :]
         if not below or not self.measured or any(map(_is_value, row)):
             return False
@@ -185,7 +196,7 @@ class _Sample:
         return best[0]
 
     def _counts_up(self, row: Row) -> bool:
-        """0, 1, 2... above fractions is how some programs label columns."""
+        """Whether the row is 0, 1, 2... above fractions, as some programs label columns."""
         counts = len(row) > 1 and [c for c in row if c] == list(map(str, range(_filled(row))))
         return counts and all("." in other[-1] for other in self.body)
 
@@ -200,6 +211,7 @@ class _Sample:
         return not words and (values > 0 or absent)
 
     def _is_wide(self, index: int) -> bool:
+        """Whether a row fills enough cells to be part of the table."""
         row = self.rows[index]
         return 2 * _filled(row) > self.usual and not row[0].startswith(("sep=", "```"))
 
@@ -208,7 +220,7 @@ class _Sample:
 
 
 def _is_value(cell: str) -> bool:
-    return notation.is_number(cell) or clock.is_date(cell) or clock.is_time_of_day(cell)
+    return notation.is_number(cell) or timestamps.is_date(cell) or timestamps.is_time_of_day(cell)
 
 
 def _filled(row: Row) -> int:
@@ -220,12 +232,12 @@ def _extent(row: Row) -> int:
 
 
 def _uncommented(header: Row, width: int) -> Row:
-    """NumPy and gnuplot write the header as a comment."""
+    """Return the header without the # that NumPy and gnuplot put before it."""
     if header[0] == "#" and len(header) == width + 1:
         return header[1:]
     return [header[0].removeprefix("# "), *header[1:]]
 
 
 def _checked(names: Row) -> Row:
-    refuse_twins(name or str(number) for number, name in enumerate(names, 1))
+    refuse_duplicates(name or str(number) for number, name in enumerate(names, 1))
     return names

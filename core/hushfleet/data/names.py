@@ -9,12 +9,12 @@ from hushfleet.support.errors import InputError
 
 
 def key(name: str) -> str:
-    """What two spellings of a column's name have in common."""
+    """Return the form in which two spellings of a column's name are equal."""
     return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def find_columns(wanted: Iterable[str], names: Iterable[str]) -> tuple[str, ...]:
-    """The wanted columns, as `names` spells them."""
+    """Return the wanted columns as `names` spells them, or raise for one that is absent."""
     known = {key(name): name for name in names}
     found = []
     for name in wanted:
@@ -29,7 +29,7 @@ def find_columns(wanted: Iterable[str], names: Iterable[str]) -> tuple[str, ...]
     return tuple(found)
 
 
-def refuse_twins(names: Iterable[str]) -> None:
+def refuse_duplicates(names: Iterable[str]) -> None:
     for name, uses in Counter(map(key, filter(None, names))).most_common(1):
         if uses > 1:
             raise InputError(f"{uses} columns are named {name!r}", "Rename all but one.")

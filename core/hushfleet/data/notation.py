@@ -79,7 +79,7 @@ class Missing:
 
     @classmethod
     def of(cls, options: ReadOptions, column: str | None = None) -> Self:
-        """Without a column, all that is missing in any. That serves to find the table."""
+        """Return what counts as missing in a column or, given none, in any column."""
         words = {
             value.lower()
             for name, values in options.missing_by_column().items()

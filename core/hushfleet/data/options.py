@@ -14,7 +14,10 @@ TimeUnit = Literal["s", "ms", "us", "ns", "excel"]
 
 
 class ReadOptions(Versioned, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """None means that the file must show it. Each field is a TOML key and a command-line flag."""
+    """How to read a file. Each field is a TOML key and a command-line flag.
+
+    None means that the file itself must show it.
+    """
 
     missing: tuple[str | float, ...] = ()  # beside the usual ones, such as -200 or "chol=0"
     decimal: Mark | None = None
@@ -45,11 +48,14 @@ class ReadOptions(Versioned, frozen=True, forbid_unknown_fields=True, kw_only=Tr
 
     @property
     def missing_columns(self) -> list[str]:
-        """Those with missing values of their own. A misspelt one would have no effect."""
+        """The columns with missing values of their own, for checking that they exist."""
         return list(filter(None, self.missing_by_column()))
 
     def missing_by_column(self) -> dict[str, list[str]]:
-        """The declared values. Those for every column are under "", and <=LOD is one of them."""
+        """Return the declared missing values by column. Those for every column are under "".
+
+        An entry such as <=LOD has no name before its =, so it is for every column.
+        """
         found = dict[str, list[str]]()
         for entry in map(str, self.missing):
             column, _, value = entry.rpartition("=")
@@ -66,5 +72,5 @@ class Ambiguous(InputError):
 
 
 def setting(name: str, *choices: str) -> str:
-    """A hint that names a setting both ways."""
+    """Return a hint that names a setting both as a TOML key and as a flag."""
     return f"Set read.{name} (--{name.replace('_', '-')}) to {' or '.join(choices)}."

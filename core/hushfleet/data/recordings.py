@@ -9,10 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from hushfleet.data.clock import NO_TIME
 from hushfleet.data.options import ReadOptions
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.data.tables import Table, find_tables, read_table
+from hushfleet.data.timestamps import NO_TIME
 from hushfleet.data.timing import GAP, Timing
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError
@@ -39,7 +39,7 @@ class Recording:
 
     @classmethod
     def of(cls, table: Table, schema: Schema) -> Self:
-        """Labels come from a label file beside it, or else from its label column, if it has one."""
+        """Take a table's readings, with labels from its label file or else its label column."""
         rows = table.numbers(schema.channels)
         labels: Labels = np.full(len(rows), np.nan if schema.regression else UNLABELLED)
         if label_file(table.path).exists():
@@ -67,12 +67,13 @@ class Recording:
 
 
 def label_file(recording: Path) -> Path:
-    """walk.csv.gz -> walk.labels.csv"""
+    """Return where a recording's labels would be: walk.labels.csv for walk.csv.gz."""
     plain = recording.with_suffix("") if recording.suffix.lower() == ".gz" else recording
     return plain.with_suffix(LABEL_FILE)
 
 
 def find_recordings(path: Path) -> list[Path]:
+    """Return the data files in a file or folder, without their label files."""
     found = find_tables(path)
     spans = {file for file in found if file.name.lower().endswith(LABEL_FILE)}
     if strays := sorted(spans - {label_file(file) for file in found if file not in spans}):
@@ -83,12 +84,12 @@ def find_recordings(path: Path) -> list[Path]:
 
 
 def read_recordings(path: Path, schema: Schema) -> list[Recording]:
-    """Every stretch in a file or folder."""
+    """Return the `stretches` of every recording in a file or folder."""
     return [recording for site in read_sites(path, schema).values() for recording in site]
 
 
 def read_sites(path: Path, schema: Schema) -> dict[str, list[Recording]]:
-    """Every stretch in a file or folder, by site. Each entry of a folder is a site."""
+    """Return the `stretches` of every recording, by site. Each entry of a folder is a site."""
     sites: dict[str, list[Recording]] = {}
     for file in find_recordings(path):
         if found := stretches(file, schema):
@@ -114,9 +115,9 @@ def _labels(table: Table, column: str, schema: Schema) -> Labels:
     known = {name.casefold(): index for index, name in enumerate(names)}
     known |= {alias.casefold(): names.index(str(name)) for alias, name in schema.aliases.items()}
     found = {label: known.get(label.casefold()) for label in labels.drop_nulls().unique()}
-    if strangers := sorted(label for label, index in found.items() if index is None):
+    if unknown := sorted(label for label, index in found.items() if index is None):
         raise InputError(
-            f"{table.path} has the label {strangers[0]!r}, which is not among the classes",
+            f"{table.path} has the label {unknown[0]!r}, which is not among the classes",
             "Correct the file, or add it to the job's classes or aliases.",
         )
     return labels.replace_strict(found, default=UNLABELLED).cast(int).to_numpy()
@@ -138,16 +139,21 @@ def _label_spans(labels: Labels, table: Table, schema: Schema) -> None:
     The ends are times if the recording has a time column, and otherwise data rows from 1.
     """
     given = table.options
-    clock = ReadOptions(
+    time_options = ReadOptions(
         time_unit=given.time_unit, time_zone=given.time_zone, day_first=given.day_first
     )
-    spans, places = read_table(label_file(table.path), replace(clock, time=())), table.times()
+    spans, places = (
+        read_table(label_file(table.path), replace(time_options, time=())),
+        table.times(),
+    )
     if places is None:
         places, unit = np.arange(1, len(table) + 1), "row numbers from 1, as it has no time column"
         ends = spans.numbers(["start", "end"]).T.tolist()
     else:
         unit = "times, written as in its time column"
-        timed = (Table(spans.path, spans.frame, replace(clock, time=n)) for n in ("start", "end"))
+        timed = (
+            Table(spans.path, spans.frame, replace(time_options, time=n)) for n in ("start", "end")
+        )
         ends = [np.asarray(column.times()).tolist() for column in timed]
     order = np.argsort(places, kind="stable")
     ordered = places[order]
@@ -191,7 +197,10 @@ def hold_out(
 def _hold_out_rows(
     tables: list[Recording], share: float
 ) -> tuple[list[Recording], list[Recording]]:
-    """Copies of a row stay on one side, or validation would reward memory."""
+    """Split the rows at random, keeping all copies of a row on one side.
+
+    Otherwise validation would reward a model that has memorised them.
+    """
     rows = np.concatenate([table.rows for table in tables])
     table = Recording(rows, np.concatenate([table.labels for table in tables]))
     distinct, kind = np.unique(np.nan_to_num(rows, nan=np.inf), axis=0, return_inverse=True)

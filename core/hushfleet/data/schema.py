@@ -18,6 +18,8 @@ CLIP = 8.0
 
 
 class Schema(Versioned, frozen=True):
+    """The columns that a model reads, what it predicts, and the rows in one window."""
+
     channels: tuple[str, ...]
     label: str
     classes: tuple[str | int, ...]
@@ -79,6 +81,8 @@ class Schema(Versioned, frozen=True):
 
 
 class Scaling(Versioned, frozen=True):
+    """The mean and standard deviation by which each channel is standardised."""
+
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     label_mean: float = 0  # for a regression
@@ -86,7 +90,7 @@ class Scaling(Versioned, frozen=True):
 
     @classmethod
     def from_moments(cls, moments: Floats, *, regression: bool = False) -> Self:
-        """For a regression, the last column is the label."""
+        """Build it from the result of `moments`. For a regression, the last column is the label."""
         count, total, squares = moments
         count = np.maximum(count, 1)
         mean = total / count

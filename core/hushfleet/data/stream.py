@@ -13,28 +13,30 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hushfleet.data import clock, layout, notation
+from hushfleet.data import layout, notation, timestamps
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, Mark, ReadOptions, TimeUnit
 from hushfleet.data.tables import read_pieces
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError
 
-PATIENCE = 30  # lines that may wait for the table to become clear
+MAX_WAITING_LINES = 30  # lines that may wait for the table to become clear
 _MAX_DEPTH = 8
 _MANY = 16  # cells, from which NumPy reads a column faster than Python does
 _SHAPES = str.maketrans("23456789", "11111111")
 _PLAIN = re.compile(r"[-+.0-9eE\n]*")
 _ISO = re.compile(r"(?:[12]\d{3}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*+", re.ASCII)
 
-Record = dict[str, str]  # cells, by the key of their column's name
+Fields = dict[str, str]  # cells, by the key of their column's name
 Columns = Callable[[str], list[str]]  # that key -> the column's cells
 
 
 @dataclass(frozen=True)
 class Rows:
     values: Floats  # [row, channel], NaN where missing
-    times: Ints | None  # microseconds since 1970 UTC, or clock.NO_TIME; None without a time column
+    times: (
+        Ints | None
+    )  # microseconds since 1970 UTC, or timestamps.NO_TIME; None without a time column
     labels: list[str | None] | None = None  # if a label column was asked for, and is there
 
     def __len__(self) -> int:
@@ -69,13 +71,15 @@ class LineParser:
             name: notation.Missing.of(options, name) for name in (*self._keys, self._label or "")
         }
         self._skip = options.skip or 0
-        self._rest = b""
-        self._waiting = list[str]()
-        self._found = self._labelled = self._unsure = False
+        self._rest = b""  # a line that has not ended yet
+        self._waiting = list[str]()  # lines that are held until the table is found
+        self._found = False
+        self._labelled = False
+        self._unsure = False  # whether a later decimal comma could change what was read
         self._separator = ""  # stays empty for JSON
         self._header = list[str]()
         self._names, self._places = list[str](), dict[str, int]()
-        self._clock: clock.Clock | None = None
+        self._time_reader: timestamps.TimeReader | None = None
 
     @property
     def faithful(self) -> bool:
@@ -83,7 +87,7 @@ class LineParser:
         return not self.counts and not self._unsure
 
     def feed(self, data: bytes) -> Rows:
-        """Take any bytes. A line counts once it has ended."""
+        """Take any bytes, and return the rows of the lines that they complete."""
         data = (self._rest + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         whole, ended, rest = data.rpartition(b"\n")
         self._rest = rest[: layout.MAX_LINE + 1]
@@ -96,7 +100,7 @@ class LineParser:
         return self.parse([rest.decode("utf-8-sig", "replace")], final=True)
 
     def parse(self, lines: Iterable[str], *, final: bool = False) -> Rows:
-        """Take whole lines, or messages."""
+        """Take whole lines or messages, and return their rows. `final` says that no more follow."""
         fresh = []
         for line in lines:
             if self._skip:
@@ -112,20 +116,27 @@ class LineParser:
     def _grid(self, lines: list[str]) -> Columns | None:
         """Split many lines in one go, if each is a plain row of the table."""
         separator, width = self._separator, len(self._names)
-        if len(lines) < _MANY or not separator or '"' in (text := separator.join(lines)):
+        if len(lines) < _MANY or not separator:
+            return None
+        text = separator.join(lines)
+        if '"' in text:
             return None
         if {line.count(separator) for line in lines} != {width - 1}:
             return None
         cells = text.split(separator)
-        columns: Columns = lambda name: list(map(str.strip, cells[self._places[name] :: width]))  # noqa: E731
+
+        def columns(name: str) -> list[str]:
+            return list(map(str.strip, cells[self._places[name] :: width]))
+
         first = set(columns(self._names[0]))
         if first & {*self._header[:1]} or any(map(layout.FOOTER.fullmatch, first)):
             return None
         return columns
 
     def _columns(self, lines: list[str]) -> Columns:
-        records = [record for line in lines if (record := self._record(line))]
-        return lambda name: [record.get(name, "") for record in records]
+        """Split the lines one by one, and drop those that do not fit the table."""
+        parsed = [fields for line in lines if (fields := self._fields_of(line))]
+        return lambda name: [fields.get(name, "") for fields in parsed]
 
     def _begin(self, fresh: list[str], final: bool) -> list[str]:
         """Hold lines back until they show the table. Then return those that are data."""
@@ -133,7 +144,7 @@ class LineParser:
         try:
             start = self._find(lines[: layout.SAMPLE_LINES]) if lines else None
         except InputError:
-            if final or len(lines) >= PATIENCE:
+            if final or len(lines) >= MAX_WAITING_LINES:
                 raise
             start = None
         if start is None:
@@ -143,6 +154,7 @@ class LineParser:
         return lines[start:]
 
     def _find(self, lines: list[str]) -> int | None:
+        """Learn the table's layout. Return its first line of data, or None if that is unclear."""
         start, self._separator = 0, ""
         if not lines[-1].lstrip().startswith("{"):
             self._separator = layout.find_separator(lines, self._options)
@@ -152,24 +164,29 @@ class LineParser:
             self._names = [key(name) for name in found.numbered()]
             self._places = {name: place for place, name in enumerate(self._names)}
         counts = self.counts.copy()
-        records = [record for line in lines[start:] if (record := self._record(line))]
+        parsed = [fields for line in lines[start:] if (fields := self._fields_of(line))]
         self.counts = counts
-        examples = {name: cell for record in records for name, cell in record.items() if cell}
-        names = self._names if self._separator else list({n: 0 for r in records for n in r})
+        examples = {name: cell for fields in parsed for name, cell in fields.items() if cell}
+        names = self._names if self._separator else list({n: 0 for r in parsed for n in r})
         find_columns(self._channels, names)
         if not any(notation.is_number(examples.get(name, "")) for name in self._keys):
-            if len(lines) < PATIENCE:
+            if len(lines) < MAX_WAITING_LINES:
                 return None
             raise InputError(f"the first {len(lines)} lines hold no reading")
-        self._learn_mark([[record.get(name, "") for record in records] for name in self._keys])
-        self._clock = clock.find_clock(dict.fromkeys(names, "") | examples, self._options)
+        self._learn_decimal_mark(
+            [[fields.get(name, "") for fields in parsed] for name in self._keys]
+        )
+        self._time_reader = timestamps.find_time_reader(
+            dict.fromkeys(names, "") | examples, self._options
+        )
         self._labelled = self._label in names
         return start
 
-    def _record(self, line: str) -> Record | None:
+    def _fields_of(self, line: str) -> Fields | None:
+        """Return a line's cells by column, or None for a damaged line or a repeated header."""
         try:
             if not self._separator:
-                return dict(_fields(layout.json_object(line), self._options))
+                return dict(_json_cells(layout.json_object(line), self._options))
             cells = layout.split(line, self._separator, len(self._names))
         except InputError:
             cells = []
@@ -186,7 +203,7 @@ class LineParser:
         """Whether all that a short line lacks are the header's empty cells."""
         return bool(self._header) and not any(self._header[len(cells) :])
 
-    def _learn_mark(self, readings: list[list[str]]) -> None:
+    def _learn_decimal_mark(self, readings: list[list[str]]) -> None:
         if self._separator and not self._options.decimal:
             cells = [cell for column in readings for cell in column]
             shapes = map(str.translate, cells, itertools.repeat(_SHAPES))  # one of each will do
@@ -197,15 +214,15 @@ class LineParser:
     def _rows(self, columns: Columns) -> Rows:
         readings = list(map(columns, self._keys))
         with contextlib.suppress(InputError):  # line noise, which the counts will show
-            self._learn_mark(readings)
+            self._learn_decimal_mark(readings)
         if not self._options.decimal and self._separator not in ("", ","):  # 1.234 may be 1234
             self._unsure |= any("." in cell for cells in readings for cell in cells)
         values = np.array(list(map(self._readings, readings, self._keys)), float).T
-        labels = list(map(self._class, columns(self._label or ""))) if self._labelled else None
+        labels = list(map(self._label_of, columns(self._label or ""))) if self._labelled else None
         return Rows(values, self._times(columns), labels)
 
-    def _class(self, cell: str) -> str | None:
-        """As in Table.labels."""
+    def _label_of(self, cell: str) -> str | None:
+        """Return a cell as a label, by the same rules as `Table.labels`."""
         value = self._missing[self._label or ""].reading(cell, self._options.decimal or ".")
         if value is None:
             return unicodedata.normalize("NFC", cell)
@@ -222,21 +239,23 @@ class LineParser:
         return [math.nan if value is None else value for value in values]
 
     def _times(self, columns: Columns) -> Ints | None:
-        if not self._clock:
+        if not self._time_reader:
             return None
-        cells = list(map(" ".join, zip(*map(columns, self._clock.columns), strict=True)))
-        if (plain := _plain_times(cells, self._clock.unit, self._options)) is not None:
+        cells = list(map(" ".join, zip(*map(columns, self._time_reader.columns), strict=True)))
+        if (plain := _plain_times(cells, self._time_reader.unit, self._options)) is not None:
             return plain
-        if self._options.day_first is None and not self._clock.unit:
-            self._options = msgspec.structs.replace(self._options, day_first=clock.day_first(cells))
-        times = [self._clock.read(cell, self._options) for cell in cells]
+        if self._options.day_first is None and not self._time_reader.unit:
+            self._options = msgspec.structs.replace(
+                self._options, day_first=timestamps.day_first(cells)
+            )
+        times = [self._time_reader.read(cell, self._options) for cell in cells]
         if unread := times.count(None):
             self.counts["unreadable_times"] += unread
-        return np.array([clock.NO_TIME if time is None else time for time in times], np.int64)
+        return np.array([timestamps.NO_TIME if time is None else time for time in times], np.int64)
 
 
 def _plain_numbers(cells: list[str], mark: Mark | None) -> Floats | None:
-    """Many cells at once, if all are numbers as a program writes them."""
+    """Parse many cells at once. Return None unless all are numbers as a program writes them."""
     if len(cells) < _MANY:
         return None
     text = "\n".join(cells)
@@ -249,13 +268,14 @@ def _plain_numbers(cells: list[str], mark: Mark | None) -> Floats | None:
 
 
 def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) -> Ints | None:
-    """Likewise, if all are counts since 1970, or ISO 8601 in UTC."""
+    """Parse many times at once. Return None unless all are counts, or ISO 8601 in UTC."""
     if len(cells) < _MANY or unit == "excel":
         return None
     if unit:
-        counts, size = _plain_numbers(cells, options.decimal), clock.MICROSECONDS[unit]
-        sound = counts is not None and np.abs(counts).max() < 2**54 / size
-        return (counts * size).round().astype(np.int64) if counts is not None and sound else None
+        counts, size = _plain_numbers(cells, options.decimal), timestamps.MICROSECONDS[unit]
+        if counts is None or not np.abs(counts).max() < 2**54 / size:
+            return None
+        return (counts * size).round().astype(np.int64)
     text = "\n".join(cells) + "\n"
     with contextlib.suppress(ValueError):
         if _ISO.fullmatch(text) and (options.time_zone == "UTC" or text.count("Z") == len(cells)):
@@ -263,14 +283,14 @@ def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) 
     return None
 
 
-def _fields(
+def _json_cells(
     value: dict[str, object], options: ReadOptions, prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
     """A JSON object's values as cells. The field x of an object acc is the column acc.x."""
     for name, field in value.items():
         column = prefix + key(name)
         if isinstance(field, dict) and column.count(".") < _MAX_DEPTH:
-            yield from _fields(field, options, f"{column}.")
+            yield from _json_cells(field, options, f"{column}.")
         elif isinstance(field, float):
             yield column, repr(field).replace(".", options.decimal or ".")
         else:

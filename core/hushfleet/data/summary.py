@@ -40,7 +40,10 @@ class Summary:
 
 
 def _joined(parts: list[tuple[Column, int]], rows: int) -> Column:
-    """From a column in each piece, with its count of values. One word makes it text."""
+    """Combine a column's description in each piece, given with its count of values.
+
+    If any piece has a word in it, the whole column is text.
+    """
     filled = [column for column, count in parts if count] or [parts[0][0]]
     kind = max((column.kind for column in filled), key=("number", "time", "text").index)
     ends = [end for c in filled if c.kind == kind for end in (c.min, c.max) if end is not None]

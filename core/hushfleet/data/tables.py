@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 import numpy as np
 
-from hushfleet.data import clock, notation
+from hushfleet.data import notation, timestamps
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, Ambiguous, ReadOptions, setting
 from hushfleet.support.arrays import Floats, Ints
@@ -32,6 +32,8 @@ MAX_BYTES = 2**30  # of a whole table, in memory
 
 @dataclass(frozen=True)
 class Column:
+    """What `Table.describe` says of one column."""
+
     name: str
     kind: Literal["number", "time", "text"]
     missing: int
@@ -57,9 +59,12 @@ class Table:
 
     def describe(self) -> list[Column]:
         timed, times = self.time_columns(), self.times()
-        known = np.empty(0, np.int64) if times is None else times[times != clock.NO_TIME]
+        known = np.empty(0, np.int64) if times is None else times[times != timestamps.NO_TIME]
         ends = (known.min(), known.max()) if len(known) else ()
-        first, last = [clock.EPOCH + timedelta(microseconds=int(e)) for e in ends] or (None, None)
+        first, last = [timestamps.EPOCH + timedelta(microseconds=int(e)) for e in ends] or (
+            None,
+            None,
+        )
 
         def one(column: pl.Series) -> Column:
             if column.name in timed:
@@ -105,29 +110,29 @@ class Table:
         return self._columns([name])[0]
 
     def time_columns(self) -> tuple[str, ...]:
-        """None, one, or a date and a time of day."""
-        return self._clock.columns if self._clock else ()
+        """Return the columns that hold the time: none, one, or a date and a time of day."""
+        return self._time_reader.columns if self._time_reader else ()
 
     def times(self) -> Ints | None:
         """Each row's microseconds since 1970 UTC, or NO_TIME. None without a time column."""
         return self._times
 
     def _columns(self, names: Sequence[str]) -> list[pl.Series]:
-        with _blaming(f"{self.path}: "):
+        with _prefixing_errors(f"{self.path}: "):
             return [self.frame[name] for name in find_columns(names, self.frame.columns)]
 
     @cached_property
     def _times(self) -> Ints | None:
         from hushfleet.data import columns
 
-        if not self._clock:
+        if not self._time_reader:
             return None
-        with _blaming(f"{self.path}: "):
-            counts = columns.microseconds(self.frame, self._clock, self.options)
-        return counts.fill_null(clock.NO_TIME).to_numpy()
+        with _prefixing_errors(f"{self.path}: "):
+            counts = columns.microseconds(self.frame, self._time_reader, self.options)
+        return counts.fill_null(timestamps.NO_TIME).to_numpy()
 
     @cached_property
-    def _clock(self) -> clock.Clock | None:
+    def _time_reader(self) -> timestamps.TimeReader | None:
         from hushfleet.data import columns
 
         mark = self.options.decimal or "."
@@ -135,8 +140,8 @@ class Table:
             c.name: columns.example(c).replace(".", mark if c.dtype.is_numeric() else ".")
             for c in self.frame
         }
-        with _blaming(f"{self.path}: "):
-            return clock.find_clock(examples, self.options)
+        with _prefixing_errors(f"{self.path}: "):
+            return timestamps.find_time_reader(examples, self.options)
 
 
 def read_table(path: Path, options: ReadOptions = DEFAULTS) -> Table:
@@ -146,7 +151,8 @@ def read_table(path: Path, options: ReadOptions = DEFAULTS) -> Table:
     def read(text: Collection[str]) -> Iterator[Table]:
         room = float(MAX_BYTES)
         for piece in read_pieces(path, options, size=4 * PIECE, text=text):
-            if (room := room - piece.frame.estimated_size()) < 0:
+            room -= piece.frame.estimated_size()
+            if room < 0:
                 raise InputError(f"{path} holds more than 1 GiB", "Split it into recordings.")
             yield piece
 
@@ -178,8 +184,10 @@ def read_pieces(
     """
     from hushfleet.data import columns, containers
 
-    def shown(learn: Callable[[Cells, ReadOptions], ReadOptions], cells: Cells) -> ReadOptions:
-        """What one piece leaves unclear, a later one may show."""
+    def learned_options(
+        learn: Callable[[Cells, ReadOptions], ReadOptions], cells: Cells
+    ) -> ReadOptions:
+        """Return the options with what these cells show, looking ahead if they are unclear."""
         try:
             return learn(cells, options)
         except Ambiguous:
@@ -191,11 +199,11 @@ def read_pieces(
 
     given, first_row, dated = options, 0, not verbatim
     blank: set[str] | None = None
-    with _blaming(f"cannot read {path}: "):
+    with _prefixing_errors(f"cannot read {path}: "):
         for cells in containers.pieces(path, given, size):
-            options = shown(columns.with_decimal, cells)
+            options = learned_options(columns.with_decimal, cells)
             try:
-                options = shown(columns.with_date_order, cells) if dated else options
+                options = learned_options(columns.with_date_order, cells) if dated else options
             except Ambiguous:  # unclear dates matter only to a caller of Table.times
                 dated = False
             frame = columns.typed(cells, options, verbatim, text)
@@ -208,7 +216,8 @@ def read_pieces(
 
 
 @contextlib.contextmanager
-def _blaming(prefix: str) -> Iterator[None]:
+def _prefixing_errors(prefix: str) -> Iterator[None]:
+    """Turn a failure to read into an InputError that begins with the prefix."""
     try:
         yield
     except UnicodeError:
@@ -235,6 +244,7 @@ def find_tables(path: Path) -> list[Path]:
 
 
 def is_table(path: Path) -> bool:
+    """Whether the name is a data file's, and not hidden, a readme or a licence."""
     hidden = any(part.startswith((".", "~$")) for part in path.parts)
     name = path.name.lower()
     known = name.endswith(SUFFIXES) or name.removesuffix(".gz").endswith(TEXT_SUFFIXES)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from hushfleet.data.clock import NO_TIME
+from hushfleet.data.timestamps import NO_TIME
 from hushfleet.support.arrays import Ints
 
 GAP = 2.5  # in usual steps: one lost row or a late one is no gap
@@ -29,13 +29,18 @@ class Timing:
             tallies.append(np.unique(np.diff(known), return_counts=True))
             last = known[-1:]
         steps, counts = map(np.concatenate, zip(*tallies, strict=True))
-        if not (forward := steps > 0).any():
+        forward = steps > 0
+        if not forward.any():
             return None
         usual = float(
             np.quantile(steps[forward], 0.5, weights=counts[forward], method="inverted_cdf")
         )
-        kinds = (steps > GAP * usual, steps == 0, steps < 0)
-        return cls(usual / 1e6, *(int(counts[kind].sum()) for kind in kinds))
+        return cls(
+            step_seconds=usual / 1e6,
+            gaps=int(counts[steps > GAP * usual].sum()),
+            repeated=int(counts[steps == 0].sum()),
+            backward=int(counts[steps < 0].sum()),
+        )
 
     def __str__(self) -> str:
         return (

@@ -13,7 +13,7 @@ from hushfleet.support import pages
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import IntegrityError
 from hushfleet_lab import frames, report
-from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup
+from hushfleet_lab.findings import Findings, PaperComparison, Row, Section, Setup
 from hushfleet_lab.frames import Frames
 from hushfleet_lab.unsafe import unimodular
 
@@ -53,7 +53,7 @@ def run(setup: Setup) -> Findings:
         "An autoencoder with a matrix cipher in its latent space",
         "generated Bessel functions and sinusoids" + (f", and {given[0]}" if given else ""),
         [
-            Comparison(
+            PaperComparison(
                 f"MSE at 60 to {SENSORS // ratio}, {way}", paper, errors[ratio][f"MSE, {way}"]
             )
             for ratio, paper in papers.items()
@@ -65,7 +65,7 @@ def run(setup: Setup) -> Findings:
 
 
 def waves() -> Floats:
-    """[frame, sensor]"""
+    """Generate [frame, sensor], where each frame is a Bessel function plus two sinusoids."""
     rng, along = np.random.default_rng(0), np.linspace(0, 2 * np.pi, SENSORS)
     size, periods, phase = (
         rng.uniform(low, high, (3, FRAMES, 1)) for low, high in ((1, 5), (0.5, 3), (0, 2 * np.pi))
@@ -99,8 +99,9 @@ def descend(rows: Floats, latent: int, epochs: int) -> Autoencoder:
 
 
 def through_cipher(model: Autoencoder, readings: Floats) -> Floats:
+    """Return the readings after encoding, encrypting under a new key, decrypting and decoding."""
     latents = model.encode(readings)
-    key = unimodular.Key.generate(latents.shape[1], K)
+    key = unimodular.MatrixKey.generate(latents.shape[1], K)
     return model.decode(key.decrypt(key.encrypt(latents)))
 
 
@@ -148,7 +149,7 @@ def _reconstruction(data: Frames) -> Section:
 
 def _cipher(data: Frames) -> Section:
     m = SENSORS // 2
-    model, key = fit_linear(data.training, m), unimodular.Key.generate(m, K)
+    model, key = fit_linear(data.training, m), unimodular.MatrixKey.generate(m, K)
     latents, known = model.encode(data.test), model.encode(data.training[: m + K])
     sent = key.encrypt(latents)
 

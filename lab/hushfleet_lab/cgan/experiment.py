@@ -12,9 +12,9 @@ from hushfleet.support import pages
 from hushfleet.support.arrays import Floats
 from hushfleet_lab import report
 from hushfleet_lab.cgan import diversity, gan, samples
-from hushfleet_lab.cgan.gan import Gan, Settings
+from hushfleet_lab.cgan.gan import Gan, GanSettings
 from hushfleet_lab.cgan.samples import Samples, Split
-from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup, timed
+from hushfleet_lab.findings import Findings, PaperComparison, Row, Section, Setup, timed
 from hushfleet_lab.unsafe import ame, euler
 from hushfleet_optim import Real, Space, minimize
 
@@ -47,7 +47,7 @@ READINGS = (
 
 @dataclass(frozen=True)
 class Trained:
-    settings: Settings
+    settings: GanSettings
     gans: list[Gan]  # one for each seed
     losses: Floats  # of the first
 
@@ -56,8 +56,10 @@ def run(setup: Setup) -> Findings:
     source = setup.data or setup.shipped
     source = source / "shoulder" if (source / "shoulder").is_dir() else source
     sensors, mixture = samples.windows(source), samples.mixture()
-    on_mixture = _contest("mixture", mixture, setup, lambda x, _: -math.prod(samples.coverage(x)))
-    on_sensors = _contest("windows", sensors, setup, energy_distance)
+    on_mixture = _train_variants(
+        "mixture", mixture, setup, lambda x, _: -math.prod(samples.coverage(x))
+    )
+    on_sensors = _train_variants("windows", sensors, setup, energy_distance)
     modes, windows = _modes(on_mixture, mixture.test), _windows(on_sensors, sensors)
     setup.progress("Running the ciphers")
     covered, errors = ({row["source"]: row for row in s.rows} for s in (modes, windows))
@@ -67,9 +69,14 @@ def run(setup: Setup) -> Findings:
         "a generated mixture, and windows of "
         + (str(source) if setup.data else "the shipped shoulder recordings (Burns et al. 2018)"),
         [
-            *(Comparison(f"{name}, windows", f, errors[DUAL][name]) for name, f in figures.items()),
             *(
-                Comparison(f"Modes covered of {len(samples.MODES)}, {name}", None, row["modes"])
+                PaperComparison(f"{name}, windows", f, errors[DUAL][name])
+                for name, f in figures.items()
+            ),
+            *(
+                PaperComparison(
+                    f"Modes covered of {len(samples.MODES)}, {name}", None, row["modes"]
+                )
                 for name, row in covered.items()
             ),
         ],
@@ -84,45 +91,51 @@ def run(setup: Setup) -> Findings:
 
 
 def energy_distance(some: Floats, others: Floats) -> float:
-    """Zero only between equal distributions, so unlike RMSE it punishes collapse."""
+    """Return the energy distance between two samples.
+
+    It is zero only between equal distributions, so unlike RMSE it punishes collapse.
+    """
     within = cdist(some, some).mean() + cdist(others, others).mean()
     return float(2 * cdist(some, others).mean() - within)
 
 
-def _contest(
-    name: str, data: Split, setup: Setup, fault: Callable[[Floats, Floats], float]
+def _train_variants(
+    name: str, data: Split, setup: Setup, objective: Callable[[Floats, Floats], float]
 ) -> dict[str, Trained]:
-    """`fault` is what the whales minimise, of fakes and validation samples."""
+    """Tune and train each kind of GAN on one data set.
+
+    The whale algorithm minimises `objective`, which takes fakes and validation samples.
+    """
     trials, trial_steps = setup.size((12, 1000), (4, 50))
     steps, seeds = setup.size((4000, 3), (1000, 1))
     validation = _some(data.validation, _JUDGED // 2)
 
-    def tuned(pairs: int, space: Space) -> Settings:
+    def tuned(pairs: int, space: Space) -> GanSettings:
         def cost(point: dict[str, float]) -> float:
-            model, _ = gan.train(data.training, Settings(pairs, **point), trial_steps, seed=100)
-            return fault(model.sample(validation.conditions), validation.values)
+            model, _ = gan.train(data.training, GanSettings(pairs, **point), trial_steps, seed=100)
+            return objective(model.sample(validation.conditions), validation.values)
 
         found = minimize(cost, space, budget=trials, algorithm="whale", population=4)
-        return Settings(pairs, **found.best)
+        return GanSettings(pairs, **found.best)
 
-    def trained(settings: Settings) -> Trained:
+    def trained(settings: GanSettings) -> Trained:
         runs = [gan.train(data.training, settings, steps, seed) for seed in range(seeds)]
         return Trained(settings, [model for model, _ in runs], runs[0][1])
 
     setup.progress(f"Tuning on the {name}")
-    entrants = {SINGLE: tuned(1, Space(**_RATES)), DUAL: tuned(2, Space(**_RATES, **_WEIGHTS))}
+    chosen = {SINGLE: tuned(1, Space(**_RATES)), DUAL: tuned(2, Space(**_RATES, **_WEIGHTS))}
     if not setup.quick:
-        entrants[UNGUIDED] = replace(entrants[DUAL], feedback=0)
+        chosen[UNGUIDED] = replace(chosen[DUAL], feedback=0)
     setup.progress(f"Training on the {name}")
-    return {entrant: trained(settings) for entrant, settings in entrants.items()}
+    return {variant: trained(settings) for variant, settings in chosen.items()}
 
 
 @pages.style()
-def _modes(contest: dict[str, Trained], test: Samples) -> Section:
-    figure, panels = pages.figure(len(contest), height=3.1, side_by_side=True)
+def _modes(variants: dict[str, Trained], test: Samples) -> Section:
+    figure, panels = pages.figure(len(variants), height=3.1, side_by_side=True)
     rows: list[Row] = []
-    for axes, (name, entrant) in zip(panels, contest.items(), strict=True):
-        fakes = [model.sample(test.conditions) for model in entrant.gans]
+    for axes, (name, variant) in zip(panels, variants.items(), strict=True):
+        fakes = [model.sample(test.conditions) for model in variant.gans]
         modes, shares = np.array([*map(samples.coverage, fakes)]).T
         rows.append(
             {
@@ -146,7 +159,7 @@ def _modes(contest: dict[str, Trained], test: Samples) -> Section:
 
 
 @pages.style()
-def _windows(contest: dict[str, Trained], data: Split) -> Section:
+def _windows(variants: dict[str, Trained], data: Split) -> Section:
     test, training, rng = _some(data.test, _JUDGED), data.training, np.random.default_rng(0)
     low, span = training.values.min(0), np.ptp(training.values, axis=0).clip(1e-6)
     order = test.conditions.argsort()
@@ -157,7 +170,7 @@ def _windows(contest: dict[str, Trained], data: Split) -> Section:
         recall = f_score = None
         if judge:
             caught = np.concatenate(
-                [judge.suspects(x, test.conditions) for x in (test.values, fakes)]
+                [judge.fake_probability(x, test.conditions) for x in (test.values, fakes)]
             )
             truth = np.arange(len(caught)) >= len(fakes)
             recall = 100 * metrics.recall_score(truth, caught > 0.5)
@@ -174,9 +187,9 @@ def _windows(contest: dict[str, Trained], data: Split) -> Section:
 
     figure, (means, deviations) = pages.figure(2, height=3.2, side_by_side=True)
     rows: list[Row] = []
-    for name, entrant in contest.items():
-        fakes = [model.sample(test.conditions) for model in entrant.gans]
-        runs = [*map(errors, fakes, entrant.gans)]
+    for name, variant in variants.items():
+        fakes = [model.sample(test.conditions) for model in variant.gans]
+        runs = [*map(errors, fakes, variant.gans)]
         mean = {key: float(np.mean([run[key] or 0 for run in runs])) for key in runs[0]}
         rows.append({"source": name, **mean})
         both = np.stack([test.values, fakes[0]])
@@ -203,10 +216,10 @@ def _windows(contest: dict[str, Trained], data: Split) -> Section:
 
 
 @pages.style()
-def _settings(contests: dict[str, dict[str, Trained]]) -> Section:
-    figure, panels = pages.figure(len(contests), height=2.6, side_by_side=True)
-    for axes, (name, contest) in zip(panels, contests.items(), strict=True):
-        losses = contest[DUAL].losses
+def _settings(variants_by_data: dict[str, dict[str, Trained]]) -> Section:
+    figure, panels = pages.figure(len(variants_by_data), height=2.6, side_by_side=True)
+    for axes, (name, variants) in zip(panels, variants_by_data.items(), strict=True):
+        losses = variants[DUAL].losses
         smooth = losses.reshape(50, -1, 2).mean(1)
         axes.plot(np.linspace(0, len(losses), 50), smooth, label=["generators", "discriminators"])
         axes.set(title=f"{DUAL}, {name}", xlabel="step", ylabel="loss")
@@ -218,9 +231,9 @@ def _settings(contests: dict[str, dict[str, Trained]]) -> Section:
             {"data": name, "model": model}
             | {
                 key.replace("_", " "): value
-                for key, value in asdict(contest[model].settings).items()
+                for key, value in asdict(variants[model].settings).items()
             }
-            for name, contest in contests.items()
+            for name, variants in variants_by_data.items()
             for model in (SINGLE, DUAL)
         ],
         report.with_legend(figure),

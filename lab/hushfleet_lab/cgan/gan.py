@@ -15,7 +15,7 @@ BATCH, NOISE, WIDTH = 64, 16, 64
 
 
 @dataclass(frozen=True)
-class Settings:
+class GanSettings:
     pairs: int
     generator_rate: float
     discriminator_rate: float
@@ -37,7 +37,7 @@ class Gan(nn.Module):
         self.verdicts = nn.Linear(WIDTH, pairs)  # logits of "real"
 
     def fakes(self, conditions: Ints) -> Tensor:
-        """[generator, sample, value]"""
+        """Return each generator's fake for each condition, as [generator, sample, value]."""
         seeds = self._with(torch.randn(self.pairs, len(conditions), NOISE), conditions)
         entered = [entry(seed) for entry, seed in zip(self.entries, seeds, strict=True)]
         made: Tensor = self.body(torch.stack(entered))
@@ -55,8 +55,11 @@ class Gan(nn.Module):
         return self.fakes(conditions)[torch.randint(self.pairs, [count]), range(count)].numpy()
 
     @torch.no_grad()
-    def suspects(self, values: Floats, conditions: Ints) -> Floats:
-        """The belief that each sample is a fake. A discriminator knows only its own generator's."""
+    def fake_probability(self, values: Floats, conditions: Ints) -> Floats:
+        """Return each sample's probability of being a fake, by the surer discriminator.
+
+        The surer one counts, since each has met only its own generator's fakes.
+        """
         logits = self.verdicts(self.features(torch.from_numpy(values)[None], conditions))
         return np.asarray(torch.sigmoid(-logits)[0].amax(1))
 
@@ -65,16 +68,26 @@ class Gan(nn.Module):
         return torch.cat([values, marks], 2)
 
 
-def train(data: Samples, settings: Settings, steps: int, seed: int) -> tuple[Gan, Floats]:
-    """Section 3.7. Also returns each step's losses: the generators', then the discriminators'."""
+def train(data: Samples, settings: GanSettings, steps: int, seed: int) -> tuple[Gan, Floats]:
+    """Train a GAN as in section 3.7.
+
+    Returns it, and each step's losses: the generators', and then the discriminators'.
+    """
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)
     gan = Gan(data.values.shape[1], int(data.conditions.max()) + 1, settings.pairs)
-    making = [*gan.entries.parameters(), *gan.body.parameters()]
-    judging = [*gan.trunk.parameters(), *gan.verdicts.parameters()]
-    makers = torch.optim.Adam(making, settings.generator_rate, (0.5, 0.99), fused=True)
-    judges = torch.optim.Adam(judging, settings.discriminator_rate, (0.5, 0.99), fused=True)
-    fading = [torch.optim.lr_scheduler.LinearLR(each, 1, 0.05, steps) for each in (makers, judges)]
+    generator_weights = [*gan.entries.parameters(), *gan.body.parameters()]
+    discriminator_weights = [*gan.trunk.parameters(), *gan.verdicts.parameters()]
+    generator_optimizer = torch.optim.Adam(
+        generator_weights, settings.generator_rate, (0.5, 0.99), fused=True
+    )
+    discriminator_optimizer = torch.optim.Adam(
+        discriminator_weights, settings.discriminator_rate, (0.5, 0.99), fused=True
+    )
+    schedules = [
+        torch.optim.lr_scheduler.LinearLR(each, 1, 0.05, steps)
+        for each in (generator_optimizer, discriminator_optimizer)
+    ]
     # Samples i and i + BATCH / 2 share a condition, so that diversity is judged within one.
     conditions = np.tile(rng.choice(data.conditions, (steps, BATCH // 2)), 2)
     reals = torch.from_numpy(data.matching(conditions, rng))
@@ -85,7 +98,7 @@ def train(data: Samples, settings: Settings, steps: int, seed: int) -> tuple[Gan
         logits = gan.verdicts(gan.features(torch.cat([real[None], fakes.detach()]), given))
         own = logits[1:].diagonal(dim1=0, dim2=2)  # D1 meets G1, and D2 meets G2 (equation 4)
         judged = functional.softplus(-logits[0]).mean() + functional.softplus(own).mean()
-        _descend(judges, judging, judged)
+        _descend(discriminator_optimizer, discriminator_weights, judged)
 
         features = gan.features(fakes, given)
         fooled = loss = functional.softplus(-gan.verdicts(features)).mean()  # equation 5
@@ -94,8 +107,8 @@ def train(data: Samples, settings: Settings, steps: int, seed: int) -> tuple[Gan
             loss = loss + settings.matching * (features.mean((0, 1)) - wanted).square().sum()
         if settings.feedback:
             loss = loss + settings.feedback * feedback(fakes, real)
-        _descend(makers, making, loss)
-        for schedule in fading:
+        _descend(generator_optimizer, generator_weights, loss)
+        for schedule in schedules:
             schedule.step()
         losses.append((fooled.item(), judged.item()))
     return gan, np.array(losses)

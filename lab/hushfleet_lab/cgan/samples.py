@@ -13,7 +13,7 @@ from hushfleet.support.errors import InputError
 # Two rings of eight modes. The condition names only the ring, so a generator can still collapse.
 _ANGLES = np.arange(8) * np.pi / 4
 MODES = np.concatenate([r * np.c_[np.cos(_ANGLES), np.sin(_ANGLES)] for r in (1, 2)])
-SPREAD = 0.05
+DEVIATION = 0.05
 
 WINDOW = 16
 MAX_CHANNELS, MAX_CONDITIONS, MIN_WINDOWS = 64, 64, 100
@@ -47,7 +47,7 @@ def mixture() -> Split:
 
     def draw(count: int) -> Samples:
         modes = rng.integers(len(MODES), size=count)
-        values = rng.normal(MODES[modes], SPREAD)
+        values = rng.normal(MODES[modes], DEVIATION)
         return Samples(values.astype(np.float32), modes // len(_ANGLES))
 
     return Split(draw(8000), draw(2000), draw(2000))
@@ -55,7 +55,7 @@ def mixture() -> Split:
 
 def coverage(values: Floats) -> tuple[int, float]:
     """The modes that get a quarter of their due, and the share of samples that are on any mode."""
-    near = np.linalg.norm(values[:, None] - MODES, axis=2) < 3 * SPREAD
+    near = np.linalg.norm(values[:, None] - MODES, axis=2) < 3 * DEVIATION
     return int((near.mean(0) >= 1 / 4 / len(MODES)).sum()), float(near.any(1).mean())
 
 

@@ -6,10 +6,17 @@ import numpy as np
 
 from hushfleet.support import pages
 from hushfleet_lab import report
-from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup
+from hushfleet_lab.findings import Findings, PaperComparison, Row, Section, Setup
 from hushfleet_lab.ohem import optimizers, schemes
 from hushfleet_lab.ohem.patients import Patients
-from hushfleet_lab.ohem.validation import BATCH, CLOUD, DEVICE, Effort, Outcome, cross_validate
+from hushfleet_lab.ohem.validation import (
+    BATCH,
+    CLOUD,
+    DEVICE,
+    CrossValidation,
+    ValidationPlan,
+    cross_validate,
+)
 
 TABLES = ("heart", "lung_cancer", "diabetes")
 # Accuracy on each of those, from the paper's table 4.
@@ -48,8 +55,8 @@ def run(setup: Setup) -> Findings:
     paths = setup.find("tables/*.csv", "*.csv")
     paths = [path for name in TABLES for path in paths if path.stem == name] or paths
     tables = [*map(Patients.read, paths)] or [Patients.shipped()]
-    effort = setup.size(Effort(5, 800, 10, 64), Effort(2, 30, 1, 4))
-    outcomes: list[Outcome] = []
+    effort = setup.size(ValidationPlan(5, 800, 10, 64), ValidationPlan(2, 30, 1, 4))
+    outcomes: list[CrossValidation] = []
     for patients in (version for table in tables for version in table.versions()):
         setup.progress(f"Training on {patients.name}, {len(patients.rows):,} rows")
         once = replace(effort, assisted_rows=0) if setup.quick and outcomes else effort
@@ -61,7 +68,7 @@ def run(setup: Setup) -> Findings:
         ", ".join(map(str, paths))
         or "the Wisconsin breast biopsies that ship with scikit-learn, which the paper did not use",
         [
-            Comparison(
+            PaperComparison(
                 f"Accuracy %, {outcome.patients.name}, {where}",
                 _papers(outcome, model),
                 100 * outcome.measured[model].score,
@@ -71,7 +78,7 @@ def run(setup: Setup) -> Findings:
         ],
         [
             _accuracy(outcomes, effort),
-            _measures(outcomes),
+            _metrics(outcomes),
             Section(
                 "On ciphertext",
                 "The product's way runs the polynomial cloud stage in one trip. The paper's runs "
@@ -98,13 +105,13 @@ def run(setup: Setup) -> Findings:
     )
 
 
-def _papers(outcome: Outcome, model: str) -> float | None:
+def _papers(outcome: CrossValidation, model: str) -> float | None:
     figures = dict(zip(TABLES, _PAPER.get(model, ()), strict=False))
     return figures.get(outcome.patients.name.removesuffix(" with duplicates"))
 
 
 @pages.style()
-def _accuracy(outcomes: list[Outcome], effort: Effort) -> Section:
+def _accuracy(outcomes: list[CrossValidation], effort: ValidationPlan) -> Section:
     figure, panels = pages.figure(len(outcomes), height=3.2, side_by_side=True)
     rows: dict[str, dict[str, str | float | None]] = {}
     for axes, outcome in zip(panels, outcomes, strict=True):
@@ -133,7 +140,7 @@ def _accuracy(outcomes: list[Outcome], effort: Effort) -> Section:
     )
 
 
-def _measures(outcomes: list[Outcome]) -> Section:
+def _metrics(outcomes: list[CrossValidation]) -> Section:
     measured = {outcome.patients.name: outcome.measured[CLOUD] for outcome in outcomes}
     rows: list[Row] = [
         {"measure": name} | {table: each.figures[name] for table, each in measured.items()}

@@ -1,4 +1,4 @@
-"""ACC-DTCN and its rivals. Each reads a row as a sequence, [row, 1, measurement]."""
+"""ACC-DTCN and its baselines. Each reads a row as a sequence, [row, 1, measurement]."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from hushfleet.ml.training import answer, train_round
 from hushfleet.support.arrays import Floats, Ints
 
 FILTERS, BATCH = 64, 64
-_CHECK_STEPS, _PATIENCE = 10, 12
+_CHECK_STEPS, _EARLY_STOP_CHECKS = 10, 12
 
 
 class AccDtcn(nn.Module):
@@ -72,7 +72,7 @@ def _dense(columns: int) -> nn.Module:
     )
 
 
-RIVALS: dict[str, Callable[[int], nn.Module]] = {
+BASELINES: dict[str, Callable[[int], nn.Module]] = {
     "RNN": lambda columns: Recurrent(nn.RNN, columns),
     "LSTM": lambda columns: Recurrent(nn.LSTM, columns),
     "GRU": lambda columns: Recurrent(nn.GRU, columns),
@@ -84,7 +84,7 @@ RIVALS: dict[str, Callable[[int], nn.Module]] = {
 def fit(
     model: nn.Module, x: Tensor, labels: Tensor, training: Ints, validation: Ints, steps: int
 ) -> None:
-    """One recipe for every model: AdamW, keeping the weights with the least validation loss."""
+    """Train any of the models by AdamW, and keep the weights with the least validation loss."""
 
     def loss(rows: Ints) -> Tensor:
         scores = model(x[rows]).reshape(len(rows), 2, -1)
@@ -101,7 +101,9 @@ def fit(
             latest = loss(validation).item()
         if latest < least:
             least, best, idle = latest, copy.deepcopy(model.state_dict()), 0
-        elif (idle := idle + 1) == _PATIENCE:
-            break
+        else:
+            idle += 1
+            if idle == _EARLY_STOP_CHECKS:
+                break
     model.load_state_dict(best)
     model.eval()

@@ -50,9 +50,9 @@ def compare(remote: Remote, latents: Tensor, repeats: int) -> list[Row]:
 
 
 def _ecies(data: bytes, public: X25519PublicKey) -> bytes:
-    passing = X25519PrivateKey.generate()
-    point = passing.public_key().public_bytes_raw()
-    return point + envelope.encrypt(_derive(passing.exchange(public)), data, point)
+    ephemeral = X25519PrivateKey.generate()
+    point = ephemeral.public_key().public_bytes_raw()
+    return point + envelope.encrypt(_derive(ephemeral.exchange(public)), data, point)
 
 
 def _open(data: bytes, key: X25519PrivateKey) -> bytes:

@@ -26,7 +26,9 @@ _VALIDATION = 0.15
 
 
 @dataclass(frozen=True)
-class Effort:
+class ValidationPlan:
+    """How much work a cross-validation does."""
+
     folds: int
     steps: int
     rounds: int  # for the product's table model
@@ -34,7 +36,7 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CrossValidation:
     patients: Patients
     measured: dict[str, metrics.Metrics]  # by model, over every row as it was held out
     on_ciphertext: list[Row]
@@ -43,7 +45,8 @@ class Outcome:
     latents: Tensor
 
 
-def cross_validate(patients: Patients, effort: Effort) -> Outcome:
+def cross_validate(patients: Patients, effort: ValidationPlan) -> CrossValidation:
+    """Train and test every model on each fold, and run ACC-DTCN on ciphertext too."""
     labels, columns = torch.from_numpy(patients.labels), patients.rows.shape[1]
     scores = defaultdict[str, Floats](lambda: np.zeros((len(labels), 2)))
     expected, traffic = np.zeros((len(labels), 2)), Traffic()
@@ -56,8 +59,8 @@ def cross_validate(patients: Patients, effort: Effort) -> Outcome:
         )
         torch.manual_seed(number)
         ours = models.AccDtcn(columns)
-        rivals = {name: make(columns) for name, make in models.RIVALS.items()}
-        for model in (ours, *rivals.values()):
+        baselines = {name: make(columns) for name, make in models.BASELINES.items()}
+        for model in (ours, *baselines.values()):
             models.fit(model, x, labels, training, validation, effort.steps)
 
         with torch.no_grad():
@@ -65,7 +68,7 @@ def cross_validate(patients: Patients, effort: Effort) -> Outcome:
             latents = ours.encoder(x)[..., None]
             remote = encrypted.polynomial(ours.cloud, latents[seen], BATCH, traffic)
             scores[CLOUD][held] = remote(latents[held])[..., 0].numpy()
-            for name, model in rivals.items():
+            for name, model in baselines.items():
                 scores[name][held] = model(x[held]).numpy()
         table = Recording(x[:, 0].numpy(), patients.labels)
         scores[TABLE][held] = models.table_scores(table[seen], table[held], effort.rounds)
@@ -88,11 +91,11 @@ def cross_validate(patients: Patients, effort: Effort) -> Outcome:
         found = encrypted.assisted(device, x[seen[:BATCH]], len(some), traffic)(x[some]).detach()
         wanted = scores[DEVICE][some]
         rows.append(_cost("exact ReLU", patients.labels[some], found.numpy(), wanted, traffic, 1))
-    measured = {name: _measures(ours, patients.labels, each) for name, each in scores.items()}
-    return Outcome(patients, measured, rows, remote, ours.cloud, latents)
+    measured = {name: _metrics(ours, patients.labels, each) for name, each in scores.items()}
+    return CrossValidation(patients, measured, rows, remote, ours.cloud, latents)
 
 
-def _measures(model: models.AccDtcn, labels: Ints, scores: Floats) -> metrics.Metrics:
+def _metrics(model: models.AccDtcn, labels: Ints, scores: Floats) -> metrics.Metrics:
     nothing = np.empty(0)
     tallies = metrics.tally(model.schema, Predictions(labels, nothing, scores, scores, nothing))
     found = metrics.validation(model.schema, Scaling((), ()), tallies)

@@ -14,8 +14,8 @@ _LETTERS = {number: letter for letter, number in _NUMBERS.items()}
 
 
 def encrypt(text: str) -> list[list[int]]:
-    if strangers := set("".join(text.split())) - _NUMBERS.keys():
-        raise InputError(f"the cipher has no number for {min(strangers)!r}", "Use A to Z.")
+    if unknown := set("".join(text.split())) - _NUMBERS.keys():
+        raise InputError(f"the cipher has no number for {min(unknown)!r}", "Use A to Z.")
     return [
         [_NUMBERS[letter] - len(word) for letter in word[turn:] + word[:turn]]
         for word in text.split()

@@ -19,18 +19,18 @@ Words = list[list[int]]
 
 
 @dataclass(frozen=True)
-class PublicKey:
+class EulerPublicKey:
     modulus: int  # S
     exponent: int  # e
 
 
-def generate(prime_bits: int = 256) -> tuple[PublicKey, int]:
+def generate(prime_bits: int = 256) -> tuple[EulerPublicKey, int]:
     p, q, u = (getPrime(prime_bits) for _ in range(3))
     n, m = p * q, p + q
-    return PublicKey(n * u, (1 + secrets.randbelow(9)) * (n - m + 1)), n
+    return EulerPublicKey(n * u, (1 + secrets.randbelow(9)) * (n - m + 1)), n
 
 
-def encrypt(words: Words, key: PublicKey) -> Words:
+def encrypt(words: Words, key: EulerPublicKey) -> Words:
     """One i and one j serve the whole message, as in equation 8."""
     i, j = (1 + secrets.randbits(32) for _ in range(2))
     power = functools.cache(lambda number: pow(number, i * j * key.exponent + 1, key.modulus))
@@ -42,6 +42,6 @@ def decrypt(words: Words, n: int) -> Words:
     return [[(number + n // 2) % n - n // 2 for number in word] for word in words]
 
 
-def secret_from(key: PublicKey) -> int:
+def secret_from(key: EulerPublicKey) -> int:
     """The weakness, at any key size: 2^e - 1 is a multiple of n, and so is S."""
     return math.gcd(pow(2, key.exponent, key.modulus) - 1, key.modulus)

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-10  # of E's size. D is in floating point, so P and Q agree only
 
 
 @dataclass(frozen=True)
-class Key:
+class MatrixKey:
     g: Floats  # [L, L], in whole numbers
     h: Floats  # its inverse
     m: int

@@ -11,10 +11,10 @@ from hushfleet.codecs.blocks import Codec, Settings
 from hushfleet.support import pages
 from hushfleet.support.arrays import Floats
 from hushfleet_lab import frames, report
-from hushfleet_lab.findings import Cell, Comparison, Findings, Row, Section, Setup
+from hushfleet_lab.findings import Cell, Findings, PaperComparison, Row, Section, Setup
 from hushfleet_lab.frames import Frames
-from hushfleet_lab.vae import leach, rivals
-from hushfleet_lab.vae.rivals import VALUE_BYTES, Coded
+from hushfleet_lab.vae import baselines, leach
+from hushfleet_lab.vae.baselines import VALUE_BYTES, Coded
 
 HIDDEN, LATENT = (128, 64), 8
 OURS, NONE = "Hushfleet's codec", "no compression"
@@ -50,7 +50,7 @@ READINGS = (
 
 
 @dataclass(frozen=True)
-class Point:
+class CodecResult:
     codec: str
     setting: str
     ratio: float
@@ -58,10 +58,10 @@ class Point:
     largest_error: float
 
     @staticmethod
-    def of(codec: str, setting: str, readings: Floats, coded: Coded) -> "Point":
+    def of(codec: str, setting: str, readings: Floats, coded: Coded) -> "CodecResult":
         again, size = coded
         ratio, error = VALUE_BYTES * readings.size / size, float(abs(again - readings).max())
-        return Point(codec, setting, ratio, frames.quality(readings, again), error)
+        return CodecResult(codec, setting, ratio, frames.quality(readings, again), error)
 
 
 def run(setup: Setup) -> Findings:
@@ -70,12 +70,12 @@ def run(setup: Setup) -> Findings:
     shuffled = frames.split(np.random.default_rng(0).permutation(readings))
     wide = round(readings.shape[1] / PAPER["VAE"][0])
 
-    def learned(codec: str, data: Frames, latent: int, note: str = "") -> Point:
+    def learned(codec: str, data: Frames, latent: int, note: str = "") -> CodecResult:
         setup.progress(f"Training the {codec}, latent {latent}{note}")
         model = _fit(codec, data.training, latent, steps)
         latents = model.encode(data.test).astype(np.float32)
         coded = model.decode(latents), latents.nbytes
-        return Point.of(codec, f"latent {latent}{note}", data.test, coded)
+        return CodecResult.of(codec, f"latent {latent}{note}", data.test, coded)
 
     narrow = [learned(codec, data, LATENT) for codec in ("VAE", "AE", "linear AE")]
     broad = [learned(codec, data, wide) for codec in ("VAE", "AE", "linear AE")]
@@ -96,11 +96,13 @@ def run(setup: Setup) -> Findings:
         str(source or "generated temperatures of 54 sensors over two days"),
         [
             *(
-                Comparison(f"VAE's quality at ratio {p.ratio:.2f}, {p.setting}", 0.9902, p.quality)
+                PaperComparison(
+                    f"VAE's quality at ratio {p.ratio:.2f}, {p.setting}", 0.9902, p.quality
+                )
                 for p in (broad[0], narrow[0], leaky)
             ),
             *(
-                Comparison(
+                PaperComparison(
                     f"Lifetime in s, {row['codec']}, ratio {row['ratio']:.2f}{whose}",
                     row["paper"],
                     row["last death, s"],
@@ -143,25 +145,29 @@ def _ours(data: Frames, bound: float) -> Coded:
     return np.concatenate([codec.decode(block).values for block in sent]), sum(map(len, sent))
 
 
-def _sweep(data: Frames, setup: Setup) -> dict[str, list[Point]]:
+def _sweep(data: Frames, setup: Setup) -> dict[str, list[CodecResult]]:
     test, spread = data.test, data.training.std()
     shares = setup.size((0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.5), (0.05, 0.3))
     bounds = [float(f"{share * spread:.2g}") for share in shares]
     ratios = setup.size((PAPER["CS"][0], 3, 6, 12, 18, 25, 40), (6, 25))
     return {
-        "CS": [Point.of("CS", f"1 in {r:.2g}", test, rivals.sense(test, r)) for r in ratios],
-        "LTC": [Point.of("LTC", f"bound {b:g}", test, rivals.ltc(test, b)) for b in bounds],
-        OURS: [Point.of(OURS, f"bound {b:g}", test, _ours(data, b)) for b in bounds],
+        "CS": [
+            CodecResult.of("CS", f"1 in {r:.2g}", test, baselines.sense(test, r)) for r in ratios
+        ],
+        "LTC": [
+            CodecResult.of("LTC", f"bound {b:g}", test, baselines.ltc(test, b)) for b in bounds
+        ],
+        OURS: [CodecResult.of(OURS, f"bound {b:g}", test, _ours(data, b)) for b in bounds],
     }
 
 
-def _matching(points: list[Point], quality: float) -> Point:
+def _matching(points: list[CodecResult], quality: float) -> CodecResult:
     """The highest ratio that keeps this quality or, if none does, the best quality."""
     return max(points, key=lambda point: (min(point.quality, quality), point.ratio))
 
 
 @pages.style()
-def _codecs(points: list[Point]) -> Section:
+def _codecs(points: list[CodecResult]) -> Section:
     figure, [axes] = pages.figure(1, height=3.6)
     for codec in dict.fromkeys(point.codec for point in points):
         curve = [(p.ratio, max(1 - p.quality, 1e-7)) for p in points if p.codec == codec]

@@ -30,7 +30,7 @@ class Life:
 
 
 def sending_j(metres: Floats) -> Floats:
-    """For one bit. The two laws cross at 88 m."""
+    """Return the joules to send one bit this far. The two laws cross at 88 m."""
     amplifying: Floats = np.maximum(FREE_SPACE_J * metres**2, MULTIPATH_J * metres**4)
     return ELECTRONICS_J + amplifying
 

@@ -19,7 +19,7 @@ from hushfleet.support import pages
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import InputError
 from hushfleet_lab import report
-from hushfleet_lab.findings import Comparison, Findings, Row, Section, Setup, timed
+from hushfleet_lab.findings import Findings, PaperComparison, Row, Section, Setup, timed
 from hushfleet_lab.unsafe import blowfish
 from hushfleet_lab.vq import pipeline
 from hushfleet_lab.vq.pipeline import SIDE
@@ -42,7 +42,7 @@ READINGS = (
 
 
 @dataclass(frozen=True)
-class Trial:
+class PictureResult:
     psnr: float
     seconds: float  # to make the codebook
     sent_bits: float  # a pixel
@@ -50,7 +50,9 @@ class Trial:
     picture: Floats
 
 
-Trials = dict[tuple[str, int], list[Trial]]  # by method and codebook size, for each picture
+PictureResults = dict[
+    tuple[str, int], list[PictureResult]
+]  # by method and codebook size, for each picture
 
 
 def run(setup: Setup) -> Findings:
@@ -69,7 +71,7 @@ def run(setup: Setup) -> Findings:
         PLAIN: vq.fit_codebook,
         KMEANS: _k_means,
     }
-    trials: Trials = {}
+    trials: PictureResults = {}
     for size in setup.size((8, 16, 32, 64, 128, 256, 512), (8, 32)):
         setup.progress(f"Codebooks of {size}")
         for name, fit in methods.items():
@@ -80,10 +82,12 @@ def run(setup: Setup) -> Findings:
         ", ".join(pictures)
         + (f", from {setup.data}" if paths else ", which ship with scikit-learn"),
         [
-            Comparison("PSNR at 0.1875 bits a pixel, least, dB", 25.89, min(psnrs)),
-            Comparison("PSNR at 0.1875 bits a pixel, greatest, dB", 28.01, max(psnrs)),
+            PaperComparison("PSNR at 0.1875 bits a pixel, least, dB", 25.89, min(psnrs)),
+            PaperComparison("PSNR at 0.1875 bits a pixel, greatest, dB", 28.01, max(psnrs)),
             *(
-                Comparison(f"Mean gain over {rival} at all rates, dB", None, _gain(trials, rival))
+                PaperComparison(
+                    f"Mean gain over {rival} at all rates, dB", None, _gain(trials, rival)
+                )
                 for rival in (PLAIN, KMEANS)
             ),
         ],
@@ -93,7 +97,10 @@ def run(setup: Setup) -> Findings:
 
 
 def psnr(picture: Floats, again: Floats) -> float:
-    """In decibels. Below a twelfth of a grey level squared, rounding hides the error."""
+    """Return the peak signal-to-noise ratio, in decibels.
+
+    The squared error counts as at least a twelfth of a grey level, below which rounding hides it.
+    """
     return 10 * math.log10(255**2 / max(mean_squared_error(picture, again), 1 / 12))
 
 
@@ -123,27 +130,27 @@ def _k_means(tiles: Floats, size: int) -> Floats:
     return np.asarray(found.cluster_centers_)
 
 
-def _trial(picture: Floats, fit: Callable[[Floats, int], Floats], size: int) -> Trial:
+def _trial(picture: Floats, fit: Callable[[Floats, int], Floats], size: int) -> PictureResult:
     codebook, seconds = timed(lambda: fit(vq.tiles(picture, SIDE, SIDE), size))
     key = blowfish.generate()
     sent, sending = timed(lambda: pipeline.send(pipeline.quantise(picture, codebook), key))
     again, receiving = timed(lambda: pipeline.draw(pipeline.receive(sent, key)))
     bits = 8 * len(sent) / picture.size
-    return Trial(psnr(picture, again), seconds, bits, 1e3 * (sending + receiving), again)
+    return PictureResult(psnr(picture, again), seconds, bits, 1e3 * (sending + receiving), again)
 
 
-def _mean(trials: list[Trial], field: str) -> float:
+def _mean(trials: list[PictureResult], field: str) -> float:
     return float(np.mean([getattr(trial, field) for trial in trials]))
 
 
-def _gain(trials: Trials, rival: str) -> float:
+def _gain(trials: PictureResults, rival: str) -> float:
     sizes = {size for _, size in trials}
     gains = [_mean(trials[REFINED, s], "psnr") - _mean(trials[rival, s], "psnr") for s in sizes]
     return float(np.mean(gains))
 
 
 @pages.style()
-def _by_rate(trials: Trials) -> Section:
+def _by_rate(trials: PictureResults) -> Section:
     sizes, methods = sorted({size for _, size in trials}), (REFINED, PLAIN, KMEANS)
     rates = np.log2(sizes) / SIDE**2
     figure, panels = pages.figure(2, height=3, side_by_side=True)
@@ -172,7 +179,7 @@ def _by_rate(trials: Trials) -> Section:
 
 
 @pages.style()
-def _by_picture(pictures: dict[str, Floats], trials: Trials) -> Section:
+def _by_picture(pictures: dict[str, Floats], trials: PictureResults) -> Section:
     figure, panels = pages.figure(2, height=4.4, side_by_side=True)
     first = next(iter(pictures.values()))
     shown = {"original": first, "0.1875 bits a pixel": trials[REFINED, HEADLINE][0].picture}

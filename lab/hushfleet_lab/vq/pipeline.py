@@ -19,7 +19,7 @@ SIDE = 4  # of a tile
 BIRDS = 10
 
 
-class Message(Document, frozen=True):
+class QuantisedPicture(Document, frozen=True):
     KIND = "quantised picture"
 
     shape: tuple[int, int]
@@ -39,24 +39,27 @@ def hummingbirds(generations: int) -> vq.Optimizer:
     return search
 
 
-def quantise(picture: Floats, codebook: Floats) -> Message:
+def quantise(picture: Floats, codebook: Floats) -> QuantisedPicture:
     stored = StoredArray.of(codebook, "u1")
     indices = vq.nearest(vq.tiles(picture, SIDE, SIDE), stored.array())
     height, width = picture.shape
-    return Message(
+    return QuantisedPicture(
         (height, width), stored, StoredArray.of(indices, "u1" if len(codebook) <= 256 else "<i2")
     )
 
 
-def draw(message: Message) -> Floats:
+def draw(message: QuantisedPicture) -> Floats:
     tiles = message.codebook.array()[message.indices.array(np.int64)]
     return vq.untile(tiles, SIDE, SIDE, message.shape)
 
 
-def send(message: Message, key: bytes) -> bytes:
-    """bzip2 is the Burrows-Wheeler transform, then move-to-front, run lengths and Huffman codes."""
+def send(message: QuantisedPicture, key: bytes) -> bytes:
+    """Compress a message with bzip2, and encrypt it.
+
+    bzip2 is the Burrows-Wheeler transform, then move-to-front, run lengths and Huffman codes.
+    """
     return blowfish.encrypt(bz2.compress(message.to_bytes()), key)
 
 
-def receive(data: bytes, key: bytes) -> Message:
-    return Message.from_bytes(bz2.decompress(blowfish.decrypt(data, key)))
+def receive(data: bytes, key: bytes) -> QuantisedPicture:
+    return QuantisedPicture.from_bytes(bz2.decompress(blowfish.decrypt(data, key)))

@@ -19,11 +19,11 @@ from hushfleet_optim.algorithms.swarm import Steps, Swarm
 
 
 def search(swarm: Swarm) -> Steps:
-    return ladybug.winter(swarm, _move)
+    return ladybug.evolve(swarm, _move)
 
 
 def as_published(swarm: Swarm) -> Steps:
-    return ladybug.winter(swarm, _published_move)
+    return ladybug.evolve(swarm, _published_move)
 
 
 def _published_move(swarm: Swarm, x: Floats, f: Floats, generation: int) -> Floats:

@@ -24,10 +24,10 @@ Move = Callable[[Swarm, Floats, Floats, int], Floats]
 
 
 def search(swarm: Swarm) -> Steps:
-    return winter(swarm, _move)
+    return evolve(swarm, _move)
 
 
-def winter(swarm: Swarm, move: Move) -> Steps:
+def evolve(swarm: Swarm, move: Move) -> Steps:
     """The cycle that every ladybug algorithm shares: sort, thin out, move."""
     x, f = yield from evaluate(swarm.first)
     generation = 0

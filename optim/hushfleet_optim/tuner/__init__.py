@@ -1,7 +1,8 @@
 """Searching for the CKKS parameters that best meet a goal.
 
-`variants` are the forms that a model may take, `choices` makes a search space of them, `explorer`
-searches it for the `goal`, and `tuning` gives the finalists a `rehearsal`.
+`variants` are the forms that a model may take, `choices` makes a search space of them, and
+`explorer` searches it for the `goal`. Then `tuning` gives the finalists a rehearsal, which is a
+trial under real encryption.
 """
 
 from hushfleet_optim.tuner.goal import Figures, Goal, Unmet

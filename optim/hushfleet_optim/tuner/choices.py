@@ -1,7 +1,7 @@
 """The search space: every free choice of a design. Keys are no part of it.
 
 A point only proposes. Its primes and scales are derived so that nothing can overflow, and if they
-are too large to be secure there is no candidate: only word of how far off it was.
+are too large to be secure there is no candidate: only a `Refusal`, which says how far off it was.
 """
 
 import math
@@ -50,6 +50,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A secure design, with its predicted costs."""
+
     variant: Variant
     problem: Problem
     design: Design
@@ -73,9 +75,9 @@ class Choices:
     def __init__(
         self, variants: Sequence[Variant], cloud: Mapping[int, Costs], device: Mapping[int, Costs]
     ) -> None:
-        self._forms = [_Form(variant, cloud) for variant in variants]
+        self._prepared = [_PreparedVariant(variant, cloud) for variant in variants]
         self._device = device
-        self._depths = range(1, max(form.depths[-1] for form in self._forms) + 1)
+        self._depths = range(1, max(prepared.depths[-1] for prepared in self._prepared) + 1)
         degrees = list(MAX_MODULUS_BITS[variants[0].task.security])
         variables = {
             "variant": Integer(0, len(variants) - 1),
@@ -97,19 +99,21 @@ class Choices:
 
         A variable that the point leaves out is 0, which is what `compile` would choose.
         """
-        form, degree = self._forms[point.get("variant", 0)], point["degree"]
+        prepared, degree = self._prepared[point.get("variant", 0)], point["degree"]
 
         def by_depth(name: str) -> list[float]:
-            return [point.get(f"{name}_{depth}", 0) for depth in range(form.depths[-1] + 1)]
+            return [point.get(f"{name}_{depth}", 0) for depth in range(prepared.depths[-1] + 1)]
 
-        problem = form.shared(by_depth("noise"), by_depth("weights"), caution)
+        problem = prepared.with_noise_shares(by_depth("noise"), by_depth("weights"), caution)
         positions = _pick(planner.position_options(problem, degree), point.get("positions", 0))
         request = _pick(planner.request_options(problem.circuit, positions), point["request"])
         reply = _pick(planner.reply_options(problem.circuit, positions), point["reply"])
         if not planner.is_compact(positions, request, reply):
             return Refusal()
         splits = by_depth("split")
-        packed = form.packer.pack(positions, request, reply, tuple(splits[d] for d in form.depths))
+        packed = prepared.packer.pack(
+            positions, request, reply, tuple(splits[d] for d in prepared.depths)
+        )
         trims = tuple(by_depth("trim")[1:])
         moduli = Moduli(degree, point["prime_bits"], point["special_bits"], trims)
         limit = MAX_MODULUS_BITS[problem.security][degree]
@@ -120,9 +124,10 @@ class Choices:
             found = assemble(problem, packed, chain)
         except Infeasible:
             return Refusal()
-        return self.costed(form.variant, problem, found)
+        return self.costed(prepared.variant, problem, found)
 
     def costed(self, variant: Variant, problem: Problem, found: Design) -> Candidate:
+        """Return the design as a candidate, with its predicted times and sizes."""
         contract = found.contract
         parameters, batch = contract.parameters, contract.batch
         count = wire.groups(contract, batch) * contract.request_ciphertexts
@@ -140,9 +145,9 @@ class Choices:
 
     def untuned(self) -> tuple[Candidate, dict[str, Any]]:
         """`compile`'s design for the first variant, and the point that is nearest to it."""
-        form = self._forms[0]
-        solution = form.variant.task.solution
-        problem, moduli = replace(solution.problem, costs=form.problem.costs), solution.moduli
+        prepared = self._prepared[0]
+        solution = prepared.variant.task.solution
+        problem, moduli = replace(solution.problem, costs=prepared.problem.costs), solution.moduli
         contract, circuit = solution.plan.contract, problem.circuit
         positions = contract.positions
         indices = {
@@ -157,29 +162,39 @@ class Choices:
             | {"degree": moduli.degree}
             | {"prime_bits": moduli.prime_bits, "special_bits": moduli.special_bits}
         )
-        packed = form.packer.pack(positions, contract.request.packing, contract.reply.packing)
-        return self.costed(form.variant, problem, design(problem, packed, moduli)), point
+        packed = prepared.packer.pack(positions, contract.request.packing, contract.reply.packing)
+        return self.costed(prepared.variant, problem, design(problem, packed, moduli)), point
 
     def valleys(self, most_degree: int) -> list[dict[str, int]]:
-        """Each setting of the variables that a swarm cannot change without changing all others."""
+        """Return the regions to search apart: each variant, ring degree and count of positions.
+
+        A swarm seldom crosses between these valleys, since all other variables must change with
+        them.
+        """
         return [
             {"variant": variant, "degree": degree, "positions": positions}
-            for variant, form in enumerate(self._forms)
-            for degree in MAX_MODULUS_BITS[form.problem.security]
-            for positions in range(len(planner.position_options(form.problem, degree)))
+            for variant, prepared in enumerate(self._prepared)
+            for degree in MAX_MODULUS_BITS[prepared.problem.security]
+            for positions in range(len(planner.position_options(prepared.problem, degree)))
             if degree <= most_degree
         ]
 
     def _packing_variables(self, degrees: list[int]) -> dict[str, Integer]:
-        """Each is an index into a list of the planner's, as long as the longest such list."""
+        """Return the variables that choose a packing.
+
+        Each is an index into one of the planner's lists of options, as long as the longest such
+        list.
+        """
         counts = [
             (
                 len(options),
-                len(planner.request_options(form.problem.circuit, positions)),
-                len(planner.reply_options(form.problem.circuit, positions)),
+                len(planner.request_options(prepared.problem.circuit, positions)),
+                len(planner.reply_options(prepared.problem.circuit, positions)),
             )
-            for form in self._forms
-            for options in (planner.position_options(form.problem, degree) for degree in degrees)
+            for prepared in self._prepared
+            for options in (
+                planner.position_options(prepared.problem, degree) for degree in degrees
+            )
             for positions in options
         ]
         longest = (min(max(column), _PACKING_OPTIONS) for column in zip(*counts, strict=True))
@@ -187,7 +202,7 @@ class Choices:
         return {name: Integer(0, n - 1) for name, n in zip(names, longest, strict=True)}
 
 
-class _Form:
+class _PreparedVariant:
     """What is worked out once for each variant."""
 
     def __init__(self, variant: Variant, costs: Mapping[int, Costs]) -> None:
@@ -200,8 +215,10 @@ class _Form:
         bounds = variant.task.traced.bounds
         self._bound = precision.output_bound(circuit, bounds, widest, needs.magnitude)
 
-    def shared(self, noise: list[float], weights: list[float], caution: float) -> Problem:
-        """Share the same variance out unequally, by depth."""
+    def with_noise_shares(
+        self, noise: list[float], weights: list[float], caution: float
+    ) -> Problem:
+        """Return the problem with the same total variance of noise, shared unequally by depth."""
         needs = self.problem.needs
         sources = [noise[d] for d in self.depths] + [
             weights[d] for d, affine in zip(self.depths, self._affine, strict=True) if affine

@@ -1,4 +1,4 @@
-"""Searching the choices on the models of cost and noise alone."""
+"""Searching the choices with the models of cost and noise alone, and no real encryption."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from hushfleet_optim.tuner.goal import QUANTITIES, Figures, Goal
 POPULATION = 40
 _REPORT_EVERY = 5000  # designs, which take about a second
 _DEEPENED, _FINALISTS = 3, 3
-# A rival is a finalist if it is predicted within this factor of the leader.
+# Another design is a finalist if it is predicted within this factor of the leader.
 _CONTENTION = 1.05
 # Ranks come in tiers, and no saving moves a point up one: within the user's limits, secure but
 # outside them, and refused. In the lower two, a nearer miss ranks first, which leads a swarm in.
@@ -37,7 +37,7 @@ def rank(goal: Goal, untuned: Figures, candidate: Candidate | Refusal) -> float:
 
 
 class Explorer:
-    """Searches that share their findings."""
+    """Runs many searches, and keeps every usable design that any of them finds."""
 
     def __init__(
         self,
@@ -64,11 +64,12 @@ class Explorer:
     def explore(self, goal: Goal) -> None:
         """Survey every valley, go deeper in the best, and then let one swarm roam them all.
 
-        A lone swarm settles in the first valley where it finds footing. The best one is often a
-        smaller ring, where hardly any point is secure.
+        A lone swarm settles in the first valley where it finds a usable design. The best valley is
+        often a smaller ring, where hardly any point is secure.
         """
         valleys = self._choices.valleys(2 * self._start["degree"])
-        surveyed = [(self._search(goal, 0.5 / len(valleys), [self._start], v), v) for v in valleys]
+        share = 0.5 / len(valleys)
+        surveyed = [(self._search(goal, share, [self._start], v), v) for v in valleys]
         self.surveys = [_scores(result.curve) for result, _ in surveyed]
         surveyed.sort(key=lambda found: found[0].cost)
         # The nearest miss, too: a little more search may bring it inside the secure size.
@@ -99,14 +100,18 @@ class Explorer:
         ]
 
     def _roam(self, name: str, goal: Goal, share: float) -> None:
+        """Search all valleys at once, from the best points so far."""
         result = self._search(goal, share, self._best_points(goal), {})
         self.curves.append((name, _scores(result.curve)))
 
     def _search(
         self, goal: Goal, share: float, starts: list[Point], fixed: Mapping[str, int]
     ) -> Result[dict[str, Any]]:
+        """Search with some variables fixed, for this share of the budget."""
+
         def cost(part: dict[str, Any]) -> float:
-            candidate = self._choices.candidate(point := {**part, **fixed}, self._caution)
+            point = {**part, **fixed}
+            candidate = self._choices.candidate(point, self._caution)
             if isinstance(candidate, Candidate):
                 self._found.setdefault(candidate.figures, (point, candidate))
             self._costed += 1
@@ -129,7 +134,10 @@ class Explorer:
         return [point for point, _ in self._best_of_each_shape(goal)[: POPULATION // 4]]
 
     def _best_of_each_shape(self, goal: Goal) -> list[tuple[Point, Candidate]]:
-        """Designs of one shape do nearly the same work, so a rehearsal cannot tell them apart."""
+        """Return the best design of each variant, ring, packing and list of levels, best first.
+
+        Designs of one shape do nearly the same work, so a rehearsal cannot tell them apart.
+        """
         shapes: dict[object, tuple[Point, Candidate]] = {}
         untuned = self.untuned.figures
         for point, found in sorted(self._found.values(), key=lambda f: rank(goal, untuned, f[1])):
@@ -141,4 +149,5 @@ class Explorer:
 
 
 def _scores(ranks: Floats) -> Floats:
+    """Turn ranks into the goal's values, with NaN for designs that cannot be used."""
     return np.asarray(np.exp(np.where(ranks < _BREACHED, ranks, np.nan)))

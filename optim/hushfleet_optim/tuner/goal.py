@@ -42,6 +42,8 @@ _ALIASES = {"ohem": "time+memory"}  # the OHEM paper's equation 10
 
 @dataclass(frozen=True)
 class Breach:
+    """A limit that a plan does not keep."""
+
     limit: str
     unit: str
     allowed: float
@@ -63,8 +65,9 @@ class Unmet(CompileError):
 
 @dataclass(frozen=True)
 class Goal:
-    """least: names from QUANTITIES, each with an optional weight, as in `cloud-time=2,bytes`.
+    """What to minimise, and the limits that a plan must keep.
 
+    `least` holds names from QUANTITIES, each with an optional weight, as in `cloud-time=2,bytes`.
     Commas multiply the quantities and plus signs add them, each relative to the untuned plan's.
     """
 
@@ -97,7 +100,10 @@ class Goal:
         return math.exp(sum(weight * math.log(r) for r, weight in ratios))
 
     def delay_s(self, figures: Figures) -> float:
-        """Until the cloud has the answer to a request's first window, as far as is known."""
+        """Return the seconds until the cloud has answered a request's first window.
+
+        Filling and sending the request count only where their rates are given.
+        """
         filling = figures.answers / (self.answers_per_s or math.inf)
         sending = 8 * figures.request_bytes / (self.uplink_bits_per_s or math.inf)
         return filling + sending + (figures.device_ms + figures.cloud_ms) / 1e3
@@ -133,7 +139,7 @@ def _weights(text: str) -> dict[str, float]:
 
 
 def round_up(value: float) -> float:
-    """To three digits, so that the value that is printed can itself be met."""
+    """Round up to three digits, so that a limit that is printed can itself be met."""
     step = 10.0 ** (math.floor(math.log10(value)) - 2)
     return float(f"{math.ceil(value / step - 1e-9) * step:.3g}")
 

@@ -20,6 +20,7 @@ def comparison(tuned: Tuned) -> list[tuple[str, str, str]]:
 
 
 def verdict(tuned: Tuned) -> str:
+    """Say in a sentence or two how the tuned plan compares with the untuned one."""
     goal = tuned.goal.least
     if tuned.best is tuned.untuned:
         return f"Nothing did better on {goal} than the untuned plan, so that is kept."
@@ -31,6 +32,7 @@ def verdict(tuned: Tuned) -> str:
 
 
 def page(tuned: Tuned) -> str:
+    """Return the report as a self-contained HTML page."""
     return pages.render(
         "hushfleet_optim",
         "tuning.html",
@@ -110,7 +112,7 @@ def _front(tuned: Tuned) -> str:
 
 
 def _label_plainly(*axes: Axis) -> None:
-    """A logarithmic axis writes its labels as formulas, and reports do not typeset those."""
+    """Label logarithmic axes with plain numbers, since reports do not typeset formulas."""
     for axis in axes:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter("{x:,.10g}")
@@ -118,4 +120,5 @@ def _label_plainly(*axes: Axis) -> None:
 
 
 def _place(figures: Figures) -> tuple[float, float]:
+    """Return a design's cloud time and bytes, for each answer."""
     return QUANTITIES["cloud-time"](figures), QUANTITIES["bytes"](figures)

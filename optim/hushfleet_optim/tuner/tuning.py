@@ -29,6 +29,8 @@ _SPARE_TIME = 1.25
 
 @dataclass(frozen=True)
 class Effort:
+    """How to search, and for which machines."""
+
     algorithm: str = DEFAULT
     budget: int = 40_000  # designs to cost
     seed: int = 0  # of the search. Keys and noise never come from it.
@@ -37,11 +39,14 @@ class Effort:
     progress: Callable[[str], None] = field(default=lambda _: None, repr=False)
 
     def __post_init__(self) -> None:
-        Search(Box(0, 1), budget=self.budget, algorithm=self.algorithm, seed=self.seed)  # checks
+        # Making a search refuses a bad budget, algorithm or seed, before any slow work.
+        Search(Box(0, 1), budget=self.budget, algorithm=self.algorithm, seed=self.seed)
 
 
 @dataclass(frozen=True)
 class Finalist:
+    """A plan that was tried under real encryption, with its predicted and measured costs."""
+
     plan: Plan
     split: int  # layers that run on the device, before encryption
     predicted: Figures
@@ -65,6 +70,8 @@ class Finalist:
 
 @dataclass(frozen=True)
 class Tuned:
+    """The outcome of a tuning: the best plan, and how it was found."""
+
     goal: Goal
     best: Finalist
     untuned: Finalist  # what `compile` chooses
@@ -85,7 +92,10 @@ class Tuned:
 
 
 def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
-    """The first variant is the model as `compile` would take it."""
+    """Search the variants for the goal, and return the best plan that passes its rehearsal.
+
+    The first variant is the model as `compile` would take it.
+    """
     if not effort.cloud:
         effort.progress("Timing this machine")
     cloud = effort.cloud or profile.measure()
@@ -107,8 +117,9 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
             for place, candidate in enumerate(leaders, 1)
         ]
         finalists += tried
-        quiet = [f for f in tried if f.noise <= f.noise_allowed]
-        passed += (kept := [f for f in quiet if not goal.breaches(f.measured)])
+        precise = [f for f in tried if f.noise <= f.noise_allowed]
+        kept = [f for f in precise if not goal.breaches(f.measured)]
+        passed += kept
         if kept or not tried:
             break
         # The models were too hopeful here. Correct them by what was measured, and look again.
@@ -138,7 +149,10 @@ def _rehearsed(candidate: Candidate, name: str, effort: Effort) -> Finalist:
 
 
 def _failure(goal: Goal, candidates: list[Candidate], tried: list[Finalist]) -> CompileError:
-    """Name as few limits as possible, with values that one plan meets together."""
+    """Return the error for a tuning in which no plan passed.
+
+    It names as few limits as possible, with values that one plan meets together.
+    """
     noisy = all(f.noise > f.noise_allowed for f in tried[1:] or tried)
     if noisy and (tried[1:] or not goal.breaches(tried[0].measured)):
         return CompileError("no plan within the limits held max_error in trials", "Raise it.")

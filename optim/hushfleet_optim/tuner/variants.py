@@ -33,8 +33,8 @@ _APPROXIMATION_SHARES = (3 / 4, 1 / 8)
 _LENGTHS = 3  # of request, to trace
 _LOOSEST_ERROR = 16
 
-# From max_error and the security level. The first variant is the untuned one.
-Offer = Callable[[float, int], Iterator[Variant]]
+# Makes the variants for a max_error and a security level. The first variant is the untuned one.
+VariantMaker = Callable[[float, int], Iterator[Variant]]
 
 
 def tune(
@@ -63,7 +63,7 @@ def tune(
             "Only an nn.Sequential can be split, and the cloud needs at least one layer.",
         )
 
-    def offer(max_error: float, security: int) -> Iterator[Variant]:
+    def make_variants(max_error: float, security: int) -> Iterator[Variant]:
         for split in dict.fromkeys(splits):
             rest, inputs, plain_ms = _cut(module, x, split) if split else (module, x, 0)
             limits = None if split else input_range
@@ -74,7 +74,7 @@ def tune(
                 _check_split(module, split, x, task)
             yield Variant(task, task.batch, split, plain_ms * batch)
 
-    return _tune(offer, max_error, security, goal, effort)
+    return _tune(make_variants, max_error, security, goal, effort)
 
 
 def tune_network(
@@ -90,29 +90,32 @@ def tune_network(
     The split is no choice here: only the latent has a range that is known without anyone's data.
     """
 
-    def offer(max_error: float, security: int) -> Iterator[Variant]:
+    def make_variants(max_error: float, security: int) -> Iterator[Variant]:
         def variant(windows: int) -> Variant:
             effort.progress(f"  Tracing a {windows}-window request")
             return Variant(cloud_plan.prepare(network, windows, max_error, security), windows)
 
-        yield (untuned := variant(cloud_plan.usual_windows(network.job_config)))
+        untuned = variant(cloud_plan.usual_windows(network.job_config))
+        yield untuned
         yield from map(variant, _other_windows(network.job_config, goal, untuned))
 
-    return _tune(offer, max_error, security, goal, effort)
+    return _tune(make_variants, max_error, security, goal, effort)
 
 
-def _tune(offer: Offer, max_error: float, security: int, goal: Goal, effort: Effort) -> Tuned:
+def _tune(
+    make_variants: VariantMaker, max_error: float, security: int, goal: Goal, effort: Effort
+) -> Tuned:
     effort.progress("Compiling the untuned plan")
-    offered = offer(max_error, security)
+    remaining = make_variants(max_error, security)
     try:
-        variants = [next(offered)]
+        variants = [next(remaining)]
         variants[0].task.solution  # noqa: B018  (it is cached, and raises if there is none)
     except fidelity.Mismatch:
         raise
     except CompileError as error:
         effort.progress("It does not compile. Looking for limits that it can meet")
-        raise _nearest(offer, max_error, security) or error from None
-    variants += offered
+        raise _nearest(make_variants, max_error, security) or error from None
+    variants += remaining
     return tuning.run([*variants, *(v for one in variants for v in _refits(one))], goal, effort)
 
 
@@ -131,7 +134,10 @@ def _refits(variant: Variant) -> Iterator[Variant]:
 
 @torch.no_grad()
 def _cut(module: nn.Module, x: ArrayLike, split: int) -> tuple[nn.Module, ArrayLike, float]:
-    """The cloud's layers, their inputs, and the milliseconds for a row of the device's layers."""
+    """Split a module between the device and the cloud.
+
+    Returns the cloud's layers, their inputs, and the milliseconds for a row of the device's layers.
+    """
     assert isinstance(module, nn.Sequential)
     head, rows = reference.in_double(module[:split]), torch.tensor(x)
     try:
@@ -158,7 +164,11 @@ def _check_split(module: nn.Module, split: int, x: Floats, task: compilation.Com
 
 
 def _other_windows(job_config: JobConfig, goal: Goal, untuned: Variant) -> list[int]:
-    """The largest counts that fill in time and fill a ciphertext, and those that a limit sets."""
+    """Return other numbers of windows in a request that are worth trying.
+
+    They are the largest that fill in time and fill a ciphertext, and those that a limit on delay
+    sets.
+    """
     most, longest, tight = untuned.answers, cloud_plan.most_windows(job_config), []
     if goal.max_delay_s and goal.answers_per_s:
         # A shorter request is hardly smaller, so the untuned one tells how long sending takes.
@@ -173,12 +183,15 @@ def _other_windows(job_config: JobConfig, goal: Goal, untuned: Variant) -> list[
     return sorted((count for count in counts if 0 < count <= longest), reverse=True)
 
 
-def _nearest(offer: Offer, max_error: float, security: int) -> Unmet | None:
-    """If a looser error would compile, the tightest that does, to a factor of two."""
+def _nearest(make_variants: VariantMaker, max_error: float, security: int) -> Unmet | None:
+    """For a model that does not compile, find limits under which it would, or return None.
+
+    That is the tightest looser error, to a factor of two, or else a lower level of security.
+    """
 
     def compiles(error: float, security: int) -> bool:
         try:
-            task = next(offer(error, security)).task
+            task = next(make_variants(error, security)).task
             return bool(planner.best_design(task.problem, task.packer))
         except CompileError:
             return False

@@ -11,8 +11,8 @@ import polars as pl
 from hushfleet.codecs import blocks
 from hushfleet.codecs.file_compressor import container
 from hushfleet.codecs.file_compressor.container import ExactColumn
-from hushfleet.data import clock
-from hushfleet.data.clock import NO_TIME
+from hushfleet.data import timestamps
+from hushfleet.data.timestamps import NO_TIME
 from hushfleet.support.errors import IntegrityError
 
 _INTEGER = "integer"
@@ -74,11 +74,15 @@ def _patterns(cells: pl.Series) -> list[str]:
     cell = max(cells.head(16), key=len, default="")
     if re.fullmatch(r"-?[1-9]\d*", cell):
         return [_INTEGER]
-    day = _DAY if clock.is_time_of_day(cell) else ""
+    day = _DAY if timestamps.is_time_of_day(cell) else ""
     patterns = []
-    for spelling in filter(None, (clock.Spelling.of(day + cell, first) for first in (True, False))):
-        digits = min(-(-spelling.decimals // 3) * 3, 9)
-        fixed = spelling.pattern.replace("%.f", f"%.{digits}f" if digits else "") + spelling.zone
+    for time_format in filter(
+        None, (timestamps.TimeFormat.of(day + cell, first) for first in (True, False))
+    ):
+        digits = min(-(-time_format.decimals // 3) * 3, 9)
+        fixed = (
+            time_format.pattern.replace("%.f", f"%.{digits}f" if digits else "") + time_format.zone
+        )
         fixed = fixed.removeprefix("%Y-%m-%d " if day else "")
         patterns += [re.sub(f"%(?=[{codes}])", "%-", fixed) for codes in _UNPADDED]
         patterns += [_TRIMMED + fixed] if digits else []

@@ -14,7 +14,7 @@ from hushfleet.codecs import learning
 from hushfleet.codecs.blocks import BOUNDS, ROWS, Model
 from hushfleet.codecs.file_compressor import exact
 from hushfleet.codecs.file_compressor.container import FRAME_VALUES
-from hushfleet.data import clock
+from hushfleet.data import timestamps
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, ReadOptions
 from hushfleet.data.tables import Table, read_pieces
@@ -102,11 +102,13 @@ class SourceFile:
             if self.columns[name] is not None:
                 raise InputError(f"column {name!r} is not all numbers, so it takes no bound")
         time = self.options.time
-        clocks = set(map(key, self.options.time_columns))
+        time_columns = set(map(key, self.options.time_columns))
 
         def one(name: str) -> float:
-            guessed = time is None and clock.NAME.fullmatch(name) and name != "T"  # a temperature
-            bound = named.get(name, 0.0 if guessed or key(name) in clocks else asked.overall)
+            guessed = (
+                time is None and timestamps.NAME.fullmatch(name) and name != "T"
+            )  # a temperature
+            bound = named.get(name, 0.0 if guessed or key(name) in time_columns else asked.overall)
             if isinstance(bound, Percent):
                 bound = bound.value / 100 * self.deviations[name]
                 return bound if BOUNDS[0] <= abs(bound) <= BOUNDS[1] else 0.0

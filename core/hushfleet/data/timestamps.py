@@ -37,7 +37,7 @@ _TIME_OF_DAY = re.compile(rf"(?=.*:|\d+\.\d+\.){_TIME}", re.IGNORECASE)
 
 
 def is_date(cell: str) -> bool:
-    """With or without a time of day."""
+    """Whether the cell is a date, with or without a time of day."""
     return _STAMP.fullmatch(cell) is not None
 
 
@@ -46,7 +46,10 @@ def is_time_of_day(cell: str) -> bool:
 
 
 def day_first(cells: Iterable[str]) -> bool | None:
-    """The order that these dates show. None if it makes no difference to them."""
+    """Return whether these dates put the day first, or None if none of them depends on it.
+
+    Raises Ambiguous if some do, and none shows the order.
+    """
     unclear = None
     for cell in cells:
         if found := re.match(YEAR_LAST, cell):
@@ -63,7 +66,7 @@ def day_first(cells: Iterable[str]) -> bool | None:
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TimeFormat:
     """How a timestamp is written, so that Polars can read or write a column of its like."""
 
     pattern: str  # as for strftime, with %.f for any fraction of a second
@@ -72,6 +75,7 @@ class Spelling:
 
     @classmethod
     def of(cls, cell: str, day_first: bool) -> Self | None:
+        """Return the format of this cell, or None if it is not a date."""
         if not (found := _STAMP.fullmatch(cell)):
             return None
         day, _, _, _, fraction, half, zone = found.groups("")
@@ -86,12 +90,14 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeReader:
+    """Which columns hold a table's time, and how to read them."""
+
     columns: tuple[str, ...]  # one, or a date and a time of day
     unit: TimeUnit | None  # None for text
 
     def read(self, cell: str, options: ReadOptions) -> int | None:
-        """Read the columns' cells, joined by a space. None if they are not a time."""
+        """Return the microseconds in the columns' cells, joined by a space, or None if no time."""
         try:
             if self.unit is None:
                 return _stamp(cell, bool(options.day_first), options.time_zone)
@@ -101,7 +107,7 @@ class Clock:
             return None
 
 
-def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | None:
+def find_time_reader(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
     """Choose the time columns, from a typical cell of each column."""
     if options.time is not None:
         return _declared(examples, options)
@@ -111,26 +117,30 @@ def find_clock(examples: Mapping[str, str], options: ReadOptions) -> Clock | Non
     for name in sorted(dates, key=lambda name: not NAME.fullmatch(name)):
         whole = _STAMP.fullmatch(examples[name])
         if times and whole and not any(int(part or 0) for part in whole.groups()[1:4]):
-            return Clock((name, times[0]), None)
-        if (whole and whole[2]) or NAME.fullmatch(name):  # a date of birth is no clock
-            return Clock((name,), None)
+            return TimeReader((name, times[0]), None)
+        if (whole and whole[2]) or NAME.fullmatch(name):  # a date of birth is no timestamp
+            return TimeReader((name,), None)
     for name in sorted(filter(NAME.fullmatch, names), key=lambda name: len(name) == 1):
         if unit := _unit(name, examples[name], options):
-            return Clock((name,), unit)
+            return TimeReader((name,), unit)
     return None
 
 
-def _declared(examples: Mapping[str, str], options: ReadOptions) -> Clock | None:
+def _declared(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
+    """Return the reader for the time columns that the options name."""
     names = find_columns(options.time_columns, examples)
     if len(names) != 1 or not notation.is_number(examples[names[0]]):
-        return Clock(names, None) if names else None
+        return TimeReader(names, None) if names else None
     if unit := _unit(names[0], examples[names[0]], options):
-        return Clock(names, unit)
+        return TimeReader(names, unit)
     raise _unclear_unit(names[0], examples[names[0]])
 
 
 def _unit(name: str, cell: str, options: ReadOptions) -> TimeUnit | None:
-    """A count since 1970 shows its unit, if it falls between the years 2000 and 2100."""
+    """Return the unit of a numeric time, or None if the cell does not look like one.
+
+    A count since 1970 shows its unit, if it falls between the years 2000 and 2100.
+    """
     value = notation.number(cell, options.decimal or ".")
     if value is None:
         return None

@@ -20,14 +20,15 @@ def blocks(readings: Floats) -> list[Floats]:
 
 
 def sense(readings: Floats, ratio: float) -> Coded:
-    """Send a block's mean and random sums. Matching pursuit finds the few cosines behind them."""
+    """Compressed sensing: send each block's mean, and random sums of its readings.
+
+    Matching pursuit then finds the few cosines behind the sums.
+    """
     rng, again, values = np.random.default_rng(0), [], 0
     for block in blocks(readings):
         count, mean = max(2, round(len(block) / ratio) - 1), block.mean(0)
-        sums, cosines = (
-            rng.normal(size=(count, len(block))),
-            idct(np.eye(len(block)), axis=0, norm="ortho"),
-        )
+        sums = rng.normal(size=(count, len(block)))
+        cosines = idct(np.eye(len(block)), axis=0, norm="ortho")
         # Slow signals need only low frequencies, and leaving out the rest makes recovery surer.
         cosines = cosines[:, 1 : count + 1]
         seen = sums @ cosines
