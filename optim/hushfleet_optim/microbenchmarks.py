@@ -69,10 +69,13 @@ def _costs(degree: int) -> Costs:
 def _operations(degree: int, level: int) -> dict[str, tuple[Operation, int]]:
     """Each piece of work, and how many times it does its operation."""
     plan = _dense_plan(degree, level, 1, 1)
-    key, primes = SecretKey.generate(plan), plan.contract.parameters.primes
+    key = SecretKey.generate(plan)
+    primes = plan.contract.parameters.primes
     body = wire.parse(wire.MessageKind.REQUEST, plan.contract, key.encrypt([[0.5]])).body
-    ring, rotation_keys = Ring(degree, primes), seal.GaloisKeys()
-    evaluator, element = ring.evaluator, ring.galois_element(1)
+    ring = Ring(degree, primes)
+    rotation_keys = seal.GaloisKeys()
+    evaluator = ring.evaluator
+    element = ring.galois_element(1)
     seal.KeyGenerator(ring.context).create_galois_keys([element], rotation_keys)
 
     def unpack() -> Ciphertext:
@@ -80,7 +83,9 @@ def _operations(degree: int, level: int) -> dict[str, tuple[Operation, int]]:
         wire.unpack_fresh(body, 0, primes, ring.view(ciphertext))
         return ciphertext
 
-    x, total, one = unpack(), unpack(), ring.encode(np.linspace(0, 1, degree // 2), 2**20, level)
+    x = unpack()
+    total = unpack()
+    one = ring.encode(np.linspace(0, 1, degree // 2), 2**20, level)
     weights = [seal.Plaintext(one) for _ in range(_WEIGHT_BYTES // (8 * degree * level))]
     streamed = itertools.cycle(weights)
     batch = len(weights) // _ROUNDS
@@ -136,18 +141,43 @@ def _matrix_lines(degree: int) -> list[LinearCost]:
 def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
     """One linear layer, with a ciphertext for each value."""
     first, last = Layout.dense((inputs,)), Layout.dense((outputs,))
-    layer = circuit.Affine("", last, {0: csr_array(np.ones((outputs, inputs)))}, np.ones(outputs))
+    layer = circuit.Affine(
+        name="",
+        layout=last,
+        terms={0: csr_array(np.ones((outputs, inputs)))},
+        bias=np.ones(outputs),
+    )
     nodes = circuit.Input("", first), layer
-    needs = precision.NoiseBudget([1, 1], [1, 1], [1, 1], inputs + 1)
-    problem = Problem(nodes, needs, (inputs,), (outputs,), (-1, 1), 1, 1, 128, 0)
+    needs = precision.NoiseBudget(
+        tolerance=[1, 1], weight_tolerance=[1, 1], magnitude=[1, 1], output_bound=inputs + 1
+    )
+    problem = Problem(
+        circuit=nodes,
+        needs=needs,
+        input_shape=(inputs,),
+        output_shape=(outputs,),
+        input_range=(-1, 1),
+        batch=1,
+        step=1,
+        security=128,
+        headroom_bits=0,
+    )
     primes: list[int] = []
     while len(primes) < level:
         primes.append(next_prime(degree, _PRIME_BITS, primes))
     packed = planner.PackingSearch(nodes).pack(
         1, InputPacking(first, 1, 1), OutputPacking(last, 1, 1)
     )
-    made = design.assemble(problem, packed, Chain(degree, {1: primes}, None, [2**8, 2**16]))
-    return Plan(made.contract, made.stages, circuit.to_bytes(nodes), 1, needs.output_bound)
+    made = design.assemble(
+        problem, packed, Chain(degree=degree, drops={1: primes}, special=None, scales=[2**8, 2**16])
+    )
+    return Plan(
+        contract=made.contract,
+        stages=made.stages,
+        circuit=circuit.to_bytes(nodes),
+        max_error=1,
+        output_bound=needs.output_bound,
+    )
 
 
 def _time(operations: Mapping[str, tuple[Operation, int]]) -> dict[str, float]:

@@ -24,4 +24,4 @@ def _run_trial(plan: Plan, samples: Floats) -> trial.Trial:
     outputs = min(contract.batch, contract.lanes) * int(np.prod(contract.reply.shape))
     requests = min(max(_OUTPUTS // outputs, _FEWEST_REQUESTS), _MOST_REQUESTS)
     nodes = circuit.from_bytes(plan.circuit)
-    return trial.run(plan, nodes, samples, _KEYS, requests)
+    return trial.run(plan, nodes, x=samples, keys=_KEYS, requests=requests)

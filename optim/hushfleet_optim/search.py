@@ -55,7 +55,8 @@ class Search(Generic[Point]):
         ):
             if not isinstance(value, int | np.integer) or value < least:
                 raise InputError(f"{name} must be a whole number from {least} up, not {value!r}")
-        self._domain, self._algorithm = domain, ALGORITHMS[algorithm]
+        self._domain = domain
+        self._algorithm = ALGORITHMS[algorithm]
         self._budget = int(min(budget, domain.size))
         self._shape = (max(population, len(given)), domain.dimensions)
         self._random = np.random.default_rng(seed)
@@ -68,12 +69,14 @@ class Search(Generic[Point]):
 
     def ask(self) -> list[Point]:
         """The points to evaluate next, or none once the budget is spent."""
-        left, idle = self._budget - len(self._costs), 0
+        left = self._budget - len(self._costs)
+        idle = 0
         while left and not self._asked:
             if math.isfinite(self._domain.size):
                 self._names = self._domain.identify(self._positions)
             else:
-                self._names, self._known = range(len(self._positions)), {}
+                self._names = range(len(self._positions))
+                self._known = {}
             for row, name in enumerate(self._names):
                 if name not in self._known and len(self._asked) < left:
                     self._asked.setdefault(name, row)

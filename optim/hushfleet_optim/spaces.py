@@ -130,7 +130,8 @@ class Box:
             low, high, _ = np.broadcast_arrays(low, high, np.empty(shape))
         except ValueError:
             raise InputError(f"the bounds of a box do not fit the shape {shape}") from None
-        self.low, self.high = low.astype(float), high.astype(float)
+        self.low = low.astype(float)
+        self.high = high.astype(float)
         if not (low.size and np.isfinite([low, high]).all() and (low <= high).all()):
             raise InputError("a box needs finite bounds, with low at most high")
         self.dimensions = low.size

@@ -92,18 +92,21 @@ def compress(
     _check_outputs([file, model], [out, fit, plot], force)
     if plot and plot.suffix.lower() not in (".svg", ".png", ".pdf"):
         raise click.UsageError("The name of a plot ends in .svg, .png or .pdf.")
-    bounds, refine = _bounds(errors), _optimizer(optimizer)
+    bounds = _bounds(errors)
+    refine = _optimizer(optimizer)
     chosen = Model.load(model) if model else None
     result = dict[str, object]()
 
     if fit or plot:
         if images.is_image(file):
             pixels = images.load(file).astype(float)
-            names, limits = tuple[str, ...](), (_grey_levels(bounds),) * pixels.shape[1]
+            names = tuple[str, ...]()
+            limits = (_grey_levels(bounds),) * pixels.shape[1]
             blocks = learning.sample(learning.cut(pixels, block))
         else:
             source = SourceFile.survey(file, reading)
-            names, limits = source.numeric(), source.bounds(bounds, source.numeric())
+            names = source.numeric()
+            limits = source.bounds(bounds, source.numeric())
             blocks = learning.sample(source.blocks(block))
     if fit:
         output.progress("Learning, and trying each codec")
@@ -124,7 +127,13 @@ def compress(
 
         output.progress("Measuring each codec at five bounds")
         blocks = learning.sample(blocks, max(curves.SAMPLE_VALUES, 2 * blocks[0].size))
-        side_predictors = _side_predictors(curves.halves(blocks)[0], names, codec, refine, folder)
+        side_predictors = _side_predictors(
+            blocks=curves.halves(blocks)[0],
+            names=names,
+            codec=codec,
+            optimizer=refine,
+            folder=folder,
+        )
         points = curves.measure(blocks, names, limits, side_predictors)
         result["curves"] = points
         curves.plot(points, plot, replace=force)
@@ -280,7 +289,8 @@ def autoencoder_of(release: Release) -> TemporalAutoencoder:
 
 def _show_report(report: CompressionReport, file: Path, as_json: bool) -> dict[str, object]:
     """Print the report unless JSON is wanted, and return its fields for JSON."""
-    size, image = file.stat().st_size, list(report.columns) == ["pixels"]
+    size = file.stat().st_size
+    image = list(report.columns) == ["pixels"]
     ratio = (1 if image else 4) * report.values / report.file_bytes
     columns = list(zip(report.columns, report.bounds, report.errors.tolist(), strict=True))
     for row in report.passed_over:

@@ -102,7 +102,8 @@ def to_bytes(circuit: Circuit) -> bytes:
 
     def matrix(m: Matrix) -> tuple[bytes, bytes, bytes]:
         entries = m.tocoo()
-        offsets, counts = entries.col - entries.row, np.diff(m.indptr)
+        offsets = entries.col - entries.row
+        counts = np.diff(m.indptr)
         return counts.astype("<i4").tobytes(), offsets.astype("<i4").tobytes(), m.data.tobytes()
 
     def stored(node: Node) -> _StoredNode:

@@ -118,7 +118,9 @@ def entries(
     c = input_packing.layout.places.take(matrix.indices)
     r = output_packing.layout.places.repeat(np.diff(matrix.indptr))
     # All of these sizes are powers of two.
-    run, block, span = input_packing.run, input_packing.block, min(input_packing.width, positions)
+    run = input_packing.run
+    block = input_packing.block
+    span = min(input_packing.width, positions)
     diagonal = (c - r) & (run - 1)
     held_at = (c >> _log(run) << _log(block)) + ((r + diagonal) & (block - 1))
     block_index = r >> _log(block)
@@ -170,7 +172,9 @@ def bsgs_options(
             (len(babies[s]) - 1) * counts[s] for s in input_packings
         )
         each = {s: -(-count // output_packing.ciphertexts) for s, count in products.items()}
-        work = Work(rotations, sum(products.values()), each, counts)
+        work = Work(
+            rotations=rotations, products=sum(products.values()), diagonals=each, ciphertexts=counts
+        )
         return BsgsPlan(output_packing, span, stride, babies, giants, folds), work
 
     return [split(1 << k) for k in range(_log(output_packing.block) + 1)]

@@ -210,7 +210,8 @@ def pack_reply(contract: Contract, parts: Iterable[modulus_switching.Fractions])
 
 def unpack_reply(contract: Contract, message: CkksMessage) -> list[modulus_switching.Fractions]:
     """Return [ciphertext, fraction] for each part."""
-    body, parts = message.body, []
+    body = message.body
+    parts = []
     for shape, kept in _reply_parts(contract, message.rows):
         limbs = []
         for width in modulus_switching.limb_widths(kept):

@@ -58,7 +58,8 @@ class Detector(Document, frozen=True):
             )
         if len(rows) < 8 * window:
             raise InputError(f"a detector needs {8 * window} normal rows, not {len(rows)}")
-        mean, deviation = rows.mean(0).filled(0), rows.std(0).filled(0)
+        mean = rows.mean(0).filled(0)
+        deviation = rows.std(0).filled(0)
         deviation = np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-12)
         scaled = ((rows - mean) / deviation).filled(0)
         windows = sliding_window_view(scaled, window, axis=0)[:: 1 + len(rows) // _TRAINING_WINDOWS]
@@ -86,19 +87,22 @@ class Monitor:
 
     def __init__(self, detector: Detector, threshold: float = 1) -> None:
         self._threshold = threshold
-        self._detector, self._basis = detector, detector.basis.array()
+        self._detector = detector
+        self._basis = detector.basis.array()
         self._recent = np.zeros((0, len(detector.mean)))
         self._baseline = np.zeros(len(detector.mean))
         self._alert = False
 
     def feed(self, rows: ArrayLike) -> tuple[Floats, NDArray[np.bool_]]:
         """Return each row's score and alert. An alert begins above the threshold."""
-        values, detector = np.asarray(rows, np.float64), self._detector
+        values = np.asarray(rows, np.float64)
+        detector = self._detector
         if values.ndim != 2 or values.shape[1] != len(detector.mean):
             raise InputError(f"the detector takes rows of {len(detector.mean)} channels")
         scores, alerts = np.zeros(len(values)), np.zeros(len(values), bool)
         limit = np.array(detector.level_limit)
-        begins, clears = self._threshold, _CLEARS * self._threshold
+        begins = self._threshold
+        clears = _CLEARS * self._threshold
         for start in range(0, len(values), _BATCH):
             scaled = (values[start : start + _BATCH] - detector.mean) / detector.deviation
             joined = np.concatenate([self._recent, np.nan_to_num(scaled).clip(-1e9, 1e9)])

@@ -68,7 +68,9 @@ def fit_variational(
         return nn.Sequential(*list(itertools.chain(*pairs))[1:])
 
     _check(rows, latent)
-    mean, deviation, width = rows.mean(0), float((rows - rows.mean(0)).std()) or 1.0, rows.shape[1]
+    mean = rows.mean(0)
+    deviation = float((rows - rows.mean(0)).std()) or 1.0
+    width = rows.shape[1]
     data = torch.tensor((rows - mean) / deviation, dtype=torch.float32)
     with torch.random.fork_rng(), torch.enable_grad():
         torch.manual_seed(seed)
@@ -107,12 +109,14 @@ def layers_of(network: "nn.Sequential", inputs: int) -> Layers:
             runs.append([])
         else:
             runs[-1].append(module)
-    layers, shape = [], torch.Size([inputs])
+    layers = []
+    shape = torch.Size([inputs])
     with torch.no_grad():
         for run in runs:
             probes = torch.cat([torch.zeros(1, shape.numel()), torch.eye(shape.numel())])
             answers = nn.Sequential(*run)(probes.reshape(-1, *shape))
-            shape, flat = answers.shape[1:], answers.flatten(1).double().numpy()
+            shape = answers.shape[1:]
+            flat = answers.flatten(1).double().numpy()
             layers.append((flat[1:] - flat[0], flat[0]))
         trial = torch.linspace(-1, 1, 4 * inputs).reshape(4, inputs)
         expected = network(trial).flatten(1).numpy()

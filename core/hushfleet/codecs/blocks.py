@@ -104,7 +104,8 @@ class Codec:
         self, settings: Settings, *, jit: bool = True, only: CodecName | None = None
     ) -> None:
         _check(settings)
-        self.settings, self._jit = settings, jit
+        self.settings = settings
+        self._jit = jit
         bounds, model = settings.bounds, settings.model
         self._seed = _checksum_seed(settings)
         self._candidates = [_CandidateCodec("plain", TableCoder(PLAIN, bounds, jit))]
@@ -129,13 +130,15 @@ class Codec:
             block = np.array(np.transpose(values), np.float64, order="C")
         except (TypeError, ValueError):
             raise InputError("a block holds only numbers") from None
-        columns, full = len(self.settings.bounds), self.settings.rows
+        columns = len(self.settings.bounds)
+        full = self.settings.rows
         if block.ndim != 2 or len(block) != columns or not 0 < block.shape[1] <= full:
             raise InputError(
                 f"a block has 1 to {full:,} rows of {columns} columns, not {block.shape[::-1]}"
             )
         rows = block.shape[1]
-        flags, head = _VERSION << 6, b""
+        flags = _VERSION << 6
+        head = b""
         if rows < full:
             flags |= _SHORT
             head = _varint(rows)
@@ -155,7 +158,10 @@ class Codec:
         data, check = data[:-check_bytes], data[-check_bytes:]
         if not data or self._checksum(data) != check:
             raise IntegrityError("a block is damaged, or was made with other settings or model")
-        flags, rest, rows, times = data[0], data[1:], self.settings.rows, None
+        flags = data[0]
+        rest = data[1:]
+        rows = self.settings.rows
+        times = None
         if flags >> 6 != _VERSION:
             raise InputError(f"a block has format {flags >> 6}", "Upgrade Hushfleet.")
         if flags & _SHORT:
@@ -253,7 +259,8 @@ def _checksum_seed(settings: Settings) -> int:
 
 
 def _check(settings: Settings) -> None:
-    columns, model = len(settings.bounds), settings.model
+    columns = len(settings.bounds)
+    model = settings.model
     check_bounds(settings.bounds)
     if not 0 < settings.rows <= MAX_ROWS or columns > MAX_COLUMNS:
         raise InputError(f"a block has 1 to {MAX_ROWS:,} rows, and up to {MAX_COLUMNS:,} columns")

@@ -55,14 +55,16 @@ class Packer:
 
     def cell(self) -> bytes:
         """Return the next cell, padded with zeros if there is too little to fill it."""
-        body, first = bytearray(self._begun), _NONE_BEGINS
+        body = bytearray(self._begun)
+        first = _NONE_BEGINS
         while self._waiting and len(body) + _LENGTH.size <= self._room:
             block = self._waiting.popleft()
             first = min(first, len(body))
             body += _LENGTH.pack(len(block)) + block
             self.backlog_bytes -= len(block)
             self.block_bytes += len(block)
-        self._begun, self._number = bytes(body[self._room :]), (self._number + 1) % CELL_NUMBERS
+        self._begun = bytes(body[self._room :])
+        self._number = (self._number + 1) % CELL_NUMBERS
         self.padded_bytes += _HEAD.size + self._room
         head = _HEAD.pack(_VERSION, self._number, first)
         return head + body[: self._room].ljust(self._room, b"\0")
@@ -74,7 +76,8 @@ class Unpacker:
     def __init__(self) -> None:
         self.breaks = 0  # places where cells were missing, or the device had started again
         self._number: int | None = None
-        self._block, self._size = bytearray(), 0
+        self._block = bytearray()
+        self._size = 0
 
     def blocks(self, cells: Iterable[bytes]) -> Iterator[bytes]:
         """Yield each block that these cells complete."""
@@ -83,8 +86,10 @@ class Unpacker:
             if number == self._number:
                 continue
             if self._number is not None and number != (self._number + 1) % CELL_NUMBERS:
-                self.breaks, self._size = self.breaks + 1, 0
-            self._number, body = number, cell[_HEAD.size :]
+                self.breaks += 1
+                self._size = 0
+            self._number = number
+            body = cell[_HEAD.size :]
             yield from self._take(body)
             while at + _LENGTH.size <= len(body) and (size := _LENGTH.unpack_from(body, at)[0]):
                 if size > _MAX_BLOCK:
@@ -128,7 +133,8 @@ def suggest_interval(
         backlog = excess[1:] - np.minimum.accumulate(excess)[:-1] + block_seconds
         return float(backlog.max()) + interval
 
-    low, high = 0.0, min(block_seconds / work.mean() / 1.1, max_delay)
+    low = 0.0
+    high = min(block_seconds / work.mean() / 1.1, max_delay)
     for _ in range(40):
         middle = (low + high) / 2
         low, high = (middle, high) if longest_wait(middle) <= max_delay else (low, middle)

@@ -69,7 +69,8 @@ def fit(
 
 def sample(blocks: Iterable[Floats], values: int = SAMPLE_VALUES) -> list[Floats]:
     """Return a uniform sample of the blocks with about this many values, in constant memory."""
-    kept, rng = list[Floats](), np.random.default_rng(0)
+    kept = list[Floats]()
+    rng = np.random.default_rng(0)
     for seen, block in enumerate(blocks):
         if not kept or (len(kept) + 1) * max(kept[0].size, ROWS) <= values:
             kept.append(np.array(block, np.float64))
@@ -113,7 +114,9 @@ def choose_codecs(
     keep_all: bool = False,
 ) -> Fitted:
     """Choose each codec's size and step for these bounds, and learn to code what it leaves."""
-    names, limits, share_filters = tuple(columns), np.array(bounds, np.float64), not columns
+    names = tuple(columns)
+    limits = np.array(bounds, np.float64)
+    share_filters = not columns
     settings = Settings(tuple(limits.tolist()), rows=max(map(len, blocks)))
     Codec(replace(settings, model=Model(names, PLAIN)))  # refuses bad bounds before any work
     if any(block.shape[1] != len(limits) for block in blocks):
@@ -126,7 +129,8 @@ def choose_codecs(
         return np.array([len(codec.encode(block)) for block in trial], float)
 
     found: dict[CodecName, Floats] = {"plain": sizes("plain"), "predictor": sizes("predictor")}
-    least, best = np.minimum(*found.values()), dict[CodecName, SidePredictor]()
+    least = np.minimum(*found.values())
+    best = dict[CodecName, SidePredictor]()
     variants = (
         variant for one in side_predictors for variant in _with_steps(one, training, limits)
     )
@@ -209,15 +213,15 @@ def _trained(
     size = height * span
     idle = DenseLayer.rounded(np.zeros((1, size)), np.zeros(size))
     blank = SidePredictor(
-        "vq",
-        tuple(range(count)) if table else (),
-        height,
-        span,
-        StoredArray.of(mean, "<f4"),
-        StoredArray.of(np.where(deviation > 1e-30, deviation, 1), "<f4"),
-        (),
-        1.0,
-        (idle,),
+        name="vq",
+        columns=tuple(range(count)) if table else (),
+        height=height,
+        span=span,
+        mean=StoredArray.of(mean, "<f4"),
+        deviation=StoredArray.of(np.where(deviation > 1e-30, deviation, 1), "<f4"),
+        encoder=(),
+        step=1.0,
+        decoder=(idle,),
     )
     tiles = np.concatenate([blank.tiles(block.T) for block in blocks])
     tiles = tiles[np.random.default_rng(0).permutation(len(tiles))[:_TILES]]

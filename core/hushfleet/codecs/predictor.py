@@ -65,10 +65,10 @@ def plain_filters() -> Floats:
 
 
 PLAIN = Predictor(
-    StoredArray.of(np.zeros((1, REFERENCES)), "<i2"),
-    StoredArray.of(plain_filters()[None], "<i2"),
-    StoredArray.of([0], "<f4"),
-    StoredArray.of(np.zeros((0, TOKENS)), "u1"),
+    references=StoredArray.of(np.zeros((1, REFERENCES)), "<i2"),
+    filters=StoredArray.of(plain_filters()[None], "<i2"),
+    centres=StoredArray.of([0], "<f4"),
+    counts=StoredArray.of(np.zeros((0, TOKENS)), "u1"),
 )
 
 

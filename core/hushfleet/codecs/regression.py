@@ -43,19 +43,21 @@ def fit_predictor(
         references = np.arange(1, REFERENCES + 1)[None]
         columns = range(0, len(bounds), 1 + steps.size // 2**18)
         features = [np.concatenate([_features(steps, c, references[0]) for c in columns])]
-        filters, centres = [_filters(features[0])], np.zeros(1)
+        filters = [_filters(features[0])]
+        centres = np.zeros(1)
     else:
         references = _references(steps)
         filters = [_filters(_features(steps, c, back)) for c, back in enumerate(references)]
         firsts = np.array([block[:, 0] for block in blocks])
         centres = np.array([np.median(c[abs(c) < 1e30].tolist() or 0) for c in firsts.T])
     predictor = Predictor(
-        StoredArray.of(references, "<i2"),
-        StoredArray.of(filters, "<i2"),
-        StoredArray.of(centres, "<f4"),
-        PLAIN.counts,
+        references=StoredArray.of(references, "<i2"),
+        filters=StoredArray.of(filters, "<i2"),
+        centres=StoredArray.of(centres, "<f4"),
+        counts=PLAIN.counts,
     )
-    coder, counts = TableCoder(predictor, bounds), np.zeros_like(counts)
+    coder = TableCoder(predictor, bounds)
+    counts = np.zeros_like(counts)
     for block, side in pairs:
         coder.observe(block, side, counts)
     shrink = np.maximum(counts.max(1, keepdims=True) / 255**2, 1)

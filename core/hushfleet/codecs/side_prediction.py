@@ -122,7 +122,8 @@ class SidePredictor(Versioned, frozen=True):
             step = self.step
             for index, layer in enumerate(self.decoder):
                 if index:
-                    x, step = np.maximum(x, 0) / _HIDDEN_STEP, _HIDDEN_STEP
+                    x = np.maximum(x, 0) / _HIDDEN_STEP
+                    step = _HIDDEN_STEP
                 whole = np.rint(x).clip(-_LARGEST_INPUT, _LARGEST_INPUT) @ _floats(layer.weights)
                 x = whole * (layer.scale * step) + _floats(layer.bias)
         part = vq.untile(x, self.height, self.span, (len(self.columns) or columns, rows))

@@ -39,12 +39,14 @@ def fit_codebook(vectors: Floats, size: int, optimizer: Optimizer | None = None)
 
 def lloyd(vectors: Floats, codebook: Floats) -> Floats:
     """Move each codeword to the mean of its vectors, until that no longer helps."""
-    codebook, before = codebook.astype(np.float64), np.inf
+    codebook = codebook.astype(np.float64)
+    before = np.inf
     for _ in range(_MAX_PASSES):
         cell, errors = _errors(vectors, codebook)
         if errors.sum() >= before * (1 - _TOLERANCE):
             break
-        before, members = errors.sum(), np.bincount(cell, minlength=len(codebook))
+        before = errors.sum()
+        members = np.bincount(cell, minlength=len(codebook))
         sums = np.stack([np.bincount(cell, column, len(codebook)) for column in vectors.T], 1)
         codebook[members > 0] = sums[members > 0] / members[members > 0, None]
         if len(idle := np.flatnonzero(members == 0)[: len(vectors)]):
@@ -57,7 +59,8 @@ def nearest(vectors: Floats, codebook: Floats) -> Ints:
 
     The distance |v - c|^2 is least where v.c - |c|^2 / 2 is greatest.
     """
-    half, cells = np.vecdot(codebook, codebook) / 2, np.empty(len(vectors), np.int64)
+    half = np.vecdot(codebook, codebook) / 2
+    cells = np.empty(len(vectors), np.int64)
     for at in range(0, len(vectors), _BATCH):
         cells[at : at + _BATCH] = (vectors[at : at + _BATCH] @ codebook.T - half).argmax(1)
     return cells
@@ -94,7 +97,8 @@ def _split(vectors: Floats, codebook: Floats, most: int) -> Floats:
     """Split the cells with the largest error, each towards its farthest vector."""
     cell, errors = _errors(vectors, codebook)
     worst = np.argsort(-np.bincount(cell, errors, len(codebook)))[:most]
-    order, farthest = np.argsort(errors), np.zeros(len(codebook), np.int64)
+    order = np.argsort(errors)
+    farthest = np.zeros(len(codebook), np.int64)
     farthest[cell[order]] = order
     nudge = 0.01 * (vectors[farthest[worst]] - codebook[worst])
     return np.concatenate([codebook, codebook[worst] + nudge])

@@ -53,7 +53,8 @@ def typed(
         return text.set(text.str.to_lowercase().is_in(list(missing.words)), None)
 
     def one(column: pl.Series) -> pl.Series:
-        dtype, missing = column.dtype, Missing.of(options, column.name)
+        dtype = column.dtype
+        missing = Missing.of(options, column.name)
         if dtype.is_nested() or dtype in (pl.Binary, pl.Object):
             raise InputError(
                 f"column {column.name!r} holds {dtype}", "Give each value its own column."

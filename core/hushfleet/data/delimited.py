@@ -49,10 +49,12 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
     rows = [layout.split(line.rstrip("\n"), separator) for line in sample]
     found = layout.find_layout(rows, options)
     width = max(map(len, [found.names, *rows[found.start :]]))
-    above, before = rows[: found.start], 0
+    above = rows[: found.start]
+    before = 0
     for text, last in _texts(sample[found.start :], file, size, quoted=True):
         cells = named(_cells(text, separator, width), found, above, before, last, separator)
-        above, before = [], before + cells.frame.height
+        above = []
+        before += cells.frame.height
         yield cells
 
 
@@ -72,7 +74,8 @@ def named(
         same = (pl.nth(i).fill_null("") == name for i, name in enumerate(found.names))
         is_data &= ~pl.all_horizontal(same)
     kept = cells.select(is_data).to_series()
-    cells, padded = cells.filter(kept), padded.filter(kept)
+    cells = cells.filter(kept)
+    padded = padded.filter(kept)
     passed = [row for row in above if row is not found.header]
     while last and cells.height > (0 if before else 1) and _is_footer(cells):
         passed.append([cell or "" for cell in cells.row(-1)])
@@ -90,11 +93,11 @@ def named(
         for grid in (cells, padded[: cells.height])
     )
     return Cells(
-        cells,
-        separator,
-        tuple(name for name, given in zip(names, found.names, strict=True) if not given),
-        tuple(" ".join(filter(None, row)) for row in passed),
-        padded,
+        frame=cells,
+        separator=separator,
+        unnamed=tuple(name for name, given in zip(names, found.names, strict=True) if not given),
+        passed_over=tuple(" ".join(filter(None, row)) for row in passed),
+        padded=padded,
     )
 
 

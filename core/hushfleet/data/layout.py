@@ -128,7 +128,8 @@ class _Sample:
     """The first rows. Their later half shows what a row of data looks like."""
 
     def __init__(self, rows: Sequence[Row], missing: frozenset[str]) -> None:
-        self.rows, self.missing = rows, missing
+        self.rows = rows
+        self.missing = missing
         self.body = rows[len(rows) // 2 :][-20:]
         self.usual = sorted(map(_filled, self.body))[len(self.body) // 2]
         votes = Counter[int]()

@@ -103,7 +103,8 @@ def read_sites(path: Path, schema: Schema) -> dict[str, list[Recording]]:
 def stretches(file: Path, schema: Schema) -> list[Recording]:
     """The parts of a file that have no gap in time, and are long enough for a window."""
     table = read_table(file, schema.read)
-    whole, cuts = Recording.of(table, schema), _gaps(table) if schema.window > 1 else []
+    whole = Recording.of(table, schema)
+    cuts = _gaps(table) if schema.window > 1 else []
     bounds = pairwise([0, *cuts, len(whole)])
     return [whole[start:end] for start, end in bounds if end - start >= schema.window]
 
@@ -111,7 +112,8 @@ def stretches(file: Path, schema: Schema) -> list[Recording]:
 def _labels(table: Table, column: str, schema: Schema) -> Labels:
     if schema.regression:
         return table.numbers([column])[:, 0].astype(np.float64)
-    labels, names = table.labels(column), schema.class_names
+    labels = table.labels(column)
+    names = schema.class_names
     known = {name.casefold(): index for index, name in enumerate(names)}
     known |= {alias.casefold(): names.index(str(name)) for alias, name in schema.aliases.items()}
     found = {label: known.get(label.casefold()) for label in labels.drop_nulls().unique()}
@@ -142,12 +144,11 @@ def _label_spans(labels: Labels, table: Table, schema: Schema) -> None:
     time_options = ReadOptions(
         time_unit=given.time_unit, time_zone=given.time_zone, day_first=given.day_first
     )
-    spans, places = (
-        read_table(label_file(table.path), replace(time_options, time=())),
-        table.times(),
-    )
+    spans = read_table(label_file(table.path), replace(time_options, time=()))
+    places = table.times()
     if places is None:
-        places, unit = np.arange(1, len(table) + 1), "row numbers from 1, as it has no time column"
+        places = np.arange(1, len(table) + 1)
+        unit = "row numbers from 1, as it has no time column"
         ends = spans.numbers(["start", "end"]).T.tolist()
     else:
         unit = "times, written as in its time column"

@@ -107,7 +107,8 @@ class Scaling(Versioned, frozen=True):
     @classmethod
     def of(cls, mean: Floats, deviation: Floats, *, regression: bool) -> Self:
         """Build it from each scaled column's mean and deviation."""
-        means, deviations = mean.tolist(), deviation.tolist()
+        means = mean.tolist()
+        deviations = deviation.tolist()
         label = (means.pop(), deviations.pop()) if regression else ()
         return cls(tuple(means), tuple(deviations), *label)
 

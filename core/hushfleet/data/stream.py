@@ -64,7 +64,8 @@ class LineParser:
         self, channels: Sequence[str], options: ReadOptions = DEFAULTS, label: str | None = None
     ) -> None:
         self.counts = Counter[str]()  # damaged_lines, unreadable_values, unreadable_times
-        self._channels, self._options = channels, options
+        self._channels = channels
+        self._options = options
         self._keys = [key(name) for name in channels]
         self._label = label and key(label)
         self._missing = {
@@ -78,7 +79,8 @@ class LineParser:
         self._unsure = False  # whether a later decimal comma could change what was read
         self._separator = ""  # stays empty for JSON
         self._header = list[str]()
-        self._names, self._places = list[str](), dict[str, int]()
+        self._names = list[str]()
+        self._places = dict[str, int]()
         self._time_reader: timestamps.TimeReader | None = None
 
     @property
@@ -96,7 +98,8 @@ class LineParser:
 
     def finish(self) -> Rows:
         """At the end of the input: take its last line, and raise if no table was found."""
-        rest, self._rest = self._rest, b""
+        rest = self._rest
+        self._rest = b""
         return self.parse([rest.decode("utf-8-sig", "replace")], final=True)
 
     def parse(self, lines: Iterable[str], *, final: bool = False) -> Rows:
@@ -115,7 +118,8 @@ class LineParser:
 
     def _grid(self, lines: list[str]) -> Columns | None:
         """Split many lines in one go, if each is a plain row of the table."""
-        separator, width = self._separator, len(self._names)
+        separator = self._separator
+        width = len(self._names)
         if len(lines) < _MANY or not separator:
             return None
         text = separator.join(lines)
@@ -140,7 +144,8 @@ class LineParser:
 
     def _begin(self, fresh: list[str], final: bool) -> list[str]:
         """Hold lines back until they show the table. Then return those that are data."""
-        lines, self._waiting = self._waiting + fresh, []
+        lines = self._waiting + fresh
+        self._waiting = []
         try:
             start = self._find(lines[: layout.SAMPLE_LINES]) if lines else None
         except InputError:
@@ -155,12 +160,14 @@ class LineParser:
 
     def _find(self, lines: list[str]) -> int | None:
         """Learn the table's layout. Return its first line of data, or None if that is unclear."""
-        start, self._separator = 0, ""
+        start = 0
+        self._separator = ""
         if not lines[-1].lstrip().startswith("{"):
             self._separator = layout.find_separator(lines, self._options)
             rows = [layout.split(line, self._separator) for line in lines]
             found = layout.find_layout(rows, self._options)
-            start, self._header = found.start, found.header
+            start = found.start
+            self._header = found.header
             self._names = [key(name) for name in found.numbered()]
             self._places = {name: place for place, name in enumerate(self._names)}
         counts = self.counts.copy()
@@ -229,7 +236,8 @@ class LineParser:
         return None if math.isnan(value) else repr(value).removesuffix(".0")
 
     def _readings(self, cells: list[str], name: str) -> Floats | list[float]:
-        missing, mark = self._missing[name], self._options.decimal
+        missing = self._missing[name]
+        mark = self._options.decimal
         if (plain := _plain_numbers(cells, mark)) is not None:
             plain[np.isinf(plain) | np.isin(plain, list(missing.numbers))] = np.nan
             return plain
@@ -272,7 +280,8 @@ def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) 
     if len(cells) < _MANY or unit == "excel":
         return None
     if unit:
-        counts, size = _plain_numbers(cells, options.decimal), timestamps.MICROSECONDS[unit]
+        counts = _plain_numbers(cells, options.decimal)
+        size = timestamps.MICROSECONDS[unit]
         if counts is None or not np.abs(counts).max() < 2**54 / size:
             return None
         return (counts * size).round().astype(np.int64)

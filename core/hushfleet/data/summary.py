@@ -22,7 +22,8 @@ class Summary:
 
     @classmethod
     def of(cls, path: Path, options: ReadOptions = DEFAULTS) -> Self:
-        lengths, passed_over = list[int](), list[str]()
+        lengths = list[int]()
+        passed_over = list[str]()
         parts = defaultdict[str, list[tuple[Column, int]]](list)
 
         def times() -> Iterator[Ints]:
@@ -34,7 +35,8 @@ class Summary:
                 if (found := table.times()) is not None:
                     yield found
 
-        timing, rows = Timing.of(times()), sum(lengths)
+        timing = Timing.of(times())
+        rows = sum(lengths)
         find_columns(options.missing_columns, parts)
         return cls(rows, [_joined(each, rows) for each in parts.values()], timing, passed_over)
 
@@ -48,4 +50,10 @@ def _joined(parts: list[tuple[Column, int]], rows: int) -> Column:
     kind = max((column.kind for column in filled), key=("number", "time", "text").index)
     ends = [end for c in filled if c.kind == kind for end in (c.min, c.max) if end is not None]
     missing = rows - sum(count for _, count in parts)
-    return Column(filled[0].name, kind, missing, min(ends, default=None), max(ends, default=None))
+    return Column(
+        name=filled[0].name,
+        kind=kind,
+        missing=missing,
+        min=min(ends, default=None),
+        max=max(ends, default=None),
+    )

@@ -58,7 +58,8 @@ class Table:
         return key(name) in map(key, self.frame.columns)
 
     def describe(self) -> list[Column]:
-        timed, times = self.time_columns(), self.times()
+        timed = self.time_columns()
+        times = self.times()
         known = np.empty(0, np.int64) if times is None else times[times != timestamps.NO_TIME]
         ends = (known.min(), known.max()) if len(known) else ()
         first, last = [timestamps.EPOCH + timedelta(microseconds=int(e)) for e in ends] or (
@@ -68,12 +69,22 @@ class Table:
 
         def one(column: pl.Series) -> Column:
             if column.name in timed:
-                return Column(column.name, "time", column.null_count(), first, last)
+                return Column(
+                    name=column.name, kind="time", missing=column.null_count(), min=first, max=last
+                )
             if not column.dtype.is_numeric():
-                return Column(column.name, "text", column.null_count(), None, None)
+                return Column(
+                    name=column.name, kind="text", missing=column.null_count(), min=None, max=None
+                )
             finite = column.filter(column.is_finite())
             low, high = cast(tuple[float | None, float | None], (finite.min(), finite.max()))
-            return Column(column.name, "number", len(column) - len(finite), low, high)
+            return Column(
+                name=column.name,
+                kind="number",
+                missing=len(column) - len(finite),
+                min=low,
+                max=high,
+            )
 
         return [one(column) for column in self.frame]
 
@@ -89,7 +100,8 @@ class Table:
 
     def not_a_number(self, name: str) -> InputError:
         """The error that points to the first word in a column."""
-        missing, mark = notation.Missing.of(self.options, name), self.options.decimal or "."
+        missing = notation.Missing.of(self.options, name)
+        mark = self.options.decimal or "."
         cells = enumerate(self.column(name).cast(str), self.first_row + 1)
         words = ((row, cell) for row, cell in cells if cell and missing.reading(cell, mark) is None)
         row, cell = next(words, (self.first_row + 1, ""))
@@ -197,7 +209,9 @@ def read_pieces(
                         return learned
             raise
 
-    given, first_row, dated = options, 0, not verbatim
+    given = options
+    first_row = 0
+    dated = not verbatim
     blank: set[str] | None = None
     with _prefixing_errors(f"cannot read {path}: "):
         for cells in containers.pieces(path, given, size):

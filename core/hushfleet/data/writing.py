@@ -15,7 +15,8 @@ _GZIP_LEVEL = 2  # higher ones take several times as long, for a tenth of the by
 
 def write_table(frames: Iterable[pl.DataFrame], path: Path, *, header: bool = True) -> int:
     """Write CSV, or what the name asks for: .tsv, .jsonl, any of those + .gz, or .parquet."""
-    name, rows = path.name.lower(), 0
+    name = path.name.lower()
+    rows = 0
     if name.endswith(".parquet"):
         return _write_parquet(frames, path)
     if (kind := Path(name.removesuffix(".gz")).suffix) in _NOT_WRITTEN:
@@ -33,7 +34,8 @@ def write_table(frames: Iterable[pl.DataFrame], path: Path, *, header: bool = Tr
 def _write_parquet(frames: Iterable[pl.DataFrame], path: Path) -> int:
     """Polars cannot append to Parquet, but it streams from files."""
     with TemporaryDirectory(dir=path.parent) as scratch:
-        parts, rows = list[Path](), 0
+        parts = list[Path]()
+        rows = 0
         for frame in frames:
             parts.append(Path(scratch, str(len(parts))))
             frame.write_ipc(parts[-1])

@@ -40,7 +40,9 @@ READINGS = (
 
 
 def run(setup: Setup) -> Findings:
-    given, generated, epochs = frames.find(setup), frames.split(waves()), setup.size(800, 150)
+    given = frames.find(setup)
+    generated = frames.split(waves())
+    epochs = setup.size(800, 150)
     setup.progress("Training on Bessel functions and sinusoids")
     by_ratio = _by_ratio("Bessel functions and sinusoids", generated, epochs)
     sections = [by_ratio, _reconstruction(generated), _cipher(generated)]
@@ -50,23 +52,24 @@ def run(setup: Setup) -> Findings:
     errors = dict(zip(RATIOS, by_ratio.rows, strict=True))
     papers = {2: "0.0074 to 0.0088", 5: "below 0.5", 10: "below 0.5"}
     return Findings(
-        "An autoencoder with a matrix cipher in its latent space",
-        "generated Bessel functions and sinusoids" + (f", and {given[0]}" if given else ""),
-        [
+        title="An autoencoder with a matrix cipher in its latent space",
+        data="generated Bessel functions and sinusoids" + (f", and {given[0]}" if given else ""),
+        comparisons=[
             PaperComparison(
                 f"MSE at 60 to {SENSORS // ratio}, {way}", paper, errors[ratio][f"MSE, {way}"]
             )
             for ratio, paper in papers.items()
             for way in (DESCENT, SOLVED)
         ],
-        sections,
-        READINGS,
+        sections=sections,
+        readings=READINGS,
     )
 
 
 def waves() -> Floats:
     """Generate [frame, sensor], where each frame is a Bessel function plus two sinusoids."""
-    rng, along = np.random.default_rng(0), np.linspace(0, 2 * np.pi, SENSORS)
+    rng = np.random.default_rng(0)
+    along = np.linspace(0, 2 * np.pi, SENSORS)
     size, periods, phase = (
         rng.uniform(low, high, (3, FRAMES, 1)) for low, high in ((1, 5), (0.5, 3), (0, 2 * np.pi))
     )
@@ -78,7 +81,8 @@ def waves() -> Floats:
 def descend(rows: Floats, latent: int, epochs: int) -> Autoencoder:
     """The paper's layers (table 2) and training (experiment 1), from Keras's default start."""
     torch.manual_seed(0)
-    n, mean = rows.shape[1], rows.mean(0)
+    n = rows.shape[1]
+    mean = rows.mean(0)
     scale = float((rows - mean).std()) / 3
     dense = [nn.Linear(*shape) for shape in ((n, n), (n, latent), (latent, n), (n, n))]
     for layer in dense:
@@ -107,7 +111,8 @@ def through_cipher(model: Autoencoder, readings: Floats) -> Floats:
 
 @pages.style()
 def _by_ratio(name: str, data: Frames, epochs: int) -> Section:
-    n, rows = data.test.shape[1], list[Row]()
+    n = data.test.shape[1]
+    rows = list[Row]()
     for latent in (round(n / ratio) for ratio in RATIOS):
         models = {
             DESCENT: descend(data.training, latent, epochs),
@@ -149,7 +154,8 @@ def _reconstruction(data: Frames) -> Section:
 
 def _cipher(data: Frames) -> Section:
     m = SENSORS // 2
-    model, key = fit_linear(data.training, m), unimodular.MatrixKey.generate(m, K)
+    model = fit_linear(data.training, m)
+    key = unimodular.MatrixKey.generate(m, K)
     latents, known = model.encode(data.test), model.encode(data.training[: m + K])
     sent = key.encrypt(latents)
 

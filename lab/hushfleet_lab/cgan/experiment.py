@@ -19,8 +19,11 @@ from hushfleet_lab.unsafe import ame, euler
 from hushfleet_optim import Real, Space, minimize
 
 SINGLE, DUAL, UNGUIDED = "single GAN", "dual GAN", "dual GAN, no feedback"
-_RATES = {"generator_rate": Real(5e-4, 6e-3, True), "discriminator_rate": Real(2e-3, 2e-2, True)}
-_WEIGHTS = {"matching": Real(0.01, 3, True), "feedback": Real(0.1, 30, True)}
+_RATES = {
+    "generator_rate": Real(5e-4, 6e-3, log=True),
+    "discriminator_rate": Real(2e-3, 2e-2, log=True),
+}
+_WEIGHTS = {"matching": Real(0.01, 3, log=True), "feedback": Real(0.1, 30, log=True)}
 _JUDGED = 2000  # samples, at most
 
 READINGS = (
@@ -55,20 +58,22 @@ class Trained:
 def run(setup: Setup) -> Findings:
     source = setup.data or setup.shipped
     source = source / "shoulder" if (source / "shoulder").is_dir() else source
-    sensors, mixture = samples.windows(source), samples.mixture()
+    sensors = samples.windows(source)
+    mixture = samples.mixture()
     on_mixture = _train_variants(
         "mixture", mixture, setup, lambda x, _: -math.prod(samples.coverage(x))
     )
     on_sensors = _train_variants("windows", sensors, setup, energy_distance)
-    modes, windows = _modes(on_mixture, mixture.test), _windows(on_sensors, sensors)
+    modes = _modes(on_mixture, mixture.test)
+    windows = _windows(on_sensors, sensors)
     setup.progress("Running the ciphers")
     covered, errors = ({row["source"]: row for row in s.rows} for s in (modes, windows))
     figures = {"RMSE": 0.45, "MAE": 0.48, "PRD": 51.1, "recall %": 71.25, "F-score %": 87.12}
     return Findings(
-        "A GAN with two generators and two discriminators",
-        "a generated mixture, and windows of "
+        title="A GAN with two generators and two discriminators",
+        data="a generated mixture, and windows of "
         + (str(source) if setup.data else "the shipped shoulder recordings (Burns et al. 2018)"),
-        [
+        comparisons=[
             *(
                 PaperComparison(f"{name}, windows", f, errors[DUAL][name])
                 for name, f in figures.items()
@@ -80,13 +85,13 @@ def run(setup: Setup) -> Findings:
                 for name, row in covered.items()
             ),
         ],
-        [
+        sections=[
             modes,
             windows,
             _settings({"mixture": on_mixture, "windows": on_sensors}),
             *_ciphers(on_sensors[DUAL].gans[0], sensors.test, setup),
         ],
-        READINGS,
+        readings=READINGS,
     )
 
 
@@ -160,8 +165,11 @@ def _modes(variants: dict[str, Trained], test: Samples) -> Section:
 
 @pages.style()
 def _windows(variants: dict[str, Trained], data: Split) -> Section:
-    test, training, rng = _some(data.test, _JUDGED), data.training, np.random.default_rng(0)
-    low, span = training.values.min(0), np.ptp(training.values, axis=0).clip(1e-6)
+    test = _some(data.test, _JUDGED)
+    training = data.training
+    rng = np.random.default_rng(0)
+    low = training.values.min(0)
+    span = np.ptp(training.values, axis=0).clip(1e-6)
     order = test.conditions.argsort()
 
     def errors(fakes: Floats, judge: Gan | None = None) -> dict[str, float | None]:

@@ -28,7 +28,8 @@ class Gan(nn.Module):
 
     def __init__(self, values: int, conditions: int, pairs: int) -> None:
         super().__init__()
-        self.pairs, self.conditions = pairs, conditions
+        self.pairs = pairs
+        self.conditions = conditions
         self.entries = nn.ModuleList(nn.Linear(NOISE + conditions, WIDTH) for _ in range(pairs))
         self.body = nn.Sequential(
             nn.LeakyReLU(0.2), *_layer(WIDTH), *_layer(WIDTH), nn.Linear(WIDTH, values)

@@ -29,7 +29,8 @@ class Samples:
 
     def matching(self, conditions: Ints, rng: np.random.Generator) -> Floats:
         """A random sample of each of these conditions."""
-        order, counts = self.conditions.argsort(), np.bincount(self.conditions)
+        order = self.conditions.argsort()
+        counts = np.bincount(self.conditions)
         firsts = counts.cumsum() - counts
         chosen: Ints = order[firsts[conditions] + rng.integers(counts[conditions])]
         return self.values[chosen]
@@ -71,7 +72,8 @@ def windows(path: Path) -> Split:
     label = first[-1].name if first[-1].kind == "text" else None
     if not 1 <= len(channels) <= MAX_CHANNELS:
         raise InputError(f"{tables[0].path} must have 1 to {MAX_CHANNELS} columns of readings")
-    cut, names = [], list[str]()
+    cut = []
+    names = list[str]()
     for table in tables:
         count = len(table) // WINDOW
         cut.append(table.numbers(channels)[: count * WINDOW].reshape(count, WINDOW, len(channels)))
@@ -87,7 +89,8 @@ def windows(path: Path) -> Split:
     place = np.empty(len(names))
     for condition, count in enumerate(counts):
         place[conditions == condition] = np.arange(count) / count
-    part, rows = np.digitize(place, [0.6, 0.8]), np.concatenate(cut)
+    part = np.digitize(place, [0.6, 0.8])
+    rows = np.concatenate(cut)
     scaling = Scaling.from_moments(moments([rows[part == 0].reshape(-1, len(channels))]))
     everything = Samples(scaling.apply(rows).transpose(0, 2, 1).reshape(len(rows), -1), conditions)
     return Split(*(everything[np.flatnonzero(part == index)] for index in range(3)))

@@ -32,10 +32,13 @@ class Remote(nn.Module):
 
     def __init__(self, plan: hf.Plan, traffic: Traffic) -> None:
         super().__init__()
-        self.plan, self.traffic, self.key = plan, traffic, hf.SecretKey.generate(plan)
+        self.plan = plan
+        self.traffic = traffic
+        self.key = hf.SecretKey.generate(plan)
         self.runner = hf.Runner(plan, self.key.evaluation_keys())
         authority = hf.Authority.create()
-        self.public, self.cloud_key = authority.public, authority.issue([POLICY])
+        self.public = authority.public
+        self.cloud_key = authority.issue([POLICY])
 
     def forward(self, x: Tensor) -> Tensor:
         request = self.plan.contract.request

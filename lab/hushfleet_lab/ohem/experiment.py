@@ -55,7 +55,10 @@ def run(setup: Setup) -> Findings:
     paths = setup.find("tables/*.csv", "*.csv")
     paths = [path for name in TABLES for path in paths if path.stem == name] or paths
     tables = [*map(Patients.read, paths)] or [Patients.shipped()]
-    effort = setup.size(ValidationPlan(5, 800, 10, 64), ValidationPlan(2, 30, 1, 4))
+    effort = setup.size(
+        ValidationPlan(folds=5, steps=800, rounds=10, assisted_rows=64),
+        ValidationPlan(folds=2, steps=30, rounds=1, assisted_rows=4),
+    )
     outcomes: list[CrossValidation] = []
     for patients in (version for table in tables for version in table.versions()):
         setup.progress(f"Training on {patients.name}, {len(patients.rows):,} rows")
@@ -64,10 +67,10 @@ def run(setup: Setup) -> Findings:
     setup.progress("Comparing optimizers and ciphers")
     first = outcomes[0]
     return Findings(
-        "ACC-DTCN under hybrid encryption",
-        ", ".join(map(str, paths))
+        title="ACC-DTCN under hybrid encryption",
+        data=", ".join(map(str, paths))
         or "the Wisconsin breast biopsies that ship with scikit-learn, which the paper did not use",
-        [
+        comparisons=[
             PaperComparison(
                 f"Accuracy %, {outcome.patients.name}, {where}",
                 _papers(outcome, model),
@@ -76,7 +79,7 @@ def run(setup: Setup) -> Findings:
             for outcome in outcomes
             for model, where in ((DEVICE, "on the device"), (CLOUD, "on ciphertext"))
         ],
-        [
+        sections=[
             _accuracy(outcomes, effort),
             _metrics(outcomes),
             Section(
@@ -101,7 +104,7 @@ def run(setup: Setup) -> Findings:
                 ],
             ),
         ],
-        READINGS,
+        readings=READINGS,
     )
 
 

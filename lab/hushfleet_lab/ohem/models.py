@@ -30,7 +30,9 @@ class AccDtcn(nn.Module):
         ).signed()
         self.schema = Schema(("value",), "diagnosis", (0, 1), window=columns)
         network = Network(job_config_for(self.schema, shape))
-        self.encoder, self.head, self.cloud = network.encoder, network.head, network.cloud
+        self.encoder = network.encoder
+        self.head = network.head
+        self.cloud = network.cloud
 
     def forward(self, x: Tensor) -> Tensor:
         """[row, class, side]: the device's scores, and the cloud's."""
@@ -51,7 +53,8 @@ def table_scores(seen: Recording, held: Recording, rounds: int) -> Floats:
 class Recurrent(nn.Module):
     def __init__(self, kind: type[nn.RNN | nn.LSTM | nn.GRU], columns: int) -> None:
         super().__init__()
-        self.cells, self.head = kind(1, FILTERS, batch_first=True), nn.Linear(FILTERS * columns, 2)
+        self.cells = kind(1, FILTERS, batch_first=True)
+        self.head = nn.Linear(FILTERS * columns, 2)
 
     def forward(self, x: Tensor) -> Tensor:
         scores: Tensor = self.head(self.cells(x.mT)[0].flatten(1))
@@ -91,7 +94,10 @@ def fit(
         return functional.cross_entropy(scores, labels[rows, None].expand(-1, scores.shape[2]))
 
     optimizer = torch.optim.AdamW(model.parameters(), 0.003, weight_decay=0.05, fused=True)
-    least, best, idle, rng = math.inf, model.state_dict(), 0, np.random.default_rng(0)
+    least = math.inf
+    best = model.state_dict()
+    idle = 0
+    rng = np.random.default_rng(0)
     for _ in range(steps // _CHECK_STEPS):
         for batch in rng.choice(training, (_CHECK_STEPS, BATCH)):
             optimizer.zero_grad()
@@ -100,7 +106,9 @@ def fit(
         with torch.no_grad():
             latest = loss(validation).item()
         if latest < least:
-            least, best, idle = latest, copy.deepcopy(model.state_dict()), 0
+            least = latest
+            best = copy.deepcopy(model.state_dict())
+            idle = 0
         else:
             idle += 1
             if idle == _EARLY_STOP_CHECKS:

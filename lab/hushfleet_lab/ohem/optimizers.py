@@ -40,8 +40,17 @@ _STATISTICS: dict[str, Callable[[Floats], Any]] = {
 
 @pages.style()
 def compare(stage: nn.Module, latents: Tensor, iterations: int, seeds: int) -> Section:
-    task = compilation.prepare(stage, latents, 1, MAX_SCORE_ERROR, (-1, 1), 128, 0)
-    choices, goal = Choices([Variant(task, 1)], NOMINAL, NOMINAL), Goal("ohem")
+    task = compilation.prepare(
+        module=stage,
+        samples=latents,
+        batch=1,
+        max_error=MAX_SCORE_ERROR,
+        input_range=(-1, 1),
+        security=128,
+        headroom_bits=0,
+    )
+    choices = Choices([Variant(task, 1)], NOMINAL, NOMINAL)
+    goal = Goal("ohem")
     untuned, _ = choices.untuned()
 
     def cost(point: dict[str, Any]) -> float:
@@ -66,7 +75,8 @@ def compare(stage: nn.Module, latents: Tensor, iterations: int, seeds: int) -> S
                 for seed in range(seeds)
             ]
         )
-        middle, ends = np.median(curves, 0), curves[curves[:, -1] < _REFUSED, -1]
+        middle = np.median(curves, 0)
+        ends = curves[curves[:, -1] < _REFUSED, -1]
         axes.plot(np.where(middle < _REFUSED / 2, middle, np.nan), label=algorithm)
         found = {name: float(of(ends)) if len(ends) else None for name, of in _STATISTICS.items()}
         rows.append(

@@ -19,8 +19,10 @@ _POINT_BYTES = 32
 
 def compare(remote: Remote, latents: Tensor, repeats: int) -> list[Row]:
     """Under CKKS, what gets decrypted is the cloud's reply. Making that is not timed."""
-    rows, curve_key = latents.numpy(), X25519PrivateKey.generate()
-    plain, reply = rows.tobytes(), remote.runner.run(remote.key.encrypt(rows))
+    rows = latents.numpy()
+    curve_key = X25519PrivateKey.generate()
+    plain = rows.tobytes()
+    reply = remote.runner.run(remote.key.encrypt(rows))
     seal = functools.partial(hf.seal, policy=POLICY, public=remote.public)
     unseal = functools.partial(hf.unseal, key=remote.cloud_key)
     schemes: dict[str, tuple[Callable[[], bytes], Callable[[bytes], object]]] = {

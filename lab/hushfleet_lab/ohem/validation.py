@@ -47,9 +47,11 @@ class CrossValidation:
 
 def cross_validate(patients: Patients, effort: ValidationPlan) -> CrossValidation:
     """Train and test every model on each fold, and run ACC-DTCN on ciphertext too."""
-    labels, columns = torch.from_numpy(patients.labels), patients.rows.shape[1]
+    labels = torch.from_numpy(patients.labels)
+    columns = patients.rows.shape[1]
     scores = defaultdict[str, Floats](lambda: np.zeros((len(labels), 2)))
-    expected, traffic = np.zeros((len(labels), 2)), Traffic()
+    expected = np.zeros((len(labels), 2))
+    traffic = Traffic()
     folds = StratifiedKFold(effort.folds, shuffle=True, random_state=0)
     for number, (seen, held) in enumerate(folds.split(patients.rows, patients.labels)):
         scaling = Scaling.from_moments(moments([patients.rows[seen]]))
@@ -78,26 +80,48 @@ def cross_validate(patients: Patients, effort: ValidationPlan) -> CrossValidatio
     # Round trips are slow, so they run on the last fold alone.
     rows = [
         _cost(
-            "polynomial cloud stage",
-            patients.labels,
-            scores[CLOUD],
-            expected,
-            traffic,
-            effort.folds,
+            way="polynomial cloud stage",
+            labels=patients.labels,
+            found=scores[CLOUD],
+            wanted=expected,
+            sent=traffic,
+            runs=effort.folds,
         )
     ]
     if some := np.random.default_rng(0).permutation(held)[: effort.assisted_rows].tolist():
-        device, traffic = nn.Sequential(ours.encoder, ours.head), Traffic()
+        device = nn.Sequential(ours.encoder, ours.head)
+        traffic = Traffic()
         found = encrypted.assisted(device, x[seen[:BATCH]], len(some), traffic)(x[some]).detach()
         wanted = scores[DEVICE][some]
-        rows.append(_cost("exact ReLU", patients.labels[some], found.numpy(), wanted, traffic, 1))
+        rows.append(
+            _cost(
+                way="exact ReLU",
+                labels=patients.labels[some],
+                found=found.numpy(),
+                wanted=wanted,
+                sent=traffic,
+                runs=1,
+            )
+        )
     measured = {name: _metrics(ours, patients.labels, each) for name, each in scores.items()}
-    return CrossValidation(patients, measured, rows, remote, ours.cloud, latents)
+    return CrossValidation(
+        patients=patients,
+        measured=measured,
+        on_ciphertext=rows,
+        remote=remote,
+        stage=ours.cloud,
+        latents=latents,
+    )
 
 
 def _metrics(model: models.AccDtcn, labels: Ints, scores: Floats) -> metrics.Metrics:
     nothing = np.empty(0)
-    tallies = metrics.tally(model.schema, Predictions(labels, nothing, scores, scores, nothing))
+    tallies = metrics.tally(
+        model.schema,
+        Predictions(
+            labels=labels, latents=nothing, edge_scores=scores, cloud_scores=scores, errors=nothing
+        ),
+    )
     found = metrics.validation(model.schema, Scaling((), ()), tallies)
     assert found
     return found.edge

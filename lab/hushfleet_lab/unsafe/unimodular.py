@@ -30,7 +30,8 @@ class MatrixKey:
     @classmethod
     def generate(cls, m: int, k: int = 2) -> Self:
         """Add or subtract random columns of the identity, and undo each step in the inverse."""
-        rng, side = np.random.default_rng(), m + 2 * k
+        rng = np.random.default_rng()
+        side = m + 2 * k
         g, h = np.eye(side), np.eye(side)
         for _ in range(8 * side):
             (i, j), sign = rng.choice(side, 2, replace=False), rng.choice([-1, 1])

@@ -24,9 +24,12 @@ def sense(readings: Floats, ratio: float) -> Coded:
 
     Matching pursuit then finds the few cosines behind the sums.
     """
-    rng, again, values = np.random.default_rng(0), [], 0
+    rng = np.random.default_rng(0)
+    again = []
+    values = 0
     for block in blocks(readings):
-        count, mean = max(2, round(len(block) / ratio) - 1), block.mean(0)
+        count = max(2, round(len(block) / ratio) - 1)
+        mean = block.mean(0)
         sums = rng.normal(size=(count, len(block)))
         cosines = idct(np.eye(len(block)), axis=0, norm="ortho")
         # Slow signals need only low frequencies, and leaving out the rest makes recovery surer.
@@ -44,7 +47,8 @@ def sense(readings: Floats, ratio: float) -> Coded:
 
 def ltc(readings: Floats, bound: float) -> Coded:
     """Straight lines within the bound of every reading. A knot is a value and a byte of time."""
-    again, count = [], 0
+    again = []
+    count = 0
     for block in blocks(readings):
         knots = [np.transpose(_knots(sensor, bound)) for sensor in block.T.tolist()]
         again.append(np.transpose([np.interp(range(len(block)), *each) for each in knots]))
@@ -54,7 +58,9 @@ def ltc(readings: Floats, bound: float) -> Coded:
 
 def _knots(values: list[float], bound: float) -> list[tuple[int, float]]:
     """Narrow the fan of slopes from the last knot, and place a new knot when it closes."""
-    knots, low, high = [(0, values[0])], -math.inf, math.inf
+    knots = [(0, values[0])]
+    low = -math.inf
+    high = math.inf
 
     def slopes(time: int) -> tuple[float, float]:
         rise, run = values[time] - knots[-1][1], time - knots[-1][0]
@@ -69,7 +75,8 @@ def _knots(values: list[float], bound: float) -> list[tuple[int, float]]:
             close(time - 1)
             low, high = slopes(time)
         else:
-            low, high = max(low, least), min(high, most)
+            low = max(low, least)
+            high = min(high, most)
     if len(values) > 1:
         close(len(values) - 1)
     return knots

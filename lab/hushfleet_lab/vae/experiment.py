@@ -60,13 +60,21 @@ class CodecResult:
     @staticmethod
     def of(codec: str, setting: str, readings: Floats, coded: Coded) -> "CodecResult":
         again, size = coded
-        ratio, error = VALUE_BYTES * readings.size / size, float(abs(again - readings).max())
-        return CodecResult(codec, setting, ratio, frames.quality(readings, again), error)
+        ratio = VALUE_BYTES * readings.size / size
+        error = float(abs(again - readings).max())
+        return CodecResult(
+            codec=codec,
+            setting=setting,
+            ratio=ratio,
+            quality=frames.quality(readings, again),
+            largest_error=error,
+        )
 
 
 def run(setup: Setup) -> Findings:
     source, readings = frames.find(setup) or (None, rooms())
-    data, steps = frames.split(readings), setup.size(3600, 300)
+    data = frames.split(readings)
+    steps = setup.size(3600, 300)
     shuffled = frames.split(np.random.default_rng(0).permutation(readings))
     wide = round(readings.shape[1] / PAPER["VAE"][0])
 
@@ -92,9 +100,9 @@ def run(setup: Setup) -> Findings:
         "Lifetime, at the paper's ratios", {n: f[0] for n, f in PAPER.items()}, seeds
     )
     return Findings(
-        "A variational autoencoder for a sensor network's lifetime",
-        str(source or "generated temperatures of 54 sensors over two days"),
-        [
+        title="A variational autoencoder for a sensor network's lifetime",
+        data=str(source or "generated temperatures of 54 sensors over two days"),
+        comparisons=[
             *(
                 PaperComparison(
                     f"VAE's quality at ratio {p.ratio:.2f}, {p.setting}", 0.9902, p.quality
@@ -111,18 +119,19 @@ def run(setup: Setup) -> Findings:
                 for row in section.rows
             ),
         ],
-        [
+        sections=[
             _codecs([*narrow, *broad, *(p for each in swept.values() for p in each)]),
             lives,
             as_printed,
         ],
-        READINGS,
+        readings=READINGS,
     )
 
 
 def rooms() -> Floats:
     """[frame, sensor]: a daily swing, slow drifts that neighbours share, and noise."""
-    rng, day = np.random.default_rng(0), 2 * np.pi * np.arange(2880)[:, None] / 1440
+    rng = np.random.default_rng(0)
+    day = 2 * np.pi * np.arange(2880)[:, None] / 1440
     places = rng.uniform(0, 40, (leach.NODES, 2))
     swing = rng.uniform(1, 4, leach.NODES) * np.sin(day + places[:, 0] / 40)
     drift = rng.normal(0, 0.01, swing.shape).cumsum(0) @ np.exp(-cdist(places, places) / 8)
@@ -146,7 +155,8 @@ def _ours(data: Frames, bound: float) -> Coded:
 
 
 def _sweep(data: Frames, setup: Setup) -> dict[str, list[CodecResult]]:
-    test, spread = data.test, data.training.std()
+    test = data.test
+    spread = data.training.std()
     shares = setup.size((0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.5), (0.05, 0.3))
     bounds = [float(f"{share * spread:.2g}") for share in shares]
     ratios = setup.size((PAPER["CS"][0], 3, 6, 12, 18, 25, 40), (6, 25))

@@ -40,8 +40,10 @@ def simulate(ratio: float, seed: int) -> Life:
     rng = np.random.default_rng(seed)
     places = np.vstack([rng.uniform(0, SIDE_M, (NODES, 2)), [SIDE_M / 2] * 2])
     link_j = sending_j(cdist(places, places))
-    energy, served = np.full(NODES, BATTERY_J), np.zeros(NODES, bool)
-    alive, left = list[int](), list[float]()
+    energy = np.full(NODES, BATTERY_J)
+    served = np.zeros(NODES, bool)
+    alive = list[int]()
+    left = list[float]()
     while (living := energy > 0).any():
         turn = len(alive) % EPOCH
         served &= turn > 0
@@ -57,7 +59,9 @@ def round_j(
     link_j: Floats, living: NDArray[np.bool_], is_head: NDArray[np.bool_], bits: float
 ) -> Floats:
     """What each node spends in one round. link_j is [node, node], with the sink last."""
-    sink, heads, members = len(living), np.flatnonzero(is_head), np.flatnonzero(living & ~is_head)
+    sink = len(living)
+    heads = np.flatnonzero(is_head)
+    members = np.flatnonzero(living & ~is_head)
     spent = np.zeros(sink + 1)
     if not len(heads):
         spent[members] = bits * link_j[members, sink]

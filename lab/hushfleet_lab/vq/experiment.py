@@ -78,10 +78,10 @@ def run(setup: Setup) -> Findings:
             trials[name, size] = [_trial(picture, fit, size) for picture in pictures.values()]
     psnrs = [trial.psnr for trial in trials[REFINED, HEADLINE]]
     return Findings(
-        "Vector quantisation with hummingbird codebooks",
-        ", ".join(pictures)
+        title="Vector quantisation with hummingbird codebooks",
+        data=", ".join(pictures)
         + (f", from {setup.data}" if paths else ", which ship with scikit-learn"),
-        [
+        comparisons=[
             PaperComparison("PSNR at 0.1875 bits a pixel, least, dB", 25.89, min(psnrs)),
             PaperComparison("PSNR at 0.1875 bits a pixel, greatest, dB", 28.01, max(psnrs)),
             *(
@@ -91,8 +91,8 @@ def run(setup: Setup) -> Findings:
                 for rival in (PLAIN, KMEANS)
             ),
         ],
-        [_by_rate(trials), _by_picture(pictures, trials)],
-        READINGS,
+        sections=[_by_rate(trials), _by_picture(pictures, trials)],
+        readings=READINGS,
     )
 
 
@@ -136,7 +136,13 @@ def _trial(picture: Floats, fit: Callable[[Floats, int], Floats], size: int) -> 
     sent, sending = timed(lambda: pipeline.send(pipeline.quantise(picture, codebook), key))
     again, receiving = timed(lambda: pipeline.draw(pipeline.receive(sent, key)))
     bits = 8 * len(sent) / picture.size
-    return PictureResult(psnr(picture, again), seconds, bits, 1e3 * (sending + receiving), again)
+    return PictureResult(
+        psnr=psnr(picture, again),
+        seconds=seconds,
+        sent_bits=bits,
+        coding_ms=1e3 * (sending + receiving),
+        picture=again,
+    )
 
 
 def _mean(trials: list[PictureResult], field: str) -> float:
@@ -151,7 +157,8 @@ def _gain(trials: PictureResults, rival: str) -> float:
 
 @pages.style()
 def _by_rate(trials: PictureResults) -> Section:
-    sizes, methods = sorted({size for _, size in trials}), (REFINED, PLAIN, KMEANS)
+    sizes = sorted({size for _, size in trials})
+    methods = (REFINED, PLAIN, KMEANS)
     rates = np.log2(sizes) / SIDE**2
     figure, panels = pages.figure(2, height=3, side_by_side=True)
     for axes, field, label in zip(

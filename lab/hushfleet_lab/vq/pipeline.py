@@ -31,7 +31,8 @@ def hummingbirds(generations: int) -> vq.Optimizer:
     """Section 3.1.2: one bird starts on the LBG codebook, and the others on random ones."""
 
     def search(cost: Callable[[Floats], float], start: Floats, low: float, high: float) -> Floats:
-        box, budget = Box(low, high, start.shape), BIRDS * generations
+        box = Box(low, high, start.shape)
+        budget = BIRDS * generations
         return minimize(
             cost, box, budget=budget, algorithm="hummingbird", population=BIRDS, start=[start]
         ).best

@@ -21,7 +21,8 @@ def search(swarm: Swarm) -> Steps:
     memory = x.copy()
     while True:
         attack = memory[random.permutation(len(x))] - x
-        heading, drift = _unit(attack), random.uniform(-1, 1, x.shape)
+        heading = _unit(attack)
+        drift = random.uniform(-1, 1, x.shape)
         cruise = _unit(drift - (drift * heading).sum(axis=1, keepdims=True) * heading)
         cruise *= np.linalg.norm(attack, axis=1, keepdims=True)
         r1, r2 = random.random((2, *x.shape))

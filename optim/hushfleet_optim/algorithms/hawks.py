@@ -26,7 +26,8 @@ def search(swarm: Swarm) -> Steps:
     x, f = yield from evaluate(swarm.first)
     leader = Leader(x, f)
     while True:
-        rabbit, mean = leader.position, x.mean(axis=0)
+        rabbit = leader.position
+        mean = x.mean(axis=0)
         other = x[random.integers(len(x), size=len(x))]
         odds, r1, r2, r3, r4 = random.random((5, len(x), 1))
         energy = 2 * (2 * r3 - 1) * (1 - swarm.progress())

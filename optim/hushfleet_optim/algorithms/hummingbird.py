@@ -20,7 +20,8 @@ from hushfleet_optim.algorithms.swarm import Steps, Swarm, evaluate
 def search(swarm: Swarm) -> Steps:
     random = swarm.random
     x, f = yield from evaluate(swarm.first)
-    count, birds = len(x), np.arange(len(x))
+    count = len(x)
+    birds = np.arange(len(x))
     unvisited = np.where(np.eye(count), -np.inf, 0)  # by bird, then by source
     while True:
         for _ in range(2 * count):

@@ -35,9 +35,11 @@ class Leader:
     """The best position seen: the prey, or the food, that a swarm closes on."""
 
     def __init__(self, positions: Floats, costs: Floats) -> None:
-        self.position, self.cost = positions[0].copy(), np.inf
+        self.position = positions[0].copy()
+        self.cost = np.inf
         self.consider(positions, costs)
 
     def consider(self, positions: Floats, costs: Floats) -> None:
         if costs.min() < self.cost:
-            self.position, self.cost = positions[costs.argmin()].copy(), costs.min()
+            self.position = positions[costs.argmin()].copy()
+            self.cost = costs.min()

@@ -115,7 +115,12 @@ class Choices:
             positions, request, reply, tuple(splits[d] for d in prepared.depths)
         )
         trims = tuple(by_depth("trim")[1:])
-        moduli = Moduli(degree, point["prime_bits"], point["special_bits"], trims)
+        moduli = Moduli(
+            degree=degree,
+            prime_bits=point["prime_bits"],
+            special_bits=point["special_bits"],
+            trims=trims,
+        )
         limit = MAX_MODULUS_BITS[problem.security][degree]
         try:
             chain = chain_for(problem, packed, moduli, min(_FARTHEST * limit, _FLOAT_BITS))
@@ -133,13 +138,13 @@ class Choices:
         count = wire.groups(contract, batch) * contract.request_ciphertexts
         encrypting = count * self._device[parameters.degree].encrypt(len(parameters.primes))
         figures = Figures(
-            variant.answers,
-            found.estimated_ms,
-            variant.plain_ms + encrypting,
-            wire.request_size(contract, batch),
-            wire.reply_size(contract, batch),
-            wire.keys_size(contract),
-            found.memory_bytes,
+            answers=variant.answers,
+            cloud_ms=found.estimated_ms,
+            device_ms=variant.plain_ms + encrypting,
+            request_bytes=wire.request_size(contract, batch),
+            reply_bytes=wire.reply_size(contract, batch),
+            key_bytes=wire.keys_size(contract),
+            memory_bytes=found.memory_bytes,
         )
         return Candidate(variant, problem, found, figures)
 
@@ -147,7 +152,8 @@ class Choices:
         """`compile`'s design for the first variant, and the point that is nearest to it."""
         prepared = self._prepared[0]
         solution = prepared.variant.task.solution
-        problem, moduli = replace(solution.problem, costs=prepared.problem.costs), solution.moduli
+        problem = replace(solution.problem, costs=prepared.problem.costs)
+        moduli = solution.moduli
         contract, circuit = solution.plan.contract, problem.circuit
         positions = contract.positions
         indices = {
@@ -206,7 +212,8 @@ class _PreparedVariant:
     """What is worked out once for each variant."""
 
     def __init__(self, variant: Variant, costs: Mapping[int, Costs]) -> None:
-        self.variant, self.packer = variant, variant.task.packer
+        self.variant = variant
+        self.packer = variant.task.packer
         self.problem = replace(variant.task.problem, costs=costs)
         circuit, needs = self.problem.circuit, self.problem.needs
         self.depths = depths_of(circuit)
@@ -229,7 +236,12 @@ class _PreparedVariant:
             factors = [min(2**share / mean, _MOST_TOLERANCE) / caution for share in shares]
             return [t * factors[d] for t, d in zip(needs.tolerance, self.depths, strict=True)]
 
-        shared = precision.NoiseBudget(scaled(noise), scaled(weights), needs.magnitude, self._bound)
+        shared = precision.NoiseBudget(
+            tolerance=scaled(noise),
+            weight_tolerance=scaled(weights),
+            magnitude=needs.magnitude,
+            output_bound=self._bound,
+        )
         return replace(self.problem, needs=shared)
 
 

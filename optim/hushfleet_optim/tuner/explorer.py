@@ -47,8 +47,11 @@ class Explorer:
         seed: int,
         progress: Callable[[str], None],
     ) -> None:
-        self._choices, self._algorithm, self._budget = choices, algorithm, budget
-        self._progress, self._costed = progress, 0
+        self._choices = choices
+        self._algorithm = algorithm
+        self._budget = budget
+        self._progress = progress
+        self._costed = 0
         self._seeds = np.random.default_rng(seed)
         self.untuned, self._start = choices.untuned()
         self._caution = 1.0
@@ -141,7 +144,8 @@ class Explorer:
         shapes: dict[object, tuple[Point, Candidate]] = {}
         untuned = self.untuned.figures
         for point, found in sorted(self._found.values(), key=lambda f: rank(goal, untuned, f[1])):
-            contract, levels = found.design.contract, [s.level for s in found.design.stages]
+            contract = found.design.contract
+            levels = [s.level for s in found.design.stages]
             packing = contract.lanes, contract.request.packing, contract.reply.packing
             shape = found.variant, contract.parameters.degree, *packing, *levels
             shapes.setdefault(shape, (point, found))

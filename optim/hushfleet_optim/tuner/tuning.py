@@ -145,7 +145,14 @@ def _rehearsed(candidate: Candidate, name: str, effort: Effort) -> Finalist:
     device_ms = predicted.device_ms if effort.device else variant.plain_ms + trial.encrypt_ms
     measured = replace(predicted, cloud_ms=trial.run_ms, device_ms=device_ms)
     allowed = compilation.TRIAL_SHARE * variant.task.target
-    return Finalist(plan, variant.split, predicted, measured, trial.error, allowed)
+    return Finalist(
+        plan=plan,
+        split=variant.split,
+        predicted=predicted,
+        measured=measured,
+        noise=trial.error,
+        noise_allowed=allowed,
+    )
 
 
 def _failure(goal: Goal, candidates: list[Candidate], tried: list[Finalist]) -> CompileError:

@@ -68,11 +68,17 @@ def tune(
             rest, inputs, plain_ms = _cut(module, x, split) if split else (module, x, 0)
             limits = None if split else input_range
             task = compilation.prepare(
-                rest, inputs, batch, max_error, limits, security, headroom_bits
+                module=rest,
+                samples=inputs,
+                batch=batch,
+                max_error=max_error,
+                input_range=limits,
+                security=security,
+                headroom_bits=headroom_bits,
             )
             if split:
                 _check_split(module, split, x, task)
-            yield Variant(task, task.batch, split, plain_ms * batch)
+            yield Variant(task=task, answers=task.batch, split=split, plain_ms=plain_ms * batch)
 
     return _tune(make_variants, max_error, security, goal, effort)
 
@@ -139,7 +145,8 @@ def _cut(module: nn.Module, x: ArrayLike, split: int) -> tuple[nn.Module, ArrayL
     Returns the cloud's layers, their inputs, and the milliseconds for a row of the device's layers.
     """
     assert isinstance(module, nn.Sequential)
-    head, rows = reference.in_double(module[:split]), torch.tensor(x)
+    head = reference.in_double(module[:split])
+    rows = torch.tensor(x)
     try:
         spent = timeit.repeat(lambda: head(rows.clone()), timer=time.thread_time, number=1)
     except RuntimeError as error:
@@ -169,7 +176,9 @@ def _other_windows(job_config: JobConfig, goal: Goal, untuned: Variant) -> list[
     They are the largest that fill in time and fill a ciphertext, and those that a limit on delay
     sets.
     """
-    most, longest, tight = untuned.answers, cloud_plan.most_windows(job_config), []
+    most = untuned.answers
+    longest = cloud_plan.most_windows(job_config)
+    tight = []
     if goal.max_delay_s and goal.answers_per_s:
         # A shorter request is hardly smaller, so the untuned one tells how long sending takes.
         request_bits = 8 * wire.request_size(untuned.task.solution.plan.contract, 1)
@@ -203,5 +212,11 @@ def _nearest(make_variants: VariantMaker, max_error: float, security: int) -> Un
     level = next((level for level in weaker if compiles(max_error, level)), None)
     if least < len(errors):
         hint = f"Raise max_error, or lower security to {level} bits." if level else ""
-        return Unmet(Breach("error", "", max_error, errors[least]), hint=hint)
-    return Unmet(Breach("security", "bits", security, level)) if level else None
+        return Unmet(
+            Breach(limit="error", unit="", allowed=max_error, needed=errors[least]), hint=hint
+        )
+    return (
+        Unmet(Breach(limit="security", unit="bits", allowed=security, needed=level))
+        if level
+        else None
+    )

@@ -38,7 +38,9 @@ class SecretKey:
     """A CKKS secret key for one plan. Make one with `generate`."""
 
     def __init__(self, saved: _StoredKey) -> None:
-        self._saved, self.id, self.contract = saved, saved.id, saved.contract
+        self._saved = saved
+        self.id = saved.id
+        self.contract = saved.contract
         self._ring_key = functools.cache(functools.partial(_RingKey, saved.coefficients))
         self._contents = self.contract.request.packing.contents(self.contract.positions)
 
@@ -75,7 +77,8 @@ class SecretKey:
         # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
         ring_key = _RingKey(self._saved.coefficients, parameters.key_primes)
         generator = seal.KeyGenerator(ring.context, ring_key.key_in(ring))
-        relinearization, rotation = seal.RelinKeys(), seal.GaloisKeys()
+        relinearization = seal.RelinKeys()
+        rotation = seal.GaloisKeys()
         if self.contract.relinearizes:
             generator.create_relin_keys(relinearization)
         if elements := [ring.galois_element(step) for step in self.contract.rotations]:
@@ -85,12 +88,14 @@ class SecretKey:
 
     def encrypt(self, x: ArrayLike) -> bytes:
         """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""
-        contract, rows = self.contract, self._checked(x)
+        contract = self.contract
+        rows = self._checked(x)
         # Spare lanes repeat rows, which keeps them in range. Index -1, a spare position, is zero.
         lanes = np.resize(rows, (wire.groups(contract, len(rows)), contract.lanes, rows.shape[1]))
         padded = np.pad(lanes, ((0, 0), (0, 0), (0, 1)))
 
-        ring_key, scale = self._ring_key(contract.parameters.primes), contract.request.scale
+        ring_key = self._ring_key(contract.parameters.primes)
+        scale = contract.request.scale
         slots = (group.T[held].ravel() for group in padded for held in self._contents)
         ciphertexts = (ring_key.encrypted(vector, scale) for vector in slots)
         return self._seeded_message(wire.MessageKind.REQUEST, len(rows), ring_key, ciphertexts)
@@ -156,7 +161,8 @@ class SecretKey:
     def _decrypt_parts(self, *parts: modulus_switching.Fractions) -> Floats:
         """One ciphertext of a reply -> [block, coefficient], as fractions of the modulus."""
         reply_spec = self.contract.reply
-        primes, finest = self.contract.parameters.primes[: reply_spec.level], max(reply_spec.bits)
+        primes = self.contract.parameters.primes[: reply_spec.level]
+        finest = max(reply_spec.bits)
         ring_key = self._ring_key(primes)
         ring = ring_key.ring
         first, *others = (
@@ -212,7 +218,8 @@ class _RingKey:
 
         SEAL gives (m + e - a s, a). Decrypting (m + e - a s, a - a') leaves m + e - a' s.
         """
-        primes, uniform = self.ring.primes, self.ring.view(ciphertext)[1]
+        primes = self.ring.primes
+        uniform = self.ring.view(ciphertext)[1]
         seeded = np.empty_like(uniform)
         wire.expand(seed, index, primes, seeded)
         uniform -= seeded

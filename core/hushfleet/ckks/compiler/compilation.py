@@ -90,7 +90,13 @@ class Compilation:
 
     def plan(self, problem: Problem, design: Design) -> Plan:
         bound = problem.needs.output_bound
-        return Plan(design.contract, design.stages, self._saved, self.max_error, bound)
+        return Plan(
+            contract=design.contract,
+            stages=design.stages,
+            circuit=self._saved,
+            max_error=self.max_error,
+            output_bound=bound,
+        )
 
     def refitted(self, share: float) -> Self:
         """Trace it again, with this share of max_error for the activations' polynomials."""
@@ -106,15 +112,15 @@ class Compilation:
     def _problem(self, target: float) -> Problem:
         traced = self.traced
         return Problem(
-            traced.circuit,
-            precision.analyse(traced.circuit, traced.bounds, self.samples, target),
-            self.samples.shape[1:],
-            traced.output_shape,
-            self.limits,
-            self.batch,
-            2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * self.max_error)),
-            self.security,
-            self.headroom_bits + self.summing_bits,
+            circuit=traced.circuit,
+            needs=precision.analyse(traced.circuit, traced.bounds, self.samples, target),
+            input_shape=self.samples.shape[1:],
+            output_shape=traced.output_shape,
+            input_range=self.limits,
+            batch=self.batch,
+            step=2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * self.max_error)),
+            security=self.security,
+            headroom_bits=self.headroom_bits + self.summing_bits,
         )
 
 
@@ -179,7 +185,8 @@ def prepare(
 
 def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     """Put retrained weights in a plan. The result runs on the same keys and stored requests."""
-    contract, x = plan.contract, as_samples(samples)
+    contract = plan.contract
+    x = as_samples(samples)
     hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
     if x.shape[1:] != contract.request.shape:
         raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
@@ -189,13 +196,20 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     )
     names = {stage.name for stage in plan.stages}
     traced, allowance = _circuit(graph, x, outputs, limits, plan.max_error, carries=names)
-    nodes, earlier = traced.circuit, circuit.from_bytes(plan.circuit)
+    nodes = traced.circuit
+    earlier = circuit.from_bytes(plan.circuit)
 
     def outline(some: circuit.Circuit) -> list[object]:
         return [(type(node), node.layout, circuit.sources(node)) for node in some]
 
     if (outline(nodes), traced.output_shape) != (outline(earlier), contract.reply.shape) or not all(
-        packing.fits(stage.bsgs, nodes, index, contract.request.packing, contract.positions)
+        packing.fits(
+            stage.bsgs,
+            circuit=nodes,
+            index=index,
+            request=contract.request.packing,
+            positions=contract.positions,
+        )
         for index, stage in enumerate(plan.stages)
         if stage.bsgs
     ):

@@ -22,7 +22,8 @@ def from_residues(residues: Words, primes: Sequence[int], bits: int, factor: int
 
     By the Chinese remainder theorem, c / Q is the sum of c_i (Q / q_i)^-1 / q_i, modulo 1.
     """
-    modulus, width = math.prod(primes), 64 if bits <= WORD_BITS else bits + 72
+    modulus = math.prod(primes)
+    width = 64 if bits <= WORD_BITS else bits + 72
     total = np.zeros(residues.shape[1:], np.uint64 if width == 64 else object)
     for column, q in zip(residues, primes, strict=True):
         whole, rest = divmod(factor * pow(modulus // q, -1, q) % q << width, q)
@@ -50,7 +51,8 @@ def to_residues(fractions: Fractions, primes: Sequence[int], bits: int, finest: 
 
 def to_signed(residues: Words, primes: Sequence[int], bits: int) -> Floats:
     """Decrypted residues from `to_residues` -> fractions of Q in [-1/2, 1/2)."""
-    factor, half = pow(2, -bits, math.prod(primes)), 1 << bits - 1
+    factor = pow(2, -bits, math.prod(primes))
+    half = 1 << bits - 1
     shifted = from_residues(residues, primes, bits, factor) ^ half
     signed = shifted.view(np.int64) - half if bits <= WORD_BITS else shifted - half
     return np.asarray(signed / 2**bits, np.float64)
@@ -62,7 +64,8 @@ def real_half(residues: Words, primes: Sequence[int]) -> Words:
     At a root of X^n + 1, the real part of X^(n - i) is minus that of X^i. The imaginary parts hold
     no answer, only rounding errors that depend on the input, so they are not sent.
     """
-    half, moduli = residues.shape[2] // 2, np.array(primes, np.uint64)[:, None, None]
+    half = residues.shape[2] // 2
+    moduli = np.array(primes, np.uint64)[:, None, None]
     difference = residues[:, :, :half].copy()
     difference[:, :, 1:] -= residues[:, :, :half:-1]
     return np.asarray(np.minimum(difference, difference + moduli))

@@ -37,7 +37,8 @@ class Ring:
         """Without `levels` it has only the one with every prime, which takes far less memory."""
         if tenseal.__version__ != _VERSION:
             raise Error(*_UNSUPPORTED)
-        self.degree, self.primes = degree, tuple(primes)
+        self.degree = degree
+        self.primes = tuple(primes)
         # SEAL sets its last prime aside for key switching, so it needs one even where no key is.
         last = special or next_prime(degree, MAX_PRIME_BITS, primes)
         settings = seal.EncryptionParameters(seal.SCHEME_TYPE.CKKS)
@@ -51,7 +52,8 @@ class Ring:
         self.level_ids = {}
         data = self.context.first_context_data()
         for level in range(len(primes), 0, -1) if levels else [len(primes)]:
-            self.level_ids[level], data = data.parms_id(), data.next_context_data()
+            self.level_ids[level] = data.parms_id()
+            data = data.next_context_data()
 
         self._transformed = self.blank(2, min(self.level_ids), transformed=False)
         self.view(self._transformed)[:] = 1
@@ -77,9 +79,11 @@ class Ring:
 
     def zero(self, level: int, drops: int) -> Ciphertext:
         """Zero, up to a rounding error, even after `drops` rescalings. SEAL refuses a true zero."""
-        ciphertext, divisor = self.blank(2, level), math.prod(self.primes[level - drops : level])
+        ciphertext = self.blank(2, level)
+        divisor = math.prod(self.primes[level - drops : level])
         first, second = self.view(ciphertext)
-        first[:], second[:] = 0, [[divisor % q] for q in self.primes[:level]]
+        first[:] = 0
+        second[:] = [[divisor % q] for q in self.primes[:level]]
         return ciphertext
 
     def lowered(self, ciphertext: Ciphertext, level: int) -> Ciphertext:
@@ -93,7 +97,8 @@ class Ring:
     def to_coefficients(self, residues: Words) -> Words:
         """Undo the NTT of one polynomial, given as [prime, degree]."""
         carrier = self.blank(2, len(residues))
-        self.view(carrier)[0], self.view(carrier)[1] = residues, 1
+        self.view(carrier)[0] = residues
+        self.view(carrier)[1] = 1
         self.evaluator.transform_from_ntt_inplace(carrier)
         return np.asarray(self.view(carrier)[0])
 
@@ -106,10 +111,12 @@ class Ring:
 
         The binding can only load such an object, so this writes SEAL's format around zeros.
         """
-        keys, present = kind(), {kind.get_index(name) for name in names}
+        keys = kind()
+        present = {kind.get_index(name) for name in names}
         if not present:
             return keys
-        key_id, rows = struct.pack("<4Q", *self.context.key_parms_id()), len(self.primes) + 1
+        key_id = struct.pack("<4Q", *self.context.key_parms_id())
+        rows = len(self.primes) + 1
         words, slots = 2 * rows * self.degree, max(present) + 1
         # In NTT form, its parts, degree and primes, a scale of 1, and no correction factor.
         shape = struct.pack("<?QQQdQ", True, 2, self.degree, rows, 1.0, 1)

@@ -38,8 +38,11 @@ class AffineLayer:
     def __init__(self, ring: Ring, plan: Plan, node: Affine, stage: Stage) -> None:
         if stage.bsgs is None:
             raise ValueError(f"layer {stage.name!r} has no BSGS plan")
-        self.ring, self.stage, self.bsgs = ring, stage, stage.bsgs
-        self.lanes, self.positions = plan.contract.lanes, plan.contract.positions
+        self.ring = ring
+        self.stage = stage
+        self.bsgs = stage.bsgs
+        self.lanes = plan.contract.lanes
+        self.positions = plan.contract.positions
         self._roots = slot_roots(ring.degree)
 
         output_packing = self.bsgs.output_packing
@@ -58,7 +61,8 @@ class AffineLayer:
             self.biases.append(ring.encode(slots, scale, stage.level))
 
     def __call__(self, evaluation: Evaluation) -> list[Ciphertext]:
-        sums, stage = self.multiply(evaluation), self.stage
+        sums = self.multiply(evaluation)
+        stage = self.stage
         outputs = [
             sums[target] if target in sums else self.ring.zero(stage.level, stage.drops)
             for target in range(len(self.biases))
@@ -109,7 +113,8 @@ class DiagonalLayer(AffineLayer):
             for k in np.split(order, np.flatnonzero(np.diff(code[order], prepend=-1)))[1:]:
                 part, target, diagonal = (int(a[k[0]]) for a in (e.source, e.target, e.diagonal))
                 baby = diagonal % bsgs.stride
-                giant, scale = diagonal - baby, self.weight_scales[source]
+                giant = diagonal - baby
+                scale = self.weight_scales[source]
                 # The giant rotation comes after the product, so the weights go the other way first.
                 slots = self.slots(e.weight[k], e.block_index[k], e.position[k], bsgs.span)
                 plaintext = ring.encode(np.roll(slots, giant * self.lanes), scale, self.stage.level)
@@ -146,7 +151,8 @@ class DiagonalLayer(AffineLayer):
 
         Each is rotated from the one before, unless an earlier layer has left it.
         """
-        level, steps = self.stage.level, self.bsgs.babies[source]
+        level = self.stage.level
+        steps = self.bsgs.babies[source]
         rotated = self.ring.lowered(evaluation.values[source][part], level)
         yield 0, rotated
         for reached, baby in itertools.pairwise(steps[: steps.index(last) + 1]):
@@ -165,12 +171,15 @@ class MatrixLayer(AffineLayer):
 
     def __init__(self, ring: Ring, plan: Plan, circuit: Circuit, index: int, node: Affine) -> None:
         super().__init__(ring, plan, node, plan.stages[index])
-        places, self.inputs, blocks = node.layout.places, [], []
+        places = node.layout.places
+        self.inputs = []
+        blocks = []
         for source, matrix in node.terms.items():
             self.inputs += [(source, place) for place in circuit[source].layout.places.tolist()]
             blocks.append(matrix.toarray() * self.weight_scales[source])
         weights = np.rint(np.hstack(blocks))
-        self.targets, weights = places[weights.any(1)].tolist(), weights[weights.any(1)]
+        self.targets = places[weights.any(1)].tolist()
+        weights = weights[weights.any(1)]
         self.digits = [_digits(weights, q) for q in ring.primes[: self.stage.level]]
 
     def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
@@ -203,7 +212,8 @@ def digit_bits(prime_bits: int, inputs: int) -> int:
 
 def _digits(weights: Floats, q: int) -> tuple[float, list[Floats]]:
     """Write the weights in a base small enough for exact products, highest digit first."""
-    base, digits = 2.0 ** digit_bits(q.bit_length(), weights.shape[1]), list[Floats]()
+    base = 2.0 ** digit_bits(q.bit_length(), weights.shape[1])
+    digits = list[Floats]()
     weights = np.fmod(weights, q)
     while (np.abs(weights).sum(1).max(initial=0) + (base if digits else 0)) * q > 2**EXACT_BITS:
         higher = np.rint(weights / base)

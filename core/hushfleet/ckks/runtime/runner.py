@@ -37,7 +37,8 @@ class Program:
         if not isinstance(plan, Plan):
             raise InputError(f"a runner takes a Plan, not {type(plan).__name__}")
         contract, parameters = plan.contract, plan.contract.parameters
-        self.plan, nodes = plan, circuit.from_bytes(plan.circuit)
+        self.plan = plan
+        nodes = circuit.from_bytes(plan.circuit)
         self.ring = Ring(parameters.degree, parameters.primes, parameters.special)
         kind = MatrixLayer if contract.positions == 1 else DiagonalLayer
         self.layers = {
@@ -121,7 +122,8 @@ class Runner:
 
     def _multiply(self, index: int, left: Ciphertext, right: Ciphertext) -> Ciphertext:
         ring, program = self._ring, self._program
-        stage, product = program.plan.stages[index], seal.Ciphertext()
+        stage = program.plan.stages[index]
+        product = seal.Ciphertext()
         if left is not right:
             factors = (ring.lowered(factor, stage.level) for factor in (left, right))
             ring.evaluator.multiply(*factors, product)
@@ -147,7 +149,8 @@ class Runner:
         key's holder cannot decrypt the partial sums.
         """
         ring, reply_spec = self._ring, self._contract.reply
-        primes, powers = ring.primes[: reply_spec.level], self._program.answer_powers
+        primes = ring.primes[: reply_spec.level]
+        powers = self._program.answer_powers
         output.resize(len(reply_spec.bits))
         ring.evaluator.transform_from_ntt_inplace(output)
         first, *others = ring.view(output)

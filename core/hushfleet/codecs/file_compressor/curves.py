@@ -58,7 +58,12 @@ def measure(
             back = np.concatenate([codec.decode(block).values for block in encoded])
             error = np.sqrt(np.ma.filled((((truth - back) / deviation) ** 2).mean(), 0))
             points.append(
-                CurvePoint(name, factor, 8 * sum(map(len, encoded)) / truth.size, float(error))
+                CurvePoint(
+                    codec=name,
+                    factor=factor,
+                    bits=8 * sum(map(len, encoded)) / truth.size,
+                    error=float(error),
+                )
             )
     return points
 

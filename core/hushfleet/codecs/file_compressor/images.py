@@ -83,7 +83,8 @@ def compress(
         container.write(
             file, FileHeader(settings.bounds, rows, model.digest() if model else own), frames
         )
-        report.file_bytes, report.errors = file.tell(), report.errors.max(keepdims=True)
+        report.file_bytes = file.tell()
+        report.errors = report.errors.max(keepdims=True)
     return report
 
 
@@ -94,7 +95,9 @@ def decompress(path: Path, out: Path, model: Model | None = None, *, replace: bo
     header, frames = container.read(path)
     if header.fields:
         raise InputError(f"{path} holds a table, not an image")
-    codec, strips, size = Codec(header.settings(model, path)), [], 0
+    codec = Codec(header.settings(model, path))
+    strips = []
+    size = 0
     with container.output_file(out, replace=replace) as draft:
         for block in (block for frame in frames for block in frame.blocks):
             # Clipping can only bring a pixel closer.

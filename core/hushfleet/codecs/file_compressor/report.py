@@ -40,7 +40,8 @@ class CompressionReport:
         if not (self.errors <= self.bounds).all():
             raise IntegrityError("a block did not come back within its bound, so nothing was kept")
         self.wins.update(block.codec for block in decoded)
-        self.rows, self.values = self.rows + len(rows), self.values + rows.size
+        self.rows += len(rows)
+        self.values += rows.size
         self.block_bytes += sum(map(len, blocks))
         return blocks
 

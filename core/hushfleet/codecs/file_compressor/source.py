@@ -65,7 +65,9 @@ class SourceFile:
         """Learn the columns' types and deviations from the first pieces, or from all."""
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a plain file", "CodecName one data file or image.")
-        kinds, moments, values = dict[str, set[tuple[str, ...] | None]](), dict[str, Floats](), 0
+        kinds = dict[str, set[tuple[str, ...] | None]]()
+        moments = dict[str, Floats]()
+        values = 0
         for table in itertools.islice(read_pieces(path, options, verbatim=True), pieces):
             values += len(table) * table.frame.width
             for column in table.frame:
@@ -120,14 +122,16 @@ class SourceFile:
         """The table in frames that hold a whole number of blocks."""
         step = max(FRAME_VALUES // len(self.columns) // rows, 1) * rows
         text = {name for name, native in self.columns.items() if native == ()}
-        held, count = list[pl.DataFrame](), 0
+        held = list[pl.DataFrame]()
+        count = 0
         for table in read_pieces(self.path, self.options, verbatim=True, text=text):
             if passed_over is not None:
                 passed_over += table.passed_over
             held.append(self._conformed(table))
             count += len(table)
             if count >= step:
-                whole, count = pl.concat(held, how="vertical_relaxed"), count % step
+                whole = pl.concat(held, how="vertical_relaxed")
+                count %= step
                 yield from whole[: whole.height - count].iter_slices(step)
                 held = [whole[whole.height - count :]]
         if count:

@@ -50,7 +50,14 @@ def compress(
             source = SourceFile.survey(path, options, None if bounds.relative() else 1)
             return _compress(source, draft, bounds, model, rows, only)
         except SchemaChange:
-            return _compress(SourceFile.survey(path, options), draft, bounds, model, rows, only)
+            return _compress(
+                source=SourceFile.survey(path, options),
+                out=draft,
+                bounds=bounds,
+                model=model,
+                rows=rows,
+                only=only,
+            )
 
 
 def _compress(
@@ -63,7 +70,8 @@ def _compress(
 ) -> CompressionReport:
     names = source.numeric(model)
     others = [name for name, native in source.columns.items() if native is not None]
-    limits, jit = source.bounds(bounds, names), source.values >= JIT_VALUES
+    limits = source.bounds(bounds, names)
+    jit = source.values >= JIT_VALUES
     Codec(Settings(limits, model, rows), jit=False)  # refuses bad settings before any work
     report = CompressionReport(names, limits, np.zeros(len(names)), exact_columns=others)
     frames = source.frames(rows, report.passed_over)
@@ -79,11 +87,13 @@ def _compress(
 
     places = {name: place for place, name in enumerate(names)}
     header = FileHeader(
-        limits,
-        rows,
-        model.digest() if model else own,
-        tuple(Field(name, places.get(name), kind or ()) for name, kind in source.columns.items()),
-        bool(source.options.header) or not all(map(str.isdecimal, source.columns)),
+        bounds=limits,
+        rows=rows,
+        model=model.digest() if model else own,
+        fields=tuple(
+            Field(name, places.get(name), kind or ()) for name, kind in source.columns.items()
+        ),
+        named=bool(source.options.header) or not all(map(str.isdecimal, source.columns)),
     )
     with out.open("wb") as file:
         container.write(file, header, map(encoded, itertools.chain(first, frames)))
@@ -103,7 +113,8 @@ def _own_model(source: SourceFile, first: Floats, settings: Settings, forced: bo
 def read(path: Path, model: Model | None = None) -> Iterator[pl.DataFrame]:
     """The table in a compressed file, frame by frame. There is always at least one."""
     header, frames = container.read(path)
-    settings, fields = header.settings(model, path), header.fields
+    settings = header.settings(model, path)
+    fields = header.fields
     if not fields:
         raise InputError(f"{path} holds an image, not a table")
     others = [each for each in fields if each.place is None]

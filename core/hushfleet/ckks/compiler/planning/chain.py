@@ -46,7 +46,8 @@ def chain_for(problem: Problem, packed: CircuitPacking, moduli: Moduli, limit_bi
 
     The limit only says when to give up. It is `design.assemble` that refuses an insecure chain.
     """
-    circuit, last = problem.circuit, len(problem.circuit) - 1
+    circuit = problem.circuit
+    last = len(problem.circuit) - 1
     primes = _Primes(moduli, packed.needs_keys, limit_bits)
     scales = _scales(problem, packed, moduli, primes)
     capacity = required_capacity(circuit, problem.needs.output_bound)
@@ -70,7 +71,8 @@ class _Primes:
     """The primes taken so far, by the depth that drops them."""
 
     def __init__(self, moduli: Moduli, keyed: bool, limit_bits: int) -> None:
-        self.moduli, self.limit_bits = moduli, limit_bits
+        self.moduli = moduli
+        self.limit_bits = limit_bits
         self.special = next_prime(moduli.degree, moduli.special_bits, ()) if keyed else None
         self.taken = [self.special] if self.special else []
         self.drops: dict[int, list[int]] = {}

@@ -51,15 +51,18 @@ def design(problem: Problem, packed: CircuitPacking, moduli: Moduli) -> Design:
 
 def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     """The contract, and each node's level and cost, once the primes and scales are settled."""
-    circuit, degree, scales, needs = problem.circuit, chain.degree, chain.scales, problem.needs
-    parts, depths, last = packed.parts, packed.depths, len(circuit) - 1
+    circuit = problem.circuit
+    degree = chain.degree
+    scales = chain.scales
+    needs = problem.needs
+    parts = packed.parts
+    depths = packed.depths
+    last = len(circuit) - 1
     primes = tuple(q for depth in sorted(chain.drops, reverse=True) for q in chain.drops[depth])
     base = math.prod(chain.drops[depths[last]])
 
-    lanes, output_packing = (
-        degree // 2 // packed.positions,
-        packed.bsgs_plans[last][0].output_packing,
-    )
+    lanes = degree // 2 // packed.positions
+    output_packing = packed.bsgs_plans[last][0].output_packing
     steps = base / scales[last] / needs.tolerance[last] * parts[last] ** 0.5
     roundings = (
         noise.rounding(degree, part, output_packing.block * lanes) for part in range(parts[last])
@@ -68,17 +71,27 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     level = len(chain.drops[depths[last]])
     low, high = problem.input_range
     contract = Contract(
-        Parameters(degree, primes, chain.special, problem.security),
-        problem.batch,
-        lanes,
-        InputSpec(problem.input_shape, low, high, packed.request, scales[0]),
-        ReplySpec(problem.output_shape, output_packing, scales[last], level, bits, problem.step),
-        tuple(step * lanes for step in packed.key_steps),
-        packed.relinearizes,
+        parameters=Parameters(degree, primes, chain.special, problem.security),
+        batch=problem.batch,
+        lanes=lanes,
+        request=InputSpec(
+            shape=problem.input_shape, low=low, high=high, packing=packed.request, scale=scales[0]
+        ),
+        reply=ReplySpec(
+            shape=problem.output_shape,
+            packing=output_packing,
+            scale=scales[last],
+            level=level,
+            bits=bits,
+            step=problem.step,
+        ),
+        rotations=tuple(step * lanes for step in packed.key_steps),
+        relinearizes=packed.relinearizes,
     )
 
     keys = len(contract.rotations) + contract.relinearizes
-    stages, memory = [], 8 * degree * keys * 2 * len(primes) * (len(primes) + 1)
+    stages = []
+    memory = 8 * degree * keys * 2 * len(primes) * (len(primes) + 1)
     for index, node in enumerate(circuit):
         left = sum(len(qs) for depth, qs in chain.drops.items() if depth > depths[index])
         drops = len(chain.drops.get(depths[index], ())) if isinstance(node, Affine) else 0
@@ -90,15 +103,15 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
         ms *= wire.groups(contract, problem.batch)
         stages.append(
             Stage(
-                node.name,
-                level,
-                drops,
-                scales[index],
-                parts[index],
-                bsgs,
-                precision,
-                needs.magnitude[index],
-                ms,
+                name=node.name,
+                level=level,
+                drops=drops,
+                scale=scales[index],
+                parts=parts[index],
+                bsgs=bsgs,
+                precision_bits=precision,
+                magnitude=needs.magnitude[index],
+                estimated_ms=ms,
             )
         )
     if memory > MAX_MEMORY_BYTES:
@@ -108,7 +121,8 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
 
 def least_cost(problem: Problem, packed: CircuitPacking, degree: int) -> float:
     """A floor under the cost of any design: the fewest primes that its depth could leave."""
-    depths, cost = packed.depths, problem.costs[degree]
+    depths = packed.depths
+    cost = problem.costs[degree]
     levels = {index: max(1, depths[-1] - depths[index]) for index in packed.bsgs_plans}
     ms = sum(
         work.rotations * cost.key_switch(costs.transforms(levels[index]))
@@ -132,8 +146,10 @@ def _node_cost(
     scales: list[float],
 ) -> tuple[float, int]:
     """A node's time for one group of lanes, and the polynomials that it keeps in memory."""
-    node, primes = problem.circuit[index], contract.parameters.primes
-    cost, parts = problem.costs[contract.parameters.degree], packed.parts
+    node = problem.circuit[index]
+    primes = contract.parameters.primes
+    cost = problem.costs[contract.parameters.degree]
+    parts = packed.parts
     key_switch = cost.key_switch(costs.transforms(level))
     count = -(-node.layout.extent // packed.positions)
     if isinstance(node, Product):
@@ -143,7 +159,8 @@ def _node_cost(
         return count * cost.unpack(level), 2 * count
 
     bsgs, work = packed.bsgs_plans[index]
-    count, plaintexts = bsgs.output_packing.ciphertexts, 0
+    count = bsgs.output_packing.ciphertexts
+    plaintexts = 0
     if packed.positions > 1:
         ms = work.products * cost.plain_product(level * parts[index])
         plaintexts = work.products

@@ -25,7 +25,8 @@ class PackingSearch:
     """Makes one circuit's packings. It caches BSGS plans, which are slow to find and shared."""
 
     def __init__(self, circuit: Circuit) -> None:
-        self._circuit, self._depths = circuit, depths_of(circuit)
+        self._circuit = circuit
+        self._depths = depths_of(circuit)
         self._bsgs_options = functools.cache(functools.partial(packing.bsgs_options, circuit))
         self.pack = functools.lru_cache(4096)(self._pack)
 
@@ -123,7 +124,8 @@ def position_options(problem: Problem, degree: int) -> list[int]:
 
 def request_options(circuit: Circuit, positions: int) -> list[InputPacking]:
     """Return the packings of a request, from no repetition to more and more of it."""
-    first, readers = circuit[0].layout, [node for node in circuit if 0 in sources(node)]
+    first = circuit[0].layout
+    readers = [node for node in circuit if 0 in sources(node)]
     options = [InputPacking(first, 1, 1)]
     if len(readers) == 1 and isinstance(readers[0], Affine) and readers[0] is not circuit[-1]:
         block = min(readers[0].layout.width, positions)
@@ -164,4 +166,6 @@ def _moduli(packed: CircuitPacking, degree: int, limit: int) -> Iterator[Moduli]
     if not packed.needs_keys:  # it has no special prime, so one size will do
         specials = specials[:1]
     for prime, special, skipped in itertools.product((60, 50, 42, 35, 28), specials, (0, 1, 2)):
-        yield Moduli(degree, prime, special, (math.inf,) * skipped)
+        yield Moduli(
+            degree=degree, prime_bits=prime, special_bits=special, trims=(math.inf,) * skipped
+        )

@@ -47,7 +47,8 @@ def analyse(
         float(max(np.sqrt((v**2).mean(0).max()), bound.max() * 2**-12, 2**-20))
         for v, bound in zip(values, bounds, strict=True)
     ]
-    rng, tolerance = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    tolerance = []
     for index in range(len(circuit)):
         # Products make the response nonlinear, so measure it near the level that will be allowed.
         level = max(magnitude[index], 1) * 2**-8
@@ -63,14 +64,17 @@ def analyse(
         if math.isfinite(bound) and math.log2(bound / smaller) <= len(circuit):
             break
         tolerance, bound = tighter, smaller
-    return NoiseBudget(tolerance, tolerance, magnitude, bound)
+    return NoiseBudget(
+        tolerance=tolerance, weight_tolerance=tolerance, magnitude=magnitude, output_bound=bound
+    )
 
 
 def _response(
     circuit: Circuit, values: list[Floats], index: int, level: float, rng: np.random.Generator
 ) -> float:
     """The largest standard deviation of an output, when one node takes white noise."""
-    noisy, changed = list(values), {index}
+    noisy = list(values)
+    changed = {index}
     noisy[index] = values[index] + level * rng.choice([-1.0, 1.0], values[index].shape)
     for later, node in enumerate(circuit):
         if changed.intersection(sources(node)):

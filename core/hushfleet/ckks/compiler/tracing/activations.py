@@ -21,7 +21,8 @@ def approximate(
 ) -> Value:
     """The function of x within the tolerance, with an interval and a series for each element."""
     low, high = builder.range_of(x)
-    middle, radius = (low + high) / 2, np.maximum((high - low) / 2 * _WIDEN, 2**-10)
+    middle = (low + high) / 2
+    radius = np.maximum((high - low) / 2 * _WIDEN, 2**-10)
     intervals, which = np.unique([middle, radius], axis=1, return_inverse=True)
     nodes = np.cos(np.pi * (np.arange(_POINTS) + 0.5) / _POINTS)
     exact = function(intervals[0] + np.outer(nodes, intervals[1]))
@@ -69,7 +70,8 @@ def _evaluate(builder: Builder, x: Value, series: Floats, name: str) -> Value:
             return sum(terms, x.scaled(c[1], c[0]))
         # Divide by T(n), using T(n + k) = 2 T(n) T(k) - T(n - k).
         n = 1 << (len(c) - 1).bit_length() - 1
-        quotient, remainder = 2 * c[n:], c[:n].copy()
+        quotient = 2 * c[n:]
+        remainder = c[:n].copy()
         quotient[0] /= 2
         remainder[n - 1 : 2 * n - len(c) : -1] -= c[n + 1 :]
         if len(quotient) == 1:

@@ -31,7 +31,14 @@ class Value:
         """Return matrix @ value + bias, in a new shape."""
         terms = {source: (matrix @ m).tocsr() for source, m in self.terms.items()}
         low, high = _image(matrix, self.low, self.high)
-        return Value(shape, terms, matrix @ self.bias + bias, low + bias, high + bias, self.name)
+        return Value(
+            shape=shape,
+            terms=terms,
+            bias=matrix @ self.bias + bias,
+            low=low + bias,
+            high=high + bias,
+            name=self.name,
+        )
 
     def scaled(self, gain: Floats | float, shift: Floats | float = 0) -> "Value":
         ones = np.ones(len(self.bias))
@@ -53,7 +60,8 @@ class Builder:
         self, shape: tuple[int, ...], low: float, high: float, carries: Collection[str] | None
     ) -> None:
         """carries: names of the nodes that `carry` is to make, or None for those that save work."""
-        self._carries, self._chances = carries, itertools.count(1)
+        self._carries = carries
+        self._chances = itertools.count(1)
         self.nodes: list[Node] = []
         self.ranges: list[tuple[Floats, Floats]] = []
         ones = np.ones(int(np.prod(shape)))
@@ -72,7 +80,8 @@ class Builder:
         left = self.settle(a)
         right = self.settle(b, self.nodes[left].layout)
         corners = [x * y for x in self.ranges[left] for y in self.ranges[right]]
-        low, high = np.min(corners, axis=0), np.max(corners, axis=0)
+        low = np.min(corners, axis=0)
+        high = np.max(corners, axis=0)
         node = Product(name, self.nodes[left].layout, left, right)
         return self._add(node, a.shape, low.clip(min=0) if left == right else low, high)
 
@@ -109,7 +118,16 @@ class Builder:
         elif name not in self._carries:
             return
         unknown = np.full(len(value.bias), np.inf)
-        node = self.affine(Value(value.shape, shallow, 0 * value.bias, -unknown, unknown, name))
+        node = self.affine(
+            Value(
+                shape=value.shape,
+                terms=shallow,
+                bias=0 * value.bias,
+                low=-unknown,
+                high=unknown,
+                name=name,
+            )
+        )
         value.terms = {s: m for s, m in value.terms.items() if s not in shallow} | node.terms
 
     def affine(self, value: Value, layout: Layout | None = None) -> Value:
@@ -144,7 +162,15 @@ class Builder:
         self.nodes.append(node)
         self.ranges.append((low, high))
         terms = {index: sparse.eye_array(len(low)).tocsr()}
-        return Value(shape, terms, np.zeros(len(low)), low, high, node.name, index)
+        return Value(
+            shape=shape,
+            terms=terms,
+            bias=np.zeros(len(low)),
+            low=low,
+            high=high,
+            name=node.name,
+            node=index,
+        )
 
     def _layout(self, value: Value) -> Layout:
         """LinearCost the steps up with the sources', strides included, for the fewest diagonals."""

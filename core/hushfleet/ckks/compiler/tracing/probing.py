@@ -56,14 +56,16 @@ class _Prober:
 
         An input's colour is its index modulo a period on each axis.
         """
-        shape, size = self.shape or (1,), math.prod(self.shape)
+        shape = self.shape or (1,)
+        size = math.prod(self.shape)
         indices = np.indices(shape).reshape(len(shape), size)
         tables = [self._sources(along) if size > 4 * ROWS else None for along in indices]
         periods = [
             n if table is None else len(table) for n, table in zip(shape, tables, strict=True)
         ]
         colours = np.asarray(np.ravel_multi_index(tuple(indices), periods, mode="wrap"))
-        chunks, first = [], 0
+        chunks = []
+        first = 0
         for responses in self._responses(colours, np.ones((1, size))):
             at = np.flatnonzero(responses != 0)
             colour, output = np.divmod(at, responses.shape[2])
@@ -100,7 +102,8 @@ class _Prober:
         """[colour, probe, output], some colours at a time: each probe, cut down to each colour."""
         count, each = int(colours.max()) + 1, ROWS // len(probes)
         for first in range(0, count, each):
-            x, taken = np.zeros((ROWS, len(colours))), min(each, count - first)
+            x = np.zeros((ROWS, len(colours)))
+            taken = min(each, count - first)
             chosen = np.flatnonzero((first <= colours) & (colours < first + each))
             for k, probe in enumerate(probes):
                 x[(colours[chosen] - first) * len(probes) + k, chosen] = _GAIN * probe[chosen]

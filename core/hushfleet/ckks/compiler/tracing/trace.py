@@ -129,14 +129,17 @@ class _Tracer(fx.Interpreter):
     def __init__(self, graph: fx.GraphModule, builder: Builder, tolerance: float) -> None:
         super().__init__(graph, garbage_collect_values=False)
         self.extra_traceback = False
-        self.builder, self.tolerance, self.approximates = builder, tolerance, False
+        self.builder = builder
+        self.tolerance = tolerance
+        self.approximates = False
 
     def run_node(self, n: fx.Node) -> Any:
         values = [self.env[i] for i in n.all_input_nodes if isinstance(self.env[i], Value)]
         if n.op == "output" or not values:
             return super().run_node(n)
         args, kwargs = self.fetch_args_kwargs_from_env(n)
-        name, label = operations.name_of(n, self.module), _label(n)
+        name = operations.name_of(n, self.module)
+        label = _label(n)
 
         def call(tensor_for: Callable[[Value], Tensor]) -> Any:
             filled: Any = fx.node.map_aggregate(
@@ -160,10 +163,10 @@ class _Tracer(fx.Interpreter):
                 _check_elementwise(lambda x: call(lambda _: x), shape, label)
                 result = approximate(
                     self.builder,
-                    values[0],
-                    lambda x: call(lambda _: torch.from_numpy(x)).numpy(),
-                    self.tolerance,
-                    label,
+                    x=values[0],
+                    function=lambda x: call(lambda _: torch.from_numpy(x)).numpy(),
+                    tolerance=self.tolerance,
+                    name=label,
                 )
             elif kind is OperationKind.ARITHMETIC and not kwargs:
                 result = self._arithmetic(operations.plain(name), shape, label, *args)
@@ -183,7 +186,8 @@ class _Tracer(fx.Interpreter):
         label: str,
     ) -> Value:
         """Apply a linear layer, whose matrix for each encrypted argument is found by probing."""
-        bias, shape = blank[0].flatten().numpy(), tuple(blank.shape[1:])
+        bias = blank[0].flatten().numpy()
+        shape = tuple(blank.shape[1:])
 
         def matrix_for(value: Value) -> Matrix:
             def alone(x: Tensor) -> Tensor:
