@@ -132,7 +132,7 @@ def two_kills(fleet: Fleet, devices: list[Device], rate: float) -> Iterator[Row]
     columns = tables.records.c.header, tables.results.c.finished
     rows = [
         row
-        for row in store.run(sa.select(*columns).join(tables.results).where(answered))
+        for row in store.database.run(sa.select(*columns).join(tables.results).where(answered))
         if row.header in due
     ]
     name = f"{len(devices)} devices, killed twice"
@@ -160,14 +160,14 @@ def long_history(fleet: Fleet) -> Iterator[Row]:
     short, long = free_address(), fleet.owner.ledger.cloud
     backup.back_up(store, fleet.folder / "short" / "cloud.sqlite")
     fleet.stop("cloud")
-    last = store.value(sa.select(sa.func.max(tables.records.c.id)))
+    last = store.database.value(sa.select(sa.func.max(tables.records.c.id)))
     for copy in range(1, 10):
         for table, number in ((tables.records, "id"), (tables.results, "record")):
             shifts = {number: copy * last, "sequence": copy * 10**6}
             shifts |= dict.fromkeys(["start_time", "end_time", "finished"], -2 * copy * 86_400)
             moved = (c + shifts[c.name] if c.name in shifts else c for c in table.c)
             originals = sa.select(*moved).where(table.c[number] <= last)
-            store.run(table.insert().from_select(table.c.keys(), originals))
+            store.database.run(table.insert().from_select(table.c.keys(), originals))
     fleet.start_cloud()
     fleet.start_cloud("--data", fleet.folder / "short", "--listen", short, name="short")
     fleet.wait(lambda: "listening" in fleet.log("short"), "the second cloud")

@@ -27,7 +27,11 @@ def postgres():
     if not (server := os.environ.get("HUSHFLEET_TEST_POSTGRES")):
         pytest.skip("needs PostgreSQL: run under .ci/with-postgres")
     name = f"test_{secrets.token_hex(6)}"
-    with Store(server).engine.connect().execution_options(isolation_level="AUTOCOMMIT") as admin:
+    with (
+        Store(server)
+        .database.engine.connect()
+        .execution_options(isolation_level="AUTOCOMMIT") as admin
+    ):
         admin.exec_driver_sql(f"CREATE DATABASE {name}")
         yield f"{server.rpartition('/')[0]}/{name}"
         admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")

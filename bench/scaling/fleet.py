@@ -141,11 +141,11 @@ def fill(fleet: Fleet, release: Release, devices: int, timed: Callable[..., Cost
         calls = range(50 * devices)
         yield "CheckIn, 50 calls", timed(lambda: [cloud.devices.CheckIn(Report()) for _ in calls])
     answered = sa.select(tables.records.c.device, tables.results.c.reply).join(tables.results)
-    replies = dict(map(tuple, store.run(answered)))
+    replies = dict(map(tuple, store.database.run(answered)))
     while task := store.tasks.claim("bench"):
         store.tasks.finish(task, 0, replies[store.history.record(task.record).device])
     worker.resume()
-    store.run(tables.results.update().values(finished=time.time() - 60))
+    store.database.run(tables.results.update().values(finished=time.time() - 60))
 
     for device in fleets:
         packer = Packer()

@@ -1,45 +1,52 @@
-"""This replica's view of the shared news, and the devices that are attached to it."""
+"""This replica's view of what has been announced, and the devices that are attached to it."""
 
 import asyncio
-import time
+from asyncio import to_thread
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.member_config import NO_REVOCATIONS, RevocationList
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_cloud import metrics
 from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.values import Topic, TopicVersions
 
-POLL_S = 0.5  # for news that came through another replica
+POLL_S = 0.5  # for announcements that came through another replica
 HEARTBEAT_S = 30
 
 
 class ClusterState:
-    def __init__(self, bundle: CloudBundle, store: Store) -> None:
-        self.bundle, self._store = bundle, store
-        self.revocation_list, self.rollout, self.job = NO_REVOCATIONS, b"", 0
+    def __init__(self, bundle: CloudBundle, store: Store, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.bundle = bundle  # with the cloud's newest member config applied
+        self.revocation_list = NO_REVOCATIONS
+        self.rollout = b""  # as the owner signed it
+        self.job = 0  # the one under way
         self.waiting = 0  # new records with no answer yet, on all replicas
         self.on_revocation_list: Callable[[RevocationList], None] = lambda revocation_list: None
-        self._versions: dict[str, int] = {}
-        self._refreshing, self._changed = asyncio.Lock(), asyncio.Event()
+        self._store = store
+        self._clock = clock
+        self._versions: TopicVersions | None = None
+        self._refreshing = asyncio.Lock()
+        self._changed = asyncio.Event()
         self._closed = False
-        self._attached: Counter[str] = Counter()
+        self._attached: Counter[str] = Counter()  # each device's open streams
 
     async def refresh(self) -> None:
-        published, credentials = self._store.published, self.bundle.credentials
+        """Load whatever has been announced since the last refresh, and wake `changes`."""
+        published = self._store.published
+        credentials = self.bundle.credentials
         async with self._refreshing:
-            versions = await asyncio.to_thread(published.news_versions)
+            versions = await to_thread(published.versions)
             if versions == self._versions:
                 return
-            revocation_list, self.rollout, own = await asyncio.to_thread(
-                lambda: (
-                    published.news("roster"),
-                    published.news("rollout"),
-                    published.terms(credentials.identity.public_key),
-                )
-            )
-            self.bundle, self.job = self.bundle.updated(own), versions.get("job", 0)
+            revocation_list = await to_thread(published.announced, Topic.REVOCATION_LIST)
+            rollout = await to_thread(published.announced, Topic.ROLLOUT)
+            own_config = await to_thread(published.member_config, credentials.identity.public_key)
+            self.rollout = rollout
+            self.bundle = self.bundle.updated(own_config)
+            self.job = versions.job
             if revocation_list:
                 self.revocation_list = credentials.from_owner(RevocationList, revocation_list)
                 self.on_revocation_list(self.revocation_list)
@@ -48,19 +55,21 @@ class ClusterState:
 
     async def poll(self) -> None:
         await self.refresh()
-        self.waiting = await asyncio.to_thread(self._store.tasks.waiting)
+        self.waiting = await to_thread(self._store.tasks.waiting)
         metrics.WAITING.set(self.waiting)
 
     async def heartbeat(self) -> None:
-        until = time.time() + 3 * HEARTBEAT_S
-        await asyncio.to_thread(self._store.fleet.keep_attached, list(self._attached), until)
+        """Renew the attachment of this replica's devices, which lapses if the replica dies."""
+        until = self._attached_until()
+        await to_thread(self._store.activity.keep_attached, list(self._attached), until)
 
-    async def announce(self, *, job: int) -> None:
-        await asyncio.to_thread(self._store.published.announce, "job", job)
+    async def announce_job(self, job: int) -> None:
+        """Tell every replica's devices which job is under way, or 0 for none."""
+        await to_thread(self._store.published.announce, Topic.JOB, job)
         await self.refresh()
 
     async def changes(self) -> AsyncIterator[None]:
-        """Yield now, and after any news, until the replica closes."""
+        """Yield now, and after each announcement, until the replica closes."""
         while not self._closed:
             changed = self._changed
             yield
@@ -68,9 +77,13 @@ class ClusterState:
 
     @asynccontextmanager
     async def attached(self, device: str, *, protocol: int, trains: bool) -> AsyncIterator[None]:
-        note, until = self._store.fleet.note_contact, time.time() + 3 * HEARTBEAT_S
-        await asyncio.to_thread(
-            note, device, protocol=protocol, trains=trains, attached_until=until
+        """Count a device as attached while its stream is open."""
+        await to_thread(
+            self._store.activity.note_attached,
+            device,
+            protocol=protocol,
+            trains=trains,
+            until=self._attached_until(),
         )
         self._attached[device] += 1
         try:
@@ -80,11 +93,14 @@ class ClusterState:
             self._attached[device] -= 1
             if not self._attached[device]:
                 del self._attached[device]
-                await asyncio.to_thread(self._store.fleet.keep_attached, [device], 0)
+                await to_thread(self._store.activity.keep_attached, [device], 0)
 
     def close(self) -> None:
         self._closed = True
         self._wake()
+
+    def _attached_until(self) -> float:
+        return self._clock.now() + 3 * HEARTBEAT_S
 
     def _wake(self) -> None:
         self._changed.set()

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_cloud import metrics
 from hushfleet_cloud.store import Store
 
@@ -16,20 +16,29 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    def __init__(self, store: Store, duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._store, self._duty, self._name = store, duty, secrets.token_hex(8)
-        self._until = 0.0
+    """Runs `duty` for as long as this replica holds the lease."""
+
+    def __init__(
+        self,
+        store: Store,
+        duty: Callable[[], Coroutine[Any, Any, None]],
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
+        self._take_lease = store.coordination.take_lease
+        self._duty = duty
+        self._clock = clock
+        self._name = secrets.token_hex(8)
+        self._until = 0.0  # when the lease ends, by the monotonic clock
         self._task: asyncio.Task[None] | None = None
 
     def leads(self) -> bool:
-        return time.monotonic() < self._until
+        return self._clock.monotonic() < self._until
 
     async def campaign(self) -> None:
-        asked = time.monotonic()
+        """Take or extend the lease, and start or stop the duty to match."""
+        asked = self._clock.monotonic()
         try:
-            won = await asyncio.to_thread(
-                self._store.fleet.lease, "coordinator", self._name, LEASE_S
-            )
+            won = await asyncio.to_thread(self._take_lease, self._name, LEASE_S)
             self._until = asked + LEASE_S if won else 0
         finally:
             if self._task and self._task.done():  # as when the database restarts
@@ -45,7 +54,7 @@ class Coordinator:
     async def resign(self) -> None:
         self._until = 0
         await self._stand_down()
-        await asyncio.to_thread(self._store.fleet.lease, "coordinator", self._name, 0)
+        await asyncio.to_thread(self._take_lease, self._name, 0)
 
     async def _stand_down(self) -> None:
         if self._task:

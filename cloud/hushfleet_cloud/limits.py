@@ -2,27 +2,31 @@
 
 import asyncio
 import math
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import InputError, Overloaded
 
 MAX_RECORD_BYTES = 16 * 2**20
 MAX_KEY_BYTES = 256 * 2**20
 MAX_KEYS_A_DAY = 100
-RECORDS_A_SECOND, RECORD_BURST = 20, 1000  # for each device, on each replica
-MAX_WAITING = 100_000
+# A token bucket for each device, on each replica.
+RECORDS_A_SECOND = 20
+RECORD_BURST = 1000
+MAX_WAITING = 100_000  # records with no result yet
 OPEN_CALLS = 32  # of any kind, for each caller
-CALLS_AT_ONCE, UPLOADS_AT_ONCE = (64, 8), (16, 1)  # in all, and for one device
 UPLOAD_IDLE_S = 300
 
 
 @dataclass
 class Slots:
-    """Refuses where a semaphore would queue, since each waiting call holds its bytes."""
+    """Bounds the calls under way, in all and for each caller.
+
+    It refuses where a semaphore would queue, since each waiting call holds its bytes.
+    """
 
     total: float = math.inf
     each: float = math.inf
@@ -42,26 +46,29 @@ class Slots:
             self._held[caller] -= 1
 
 
-@dataclass(frozen=True)
 class Limits:
-    calls: Slots = field(default_factory=lambda: Slots(*CALLS_AT_ONCE))
-    uploads: Slots = field(default_factory=lambda: Slots(*UPLOADS_AT_ONCE))
-    _paid_until: dict[str, float] = field(default_factory=dict)
+    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._clock = clock
+        self._calls = Slots(total=64, each=8)
+        self._uploads = Slots(total=16, each=1)
+        self._refilled_at: dict[str, float] = {}  # when each device's bucket will be full again
 
     @contextmanager
     def admitting(self, device: str, size: int) -> Iterator[None]:
+        """Let a request of this many bytes run, unless it is too large, too soon or too many."""
         if size > MAX_RECORD_BYTES:
             raise InputError(f"a request may take at most {MAX_RECORD_BYTES >> 20} MiB")
-        now = time.monotonic()
-        due = max(self._paid_until.get(device, 0), now) + 1 / RECORDS_A_SECOND
+        now = self._clock.monotonic()
+        due = max(self._refilled_at.get(device, 0), now) + 1 / RECORDS_A_SECOND
         if due - now > RECORD_BURST / RECORDS_A_SECOND:
             raise Overloaded(f"a device may send {RECORDS_A_SECOND} requests a second")
-        with self.calls.taken(device):
-            self._paid_until[device] = due
+        with self._calls.taken(device):
+            self._refilled_at[device] = due
             yield
 
     async def gather_keys(self, device: str, pieces: AsyncIterator[bytes]) -> bytes:
-        with self.uploads.taken(device):
+        """Join the pieces of an upload of evaluation keys."""
+        with self._uploads.taken(device):
             whole = bytearray()
             while (piece := await _next(pieces)) is not None:
                 whole += piece

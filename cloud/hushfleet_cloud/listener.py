@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Listener:
+    """The gRPC server, which is replaced when its certificate is renewed."""
+
     address: Address
     add_services: Callable[[grpc.aio.Server], None]
     _shown: Credentials
@@ -42,7 +44,8 @@ class Listener:
             self._shown.identity.expiry_warning(SYSTEM_CLOCK.now())
             and newest.certificate != self._shown.certificate
         ):
-            old, self._server = self._server, await _start(self.address, self.add_services, newest)
+            old = self._server
+            self._server = await _start(self.address, self.add_services, newest)
             self._shown = newest
             await old.stop(GRACE_S)
             log.info("showing the renewed certificate")
@@ -52,7 +55,7 @@ class Listener:
 
 
 async def refuse_taken(address: Address, shown: Credentials) -> None:
-    """A listener's servers share their port, so they would not notice another cloud on it."""
+    """Raise if the port is in use. A Listener shares its port, and so would not notice."""
     await (await _start(address, lambda _: None, shown, shared=False)).stop(0)
 
 
@@ -67,7 +70,11 @@ async def _start(
         options=[*transport.OPTIONS, transport.NARROW, ("grpc.so_reuseport", int(shared))]
     )
     add_services(server)
-    tls = grpc.ssl_server_credentials([(shown.key, shown.certificate)], shown.authority, True)
+    tls = grpc.ssl_server_credentials(
+        [(shown.key, shown.certificate)],
+        root_certificates=shown.authority,
+        require_client_auth=True,
+    )
     try:
         server.add_secure_port(str(address), tls)
     except RuntimeError:

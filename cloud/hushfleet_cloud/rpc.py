@@ -38,6 +38,8 @@ _MAX_DETAILS = 600
 
 @dataclass(frozen=True)
 class Call:
+    """What a service's method is given besides its request."""
+
     caller: Identity
     send: Callable[[Message], Awaitable[None]]  # for methods that stream their replies
 
@@ -53,15 +55,17 @@ def allow(*roles: Role) -> Callable[[Handler], Handler]:
 
 
 class AuthInterceptor:
-    """Every call passes through here."""
+    """Identifies the caller of every RPC, and admits only the roles that its method allows."""
 
     def __init__(self, authority: bytes, store: Store) -> None:
-        self._authority, self._store = authority, store
+        self._authority = authority
+        self._store = store
         self._revocation_list = NO_REVOCATIONS
         self._open: dict[asyncio.Timeout, Identity] = {}  # each call's cut-off, and its caller
         self._slots = Slots(each=OPEN_CALLS)
 
     def enforce(self, revocation_list: RevocationList) -> None:
+        """Refuse revoked callers from now on, and cut off their open calls."""
         self._revocation_list = revocation_list
         for cut_off, caller in self._open.items():
             if revocation_list.refuses(caller) and not cut_off.expired():
@@ -74,7 +78,8 @@ class AuthInterceptor:
 
         def bind(method: MethodDescriptor) -> Any:
             handler = getattr(methods, re.sub(r"\B(?=[A-Z])", "_", method.name).lower())
-            roles, kind = handler.roles, GetMessageClass(method.input_type)
+            roles = handler.roles
+            kind = GetMessageClass(method.input_type)
 
             async def serve(received: AsyncIterator[bytes], context: Context) -> Any:
                 async with _answering(method.name, context):
@@ -89,11 +94,13 @@ class AuthInterceptor:
 
             # To gRPC every request is a stream, which is the same on the wire. It would take in
             # the whole of a unary request before we could refuse the caller.
-            return (
+            make_handler = (
                 grpc.stream_stream_rpc_method_handler
                 if method.server_streaming
                 else grpc.stream_unary_rpc_method_handler
-            )(serve, None, GetMessageClass(method.output_type).SerializeToString)
+            )
+            serialize = GetMessageClass(method.output_type).SerializeToString
+            return make_handler(serve, response_serializer=serialize)
 
         [service] = proto.DESCRIPTOR.services_by_name.values()
         bound = {method.name: bind(method) for method in service.methods}
@@ -103,6 +110,7 @@ class AuthInterceptor:
     async def _admitted(
         self, caller: Identity, name: str, roles: tuple[Role, ...]
     ) -> AsyncIterator[None]:
+        """Run a call until it ends or its caller is revoked. A refusal is noted for audit."""
         if caller.role in roles and not self._revocation_list.refuses(caller):
             cut_off = asyncio.timeout(None)
             try:
@@ -119,7 +127,7 @@ class AuthInterceptor:
         revoked = self._revocation_list.refuses(caller)
         reason = "the certificate is revoked" if revoked else f"{caller.role}s may not call {name}"
         await asyncio.to_thread(
-            self._store.fleet.note_event, caller.name, f"refused {name}: {reason}"
+            self._store.activity.note_event, caller.name, f"refused {name}: {reason}"
         )
         raise Refused(f"{caller.name} is refused: {reason}")
 
@@ -136,7 +144,8 @@ async def _answering(name: str, context: Context) -> AsyncIterator[None]:
         await context.abort(code, str(error)[:_MAX_DETAILS])
     except Exception:
         log.exception("%s failed", name)
-        await context.abort(code := grpc.StatusCode.INTERNAL, "it failed; see its log")
+        code = grpc.StatusCode.INTERNAL
+        await context.abort(code, "it failed; see its log")
     finally:
         metrics.CALLS.labels(name, code.name).inc()
 

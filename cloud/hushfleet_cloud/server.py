@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import signal
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki.credentials import Address
-from hushfleet.support.clock import SYSTEM_CLOCK
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_cloud import cluster_state, metrics
 from hushfleet_cloud.coordinator import LEASE_S, Coordinator
 from hushfleet_cloud.inference.pool import Pool
@@ -42,50 +41,55 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServerSettings:
-    data: Path | str
+    data: Path | str  # a folder for SQLite, or a postgresql:// URL
     workers: int
     listen: Address | None = None
     metrics: Address | None = None
     keep_days: float | None = None
 
 
-async def serve(bundle: CloudBundle, settings: ServerSettings) -> None:
-    credentials, store = bundle.credentials, Store(settings.data)
+async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SYSTEM_CLOCK) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    credentials = bundle.credentials
+    store = Store(settings.data, clock)
     store.migrate()
     store.belong_to(credentials.authority)
-    news, pool = cluster_state.ClusterState(bundle, store), Pool(bundle, store)
-    gate, training = (
-        AuthInterceptor(credentials.authority, store),
-        TrainingService(credentials, store, news),
-    )
-    news.on_revocation_list = gate.enforce
-    await news.refresh()
-    coordinator = Coordinator(store, training.coordinate)
-    devices, checks = DevicesService(store, news, pool, Limits()), health.aio.HealthServicer()
+
+    auth = AuthInterceptor(credentials.authority, store)
+    cluster = cluster_state.ClusterState(bundle, store, clock)
+    cluster.on_revocation_list = auth.enforce
+    await cluster.refresh()
+
+    pool = Pool(bundle, store, clock)
+    devices = DevicesService(store, cluster, pool, Limits(clock), clock)
+    training = TrainingService(credentials, store, cluster, clock)
+    coordinator = Coordinator(store, training.coordinate, clock)
+    checks = health.aio.HealthServicer()
     handlers = [
-        gate.handlers(devices_pb2, devices),
-        gate.handlers(inference_pb2, devices),
-        gate.handlers(members_pb2, MembersService(credentials, store, news, pool)),
-        gate.handlers(reading_pb2, ReadingService(credentials, store, news)),
-        gate.handlers(releases_pb2, ReleasesService(credentials, store, news, pool)),
-        gate.handlers(training_pb2, training, active=coordinator.leads),
+        auth.handlers(devices_pb2, devices),
+        auth.handlers(inference_pb2, devices),
+        auth.handlers(members_pb2, MembersService(credentials, store, cluster, pool)),
+        auth.handlers(reading_pb2, ReadingService(credentials, store, cluster)),
+        auth.handlers(releases_pb2, ReleasesService(credentials, store, cluster, pool)),
+        auth.handlers(training_pb2, training, active=coordinator.leads),
     ]
 
     def add_services(server: grpc.aio.Server) -> None:
         server.add_generic_rpc_handlers(handlers)
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
-    stop, ready = asyncio.Event(), asyncio.Event()
+    stop = asyncio.Event()
+    ready = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     if settings.metrics:
         metrics.serve(settings.metrics, lambda: ready.is_set() and not stop.is_set())
 
     async def poll() -> None:
-        """A replica that cannot reach the store is not ready."""
+        """Look for announcements, and report the replica as ready only if the store answers."""
         states = health_pb2.HealthCheckResponse
         try:
-            await news.poll()
+            await cluster.poll()
         except Exception:
             ready.clear()
             raise
@@ -95,26 +99,27 @@ async def serve(bundle: CloudBundle, settings: ServerSettings) -> None:
             await checks.set("", states.SERVING if ready.is_set() else states.NOT_SERVING)
 
     async def sweep() -> None:
-        if warning := news.bundle.credentials.identity.expiry_warning(SYSTEM_CLOCK.now()):
+        """Warn of a certificate near its end, and delete what is too old to keep."""
+        if warning := cluster.bundle.credentials.identity.expiry_warning(SYSTEM_CLOCK.now()):
             log.warning("%s: the owner must run `hushfleet renew`", warning)
         if coordinator.leads():
-            before = settings.keep_days and time.time() - settings.keep_days * 86_400
+            before = settings.keep_days and clock.now() - settings.keep_days * 86_400
             if count := await asyncio.to_thread(store.history.expire, before):
                 log.info("%d records have expired", count)
 
     async def renew() -> None:
-        await listener.renew(news.bundle.credentials)
+        await listener.renew(cluster.bundle.credentials)
 
-    public = news.bundle.credentials.cloud
+    public = cluster.bundle.credentials.cloud
     address = settings.listen or (public if public.is_loopback else Address("::", public.port))
-    await refuse_taken(address, news.bundle.credentials)
+    await refuse_taken(address, cluster.bundle.credentials)
     await coordinator.campaign()
-    listener = await Listener.open(address, add_services, news.bundle.credentials)
+    listener = await Listener.open(address, add_services, cluster.bundle.credentials)
     async with asyncio.TaskGroup() as group:
         chores = [
             _every(cluster_state.POLL_S, poll),
             _every(cluster_state.POLL_S, renew),
-            _every(cluster_state.HEARTBEAT_S, news.heartbeat),
+            _every(cluster_state.HEARTBEAT_S, cluster.heartbeat),
             _every(LEASE_S / 8, coordinator.campaign),
             _every(SWEEP_S, sweep),
             *(pool.run_worker() for _ in range(settings.workers)),
@@ -122,7 +127,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings) -> None:
         running = [group.create_task(chore) for chore in chores]
         await stop.wait()
         await checks.enter_graceful_shutdown()
-        news.close()
+        cluster.close()
         await listener.close()
         for task in running:
             task.cancel()
@@ -130,7 +135,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings) -> None:
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
-    """A chore that fails, as when the database restarts, is tried again at its next turn."""
+    """Repeat a chore. If it fails, as when the database restarts, it runs at its next turn."""
     while True:
         try:
             await chore()

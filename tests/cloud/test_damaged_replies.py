@@ -24,7 +24,7 @@ def history(tmp_path_factory):
         fleet.physio = fleet.grant("physio", "role:physio", "site:test")
         fleet.replay("pi")
         fleet.sound, fleet.store = fleet.physio.answers(), Store(fleet.data)
-        with fleet.store.engine.connect() as database:
+        with fleet.store.database.engine.connect() as database:
             results = sa.select(tables.results.c.record, tables.results.c.reply)
             fleet.replies = dict(database.execute(results.order_by("record")).all())
         assert len(fleet.replies) == 2
@@ -36,7 +36,7 @@ def store(history, first, second=lambda reply: reply):
     """Pass each of the two sound replies through a function, and store what comes out."""
     for (record, reply), change in zip(history.replies.items(), (first, second), strict=True):
         row = tables.results.update().where(tables.results.c.record == record)
-        history.store.run(row.values(reply=change(reply)))
+        history.store.database.run(row.values(reply=change(reply)))
 
 
 def slightly_damaged_version_1(reply):

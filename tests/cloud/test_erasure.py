@@ -44,7 +44,7 @@ def test_an_erasure_is_carried_out_again_on_an_older_backup(fleet, physio, comma
 
     hushfleet(command, cwd=fleet.folder)
     stored = sa.select(*tables.records.c["device", "sequence"]).order_by(tables.records.c.id)
-    assert Store(fleet.data).run(stored) == [("other", 0), ("pi", 2)]
+    assert Store(fleet.data).database.run(stored) == [("other", 0), ("pi", 2)]
     fleet.settle()
     assert physio.answers("pi")["window"].to_list() == [6, 7, 8]
 

@@ -4,7 +4,6 @@ import csv
 import itertools
 import shutil
 import time
-from collections import namedtuple
 from datetime import UTC, datetime
 
 import numpy as np
@@ -24,8 +23,8 @@ from hushfleet.support import files
 from hushfleet.support.errors import Overloaded
 from hushfleet_cloud.inference import summaries
 from hushfleet_cloud.store import Store, backup, tables
+from hushfleet_cloud.store.values import RecordFilter, SelectedRecord
 from hushfleet_owner import changes, releases
-from hushfleet_protos.reading_pb2 import ReadQuery
 from simulated import Device
 from support import Fleet, hushfleet, json_lines, untrained_model
 
@@ -138,7 +137,7 @@ def test_backup_retention_and_erasure(fleet):
     fleet.grant("leaver", "x"), changes.revoke(fleet.owner, "leaver"), fleet.device.catch_up()
 
     old = tables.records.update().where(tables.records.c.sequence < 3)
-    fleet.store.run(
+    fleet.store.database.run(
         old.values(stored=time.time() - 3 * 86_400), tables.keys.update().values(stored=0)
     )
     fleet.stop("cloud")
@@ -147,7 +146,7 @@ def test_backup_retention_and_erasure(fleet):
     assert fleet.physio.answers().equals(before[9:])
 
     fleet.stop("cloud")
-    fleet.store.run(*(table.delete() for table in reversed(tables.metadata.sorted_tables)))
+    fleet.store.database.run(*(table.delete() for table in reversed(tables.metadata.sorted_tables)))
     untouched = saved.read_bytes(), saved.stat().st_mtime_ns
     hushfleet("cloud", "restore", saved, "--data", fleet.data)
     assert (saved.read_bytes(), saved.stat().st_mtime_ns) == untouched
@@ -164,7 +163,7 @@ def test_backup_retention_and_erasure(fleet):
 
     assert changes.erase(fleet.owner, "pi") == 6
     for table in (tables.records, tables.results, tables.keys, tables.devices):
-        assert fleet.store.value(sa.select(sa.func.count()).select_from(table)) == 0
+        assert fleet.store.database.value(sa.select(sa.func.count()).select_from(table)) == 0
 
 
 @pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
@@ -208,9 +207,10 @@ def test_a_sum_stays_within_the_plans_headroom():
     plan = hf.compile(head(), uniform(32, 32), headroom_bits=6)
     key, x = hf.SecretKey.generate(plan), uniform(1, 32)
     reply = hf.Runner(plan, key.evaluation_keys()).run(key.encrypt(x))
-    fields = "key_id release windows start_time end_time contents"
-    row = namedtuple("Row", fields)(key.id, 1, 1, 0, 0, reply)
-    parts = list(summaries.by_day([row] * 300, ReadQuery(), lambda _: plan))
+    record = SelectedRecord(
+        key.id, b"", windows=1, start_time=0, end_time=0, contents=reply, release=1
+    )
+    parts = list(summaries.by_day([record] * 300, RecordFilter(), lambda _: plan))
     assert len(parts) > 1
     assert max(part.records for part in parts) * plan.output_bound <= plan.contract.capacity
     total = sum(key.decrypt(part.reply) for part in parts)

@@ -2,22 +2,22 @@
 
 import itertools
 import threading
-import time
 from types import SimpleNamespace
 
 import polars as pl
-import pytest
 import sqlalchemy as sa
 
 from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
-from hushfleet_cloud.store import Store, tables, tasks
+from hushfleet.support.clock import Clock
+from hushfleet_cloud.store import Store, tables
+from hushfleet_cloud.store.values import FailureCode, LeasedTask
 from simulated import Device
 from support import Fleet
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def location(request, tmp_path):
-    return request.getfixturevalue("postgres") if request.param == "postgres" else tmp_path / "data"
+class SlowClock(Clock):
+    def now(self):
+        return super().now() - 60
 
 
 class Queue:
@@ -31,10 +31,10 @@ class Queue:
 
     def add(self, count):
         for number in itertools.islice(self.numbers, count):
-            label = RecordMetadata(
+            metadata = RecordMetadata(
                 "pi", RecordKind.LATENTS, bytes(16), bytes(16), number, 1, 0, 1, 0.0, 0.0
             )
-            self.store.history.add_record(RecordHeader(label, b"", b""), b"header", b"body")
+            self.store.history.add_record(RecordHeader(metadata, b"", b""), b"header", b"body")
 
 
 def test_a_claim_leases_one_task_whatever_the_planner_believes(location):
@@ -42,11 +42,11 @@ def test_a_claim_leases_one_task_whatever_the_planner_believes(location):
     queue.add(50)
     while task := queue.store.tasks.claim("first"):
         queue.store.tasks.finish(task, 0, b"reply")
-    queue.store.run(sa.text("ANALYZE tasks"))
+    queue.store.database.run(sa.text("ANALYZE tasks"))
     queue.add(10)
     assert queue.store.tasks.claim("second").record == 51
     leased = sa.select(tables.tasks.c.record).where(tables.tasks.c.attempts > 0)
-    assert queue.store.run(leased) == [(51,)]
+    assert queue.store.database.run(leased) == [(51,)]
 
 
 def test_a_slow_commit_lands_after_any_cursor_that_was_taken_meanwhile(location):
@@ -54,7 +54,9 @@ def test_a_slow_commit_lands_after_any_cursor_that_was_taken_meanwhile(location)
     queue.add(2)
     first, second = (queue.store.tasks.claim("worker") for _ in range(2))
     committing, may_commit = threading.Event(), threading.Event()
-    sa.event.listen(slow.engine, "commit", lambda _: (committing.set(), may_commit.wait(60)))
+    sa.event.listen(
+        slow.database.engine, "commit", lambda _: (committing.set(), may_commit.wait(60))
+    )
     threads = [
         threading.Thread(target=store.tasks.finish, args=[task, 0, b"reply"])
         for store, task in ((slow, first), (queue.store, second))
@@ -67,24 +69,21 @@ def test_a_slow_commit_lands_after_any_cursor_that_was_taken_meanwhile(location)
     may_commit.set()
     [thread.join() for thread in threads]
     later = sa.select(tables.results.c.record).where(tables.results.c.finished > cursor)
-    assert queue.store.run(later.order_by(tables.results.c.finished)) == [(1,), (2,)]
+    assert queue.store.database.run(later.order_by(tables.results.c.finished)) == [(1,), (2,)]
 
 
-def test_following_misses_no_answer_that_was_long_in_committing_or_failed_first(
-    tmp_path, monkeypatch
-):
+def test_following_misses_no_answer_that_was_long_in_committing_or_failed_first(tmp_path):
     with Fleet(tmp_path) as fleet:
         device, store = Device(fleet.enroll("pi"), fleet.release_untrained()), Store(fleet.data)
         device.send(), device.send(), fleet.settle()
-        [(reply,)] = store.run(sa.select(tables.results.c.reply).filter_by(record=1))
+        [(reply,)] = store.database.run(sa.select(tables.results.c.reply).filter_by(record=1))
         failed = tables.results.update().filter_by(record=1)
-        store.run(failed.values(reply=b"", failure="no key"))
+        store.database.run(failed.values(reply=b"", failure=FailureCode.NO_KEY))
         following = fleet.grant("physio", "role:physio", "site:test").follow()
         assert next(following)["window"].to_list() == [3, 4, 5]
 
         leased = {"rescoring": False, "attempts": 1, "worker": "slow", "leased_until": 2.0**36}
-        store.run(tables.tasks.insert().values(record=1, release=1, **leased))
-        monkeypatch.setattr(tasks, "time", SimpleNamespace(time=lambda: time.time() - 60))
-        store.tasks.finish(SimpleNamespace(record=1, release=1), 0, reply)
+        store.database.run(tables.tasks.insert().values(record=1, release=1, **leased))
+        Store(fleet.data, SlowClock()).tasks.finish(LeasedTask(1, 1, attempts=1), 0, reply)
         news = pl.concat(itertools.islice(following, 3), how="diagonal")
         assert news["window"].to_list() == [0, 1, 2]

@@ -78,6 +78,6 @@ def test_any_range_or_summary_is_a_filter_over_a_plain_read(fleet):
     printed = hushfleet("read", "physio.bundle", "--json", *span, cwd=fleet.folder)
     assert (len(json_lines(printed.stdout)), printed.stderr) == (2, "")
 
-    Store(fleet.data).run(tables.records.delete().filter_by(sequence=3))
+    Store(fleet.data).database.run(tables.records.delete().filter_by(sequence=3))
     fleet.physio.answers("pi", at(3), at(4))
     assert "records 3 to 3 are missing" in str(*fleet.physio.unread)

@@ -11,6 +11,7 @@ import threading
 import time
 import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_a_record_that_keeps_stopping_workers_is_set_aside(fleet):
     device.send(), device.send()
     fleet.kill("cloud")
     store = Store(fleet.data)
-    store.run(tables.results.delete(), tables.tasks.delete())
+    store.database.run(tables.results.delete(), tables.tasks.delete())
     assert store.tasks.rescore(1, [1], []) == 2
 
     for _ in range(worker.ATTEMPTS):  # a worker takes the first, and dies
@@ -107,9 +108,9 @@ def test_a_record_that_keeps_stopping_workers_is_set_aside(fleet):
     assert fleet.devices()[0].failed == 1
 
 
-def test_limits_push_back_on_one_device_and_not_on_another(monkeypatch):
-    monkeypatch.setattr(time, "monotonic", lambda: 0)
-    gate = limits.Limits()
+def test_limits_push_back_on_one_device_and_not_on_another():
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    gate = limits.Limits(clock)
 
     def admitted(device, size=1):
         try:
@@ -120,7 +121,7 @@ def test_limits_push_back_on_one_device_and_not_on_another(monkeypatch):
 
     assert sum(admitted("loud") for _ in range(2000)) == pytest.approx(limits.RECORD_BURST, abs=1)
     assert admitted("quiet")
-    monkeypatch.setattr(time, "monotonic", lambda: 1)
+    clock.monotonic = lambda: 1
     assert sum(admitted("loud") for _ in range(99)) == pytest.approx(limits.RECORDS_A_SECOND, abs=1)
     with pytest.raises(hf.InputError, match="at most 16 MiB"):
         admitted("quiet", 2**24 + 1)
@@ -189,7 +190,7 @@ def test_two_replicas_lose_nothing_when_one_is_killed_under_load(tmp_path, postg
         assert len(acknowledged) == 24
 
         # Wind on the clock of the dead worker's lease.
-        Store(postgres).run(tables.tasks.update().values(leased_until=0))
+        Store(postgres).database.run(tables.tasks.update().values(leased_until=0))
         fleet.settle()
         physio = fleet.grant("physio", *PHYSIO)
         assert physio.answers()["window"].to_list() == list(range(24)) * 3

@@ -163,7 +163,7 @@ def test_a_job_moves_to_another_replica(fleet, monkeypatch):
     monkeypatch.setattr(
         transport.Link, "__init__", lambda to, c: connect(to, replace(c, cloud=other))
     )
-    Store(fleet.data).run(tables.leases.update().values(until=0))
+    Store(fleet.data).database.run(tables.leases.update().values(until=0))
     go_on()
     assert [report.devices for report in devices.wait(job).rounds] == [3, 3, 3]
     assert "starts at round 2" in fleet.log("other")
@@ -255,9 +255,11 @@ def test_a_job_with_no_expiry_is_ended_by_the_cloud_and_replaced_by_the_owner(fl
     stored = Checkpoint(signed, owner.admin.owner, owner.admin.authority, weights).to_bytes()
     fleet.stop("cloud")
     (owner.path / "job").write_bytes(stored)
-    Store(fleet.data).save_checkpoint(1, stored)
+    Store(fleet.data).coordination.save_checkpoint(1, stored)
     fleet.start_cloud()
     fleet.wait(lambda: "job 1 has ended" in fleet.log("cloud"), "the old job's end", 60)
-    assert "has expired" in Checkpoint.from_bytes(Store(fleet.data).checkpoint()).failure
+    assert (
+        "has expired" in Checkpoint.from_bytes(Store(fleet.data).coordination.checkpoint()).failure
+    )
     assert devices.run(range(3), settings).rounds[0].devices == 3
     assert "job 1 starts at" not in fleet.log("cloud")

@@ -136,11 +136,13 @@ def test_revoking_a_reader(fleet):
 
     # The cloud hands over all that it has: every member's terms, and its own keys.
     bundle, stolen = ReaderBundle.load(fleet.folder / "leaver.bundle"), []
-    for [signed] in fleet.store.run(sa.select(tables.terms.c.signed)):
+    for [signed] in fleet.store.database.run(sa.select(tables.member_configs.c.signed)):
         with pytest.raises(hf.Error):
             stolen += replace(bundle, signed_config=signed).keys
     cloud = CloudBundle.load(fleet.folder / "cloud.bundle")
-    cloud = cloud.updated(fleet.store.published.terms(cloud.credentials.identity.public_key))
+    cloud = cloud.updated(
+        fleet.store.published.member_config(cloud.credentials.identity.public_key)
+    )
     old, new = device.keys
     relabelled = [replace(key, public=cloud.keys[-1].public) for key in bundle.keys]
     assert opens(old, bundle.keys) == {"answers"}
@@ -168,7 +170,7 @@ def test_the_cloud_cannot_say_that_a_device_has_new_keys(fleet):
         return next(d for d in fleet.devices() if d.device == device.name).lagging
 
     for lie in (stale, borrowed, altered, promise):
-        fleet.store.run(
+        fleet.store.database.run(
             tables.devices.update().filter_by(name=device.name).values(acknowledgement=lie)
         )
         assert lagging()
@@ -288,7 +290,7 @@ def test_a_reader_notices_what_a_breached_cloud_drops_repeats_and_moves(fleet):
             tables.records.update().where(rows).filter_by(sequence=sequence).values(header=header)
         )
 
-    fleet.store.run(
+    fleet.store.database.run(
         tables.records.delete().where(rows).filter_by(sequence=1),
         change(2, sent[0].header),
         change(3, foreign.header),

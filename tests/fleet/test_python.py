@@ -223,7 +223,7 @@ def test_a_client_keeps_its_key_and_connection_and_follows_the_rollout(running, 
     running.stop("cloud")
     with pytest.raises(hf.Unreachable):
         direct.infer(rows(16))
-    Store(running.data).run(tables.keys.delete().filter_by(device="keeper"))
+    Store(running.data).database.run(tables.keys.delete().filter_by(device="keeper"))
     running.start_cloud()
     assert len(direct.infer(rows(16))) == 1
     assert spy.taken()[-4:] == ["connect", "Infer", "PutEvaluationKeys", "Infer"]

@@ -21,7 +21,7 @@ from support import Fleet, hushfleet, write_site
 def test_the_migrations_build_the_tables_that_the_code_uses(tmp_path):
     store = Store(tmp_path)
     store.migrate()
-    with store.engine.connect() as connection:
+    with store.database.engine.connect() as connection:
         context = alembic.migration.MigrationContext.configure(connection)
         assert alembic.autogenerate.compare_metadata(context, tables.metadata) == []
 
@@ -106,12 +106,12 @@ def test_a_mistake_gets_its_cause_and_remedy(tmp_path, arguments, message):
 
 
 def test_commits_are_durable_whatever_the_servers_default(tmp_path, postgres):
-    with Store(tmp_path).migrating() as connection:
+    with Store(tmp_path).database.migrating() as connection:
         assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
-    with Store(postgres).migrating() as connection:
+    with Store(postgres).database.migrating() as connection:
         name = connection.engine.url.database
         connection.exec_driver_sql(f"ALTER DATABASE {name} SET synchronous_commit = off")
-    assert Store(postgres).value(sa.text("SHOW synchronous_commit")) == "on"
+    assert Store(postgres).database.value(sa.text("SHOW synchronous_commit")) == "on"
 
 
 def test_a_file_that_is_no_backup_is_refused(tmp_path):

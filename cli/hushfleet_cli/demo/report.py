@@ -47,7 +47,7 @@ def write(outcome: Outcome, out: Path) -> Path:
     measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
     if not measured:
         raise InputError("the test sites have no labels", "Name others with --test-sites.")
-    with Store(outcome.folder / "cloud-data").engine.connect() as database:
+    with Store(outcome.folder / "cloud-data").database.engine.connect() as database:
         page = pages.render(
             __package__,
             "report.html",

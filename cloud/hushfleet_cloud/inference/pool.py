@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import time
 from collections import deque
+from dataclasses import dataclass
 
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.support import processes
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import InputError
 from hushfleet.support.processes import ChildDied
 from hushfleet_cloud import metrics
@@ -20,18 +21,32 @@ IDLE_S = 1  # between looks for records that came through another replica
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _DirectCall:
+    """A request whose caller is waiting for the reply, and which is never stored."""
+
+    device: str
+    release: int
+    request: bytes
+    reply: asyncio.Future[bytes]
+
+
 class Pool:
-    def __init__(self, bundle: CloudBundle, store: Store) -> None:
-        self._bundle, self._store = bundle, store
-        self._direct: deque[tuple[tuple[str, int, bytes], asyncio.Future[bytes]]] = deque()
+    def __init__(self, bundle: CloudBundle, store: Store, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._bundle = bundle
+        self._store = store
+        self._clock = clock
+        self._direct: deque[_DirectCall] = deque()
         self._work = asyncio.Event()
 
     def wake(self) -> None:
+        """Tell idle workers that there is work."""
         self._work.set()
 
     async def infer(self, device: str, release: int, request: bytes) -> bytes:
+        """Have the next free worker answer a direct call."""
         reply: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._direct.append(((device, release, request), reply))
+        self._direct.append(_DirectCall(device, release, request, reply))
         self.wake()
         return await reply
 
@@ -52,7 +67,8 @@ class Pool:
                 await asyncio.to_thread(self._store.tasks.hold, name, 0)
 
     async def _start(self, child: processes.Child, name: str) -> None:
-        started = child.submit(worker.start, name, self._bundle.to_bytes(), self._store.location)
+        bundle = self._bundle.to_bytes()
+        started = child.submit(worker.start, name, bundle, self._store.location, self._clock)
         try:
             await asyncio.wrap_future(started)
         except ChildDied:
@@ -67,9 +83,9 @@ class Pool:
         if child.exit_code is not None:  # it died while idle, so no call is to blame
             raise ChildDied(f"its process {processes.ending(child.exit_code)}")
         if self._direct:
-            await self._answer_call(child, *self._direct.popleft())
+            await self._answer_call(child, self._direct.popleft())
             return True
-        began = time.monotonic()
+        began = self._clock.monotonic()
         try:
             running = asyncio.wrap_future(child.submit(worker.answer_next))
             while not (await asyncio.wait([running], timeout=tasks.LEASE_S / 3))[0]:
@@ -81,15 +97,16 @@ class Pool:
             log.exception("an evaluation failed, and will be tried again")
             return False
         if busy:
-            metrics.EVALUATION.observe(time.monotonic() - began)
+            metrics.EVALUATION.observe(self._clock.monotonic() - began)
         return busy
 
-    async def _answer_call(
-        self, child: processes.Child, call: tuple[str, int, bytes], reply: asyncio.Future[bytes]
-    ) -> None:
+    async def _answer_call(self, child: processes.Child, call: _DirectCall) -> None:
+        reply = call.reply
         if reply.cancelled():  # its deadline passed while it waited
             return
-        running = asyncio.wrap_future(child.submit(worker.infer, *call))
+        running = asyncio.wrap_future(
+            child.submit(worker.infer, call.device, call.release, call.request)
+        )
         await asyncio.wait([running])
         error = running.exception()
         died = isinstance(error, ChildDied)

@@ -1,78 +1,92 @@
-"""A day's replies as a few ciphertexts. The reader adds up the slots."""
+"""Adding a day's replies into a few ciphertexts. The reader adds up their slots."""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from hushfleet.ckks import wire
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.runtime import sums
 from hushfleet.records import TIME_RESOLUTION_S
 from hushfleet.support.errors import Error
-from hushfleet_cloud.store.database import Row
-from hushfleet_protos.reading_pb2 import ReadQuery, Sum
+from hushfleet_cloud.store.values import RecordFilter, SelectedRecord
+from hushfleet_protos.reading_pb2 import Sum
 
 DAY_S = 86_400
-_HELD = 64  # replies of one group that wait to be added
+_REPLIES_IN_MEMORY = 64  # for each running sum
+
+
+@dataclass
+class _RunningSum:
+    """Replies whose slots line up, since they share a key, a release and a count of windows."""
+
+    first: SelectedRecord
+    plan: Plan
+    count: int = 0
+    replies: list[bytes] = field(default_factory=list)
+
+    def add(self, reply: bytes) -> None:
+        if len(self.replies) == _REPLIES_IN_MEMORY:
+            self.replies = [sums.add_replies(self.plan, self.replies)]
+        self.replies.append(reply)
+        self.count += 1
+
+    def finish(self, day: int) -> Sum:
+        return Sum(
+            key_id=self.first.key_id,
+            release=self.first.release,
+            day=day,
+            records=self.count,
+            windows=self.first.windows,
+            reply=sums.add_replies(self.plan, self.replies),
+        )
 
 
 def by_day(
-    rows: Iterable[Row], query: ReadQuery, plan: Callable[[int], Plan]
-) -> Iterator[Sum | Row]:
-    """Add up the replies of each UTC day, from rows in order of their end.
+    records: Iterable[SelectedRecord], wanted: RecordFilter, plan_of: Callable[[int], Plan]
+) -> Iterator[Sum | SelectedRecord]:
+    """Add up the replies of each UTC day, from records in order of their end.
 
-    A row that cannot be added is passed on as it is, for the reader to open.
+    A record that cannot be added is passed on as it is, for the reader to open.
     """
-    for day, todays in itertools.groupby(rows, lambda row: int(row.end_time // DAY_S)):
-        start, end = _part_asked_for(day, query)
-        # Slots line up only within one key, one release and one count of windows.
-        groups: dict[tuple[bytes, int, int], tuple[int, list[bytes]]] = {}
+    for day, todays in itertools.groupby(records, lambda record: int(record.end_time // DAY_S)):
+        start, end = _part_asked_for(day, wanted)
+        running: dict[tuple[bytes, int, int], _RunningSum] = {}
         unanswered: Counter[bytes] = Counter()
-        for row in todays:
-            if not row.contents:
-                unanswered[row.key_id] += 1
+        for record in todays:
+            if not record.contents:
+                unanswered[record.key_id] += 1
                 continue
-            inside = start <= row.start_time and row.end_time < end - TIME_RESOLUTION_S
-            if not (inside and _is_sound(row.contents, plan(row.release))):
-                yield row
+            inside = start <= record.start_time and record.end_time < end - TIME_RESOLUTION_S
+            if not (inside and _is_sound(record.contents, plan_of(record.release))):
+                yield record
                 continue
-            group = row.key_id, row.release, row.windows
-            count, replies = groups.pop(group, (0, []))
-            count, replies = count + 1, [*replies, row.contents]
-            if count == sums.most_addends(plan(row.release)):
-                yield _sum(day, group, count, replies, plan)
-            elif len(replies) == _HELD:
-                groups[group] = count, [sums.add_replies(plan(row.release), replies)]
+            group = record.key_id, record.release, record.windows
+            total = running.pop(group, None) or _RunningSum(record, plan_of(record.release))
+            total.add(record.contents)
+            if total.count == sums.most_addends(total.plan):
+                yield total.finish(day)
             else:
-                groups[group] = count, replies
-        yield from (_sum(day, group, *held, plan) for group, held in groups.items())
-        yield from (Sum(key_id=k, day=day, records=n) for k, n in unanswered.items())
+                running[group] = total
+        for total in running.values():
+            yield total.finish(day)
+        for key_id, count in unanswered.items():
+            yield Sum(key_id=key_id, day=day, records=count)
 
 
-def _part_asked_for(day: int, query: ReadQuery) -> tuple[float, float]:
+def _part_asked_for(day: int, wanted: RecordFilter) -> tuple[float, float]:
     start, end = day * DAY_S, (day + 1) * DAY_S
     return (
-        max(start, query.start) if query.HasField("start") else start,
-        min(end, query.end) if query.HasField("end") else end,
+        start if wanted.start is None else max(start, wanted.start),
+        end if wanted.end is None else min(end, wanted.end),
     )
 
 
 def _is_sound(reply: bytes, plan: Plan) -> bool:
-    """One damaged reply should not cost the reader its whole day."""
+    """Return whether a reply can be added. A damaged one would spoil its whole day."""
     try:
         wire.parse(wire.MessageKind.REPLY, plan.contract, reply)
     except Error:
         return False
     return True
-
-
-def _sum(
-    day: int,
-    group: tuple[bytes, int, int],
-    count: int,
-    replies: list[bytes],
-    plan: Callable[[int], Plan],
-) -> Sum:
-    key_id, release, windows = group
-    reply = sums.add_replies(plan(release), replies)
-    return Sum(key_id=key_id, release=release, day=day, records=count, windows=windows, reply=reply)

@@ -13,51 +13,62 @@ from hushfleet.access.pki.certificates import Identity
 from hushfleet.ckks import wire
 from hushfleet.ckks.runtime.runner import Program, Runner
 from hushfleet.release import Release
+from hushfleet.support.clock import Clock
 from hushfleet.support.errors import AccessDenied, Error, UnknownKey
-from hushfleet_cloud.store import Store, tasks
+from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, LeasedTask, StoredRecord
 
-ATTEMPTS = 4
-# For each cached release, runners for this many keys. A miss costs a tenth of an evaluation.
-CACHED_RELEASES, CACHED_RUNNERS, CACHED_ENVELOPES = 2, 4, 65_536
+ATTEMPTS = 4  # after which a record that keeps killing its worker is set aside
+CACHED_RELEASES = 2
+CACHED_RUNNERS = 4  # for each release. A miss costs a tenth of an evaluation.
+CACHED_ENVELOPES = 65_536
 
 
 class Worker:
     def __init__(self, name: str, bundle: CloudBundle, store: Store) -> None:
-        self._name, self._bundle, self._store = name, bundle, store
+        self._name = name
+        self._bundle = bundle
+        self._store = store
         self._release = functools.lru_cache(CACHED_RELEASES)(self._load_release)
         self._envelope = functools.lru_cache(CACHED_ENVELOPES)(self._open_envelope)
 
     def answer_next(self) -> bool:
         """Evaluate one stored record. Return False if none was waiting."""
         task = self._store.tasks.claim(self._name)
-        if not task or not (record := self._store.history.record(task.record)):
+        record = self._store.history.record(task.record) if task else None
+        if not task or not record:
             return False
         began = time.process_time()
-        outcome: bytes | str = "it was set aside, having stopped its worker each time"
-        if task.attempts <= ATTEMPTS:
-            try:
-                signer, envelope_key = self._envelope(record.key_id)
-                metadata = records.checked_header(record.header, signer).metadata
-                request = records.unwrap(metadata, record.body, envelope_key)
-                outcome = self._runner(task.release, record.key_id).run(request)
-            except AccessDenied:
-                outcome = tasks.NO_KEY
-            except Error as error:
-                outcome = error.fault
+        outcome = self._evaluate(task, record)
         self._store.tasks.finish(task, time.process_time() - began, outcome)
         return True
 
     def infer(self, device: str, release: int, request: bytes) -> bytes:
+        """Answer a direct call, which must be under a key that the same device put."""
         key_id = wire.key_id_of(request)
-        if self._store.history.key(key_id, "device").device != device:
+        if self._store.history.key_holder(key_id) != device:
             raise UnknownKey(f"key {key_id.hex()} has not been put")
         return self._runner(release, key_id).run(request)
 
+    def _evaluate(self, task: LeasedTask, record: StoredRecord) -> bytes | EvaluationFailure:
+        if task.attempts > ATTEMPTS:
+            return EvaluationFailure(FailureCode.SET_ASIDE)
+        try:
+            signer, envelope_key = self._envelope(record.key_id)
+            metadata = records.checked_header(record.header, signer).metadata
+            request = records.unwrap(metadata, record.body, envelope_key)
+            return self._runner(task.release, record.key_id).run(request)
+        except AccessDenied:
+            return EvaluationFailure(FailureCode.NO_KEY)
+        except Error as error:
+            return EvaluationFailure(FailureCode.UNUSABLE, error.fault)
+
     def _runner(self, release: int, key_id: bytes) -> Runner:
+        """Return a runner with these keys, rekeying the least recently used if there is none."""
         program, runners = self._release(release)
         runner = runners.pop(key_id, None)
         if runner is None:
-            keys = self._store.history.key(key_id, "evaluation").evaluation
+            keys = self._store.history.evaluation_keys(key_id)
             if len(runners) < CACHED_RUNNERS:
                 runner = Runner(program, keys)
             else:
@@ -71,21 +82,23 @@ class Worker:
         return Program(self._bundle.credentials.from_owner(Release, signed).plan), OrderedDict()
 
     def _open_envelope(self, key_id: bytes) -> tuple[Identity, bytes]:
+        """Return the device that put a key, and the envelope key of its requests."""
         credentials = self._bundle.credentials
-        terms = self._store.published.terms(credentials.identity.public_key)
-        self._bundle = self._bundle.updated(terms)  # the key may be of a new generation
-        row = self._store.history.key(key_id, "certificate", "note")
-        signer = certificates.identify(row.certificate, credentials.authority)
-        note = records.checked_note(row.note, signer)
-        return signer, envelope.unseal_any(note.requests, self._bundle.keys)
+        own_config = self._store.published.member_config(credentials.identity.public_key)
+        self._bundle = self._bundle.updated(own_config)  # the key may be of a new generation
+        key = self._store.history.key(key_id)
+        signer = certificates.identify(key.certificate, credentials.authority)
+        wrapped = records.checked_note(key.wrapped_keys, signer)
+        return signer, envelope.unseal_any(wrapped.requests, self._bundle.keys)
 
 
+# The pool calls the functions below in the worker's process, which has this one Worker.
 _worker: Worker
 
 
-def start(name: str, bundle: bytes, location: Path | str) -> None:
+def start(name: str, bundle: bytes, location: Path | str, clock: Clock) -> None:
     global _worker
-    _worker = Worker(name, CloudBundle.from_bytes(bundle), Store(location))
+    _worker = Worker(name, CloudBundle.from_bytes(bundle), Store(location, clock))
 
 
 def answer_next() -> bool:

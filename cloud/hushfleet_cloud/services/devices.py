@@ -1,6 +1,5 @@
 """What devices call."""
 
-import time
 from asyncio import to_thread
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from hushfleet import records
 from hushfleet.access.pki.certificates import Identity, Role
 from hushfleet.ckks import wire
+from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError, IntegrityError, Overloaded
 from hushfleet.transport import PROTOCOL
 from hushfleet_cloud import limits, metrics
@@ -15,6 +15,7 @@ from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.values import DeviceReport
 from hushfleet_protos.devices_pb2 import Hello, KeyPart, Notice, Record, Report, Stored
 from hushfleet_protos.inference_pb2 import Chunk, InferReply, InferRequest, KeysStored
 
@@ -31,6 +32,7 @@ class DevicesService:
     cluster: ClusterState
     pool: Pool
     limits: limits.Limits
+    clock: Clock
 
     @allow(Role.DEVICE)
     async def attach(self, hello: Hello, call: Call) -> None:
@@ -39,37 +41,47 @@ class DevicesService:
                 f"the device speaks protocol {hello.protocol}, and the cloud {PROTOCOL}",
                 f"Upgrade Hushfleet on the {'device' if hello.protocol < PROTOCOL else 'cloud'}.",
             )
-        cluster, sent = self.cluster, None
+        cluster = self.cluster
+        sent = None
         may_train = hello.protocol == PROTOCOL
         trains = hello.trains and may_train
         async with cluster.attached(call.caller.name, protocol=hello.protocol, trains=trains):
             async for _ in cluster.changes():
-                device_policy = await to_thread(self.store.published.terms, call.caller.public_key)
+                device_policy = await to_thread(
+                    self.store.published.member_config, call.caller.public_key
+                )
                 job = cluster.job if may_train else 0
                 notice = Notice(charter=device_policy, rollout=cluster.rollout, job=job)
                 if notice != sent:
-                    await call.send(sent := notice)
+                    await call.send(notice)
+                    sent = notice
 
     @allow(Role.DEVICE)
     async def check_in(self, report: Report, call: Call) -> Stored:
         if len(report.acknowledgement) > _MAX_ACKNOWLEDGEMENT_BYTES:
             raise InputError("the acknowledgement is too long")
-        values = {field.name: getattr(report, field.name) for field in Report.DESCRIPTOR.fields}
-        with self.limits.admitting(call.caller.name, 0):
-            await to_thread(self.store.fleet.note_contact, call.caller.name, **values)
+        reported = DeviceReport(
+            acknowledgement=report.acknowledgement,
+            release=report.release,
+            backlog=report.backlog,
+            dropped=report.dropped,
+        )
+        with self.limits.admitting(call.caller.name, size=0):
+            await to_thread(self.store.activity.note_report, call.caller.name, reported)
         return Stored()
 
     @allow(Role.DEVICE)
     async def put_key(self, parts: AsyncIterator[KeyPart], call: Call) -> Stored:
-        first = await anext(parts := aiter(parts), KeyPart())
-        note = records.checked_note(first.note, call.caller)
+        parts = aiter(parts)
+        first = await anext(parts, KeyPart())
+        wrapped = records.checked_note(first.note, call.caller)
         rest = await self.limits.gather_keys(
             call.caller.name, (part.evaluation_keys async for part in parts)
         )
         keys = first.evaluation_keys + rest
-        if records.digest(keys) != note.evaluation_digest:
-            raise IntegrityError("the evaluation keys are not those that the note names")
-        await to_thread(self._add_key, note.key_id, call.caller, first.note, keys)
+        if records.digest(keys) != wrapped.evaluation_digest:
+            raise IntegrityError("the evaluation keys are not those that the wrapped keys name")
+        await to_thread(self._add_key, wrapped.key_id, call.caller, first.note, keys)
         return Stored()
 
     @allow(Role.DEVICE)
@@ -98,8 +110,8 @@ class DevicesService:
             reply = await self.pool.infer(call.caller.name, request.release, request.request)
         return InferReply(reply=reply)
 
-    def _add_key(self, key_id: bytes, signer: Identity, note: bytes, keys: bytes) -> None:
+    def _add_key(self, key_id: bytes, signer: Identity, wrapped_keys: bytes, keys: bytes) -> None:
         history = self.store.history
-        if history.keys_since(signer.name, time.time() - 86_400) >= limits.MAX_KEYS_A_DAY:
+        if history.keys_since(signer.name, self.clock.now() - 86_400) >= limits.MAX_KEYS_A_DAY:
             raise Overloaded(f"a device may put {limits.MAX_KEYS_A_DAY} keys a day")
-        history.add_key(key_id, signer, note, keys)
+        history.add_key(key_id, signer, wrapped_keys, keys)

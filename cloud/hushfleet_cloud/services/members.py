@@ -1,6 +1,5 @@
-"""Carrying the owner's word to the fleet."""
+"""Member configs, the revocation list, the ledger's copy, the audit trail, and erasure."""
 
-import time
 from asyncio import to_thread
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from hushfleet.support.errors import InputError, UpgradeNeeded
 from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow
-from hushfleet_cloud.store import Store, tasks
+from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.values import FailureCode, SignedMemberConfig, Topic
 from hushfleet_protos import members_pb2 as pb
 
 
@@ -26,42 +26,48 @@ class MembersService:
 
     @allow(Role.OWNER)
     async def publish_terms(self, updates: AsyncIterator[pb.Update], call: Call) -> pb.Done:
-        published, by_key = self.store.published, {}
+        published = self.store.published
+        by_key = {}
         async for update in updates:
             if update.HasField("roster"):
                 version = self.credentials.from_owner(RevocationList, update.roster).version
-                await to_thread(published.announce, "roster", version, update.roster)
+                await to_thread(published.announce, Topic.REVOCATION_LIST, version, update.roster)
                 await self.cluster.refresh()
             else:
-                terms = self._checked(update.terms)
-                holder = certificates.identify(terms.certificate, self.credentials.authority)
-                by_key[holder.public_key] = terms.version, update.terms
+                config = self._checked(update.terms)
+                holder = certificates.identify(config.certificate, self.credentials.authority)
+                by_key[holder.public_key] = SignedMemberConfig(
+                    holder.public_key, config.version, update.terms
+                )
         if by_key:  # in one transaction, so that no device is ahead of the cloud or its readers
-            await to_thread(published.add_terms, by_key, time.time_ns())
+            await to_thread(published.add_member_configs, by_key.values())
             await self.cluster.refresh()
-            await to_thread(self.store.tasks.retry, tasks.NO_KEY)
+            await to_thread(self.store.tasks.retry, FailureCode.NO_KEY)
             self.pool.wake()
         return pb.Done()
 
     @allow(Role.READER, Role.DEVICE)
     async def get_terms(self, query: pb.TermsQuery, call: Call) -> pb.Update:
-        return pb.Update(terms=await to_thread(self.store.published.terms, call.caller.public_key))
+        signed = await to_thread(self.store.published.member_config, call.caller.public_key)
+        return pb.Update(terms=signed)
 
     @allow(Role.OWNER)
     async def put_ledger(self, entries: AsyncIterator[pb.LedgerEntry], call: Call) -> pb.LedgerKept:
         async for item in entries:
-            await to_thread(self.store.published.add_entry, item.number, item.entry)
+            await to_thread(self.store.published.add_ledger_entry, item.number, item.entry)
         return pb.LedgerKept(erased_through=await to_thread(self.store.history.erased_through))
 
     @allow(Role.OWNER)
     async def get_ledger(self, query: pb.LedgerQuery, call: Call) -> None:
-        for row in await to_thread(self.store.published.entries, query.start):
-            await call.send(pb.LedgerEntry(**row._asdict()))
+        for stored in await to_thread(self.store.published.ledger_entries, query.start):
+            await call.send(pb.LedgerEntry(number=stored.number, entry=stored.entry))
 
     @allow(Role.OWNER)
     async def get_events(self, query: pb.EventQuery, call: Call) -> None:
-        for row in await to_thread(self.store.fleet.events):
-            await call.send(pb.Event(**row._asdict()))
+        for event in await to_thread(self.store.activity.events):
+            await call.send(
+                pb.Event(time=event.time, member=event.member, what=event.what, count=event.count)
+            )
 
     @allow(Role.OWNER)
     async def erase(self, device: pb.DeviceName, call: Call) -> pb.Erased:
@@ -72,6 +78,7 @@ class MembersService:
         return pb.Erased(records=await to_thread(history.erase, device.name, until, device.action))
 
     def _checked(self, signed: bytes) -> MemberConfig:
+        """Open a device policy or a grant, whichever the owner signed."""
         try:
             return self.credentials.from_owner(DevicePolicy, signed)
         except UpgradeNeeded:

@@ -15,12 +15,11 @@ from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.inference import summaries
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
-from hushfleet_cloud.store.database import Row
-from hushfleet_cloud.store.queries import RecordSelection, devices_with_results
+from hushfleet_cloud.store.queries import RecordSelection
+from hushfleet_cloud.store.values import BareHeader, DeviceActivity, RecordFilter, SelectedRecord
 from hushfleet_protos import reading_pb2 as pb
 
 _Batches = Iterator[list[pb.ReadItem]]
-_RESULT_FIELDS = pb.Result.DESCRIPTOR.fields_by_name.keys()
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,10 @@ class ReadingService:
     @allow(Role.READER, Role.OWNER)
     async def read(self, query: pb.ReadQuery, call: Call) -> None:
         def results(selection: RecordSelection) -> _Batches:
-            for page in itertools.chain(selection.pages(), selection.passed_over()):
-                yield [*map(_result, page)]
+            for page in selection.pages():
+                yield [_result(record) for record in page]
+            for headers in selection.passed_over():
+                yield [_bare_result(header) for header in headers]
 
         await self._send(query, call, "the signal" if query.signal else "answers", results)
 
@@ -44,8 +45,8 @@ class ReadingService:
             return self.credentials.from_owner(Release, self.store.published.release(version)).plan
 
         def sums(selection: RecordSelection) -> _Batches:
-            rows = itertools.chain.from_iterable(selection.pages())
-            for part in summaries.by_day(rows, query, plan):
+            records = itertools.chain.from_iterable(selection.pages())
+            for part in summaries.by_day(records, _filter(query), plan):
                 yield [pb.ReadItem(sum=part) if isinstance(part, pb.Sum) else _result(part)]
 
         await self._send(query, call, "summaries", sums)
@@ -57,7 +58,7 @@ class ReadingService:
             job=self.cluster.job,
             roster=self.cluster.revocation_list.version,
             time=await to_thread(self.store.history.now),
-            devices=[pb.DeviceStatus(**row) for row in await to_thread(self.store.fleet.status)],
+            devices=map(_device_status, await to_thread(self.store.activity.devices)),
         )
 
     async def _send(
@@ -67,11 +68,11 @@ class ReadingService:
         what: str,
         batches: Callable[[RecordSelection], _Batches],
     ) -> None:
-        """One batch is in memory at a time, so a slow reader holds up only itself."""
+        """Send each device's items, a batch at a time, so a slow reader holds up only itself."""
         await call.send(pb.ReadItem(began=await to_thread(self.store.tasks.committed_until)))
         sent_keys = set[bytes]()
         for device in await to_thread(self._devices, query, call.caller.name, what):
-            selection = await to_thread(RecordSelection, self.store, device, query)
+            selection = await to_thread(self.store.queries.select, device, _filter(query))
             remaining = self._with_keys(batches(selection), selection, sent_keys)
             while batch := await to_thread(next, remaining, None):
                 for item in batch:
@@ -84,7 +85,8 @@ class ReadingService:
         try:
             for batch in batches:
                 needed = dict.fromkeys(item.result.key_id or item.sum.key_id for item in batch)
-                yield [*(self._key(key_id) for key_id in needed if key_id not in sent), *batch]
+                keys = [self._key(key_id) for key_id in needed if key_id not in sent]
+                yield keys + batch
                 sent.update(needed)
         except UnknownKey:
             selection.require_whole()
@@ -92,23 +94,64 @@ class ReadingService:
         selection.require_whole()
 
     def _key(self, key_id: bytes) -> pb.ReadItem:
-        key = self.store.history.key(key_id, "note", "certificate")
-        return pb.ReadItem(key=pb.StoredKey(id=key_id, note=key.note, certificate=key.certificate))
+        key = self.store.history.key(key_id)
+        stored = pb.StoredKey(id=key_id, note=key.wrapped_keys, certificate=key.certificate)
+        return pb.ReadItem(key=stored)
 
     def _devices(self, query: pb.ReadQuery, reader: str, what: str) -> list[str]:
-        known, asked = self.store.fleet.names(), list(dict.fromkeys(query.devices))
-        if strangers := set(asked).difference(known):
-            raise InputError(f"no device named {min(strangers)!r} has been in touch")
+        """Check a query, note it in the audit trail, and return the devices to read."""
+        known = self.store.activity.device_names()
+        asked = list(dict.fromkeys(query.devices))
+        if unknown := set(asked).difference(known):
+            raise InputError(f"no device named {min(unknown)!r} has been in touch")
         if query.release:
-            self.store.published.release(query.release)  # or it is refused
+            self.store.published.release(query.release)  # raises if it is unknown
         names = ", ".join(asked[:20]) + (f" and {len(asked) - 20} more" if asked[20:] else "")
-        self.store.fleet.note_event(reader, f"fetched {what} of {names or 'all devices'}")
+        self.store.activity.note_event(reader, f"fetched {what} of {names or 'all devices'}")
         if query.HasField("finished_after"):
-            fresh = devices_with_results(self.store, query.finished_after)
+            fresh = self.store.queries.devices_with_results(query.finished_after)
             return [name for name in asked or known if name in fresh]
         return asked or known
 
 
-def _result(row: Row) -> pb.ReadItem:
-    columns = row._asdict()
-    return pb.ReadItem(result=pb.Result(**{n: columns[n] for n in _RESULT_FIELDS & columns.keys()}))
+def _filter(query: pb.ReadQuery) -> RecordFilter:
+    return RecordFilter(
+        start=query.start if query.HasField("start") else None,
+        end=query.end if query.HasField("end") else None,
+        release=query.release,
+        finished_after=query.finished_after if query.HasField("finished_after") else None,
+        signal=query.signal,
+    )
+
+
+def _result(record: SelectedRecord) -> pb.ReadItem:
+    result = pb.Result(
+        key_id=record.key_id,
+        header=record.header,
+        contents=record.contents,
+        failure=record.failure.explanation if record.failure else "",
+        release=record.release,
+        finished=record.finished,
+    )
+    return pb.ReadItem(result=result)
+
+
+def _bare_result(bare: BareHeader) -> pb.ReadItem:
+    return pb.ReadItem(result=pb.Result(key_id=bare.key_id, header=bare.header))
+
+
+def _device_status(device: DeviceActivity) -> pb.DeviceStatus:
+    return pb.DeviceStatus(
+        name=device.name,
+        connected=device.connected,
+        last_contact=device.last_contact,
+        protocol=device.protocol,
+        acknowledgement=device.report.acknowledgement,
+        release=device.report.release,
+        backlog=device.report.backlog,
+        dropped=device.report.dropped,
+        records=device.records,
+        waiting=device.waiting,
+        failed=device.failed,
+        newest=device.newest,
+    )

@@ -12,6 +12,7 @@ from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.values import Topic
 from hushfleet_protos import releases_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,10 @@ class ReleasesService:
     async def roll_out(self, signed: pb.SignedRollout, call: Call) -> pb.Published:
         rollout = self.credentials.from_owner(Rollout, signed.rollout)
         for version in filter(None, (rollout.release, rollout.trial)):
-            await to_thread(self.store.published.release, version)  # or it is refused
-        await to_thread(self.store.published.announce, "rollout", rollout.version, signed.rollout)
+            await to_thread(self.store.published.release, version)  # raises if it is unknown
+        await to_thread(
+            self.store.published.announce, Topic.ROLLOUT, rollout.version, signed.rollout
+        )
         await self.cluster.refresh()
         return pb.Published()
 
@@ -61,7 +64,9 @@ class ReleasesService:
             return self.credentials.from_owner(Release, self.store.published.release(version))
 
         newer = release(request.release)
-        reasons = {v: misfit(newer, release(v)) for v in self.store.tasks.releases_in_use()}
+        in_use = self.store.tasks.releases_in_use()
+        reasons = {version: misfit(newer, release(version)) for version in in_use}
         fitting = [version for version, reason in reasons.items() if not reason]
         queued = self.store.tasks.rescore(newer.version, fitting, list(request.devices))
-        return pb.Rescoring(queued=queued, misfits={v: r for v, r in reasons.items() if r})
+        misfits = {version: reason for version, reason in reasons.items() if reason}
+        return pb.Rescoring(queued=queued, misfits=misfits)

@@ -12,7 +12,7 @@ from hushfleet.access.bundles import Credentials
 from hushfleet.access.pki.certificates import Role
 from hushfleet.federation import lifetime
 from hushfleet.job import Checkpoint, Job
-from hushfleet.support.clock import SYSTEM_CLOCK
+from hushfleet.support.clock import Clock
 from hushfleet.support.errors import Error, InputError, Unreachable
 from hushfleet_cloud import server_app
 from hushfleet_cloud.cluster_state import ClusterState
@@ -28,20 +28,24 @@ from hushfleet_protos.training_pb2 import (
 )
 
 # How long a job waits for enough devices to attach, and then for them all to start a trainer.
-ATTACH_TIMEOUT_S, JOIN_TIMEOUT_S = 20, 120
+ATTACH_TIMEOUT_S = 20
+JOIN_TIMEOUT_S = 120
+_POLLS_A_SECOND = 10
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Run:
+    """A job as this replica runs it."""
+
     job: Job
     checkpoint: Checkpoint
     grid: StreamGrid
-    resumed: bool
+    resumed: bool  # from the store, and not newly submitted
     signed_lease: bytes  # the newest
-    followers: int = 0
-    joined: int = 0  # when it started
+    followers: int = 0  # the owner's open Train calls
+    joined: int = 0  # how many devices it started with
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def wake(self) -> None:
@@ -50,17 +54,23 @@ class _Run:
 
 
 class TrainingService:
-    def __init__(self, credentials: Credentials, store: Store, cluster: ClusterState) -> None:
-        self._credentials, self._store, self._cluster = credentials, store, cluster
+    def __init__(
+        self, credentials: Credentials, store: Store, cluster: ClusterState, clock: Clock
+    ) -> None:
+        self._credentials = credentials
+        self._store = store
+        self._cluster = cluster
+        self._clock = clock
         self._run: _Run | None = None
         self._coordinating = False
-        self._submitted, self._saving = asyncio.Event(), asyncio.Lock()
+        self._submitted = asyncio.Event()
+        self._saving = asyncio.Lock()
 
     async def coordinate(self) -> None:
-        """Runs for as long as this process is the one that coordinates training."""
+        """Resume the stored job, and then run each new one, until this is cancelled."""
         try:
             self._run = None
-            if saved := await asyncio.to_thread(self._store.checkpoint):
+            if saved := await asyncio.to_thread(self._store.coordination.checkpoint):
                 try:
                     self._run = self._open(Checkpoint.from_bytes(saved), resumed=True)
                 except Error as error:
@@ -69,9 +79,9 @@ class TrainingService:
             while True:
                 self._submitted.clear()
                 if self._run and not self._run.checkpoint.ended:
-                    await self._conduct(self._run)
+                    await self._run_job(self._run)
                 else:
-                    await self._cluster.announce(job=0)
+                    await self._cluster.announce_job(0)
                     await self._submitted.wait()
         finally:
             self._coordinating = False
@@ -81,14 +91,18 @@ class TrainingService:
 
     @allow(Role.OWNER)
     async def train(self, request: TrainRequest, call: Call) -> None:
-        run, sent = await self._submit(Checkpoint.from_bytes(request.checkpoint)), request.reported
-        run.followers, told = run.followers + 1, bool(sent)
+        """Submit a job, and stream its progress until it ends."""
+        run = await self._submit(Checkpoint.from_bytes(request.checkpoint))
+        sent = request.reported  # rounds that the owner has already seen
+        told_joined = bool(sent)
+        run.followers += 1
         try:
             while True:
-                changed, checkpoint = run.changed, run.checkpoint
-                if run.joined and not told:
+                changed = run.changed
+                checkpoint = run.checkpoint
+                if run.joined and not told_joined:
                     await call.send(Progress(joined=run.joined))
-                    told = True
+                    told_joined = True
                 for report in checkpoint.rounds[sent:]:
                     await call.send(Progress(round=report.to_bytes()))
                     sent += 1
@@ -97,7 +111,7 @@ class TrainingService:
                 if checkpoint.failure:
                     raise InputError(checkpoint.failure)
                 await changed.wait()
-                self._current()
+                self._current()  # raises if another replica has taken over
         finally:
             run.followers -= 1
 
@@ -115,9 +129,12 @@ class TrainingService:
 
     @allow(Role.DEVICE)
     async def federate(self, replies: AsyncIterator[FlowerMessage], call: Call) -> None:
-        if not (run := self._current()) or run.checkpoint.ended:
+        """Carry one device's Flower messages. An empty one tells it that the job has ended."""
+        run = self._current()
+        if not run or run.checkpoint.ended:
             return await call.send(FlowerMessage())
-        loop, tasks = asyncio.get_running_loop(), asyncio.Queue[bytes | None]()
+        loop = asyncio.get_running_loop()
+        outgoing = asyncio.Queue[bytes | None]()
 
         async def receive(node: int) -> None:
             try:
@@ -126,15 +143,15 @@ class TrainingService:
             except Error as error:
                 log.warning("%s leaves the job: %s", call.caller.name, error)
             finally:
-                tasks.put_nowait(None)
+                outgoing.put_nowait(None)
 
         with run.grid.joined(
-            call.caller.name, lambda task: loop.call_soon_threadsafe(tasks.put_nowait, task)
+            call.caller.name, lambda data: loop.call_soon_threadsafe(outgoing.put_nowait, data)
         ) as node:
             receiving = asyncio.create_task(receive(node))
             try:
-                while task := await tasks.get():
-                    await call.send(FlowerMessage(message=task))
+                while message := await outgoing.get():
+                    await call.send(FlowerMessage(message=message))
             finally:
                 receiving.cancel()
         if run.checkpoint.ended:
@@ -148,15 +165,20 @@ class TrainingService:
 
     def _open(self, checkpoint: Checkpoint, *, resumed: bool) -> _Run:
         job = self._credentials.from_owner(Job, checkpoint.signed_job)
-        return _Run(job, checkpoint, StreamGrid(job.version), resumed, checkpoint.signed_lease)
+        grid = StreamGrid(job.version, self._clock)
+        return _Run(job, checkpoint, grid, resumed=resumed, signed_lease=checkpoint.signed_lease)
 
     async def _submit(self, checkpoint: Checkpoint) -> _Run:
-        """A job that is here already is followed. One that nobody follows gives way to a newer."""
-        if (old := self._current()) and old.checkpoint.signed_job == checkpoint.signed_job:
+        """Return the job's run, and start it if it is new.
+
+        It takes the place of an older job only if that one has ended or nobody follows it.
+        """
+        old = self._current()
+        if old and old.checkpoint.signed_job == checkpoint.signed_job:
             self._take_lease(old, checkpoint.signed_lease)
             return old
         run = self._open(checkpoint, resumed=False)
-        server_app.refuse_expired(run.job)
+        server_app.refuse_expired(run.job, self._clock)
         self._take_lease(run, checkpoint.signed_lease)
         if old and run.job.version <= old.job.version:
             raise InputError(f"job {run.job.version} is not newer than job {old.job.version}")
@@ -173,14 +195,15 @@ class TrainingService:
         if not run.job.leased:
             return
         lease = lifetime.open_lease(self._credentials, signed, run.checkpoint.signed_job)
-        if SYSTEM_CLOCK.now() > lease.until:
+        if self._clock.now() > lease.until:
             raise InputError(
                 "the job's new lease has already lapsed",
                 "Check the owner's clock, and the cloud's.",
             )
         run.signed_lease = signed
 
-    async def _conduct(self, run: _Run) -> None:
+    async def _run_job(self, run: _Run) -> None:
+        """Announce the job, wait for its devices, and run the ServerApp in a thread."""
         loop = asyncio.get_running_loop()
 
         def save(checkpoint: Checkpoint) -> None:
@@ -188,15 +211,20 @@ class TrainingService:
             asyncio.run_coroutine_threadsafe(self._save(run, checkpoint), loop).result()
 
         try:
-            server_app.refuse_expired(run.job)
+            server_app.refuse_expired(run.job, self._clock)
             log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
-            await self._cluster.announce(job=run.job.version)
+            await self._cluster.announce_job(run.job.version)
             with contextlib.suppress(Closed):
-                await self._gather(run)
+                await self._await_devices(run)
                 run.joined = len(run.grid.devices())
                 run.wake()
                 await asyncio.to_thread(
-                    server_app.run, run.grid, run.checkpoint, save, lambda: run.signed_lease
+                    server_app.run,
+                    run.grid,
+                    run.checkpoint,
+                    save,
+                    newest_lease=lambda: run.signed_lease,
+                    clock=self._clock,
                 )
         except Error as error:
             await self._fail(run, str(error))
@@ -216,21 +244,25 @@ class TrainingService:
                 return
             if run is self._run and self._coordinating:
                 data = replace(checkpoint, signed_lease=run.signed_lease).to_bytes()
-                await asyncio.to_thread(self._store.save_checkpoint, run.job.version, data)
+                await asyncio.to_thread(
+                    self._store.coordination.save_checkpoint, run.job.version, data
+                )
             run.checkpoint = checkpoint
             run.wake()
 
-    async def _gather(self, run: _Run) -> None:
+    async def _await_devices(self, run: _Run) -> None:
         """Wait for the devices that are attached. Any others join at a later round."""
         settings = run.job.job_config.training
-        expected = max([settings.min_devices, *(r.devices for r in run.checkpoint.rounds[-1:])])
-        for tick in range(10 * JOIN_TIMEOUT_S):
+        last_round = run.checkpoint.rounds[-1].devices if run.checkpoint.rounds else 0
+        expected = max(settings.min_devices, last_round)
+        for poll in range(_POLLS_A_SECOND * JOIN_TIMEOUT_S):
             run.grid.check_open()
-            able = await asyncio.to_thread(self._store.fleet.names, training=True)
-            joined, late = run.grid.devices(), tick >= 10 * ATTACH_TIMEOUT_S
-            if len(joined) >= (settings.min_devices if late else expected) and (
-                joined.issuperset(able) or tick >= 10 * settings.round_timeout_s
-            ):
+            waited_s = poll / _POLLS_A_SECOND
+            late = waited_s >= ATTACH_TIMEOUT_S
+            able = await asyncio.to_thread(self._store.activity.able_to_train)
+            joined = run.grid.devices()
+            enough = len(joined) >= (settings.min_devices if late else expected)
+            if enough and (joined.issuperset(able) or waited_s >= settings.round_timeout_s):
                 return
             if late and len(able) < settings.min_devices and not run.resumed:
                 raise InputError(
@@ -238,4 +270,4 @@ class TrainingService:
                     f"and has {len(able)}",
                     "Start `hushfleet edge run` on more of them.",
                 )
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(1 / _POLLS_A_SECOND)

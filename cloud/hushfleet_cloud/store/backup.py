@@ -8,34 +8,34 @@ import sqlalchemy as sa
 
 from hushfleet.support import files
 from hushfleet.support.errors import InputError
+from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.database import Database
 
 _ROWS_AT_ONCE = 16
 _NOT_COPIED = ("alembic_version", "leases")
 
 
-def back_up(source: Database, out: Path) -> None:
-    """One consistent moment, taken while the cloud runs."""
-    if source.is_sqlite and not Path(str(source.url.database)).exists():
+def back_up(store: Store, out: Path) -> None:
+    """Copy the store as of one moment. The cloud can keep running."""
+    source = store.database
+    if source.is_missing():
         raise InputError(f"there is no database at {source}", "Check --data.")
     with files.drafted(out) as draft:
         _copy(source, Database(sa.URL.create("sqlite", database=str(draft)), durable=False))
 
 
-def restore(backup: Path, target: Database) -> None:
-    """The backup is only read, so it can be on a disk that is mounted read-only."""
+def restore(backup: Path, store: Store) -> None:
+    """Fill an empty store. The backup is only read, so its disk can be mounted read-only."""
     if not backup.is_file():
         raise InputError(f"{backup} does not exist")
     query = {"uri": "true", "mode": "ro"}
     url = sa.URL.create("sqlite", database=backup.resolve().as_uri(), query=query)
-    _copy(Database(url, durable=False), target)
+    _copy(Database(url, durable=False), store.database)
 
 
 def _copy(source: Database, target: Database) -> None:
-    """The target gets the tables as the source has them, and is migrated when it next serves."""
-    snapshot = "BEGIN" if source.is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
-    with source.explained(), source.engine.connect() as reading:
-        reading.exec_driver_sql(snapshot)
+    """Copy the tables at the source's revision. The target is migrated when it next serves."""
+    with source.snapshot() as reading:
         if not sa.inspect(reading).has_table("alembic_version"):
             raise InputError(f"{source} does not hold a Hushfleet cloud")
         revision = reading.exec_driver_sql("SELECT version_num FROM alembic_version").scalar_one()
@@ -49,8 +49,7 @@ def _copy(source: Database, target: Database) -> None:
                     raise InputError(f"{target} already holds data", "Restore into a new database.")
                 for rows in _rows(source, reading, table):
                     writing.execute(table.insert(), rows)
-            if not target.is_sqlite:
-                writing.exec_driver_sql("SELECT setval('records_id_seq', max(id)) FROM records")
+            target.resume_record_ids(writing)
     target.engine.dispose()
 
 

@@ -10,8 +10,15 @@ import sqlalchemy as sa
 from hushfleet.records import STREAM_ID_BYTES, TIME_RESOLUTION_S, RecordKind
 from hushfleet.support.errors import Interrupted
 from hushfleet_cloud.store.database import Database, Row
+from hushfleet_cloud.store.history import covered_by_erasure
 from hushfleet_cloud.store.tables import erasures, keys, records, results
-from hushfleet_protos.reading_pb2 import ReadQuery
+from hushfleet_cloud.store.values import (
+    BareHeader,
+    EvaluationFailure,
+    FailureCode,
+    RecordFilter,
+    SelectedRecord,
+)
 
 Condition: TypeAlias = sa.ColumnElement[bool]
 Select: TypeAlias = sa.Select[*tuple[Any, ...]]
@@ -19,118 +26,143 @@ Select: TypeAlias = sa.Select[*tuple[Any, ...]]
 PAGE_ROWS = 64
 
 
-def erased(last_record: int, stored_until: float) -> Condition:
-    """Which of a device's records an erasure covers."""
-    return sa.and_(records.c.id <= last_record, records.c.stored <= stored_until)
+@dataclass(frozen=True)
+class Queries:
+    _database: Database
+
+    def select(self, device: str, wanted: RecordFilter) -> "RecordSelection":
+        return RecordSelection(self._database, device, wanted)
+
+    def devices_with_results(self, finished_after: float) -> set[str]:
+        query = sa.select(records.c.device).where(_has_result_after(finished_after))
+        return {row.device for row in self._database.run(query)}
 
 
-def devices_with_results(database: Database, finished_after: float) -> set[str]:
-    query = sa.select(records.c.device).where(_has_result_after(finished_after))
-    return {row.device for row in database.run(query)}
-
-
-@dataclass
 class RecordSelection:
-    """One device's records that match a query. They are read a page at a time."""
+    """One device's records that match a filter. They are read a page at a time."""
 
-    database: Database
-    device: str
-    query: ReadQuery
-
-    def __post_init__(self) -> None:
+    def __init__(self, database: Database, device: str, wanted: RecordFilter) -> None:
+        self._database = database
+        self._device = device
+        self._wanted = wanted
+        self._kind = RecordKind.SIGNAL if wanted.signal else RecordKind.LATENTS
         self._erasure = self._latest_erasure()
         self._numbers: dict[bytes, tuple[int, int]] = {}  # each stream's lowest and highest so far
 
-    def pages(self) -> Iterator[Sequence[Row]]:
-        """The records in order of time, each with its reply or its cell as `contents`."""
+    def pages(self) -> Iterator[list[SelectedRecord]]:
+        """Yield the records in order of their end."""
         place = records.c["id", "key_id", "stream", "sequence"]
-        label = records.c["windows", "start_time", "end_time", "header"]
-        select = sa.select(*place, *label).where(*self._of_device(), *self._in_range())
-        if self.query.signal:
+        metadata = records.c["windows", "start_time", "end_time", "header"]
+        select = sa.select(*place, *metadata).where(
+            records.c.device == self._device,
+            records.c.kind == self._kind,
+            *self._not_erased(),
+            *self._in_range(),
+        )
+        if self._wanted.signal:
             select = select.add_columns(records.c.body.label("contents"), records.c.release)
         else:
-            select = self._with_replies(select.where(*self._ends_in_reach()))
-        for page in self._paged(select):
+            select = self._with_results(select.where(*self._ends_in_reach()))
+        for page in self._paged(select, order=[records.c.end_time, records.c.id]):
             for row in page:
                 stream = row.stream[:STREAM_ID_BYTES]
                 lowest, highest = self._numbers.get(stream, (row.sequence, row.sequence))
                 self._numbers[stream] = min(lowest, row.sequence), max(highest, row.sequence)
-            yield page
+            yield [self._selected(row) for row in page]
 
-    def passed_over(self) -> Iterator[Sequence[Row]]:
-        """After `pages`: the headers of records outside the range whose numbers lie among theirs.
+    def passed_over(self) -> Iterator[list[BareHeader]]:
+        """After `pages`, yield the records outside the range whose numbers lie among those in it.
 
         Times need not rise with numbers. Without these, a reader would take them for lost records.
         """
-        if not (in_range := self._in_range()) or self.query.HasField("finished_after"):
+        in_range = self._in_range()
+        if not in_range or self._wanted.finished_after is not None:
             return
-        own_keys = records.c.key_id.in_(sa.select(keys.c.id).where(keys.c.device == self.device))
+        own_keys = records.c.key_id.in_(sa.select(keys.c.id).where(keys.c.device == self._device))
         headers = sa.select(*records.c["id", "key_id", "header"])
         outside = headers.where(own_keys, ~sa.and_(*in_range), *self._not_erased())
         for stream, (lowest, highest) in self._numbers.items():
             among = [records.c.stream == stream, records.c.sequence > lowest]
-            if self.query.HasField("end"):  # a reader who follows will go on to later numbers
+            if self._wanted.end is not None:  # a reader who follows will go on to later numbers
                 among.append(records.c.sequence < highest)
-            yield from self._paged(outside.where(*among), [records.c.id])
+            for page in self._paged(outside.where(*among), order=[records.c.id]):
+                yield [BareHeader(key_id=row.key_id, header=row.header) for row in page]
 
     def require_whole(self) -> None:
         """Raise if an erasure has begun since this selection was made."""
         if self._latest_erasure() != self._erasure:
             raise Interrupted(
-                f"the records of {self.device} were erased while they were being read",
+                f"the records of {self._device} were erased while they were being read",
                 "Read again, to get what is left.",
             )
 
-    def _latest_erasure(self) -> tuple[int, float] | None:
-        extent = sa.select(*erasures.c["last_record", "stored_until"]).filter_by(device=self.device)
-        return next(((row[0], row[1]) for row in self.database.run(extent)), None)
+    def _selected(self, row: Row) -> SelectedRecord:
+        finished, failure = 0.0, None
+        if not self._wanted.signal:  # the result's columns are null if it has none yet
+            finished = row.finished or 0.0
+            if row.failure:
+                failure = EvaluationFailure(FailureCode(row.failure), row.failure_detail)
+        return SelectedRecord(
+            key_id=row.key_id,
+            header=row.header,
+            windows=row.windows,
+            start_time=row.start_time,
+            end_time=row.end_time,
+            contents=row.contents or b"",
+            release=row.release or 0,
+            finished=finished,
+            failure=failure,
+        )
 
-    def _of_device(self) -> list[Condition]:
-        return [records.c.device == self.device, records.c.kind == self._kind, *self._not_erased()]
-
-    @property
-    def _kind(self) -> RecordKind:
-        return RecordKind.SIGNAL if self.query.signal else RecordKind.LATENTS
+    def _latest_erasure(self) -> Row | None:
+        extent = sa.select(erasures.c.last_record, erasures.c.stored_until)
+        return self._database.first(extent.filter_by(device=self._device))
 
     def _not_erased(self) -> list[Condition]:
-        return [~erased(*self._erasure)] if self._erasure else []
+        if not self._erasure:
+            return []
+        return [~covered_by_erasure(self._erasure.last_record, self._erasure.stored_until)]
 
     def _in_range(self) -> list[Condition]:
-        """A cell's readings can be any time before its end, so only `start` narrows the signal."""
-        query, conditions = self.query, []
-        if query.HasField("start"):
-            conditions.append(records.c.end_time >= query.start - TIME_RESOLUTION_S)
-        if query.HasField("end") and not query.signal:
-            conditions.append(records.c.start_time < query.end)
+        wanted = self._wanted
+        conditions = []
+        if wanted.start is not None:
+            conditions.append(records.c.end_time >= wanted.start - TIME_RESOLUTION_S)
+        # A cell's readings can be any time before its end, so only `start` narrows the signal.
+        if wanted.end is not None and not wanted.signal:
+            conditions.append(records.c.start_time < wanted.end)
         return conditions
 
     def _ends_in_reach(self) -> list[Condition]:
-        """Where to stop in the index, which is by end: a longest record past the range's end."""
-        if not self.query.HasField("end"):
+        """Return a bound on the records' ends, so that the scan of the index by end stops early.
+
+        A record that starts within the range ends no later than the device's longest would.
+        """
+        if self._wanted.end is None:
             return []
         duration = records.c.end_time - records.c.start_time
-        durations = sa.select(duration).filter_by(device=self.device, kind=self._kind)
-        longest = self.database.value(durations.order_by(duration.desc()).limit(1)) or 0
-        return [records.c.end_time <= self.query.end + math.ceil(longest) + 1]
+        durations = sa.select(duration).filter_by(device=self._device, kind=self._kind)
+        longest = self._database.value(durations.order_by(duration.desc()).limit(1)) or 0
+        return [records.c.end_time <= self._wanted.end + math.ceil(longest) + 1]
 
-    def _with_replies(self, select: Select) -> Select:
+    def _with_results(self, select: Select) -> Select:
         other = results.alias()
         newest = sa.select(sa.func.max(other.c.release)).where(other.c.record == records.c.id)
-        chosen = results.c.release == (self.query.release or newest.scalar_subquery())
+        chosen = results.c.release == (self._wanted.release or newest.scalar_subquery())
         select = select.outerjoin_from(
             records, results, (results.c.record == records.c.id) & chosen
         )
-        if self.query.HasField("finished_after"):
-            select = select.where(_has_result_after(self.query.finished_after))
+        if self._wanted.finished_after is not None:
+            select = select.where(_has_result_after(self._wanted.finished_after))
         return select.add_columns(
-            results.c.reply.label("contents"), *results.c["release", "failure", "finished"]
+            results.c.reply.label("contents"),
+            *results.c["release", "finished", "failure", "failure_detail"],
         )
 
-    def _paged(
-        self, select: Select, order: Sequence[sa.Column[Any]] = (records.c.end_time, records.c.id)
-    ) -> Iterator[Sequence[Row]]:
+    def _paged(self, select: Select, *, order: Sequence[sa.Column[Any]]) -> Iterator[Sequence[Row]]:
+        """Yield pages that each start after the last row of the one before."""
         after: list[Condition] = []
-        while page := self.database.run(select.where(*after).order_by(*order).limit(PAGE_ROWS)):
+        while page := self._database.run(select.where(*after).order_by(*order).limit(PAGE_ROWS)):
             yield page
             last = tuple(getattr(page[-1], column.name) for column in order)
             after = [sa.tuple_(*order) > last]

@@ -11,21 +11,23 @@ metadata = sa.MetaData()
 
 
 def _table(name: str, /, *extras: sa.schema.SchemaItem, **columns: Any) -> sa.Table:
-    """Each column is a type, or a tuple of a type and its foreign key. None of them is null."""
-    described = (c if isinstance(c, tuple) else (c,) for c in columns.values())
-    made = (
-        sa.Column(column, *c, nullable=False, autoincrement=column == "id" and name == "records")
-        for column, c in zip(columns, described, strict=True)
-    )
+    """Make a table with no nulls. Each column is a type, or a type and its foreign key."""
+    made = []
+    for column, described in columns.items():
+        arguments = described if isinstance(described, tuple) else (described,)
+        numbered = (name, column) == ("records", "id")
+        made.append(sa.Column(column, *arguments, nullable=False, autoincrement=numbered))
     return sa.Table(name, metadata, *made, *extras)
 
 
-Key, Bytes, Number = sa.PrimaryKeyConstraint, sa.LargeBinary, sa.BigInteger
+Key = sa.PrimaryKeyConstraint
+Bytes = sa.LargeBinary
+Number = sa.BigInteger
 
-# The fleet's authority, and its newest roster, rollout and job number.
+# The newest announcement on each `Topic`.
 news = _table("news", Key("name"), name=sa.Text, version=Number, signed=Bytes)
 leases = _table("leases", Key("name"), name=sa.Text, holder=sa.Text, until=sa.Double)
-terms = _table("terms", Key("public_key"), public_key=Bytes, version=Number, signed=Bytes)
+member_configs = _table("terms", Key("public_key"), public_key=Bytes, version=Number, signed=Bytes)
 ledger = _table("ledger", Key("number"), number=Number, entry=Bytes)
 jobs = _table("jobs", Key("version"), version=Number, checkpoint=Bytes)
 releases = _table("releases", Key("version"), version=Number, signed=Bytes)
@@ -76,7 +78,7 @@ keys = _table(
     device=sa.Text,
     stored=sa.Double,
     certificate=Bytes,
-    note=Bytes,  # empty for the keys of direct calls
+    note=Bytes,  # the signed wrapped keys; empty for the keys of direct calls
     evaluation=Bytes,
 )
 
@@ -131,6 +133,7 @@ results = _table(
     release=Number,
     finished=sa.Double,
     seconds=sa.Double,
-    failure=sa.Text,  # empty if there is a reply
+    failure=sa.Text,  # a `FailureCode`, or empty if there is a reply
     reply=Bytes,
+    failure_detail=sa.Text,
 )

@@ -1,41 +1,44 @@
 """The queue of evaluations, which the workers of every replica share."""
 
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
 from hushfleet.records import RecordKind
-from hushfleet_cloud.store.database import Database, Row
+from hushfleet.support.clock import Clock
+from hushfleet_cloud.store.database import Database
 from hushfleet_cloud.store.tables import records, result_clock, results, tasks
+from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, LeasedTask
 
 # A task whose worker has vanished is offered again after this long.
 LEASE_S = 30
-# As when the cloud was restored from a backup that is older than a revocation.
-NO_KEY = "the cloud has no key for it until the owner runs `renew`"
 _TICK_S = 1e-6
 
 
-def new_tasks(
-    database: Database, release: int, rescoring: bool, *which: sa.ColumnElement[bool]
+def queue_statement(
+    database: Database, chosen: sa.Select[*tuple[Any, ...]], *, rescoring: bool = False
 ) -> sa.Executable:
-    fixed = map(sa.literal, (release, rescoring, 0, "", 0.0))
-    chosen = sa.select(records.c.id, *fixed).where(*which)
-    insert = database.insert(tasks).from_select(tasks.c.keys(), chosen)
+    """Return a statement that queues each record and release of a query, unless it is queued."""
+    unleased = {"rescoring": rescoring, "attempts": 0, "worker": "", "leased_until": 0.0}
+    rows = chosen.add_columns(*map(sa.literal, unleased.values()))
+    insert = database.insert(tasks).from_select(["record", "release", *unleased], rows)
     return insert.on_conflict_do_nothing().returning(tasks.c.record)
 
 
 @dataclass(frozen=True)
-class Tasks:
-    database: Database
+class TaskQueue:
+    _database: Database
+    _clock: Clock
 
-    def claim(self, worker: str) -> Row | None:
+    def claim(self, worker: str) -> LeasedTask | None:
         """Lease the oldest free task. New records go before re-scoring."""
-        now, identity = time.time(), (tasks.c.record, tasks.c.release)
+        now = self._clock.now()
+        identity = tasks.c.record, tasks.c.release
         free = sa.select(*identity).where(tasks.c.leased_until < now)
         oldest = free.order_by(tasks.c.rescoring, tasks.c.record).limit(1)
-        if not self.database.run(oldest):  # looking takes no write lock
+        if not self._database.run(oldest):  # looking takes no write lock
             return None
         lease = tasks.update().values(
             worker=worker, leased_until=now + LEASE_S, attempts=tasks.c.attempts + 1
@@ -43,72 +46,78 @@ class Tasks:
         # Not IN: PostgreSQL may run that subquery again for each row, and so lease every task.
         chosen = oldest.with_for_update(skip_locked=True).correlate(None).scalar_subquery()
         mine = lease.where(sa.tuple_(*identity) == chosen)
-        return next(iter(self.database.run(mine.returning(*identity, tasks.c.attempts))), None)
+        row = self._database.first(mine.returning(*identity, tasks.c.attempts))
+        return None if row is None else LeasedTask(**row._asdict())
 
     def hold(self, worker: str, seconds: float) -> None:
         """Extend a worker's lease. Zero seconds gives it up."""
-        until = time.time() + seconds if seconds else 0
-        self.database.run(tasks.update().filter_by(worker=worker).values(leased_until=until))
+        until = self._clock.now() + seconds if seconds else 0
+        self._database.run(tasks.update().filter_by(worker=worker).values(leased_until=until))
 
-    def finish(self, task: Row, seconds: float, outcome: bytes | str) -> None:
-        """The outcome is a reply, or the reason that there is none."""
+    def finish(self, task: LeasedTask, seconds: float, outcome: bytes | EvaluationFailure) -> None:
+        """Replace a task by its reply or its failure. An earlier reply is never overwritten."""
         identity = {"record": task.record, "release": task.release}
-        failure, reply = ("", outcome) if isinstance(outcome, bytes) else (outcome, b"")
+        values: dict[str, object]
+        if isinstance(outcome, bytes):
+            values = {"reply": outcome, "failure": "", "failure_detail": ""}
+        else:
+            values = {"reply": b"", "failure": outcome.code, "failure_detail": outcome.detail}
         record = sa.select(records.c.id).filter_by(id=task.record)
-        with self.database.engine.begin() as connection:
+        with self._database.engine.begin() as connection:
             # An erasure locks a record before its task. The other order could deadlock with it.
             connection.execute(record.with_for_update(read=True, key_share=True))
             if not connection.execute(tasks.delete().filter_by(**identity)).rowcount:
                 return  # another worker has finished it, or its record was erased
-            finished = self._next_finish_time(connection)
-            values = {"finished": finished, "seconds": seconds, "failure": failure, "reply": reply}
-            upsert = self.database.insert(results).on_conflict_do_update(
+            values |= {"finished": self._next_finish_time(connection), "seconds": seconds}
+            upsert = self._database.insert(results).on_conflict_do_update(
                 index_elements=list(identity), set_=values, where=results.c.failure > ""
             )
             connection.execute(upsert, identity | values)
 
     def committed_until(self) -> float:
-        """A cursor: every result that is committed from now on will have a later `finished`."""
-        return float(self.database.value(sa.select(result_clock.c.time)) or 0)
+        """Return a cursor: any result that is committed from now on has a later `finished`."""
+        return float(self._database.value(sa.select(result_clock.c.time)) or 0)
 
     def _next_finish_time(self, connection: sa.Connection) -> float:
-        """The time now, or just after the last result's if that is later.
+        """Return the time now, or just after the last result's if that is later.
 
         The clock's row stays locked until the commit, so results commit in the order of their
         times, however long a commit takes and whatever each replica's own clock says.
         """
-        if not self.database.is_sqlite:  # a worker that freezes must not hold up all the others
-            connection.exec_driver_sql(
-                f"SET LOCAL idle_in_transaction_session_timeout = '{LEASE_S}s'"
-            )
-        now, after_last = time.time(), result_clock.c.time + _TICK_S
+        # A worker that freezes here must not hold up all the others.
+        self._database.limit_idle_time(connection, LEASE_S)
+        now = self._clock.now()
+        after_last = result_clock.c.time + _TICK_S
         later = sa.case((after_last > now, after_last), else_=now)
-        insert = self.database.insert(result_clock).values(id=0, time=now)
+        insert = self._database.insert(result_clock).values(id=0, time=now)
         tick = insert.on_conflict_do_update(index_elements=["id"], set_={"time": later})
         return float(connection.execute(tick.returning(result_clock.c.time)).scalar_one())
 
     def waiting(self) -> int:
-        """New records that have no answer yet."""
+        """Count the new records that have no result yet."""
         new = sa.select(sa.func.count()).where(tasks.c.rescoring == sa.false())
-        return int(self.database.value(new))
+        return int(self._database.value(new))
 
     def rescore(self, release: int, earlier: Collection[int], devices: Collection[str]) -> int:
-        """Queue the latents of these earlier releases that have no reply from this one."""
+        """Queue the latents of these earlier releases that have no reply from this one.
+
+        An empty `devices` means all of them. Return how many were queued.
+        """
         answered = sa.exists().where(
             results.c.record == records.c.id, results.c.release == release, results.c.failure == ""
         )
         which = [records.c.kind == RecordKind.LATENTS, records.c.release.in_(earlier), ~answered]
-        which += [records.c.device.in_(devices)] if devices else []
-        return len(self.database.run(new_tasks(self.database, release, True, *which)))
+        if devices:
+            which.append(records.c.device.in_(devices))
+        chosen = sa.select(records.c.id, sa.literal(release)).where(*which)
+        return len(self._database.run(queue_statement(self._database, chosen, rescoring=True)))
 
-    def retry(self, failure: str) -> None:
-        """Queue again whatever failed for this reason."""
-        fixed = map(sa.literal, (False, 0, "", 0.0))
-        failed = sa.select(*results.c["record", "release"], *fixed)
-        failed = failed.where(results.c.failure == failure)
-        insert = self.database.insert(tasks).from_select(tasks.c.keys(), failed)
-        self.database.run(insert.on_conflict_do_nothing())
+    def retry(self, code: FailureCode) -> None:
+        """Queue again whatever failed with this code."""
+        failed = sa.select(results.c.record, results.c.release).where(results.c.failure == code)
+        self._database.run(queue_statement(self._database, failed))
 
     def releases_in_use(self) -> list[int]:
+        """Return the releases under which any stored latents were made."""
         query = sa.select(records.c.release).where(records.c.kind == RecordKind.LATENTS).distinct()
-        return [row.release for row in self.database.run(query)]
+        return [row.release for row in self._database.run(query)]

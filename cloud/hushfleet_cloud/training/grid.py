@@ -8,7 +8,6 @@ wrong, and a node that is still at work is not listed.
 import itertools
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 from hushfleet.federation import flower
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 
 
 class Closed(Exception):
@@ -27,11 +27,13 @@ class Closed(Exception):
 class _Node:
     device: str
     send: Callable[[bytes | None], object]  # None ends the stream
-    unanswered: set[str] = field(default_factory=set)
+    unanswered: set[str] = field(default_factory=set)  # message ids
 
 
 @dataclass
 class _Question:
+    """A message that was sent to a node, and its reply once there is one."""
+
     message: Message  # without its content
     expires: float
     reply: Message | None = None
@@ -40,7 +42,8 @@ class _Question:
 class StreamGrid(Grid):
     """The ServerApp's thread uses the Grid methods, and the gRPC handlers use the rest."""
 
-    def __init__(self, run: int) -> None:
+    def __init__(self, run: int, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._clock = clock
         self._run = flower.Run.create_empty(run)
         flower.act_as(run, flower.SERVER_NODE)
         self._change = threading.Condition()
@@ -51,7 +54,10 @@ class StreamGrid(Grid):
 
     @contextmanager
     def joined(self, device: str, send: Callable[[bytes | None], object]) -> Iterator[int]:
-        """A device is one node at a time, so that it cannot count twice toward a quorum."""
+        """Make a device's stream a node while it is open, and yield the node's number.
+
+        The device's earlier stream is ended, so that it cannot count twice toward a quorum.
+        """
         with self._change:
             for earlier in [n for n, node in self._nodes.items() if node.device == device]:
                 self._nodes.pop(earlier).send(None)
@@ -68,14 +74,16 @@ class StreamGrid(Grid):
                 self._change.notify_all()
 
     def receive(self, number: int, data: bytes) -> None:
-        """Only a node's first reply to its own message counts."""
+        """Take a reply from a node. Only its first reply to a message of its own counts."""
         reply = flower.from_bytes(data)
         asked = reply.metadata.reply_to_message_id
         with self._change:
-            if not (node := self._nodes.get(number)) or asked not in node.unanswered:
+            node = self._nodes.get(number)
+            if not node or asked not in node.unanswered:
                 return
             node.unanswered.remove(asked)
-            if (question := self._asked.get(asked)) and not self._outcome(question):
+            question = self._asked.get(asked)
+            if question and not self._outcome(question):
                 # Who answered is known from the stream, so none of the reply's metadata is kept.
                 body = reply.error if reply.has_error() else reply.content
                 question.reply = Message(body, reply_to=question.message)
@@ -119,14 +127,17 @@ class StreamGrid(Grid):
             return [number for number, node in self._nodes.items() if not node.unanswered]
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids, now = [], time.monotonic()
+        ids = []
+        now = self._clock.monotonic()
         with self._change:
             self._asked = {i: q for i, q in self._asked.items() if q.expires > now}
         for message in messages:
-            asked, data = flower.stamp(message), flower.to_bytes(message)
+            asked = flower.stamp(message)
+            data = flower.to_bytes(message)
             with self._change:
                 self._asked[asked] = _Question(flower.emptied(message), now + message.metadata.ttl)
-                if (node := self._nodes.get(message.metadata.dst_node_id)) and not self._closed:
+                node = self._nodes.get(message.metadata.dst_node_id)
+                if node and not self._closed:
                     node.unanswered.add(asked)
                     node.send(data)
             ids.append(asked)
@@ -144,22 +155,24 @@ class StreamGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        deadline = self._clock.monotonic() + (math.inf if timeout is None else timeout)
         ids = self.push_messages(messages)
         with self._change:
             for question in [self._asked[asked] for asked in ids]:
-                while not (self._closed or self._outcome(question) or time.monotonic() > deadline):
-                    self._change.wait(min(deadline, question.expires) - time.monotonic())
+                while not (
+                    self._closed or self._outcome(question) or self._clock.monotonic() > deadline
+                ):
+                    self._change.wait(min(deadline, question.expires) - self._clock.monotonic())
             self.check_open()
             return self.pull_messages(ids)
 
     def _outcome(self, question: _Question) -> Message | None:
-        """The reply, or an error once there can be none."""
+        """Return the reply, an error if none can come any more, or None if one still may."""
         if question.reply:
             return question.reply
         if question.message.metadata.dst_node_id not in self._nodes:
             error = Error(flower.ErrorCode.NODE_UNAVAILABLE, "the node has gone")
-        elif time.monotonic() > question.expires:
+        elif self._clock.monotonic() > question.expires:
             error = Error(flower.ErrorCode.MESSAGE_UNAVAILABLE, "the message has expired")
         else:
             return None

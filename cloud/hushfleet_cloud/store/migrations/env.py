@@ -1,4 +1,4 @@
-"""Alembic's entry point. `Store.migrate` passes the connection in."""
+"""Alembic's entry point. `Database.migrating` passes the connection in."""
 
 from alembic import context
 

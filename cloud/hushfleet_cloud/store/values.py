@@ -1,0 +1,157 @@
+"""The values that the store takes and returns. Times are in Unix seconds."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Topic(enum.StrEnum):
+    """What can be announced to every replica. The values are stored, so they never change."""
+
+    AUTHORITY = "fleet"
+    REVOCATION_LIST = "roster"
+    ROLLOUT = "rollout"
+    MEMBER_CONFIGS = "terms"
+    JOB = "job"
+
+
+@dataclass(frozen=True)
+class TopicVersions:
+    """The version of each topic that can change, or 0 if it has not been announced."""
+
+    revocation_list: int
+    rollout: int
+    member_configs: int
+    job: int  # the one under way
+
+
+@dataclass(frozen=True)
+class SignedMemberConfig:
+    public_key: bytes  # of the member that it is for
+    version: int
+    signed: bytes
+
+
+@dataclass(frozen=True)
+class StoredLedgerEntry:
+    number: int
+    entry: bytes
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """What a device says of itself when it checks in."""
+
+    acknowledgement: bytes
+    release: int
+    backlog: int
+    dropped: int
+
+
+@dataclass(frozen=True)
+class DeviceActivity:
+    """What the cloud has seen of one device."""
+
+    name: str
+    connected: bool
+    last_contact: float
+    protocol: int  # 0 if it has never attached
+    report: DeviceReport  # the latest
+    records: int
+    waiting: int  # evaluations still to do
+    failed: int
+    newest: float  # when its latest record of latents ends, or 0
+
+
+@dataclass(frozen=True)
+class AuditEvent:
+    """Something that a member did, and how often within one hour."""
+
+    time: float  # of the first
+    member: str
+    what: str
+    count: int
+
+
+@dataclass(frozen=True)
+class DeviceKey:
+    """A device's key, without its evaluation keys, which are large."""
+
+    device: str
+    certificate: bytes
+    wrapped_keys: bytes  # signed by the device; empty for the key of direct calls
+
+
+@dataclass(frozen=True)
+class StoredRecord:
+    device: str
+    key_id: bytes
+    header: bytes
+    body: bytes
+
+
+@dataclass(frozen=True)
+class LeasedTask:
+    """One record to evaluate with one release."""
+
+    record: int
+    release: int
+    attempts: int  # this one included
+
+
+class FailureCode(enum.StrEnum):
+    """Why a record has no reply. The values are stored, so they never change."""
+
+    NO_KEY = "no_key"  # as when the cloud was restored from a backup older than a revocation
+    SET_ASIDE = "set_aside"
+    UNUSABLE = "unusable"  # the record, its keys or its release is at fault; `detail` says how
+
+
+_EXPLANATIONS = {
+    FailureCode.NO_KEY: "the cloud has no key for it until the owner runs `renew`",
+    FailureCode.SET_ASIDE: "it was set aside, having stopped its worker each time",
+}
+
+
+@dataclass(frozen=True)
+class EvaluationFailure:
+    code: FailureCode
+    detail: str = ""  # only for people to read
+
+    @property
+    def explanation(self) -> str:
+        """What a reader is told."""
+        return _EXPLANATIONS.get(self.code, self.detail)
+
+
+@dataclass(frozen=True)
+class RecordFilter:
+    """Which of a device's records a reader wants."""
+
+    start: float | None = None
+    end: float | None = None
+    release: int = 0  # whose replies to give, or 0 for the newest that each record has
+    finished_after: float | None = None  # only records with a result after this cursor
+    signal: bool = False  # cells of the signal archive, in place of latents
+
+
+@dataclass(frozen=True)
+class SelectedRecord:
+    """A record that matches a filter, with its result if it has one."""
+
+    key_id: bytes
+    header: bytes
+    windows: int
+    start_time: float
+    end_time: float
+    contents: bytes  # the reply or the signal cell; empty if there is no reply
+    release: int  # that made the contents
+    finished: float = 0
+    failure: EvaluationFailure | None = None
+
+
+@dataclass(frozen=True)
+class BareHeader:
+    """A record that a reader did not ask for, and needs only to see that none is missing."""
+
+    key_id: bytes
+    header: bytes
