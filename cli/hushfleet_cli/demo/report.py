@@ -4,7 +4,6 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-import sqlalchemy as sa
 import torch
 
 from hushfleet.ckks import wire
@@ -13,7 +12,8 @@ from hushfleet.support import files, pages
 from hushfleet.support.errors import InputError
 from hushfleet_cli import plots
 from hushfleet_cli.demo.outcome import Outcome
-from hushfleet_cloud.store import Store, tables
+from hushfleet_cloud.store import Store
+from hushfleet_cloud.store.values import Contents, ContentsSize
 from hushfleet_edge.inference.sensing import Progress
 from hushfleet_edge.uplink.outbox import Outbox
 
@@ -27,12 +27,12 @@ Time                         {seconds:.0f} s
 Report                       {report}"""
 
 _STORED = {
-    tables.records.c.body: "Requests: CKKS ciphertexts of latents, inside ABE envelopes",
-    tables.results.c.reply: "Replies: CKKS ciphertexts of scores",
-    tables.keys.c.evaluation: "Evaluation keys, which decrypt nothing",
-    tables.keys.c.note: "Key notes: each device's CKKS key, sealed under its read policy",
-    tables.records.c.header: "Signed headers: device, sequence number, window count and times",
-    tables.releases.c.signed: "The release: the model, which is no secret from the cloud",
+    Contents.RECORD_BODIES: "Requests: CKKS ciphertexts of latents, inside ABE envelopes",
+    Contents.REPLIES: "Replies: CKKS ciphertexts of scores",
+    Contents.EVALUATION_KEYS: "Evaluation keys, which decrypt nothing",
+    Contents.WRAPPED_KEYS: "Key notes: each device's CKKS key, sealed under its read policy",
+    Contents.RECORD_HEADERS: "Signed headers: device, sequence number, window count and times",
+    Contents.RELEASES: "The release: the model, which is no secret from the cloud",
 }
 _SHOWN_CHANNELS, _SHOWN_WINDOWS, _SHOWN_CURVES = 6, 4, 8
 
@@ -47,21 +47,21 @@ def write(outcome: Outcome, out: Path) -> Path:
     measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
     if not measured:
         raise InputError("the test sites have no labels", "Name others with --test-sites.")
-    with Store(outcome.folder / "cloud-data").database.engine.connect() as database:
-        page = pages.render(
-            __package__,
-            "report.html",
-            outcome=outcome,
-            summary=outcome.summary(),
-            classes=schema.class_names,
-            confusion=measured.cloud.confusion,
-            measured=measured,
-            roc=_roc(measured.cloud),
-            rounds=plots.rounds(outcome.model.rounds),
-            reconstruction=_reconstruction(outcome),
-            stages=_stages(outcome, database),
-            stored=[_stored(database, column, what) for column, what in _STORED.items()],
-        )
+    store = Store(outcome.folder / "cloud-data")
+    page = pages.render(
+        __package__,
+        "report.html",
+        outcome=outcome,
+        summary=outcome.summary(),
+        classes=schema.class_names,
+        confusion=measured.cloud.confusion,
+        measured=measured,
+        roc=_roc(measured.cloud),
+        rounds=plots.rounds(outcome.model.rounds),
+        reconstruction=_reconstruction(outcome),
+        stages=_stages(outcome, store),
+        stored=[_stored(store.usage.size(contents), what) for contents, what in _STORED.items()],
+    )
     files.write(out / "report.html", page.encode(), replace=True)
     return out / "report.html"
 
@@ -98,12 +98,8 @@ def _reconstruction(outcome: Outcome) -> str:
     return pages.svg(figure)
 
 
-def _stages(outcome: Outcome, database: sa.Connection) -> list[tuple[str, str, int, float]]:
+def _stages(outcome: Outcome, store: Store) -> list[tuple[str, str, int, float]]:
     """Each stage, what it puts out, the bytes of that, and its seconds."""
-
-    def total(expression: sa.ColumnElement[int] | sa.ColumnElement[float]) -> int:
-        return database.scalar(sa.select(sa.func.sum(expression))) or 0
-
     release, seconds = outcome.release, outcome.seconds
     outboxes = [Outbox(outcome.folder / f"{stream.device}.state") for stream in outcome.streams]
     progress = [outbox.load(Progress) or Progress() for outbox in outboxes]
@@ -118,24 +114,27 @@ def _stages(outcome: Outcome, database: sa.Connection) -> list[tuple[str, str, i
         (
             "Encrypting and sealing",
             f"requests, after {keys:,} bytes of keys for 30 days",
-            total(sa.func.length(tables.records.c.body)),
+            store.usage.size(Contents.RECORD_BODIES).total_bytes,
             sum(p.sealing_s for p in progress),
         ),
         (
             "Cloud stage",
             "replies",
-            total(sa.func.length(tables.results.c.reply)),
-            total(tables.results.c.seconds),
+            store.usage.size(Contents.REPLIES).total_bytes,
+            store.usage.evaluation_seconds(),
         ),
         ("Reading", "scores", 4 * scores.size, seconds["read"]),
     ]
 
 
-def _stored(database: sa.Connection, column: sa.Column[bytes], what: str) -> dict[str, object]:
-    count, size = database.execute(
-        sa.select(sa.func.count(), sa.func.sum(sa.func.length(column)))
-    ).one()
-    first = database.execute(sa.select(column).limit(1)).scalar_one()
+def _stored(size: ContentsSize, what: str) -> dict[str, object]:
+    first = size.sample
     middle = first[len(first) // 2 :][:12].hex(" ")
     compressed = min(1, len(zlib.compress(first, 1)) / len(first))
-    return {"what": what, "count": count, "bytes": size, "middle": middle, "compressed": compressed}
+    return {
+        "what": what,
+        "count": size.count,
+        "bytes": size.total_bytes,
+        "middle": middle,
+        "compressed": compressed,
+    }

@@ -15,6 +15,7 @@ from hushfleet_cloud.store.history import History
 from hushfleet_cloud.store.published import Published
 from hushfleet_cloud.store.queries import Queries
 from hushfleet_cloud.store.tasks import TaskQueue
+from hushfleet_cloud.store.usage import Usage
 from hushfleet_cloud.store.values import Topic
 
 
@@ -28,6 +29,7 @@ class Store:
         self.history = History(self.database, clock)
         self.tasks = TaskQueue(self.database, clock)
         self.queries = Queries(self.database)
+        self.usage = Usage(self.database)
         self.coordination = Coordination(self.database, clock)
 
     def migrate(self) -> None:

@@ -155,3 +155,21 @@ class BareHeader:
 
     key_id: bytes
     header: bytes
+
+
+class Contents(enum.Enum):
+    """The kinds of large value that the store holds."""
+
+    RECORD_BODIES = enum.auto()
+    RECORD_HEADERS = enum.auto()
+    REPLIES = enum.auto()
+    EVALUATION_KEYS = enum.auto()
+    WRAPPED_KEYS = enum.auto()
+    RELEASES = enum.auto()
+
+
+@dataclass(frozen=True)
+class ContentsSize:
+    count: int
+    total_bytes: int
+    sample: bytes  # any one of them
