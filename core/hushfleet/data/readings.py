@@ -23,8 +23,10 @@ def as_rows(readings: Any, channels: Sequence[str]) -> Floats:
         if given.dtype.kind not in "biufO":
             raise TypeError
         rows = given.astype(np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError("readings are real numbers, in rows of one length") from None
+    if np.ma.isMaskedArray(readings):
+        rows[np.ma.getmaskarray(readings)] = np.nan
     if rows.ndim == 1 and (len(channels) in (1, len(rows)) or not len(rows)):
         rows = rows.reshape(-1, len(channels))
     if rows.ndim != 2 or rows.shape[1] != len(channels):

@@ -1,7 +1,7 @@
 """What a model expects of its data, and how readings become scaled windows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import msgspec
@@ -118,10 +118,19 @@ class Scaling(Versioned, frozen=True):
         deviation = self.deviation + (self.label_deviation,) * regression
         return np.array(mean, float), np.array(deviation, float)
 
-    def apply(self, rows: Floats) -> Floats:
-        """Standardise [row, channel]. A missing reading becomes the fleet's mean."""
-        scaled = np.nan_to_num((rows - self.mean) / self.deviation)
-        return np.asarray(scaled.clip(-CLIP, CLIP), np.float32)
+    def apply(self, rows: Floats, on_bad_values: Callable[[Floats], None] | None = None) -> Floats:
+        """Standardise [row, channel]. A missing reading becomes the fleet's mean.
+
+        If any value is missing or must be clipped, `on_bad_values` first sees them all unmended.
+        """
+        with np.errstate(over="ignore"):
+            scaled = (rows - self.mean) / self.deviation
+        # Mending costs a device more than the rest, so it is skipped if it would change nothing.
+        if scaled.size and not np.abs(scaled).max() <= CLIP:
+            if on_bad_values:
+                on_bad_values(scaled)
+            scaled = np.nan_to_num(scaled).clip(-CLIP, CLIP)
+        return np.asarray(scaled, np.float32)
 
 
 def moments(recordings: Iterable[Floats]) -> Floats:
