@@ -31,9 +31,9 @@ from hushfleet.release import Release
 from hushfleet.support import files, logs
 from hushfleet_cli.demo import study
 from hushfleet_cli.demo.machines import Machines, free_address
-from hushfleet_edge.inference.sensing import WindowPredictor
+from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import UplinkSettings
-from hushfleet_edge.sources import Origin, Piece
+from hushfleet_edge.sources.readings import Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.uplink.batcher import Batcher
 from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Place, Sealer
@@ -61,13 +61,15 @@ def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
     def agent(step: int) -> None:
         counts, origin = Counter(), Origin("sensor")
         timeline = Timeline(counts)
-        predictor = WindowPredictor(
-            release, stage, lambda answers: lines.append(encode(answers)), counts
-        )
+        predictor = WindowPredictor(release, stage, counts)
         for start in range(0, len(rows), step):
-            piece = Piece(origin, start, schema.channels, Rows(rows[start : start + step], None), 0)
-            for run in timeline.runs(piece):
-                predictor.answer(run)
+            some = Rows(rows[start : start + step], None)
+            readings = Readings.of(
+                some, origin=origin, first_row=start, channels=schema.channels, now=0
+            )
+            for part in timeline.split(readings):
+                if answers := predictor.predict(part)[0]:
+                    lines.append(encode(answers))
 
     @torch.inference_mode()
     def eager(step: int) -> None:

@@ -2,21 +2,37 @@
 
 import secrets
 import time
+from dataclasses import dataclass
 
 import numpy as np
 
-from hushfleet.records import SealedMetadata
+from hushfleet.records import RecordMetadata, SealedMetadata, checked_header
+from hushfleet.support.clock import Clock
 from hushfleet.transport import KEY_CHUNK_BYTES, Link
 from hushfleet_edge.uplink.sealing import Place, Sealer
 from hushfleet_protos.devices_pb2 import KeyPart, Record, Report
 from hushfleet_protos.members_pb2 import TermsQuery
 
 
+class ToldClock(Clock):
+    """A clock whose time, of both kinds, is whatever the test's function returns."""
+
+    def __init__(self, tell):
+        self.now = self.monotonic = tell
+
+
+@dataclass(frozen=True)
+class Sealed:
+    metadata: RecordMetadata
+    header: bytes
+    body: bytes
+
+
 class Device:
     def __init__(self, bundle, release, clock=time.time):
         self.bundle, self.release, self.clock = bundle, release, clock
         self.keys, self.unsent_keys = [], []
-        self.sealer = Sealer(bundle, None, self._keep, clock)
+        self.sealer = Sealer(bundle, None, self._keep, ToldClock(clock))
         self.stream, self.sequence, self.window = secrets.token_bytes(16), 0, 0
 
     def _keep(self, key):
@@ -42,7 +58,9 @@ class Device:
         sealed_metadata = SealedMetadata(times, np.arange(windows) / 8)
         place = Place(self.stream, self.sequence, self.window)
         self.sequence, self.window = self.sequence + 1, self.window + windows
-        return self.sealer.seal_latents(self.release, self.latents, place, sealed_metadata)
+        record = self.sealer.seal_latents(self.release, self.latents, place, sealed_metadata)
+        header = checked_header(record.header, self.bundle.credentials.identity)
+        return Sealed(header.metadata, record.header, record.body)
 
     def put_keys(self, cloud):
         for key in list(self.unsent_keys):

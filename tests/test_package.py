@@ -36,6 +36,7 @@ def test_every_exported_name_loads():
         ),
         ("hushfleet_cloud.inference.worker", {"torch", "flwr", "hushfleet.ckks.client.secret_key"}),
         ("hushfleet_edge.agent", {"torch", "flwr", "scipy"}),
+        ("hushfleet_edge.daemon", {"torch", "flwr", "scipy"}),
     ],
 )
 def test_a_process_loads_only_what_it_needs(module, absent):

@@ -40,7 +40,7 @@ if [ ! -e "$version/complete" ]; then
   # /tmp may be in memory, of which a Pi has little.
   add() { TMPDIR=$version "$version/bin/pip" install --quiet --no-cache-dir --no-deps --only-binary :all: "$@"; }
   add --requirement "$here/requirements.txt" "$wheel"
-  "$version/bin/python" -I -c 'import hushfleet_edge.agent'
+  "$version/bin/python" -I -c 'import hushfleet_edge.daemon'
   if [ -n "$training" ]; then
     add --requirement "$here/requirements-training.txt"
     "$version/bin/python" -I -m hushfleet_edge.training.probe ||

@@ -1,153 +1,212 @@
-"""The agent. Sensing has the main thread, and waits for neither the network nor training."""
+"""`hf.Agent`: a device that runs inside the user's own program."""
 
-import contextlib
-import ctypes
-import functools
+import json
 import logging
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
-from hushfleet.access.bundles import DeviceBundle
+from msgspec.structs import replace
+
+from hushfleet.data.names import refuse_duplicates
+from hushfleet.release import Release
 from hushfleet.support import files
-from hushfleet.support.errors import CloudError, InputError
-from hushfleet_edge import checks, storage
-from hushfleet_edge.health import Watchdog, warn
-from hushfleet_edge.inference.sensing import LocalAnswer
-from hushfleet_edge.pipeline import Pipeline
-from hushfleet_edge.settings import DeviceSettings
-from hushfleet_edge.sources import PATIENCE_S
-from hushfleet_edge.supervisor import Supervisor
-from hushfleet_edge.uplink import uploader
-from hushfleet_edge.uplink.control_plane import ControlPlane
-from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.renewal import make_key_apart
-from hushfleet_edge.uplink.sealing import Period, Sealer
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet.support.errors import CloudError, InputError, Unreachable
+from hushfleet.transport import Transport, mutual_tls
+from hushfleet_edge.inference.predictor import LocalAnswer
+from hushfleet_edge.runtime import DeviceRuntime
+from hushfleet_edge.settings import DeviceSettings, PushSettings, UplinkSettings
+from hushfleet_edge.sources.pushed import PushSource
 
-Emit = Callable[[list[LocalAnswer]], None]
-
-_LAST_REPORT_S, _IN_TOUCH_S = 3, 30  # the second is for a cloud that is known to answer
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+_UPLINK = UplinkSettings()
 
 log = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, settings_path: Path) -> None:
-        _return_large_blocks()
-        self._settings_path = settings_path
-        self._settings = settings = files.read_settings(settings_path, DeviceSettings)
-        bundle = DeviceBundle.load(settings.bundle)
-        checks.require_training(settings)  # a mistake fails now, not during a job
+    """Answers the rows that it is given, and sends their encrypted latents to the cloud.
 
-        self._lock = storage.claim(settings.state_folder)
-        holder = checks.require_own_state(settings, bundle.credentials)
-        self._outbox = outbox = Outbox(settings.state_folder, settings.uplink.queue_mb * 1e6)
-        outbox.open()
-        outbox.save(holder)
-        self._sealer = Sealer(bundle, outbox.load(Period), outbox.add_key, make=make_key_apart)
-        self._orders = ControlPlane(settings, bundle, outbox, self._sealer)
-        self._stopped = threading.Event()
-        self._stopping = False
-        monthly = settings.uplink.monthly_mb
-        allowance = uploader.TokenBucket(monthly and monthly * 1e6, outbox)
-        self._uploader = uploader.Uploader(outbox, allowance, self._orders.standing, self._stopped)
+        with hf.Agent("home-1.bundle") as agent:
+            answers = agent.push(rows)
 
-    def stop(self) -> None:
-        """Have `run` queue what is waiting, and return. A signal handler may call this."""
-        self._stopping = True
+    Its threads queue and send requests, and take up new releases, until it is closed.
 
-    def run(self, emit: Emit, *, once: bool = False) -> bool:
-        """Run until stopped or, with `once` or a pipe, until the cloud has all of the source.
+    `state` is its folder, by default beside the bundle. `channels` names the columns of the arrays
+    that will be pushed, which by default are the release's channels. `release_timeout` is the
+    seconds that `push` waits for a first release. `training` is a labelled recording, or a folder
+    of them, with which to take part in jobs. `gap`, `max_delay`, `queue_mb`, `monthly_mb` and the
+    keys of `archive` mean what they do in a device's TOML file.
+    """
 
-        Return whether it came to that end.
+    def __init__(
+        self,
+        bundle: str | Path,
+        state: str | Path | None = None,
+        *,
+        channels: Sequence[str] | None = None,
+        gap: float | None = None,
+        max_delay: float = _UPLINK.max_delay,
+        queue_mb: float = _UPLINK.queue_mb,
+        monthly_mb: float | None = None,
+        archive: Mapping[str, object] | None = None,
+        training: str | Path | None = None,
+        release_timeout: float = 60,
+        clock: Clock = SYSTEM_CLOCK,
+        transport: Transport = mutual_tls,
+    ) -> None:
+        tables = {
+            "bundle": _absolute("bundle", bundle),
+            "state": None if state is None else _absolute("state", state),
+            "source": {"stdin": True},  # replaced below, since no TOML file can ask for pushes
+            "uplink": {"max_delay": max_delay, "queue_mb": queue_mb, "monthly_mb": monthly_mb},
+            "archive": archive,
+            "training": None if training is None else {"data": _absolute("training", training)},
+        }
+        settings = files.convert_settings(tables, DeviceSettings, source="Agent")
+        keywords = {"channels": channels, "gap": gap, "release_timeout": release_timeout}
+        self._push_settings = files.convert_settings(keywords, PushSettings, source="Agent")
+        settings = replace(settings, source=self._push_settings)
+        self._array_columns = self._push_settings.channels
+        refuse_duplicates(self._array_columns or ())
+
+        self._clock = clock
+        self._closing = False
+        self._failure: Exception | None = None  # what ended the thread, if not `close`
+        self._failure_raised = False
+        self._source = PushSource[LocalAnswer](clock)
+        self._runtime = DeviceRuntime(settings, clock=clock, transport=transport)
+        self._thread = threading.Thread(target=self._run, name="hushfleet-agent", daemon=True)
+        try:
+            self._runtime.start(
+                emit=self._source.reply,
+                settings_path=_write_trainer_settings(settings),
+                source=self._source,
+            )
+            self._thread.start()
+        except BaseException:
+            self._runtime.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        """The columns that an array must have, in order. This waits for a release as `push` does.
+
+        From the first push on they stay the same, as a file's header would. A later release takes
+        the ones that it needs by name, and one that needs others is refused.
         """
-        settings, name = self._settings, self._orders.bundle.credentials.name
-        with contextlib.ExitStack() as closing:
-            closing.enter_context(self._lock)
-            closing.callback(self._stopped.set)
-            if settings.answers.mqtt:
-                from hushfleet_edge.mqtt import Publisher
+        release = self._await_release()
+        return self._array_columns or release.job_config.data.channels
 
-                emit = closing.enter_context(
-                    contextlib.closing(Publisher(settings.answers.mqtt, name))
-                )
-            pipeline = None
-            if settings.source:
-                emit = functools.partial(_tolerant, emit)
-                pipeline = Pipeline(
-                    settings, self._orders, self._outbox, self._sealer, emit, once=once
-                )
-                closing.callback(pipeline.close)
-            supervisor = closing.enter_context(contextlib.closing(Supervisor(self._settings_path)))
-            self._connect(supervisor.want)
-            return self._loop(pipeline, once)
+    @property
+    def release(self) -> int | None:
+        """The version of the release in use, or None before the first."""
+        return self._runtime.release.version if self._runtime.release else None
 
-    def _loop(self, pipeline: Pipeline | None, once: bool) -> bool:
-        watchdog, outbox, source = Watchdog(), self._outbox, self._settings.source
-        if not self._take_up_release(pipeline):
-            log.info("waiting for the first release")
-        told = False
-        while not self._stopping:
-            watchdog.beat()
-            self._take_up_release(pipeline)
-            if once and pipeline and self._orders.stranded:
-                raise InputError("the release cannot be used", "The line above says why.")
-            if not pipeline or pipeline.ended:
-                if once and outbox.backlog == outbox.rejected:
-                    return self._finish()
-                if once and not told:
-                    told = True
-                    log.info("sending what is queued. If you stop now, the next run sends it.")
-                if not once and source and source.stdin:
-                    # Waiting for the cloud would keep a supervisor from starting the sensor again.
-                    self._wait(lambda: not outbox.backlog and self._uploader.has_reported)
-                    return True
-            pipeline.step() if pipeline else time.sleep(PATIENCE_S)
-        if pipeline:
-            pipeline.stop()
-        return False
+    @property
+    def backlog(self) -> int:
+        """How many records wait on disk for the cloud. After `close`, the next run sends them."""
+        return self._runtime.outbox.backlog
 
-    def _take_up_release(self, pipeline: Pipeline | None) -> bool:
-        switched = self._orders.switch(pipeline.fits if pipeline else lambda release: None)
-        if switched and pipeline:
-            pipeline.use(*switched)
-        return bool(switched)
+    def push(self, rows: Any, times: Any = None) -> list[LocalAnswer]:
+        """Take the next rows, and return an answer for each window that they complete.
 
-    def _finish(self) -> bool:
-        uploader = self._uploader
-        self._wait(
-            lambda: uploader.has_reported, _IN_TOUCH_S if uploader.in_touch else _LAST_REPORT_S
+        `rows` is an array or list of [row, channel], a single row, or a Polars frame, whose columns
+        are matched by name. NaN or None is a missing reading.
+
+        `times` has one time for each row: seconds since 1970, datetimes or datetime64. Without it,
+        rows take the frame's column of datetimes, or else the time that they are pushed.
+
+        If this raises InputError for the rows or the times, or raises because there is no release
+        yet, none of the rows was taken, and the agent can be used again.
+        """
+        try:
+            columns = self.channels
+            answers = self._source.push(rows, times, array_columns=columns)
+        except Exception as error:
+            self._failure_raised |= error is self._failure
+            raise
+        self._array_columns = columns
+        return answers
+
+    def close(self, timeout: float = 10) -> None:
+        """Queue the windows that wait, and give the cloud up to `timeout` seconds to take them.
+
+        What it does not take stays on disk for the next run. Closing again does nothing.
+        """
+        if self._closing:
+            return
+        self._closing = True
+        self._thread.join()
+        self._runtime.close(delivery_timeout_s=timeout)
+        if self._failure and not self._failure_raised:
+            raise self._failure
+
+    def _run(self) -> None:
+        """Do all the work on readings, as the main thread of `edge run` does."""
+        try:
+            while not self._closing:
+                self._runtime.take_up_release()
+                self._runtime.step()
+        except Exception as error:
+            log.exception("the agent has stopped")
+            self._failure = error
+        finally:
+            self._source.refuse(self._failure or _closed())
+
+    def _await_release(self) -> Release:
+        """Return the release in use, or raise with the reason why none has come in time."""
+        control = self._runtime.control
+        timeout = self._push_settings.release_timeout
+        deadline = self._clock.monotonic() + timeout
+        while True:
+            if self._closing or self._failure:
+                raise self._failure or _closed()
+            if self._runtime.release:
+                return self._runtime.release
+            if refusal := control.fatal_refusal:
+                raise InputError(f"the release cannot be used: {refusal.fault}", refusal.hint)
+            if self._clock.monotonic() >= deadline:
+                break
+            self._clock.sleep(0.02)
+        fault = f"no rows were taken, since no release has come within {timeout:g} s"
+        if control.protocol_accepted:
+            raise CloudError(fault, "Have the owner release a model, and push the rows again.")
+        cloud = control.bundle.credentials.cloud
+        raise Unreachable(
+            f"{fault}, and the cloud at {cloud} has not answered the device",
+            "The log says why. A device needs the cloud until it has its first release.",
         )
-        if rejected := self._outbox.rejected:
-            hint = "The lines above say why. They stay queued, and the next run tries them again."
-            raise CloudError(f"the cloud rejected {rejected} records", hint)
-        return True
-
-    def _wait(self, done: Callable[[], bool], patience_s: float = _LAST_REPORT_S) -> None:
-        deadline = time.monotonic() + patience_s
-        while not done() and not self._stopping and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-    def _connect(self, on_job: Callable[[int], None]) -> None:
-        for work in (functools.partial(self._orders.listen, on_job), self._uploader.deliver):
-            arguments = lambda: self._orders.bundle.credentials, work, self._stopped
-            threading.Thread(target=uploader.keep_connected, args=arguments, daemon=True).start()
 
 
-def _return_large_blocks() -> None:
-    """Unless told, glibc keeps freed blocks the size of a key, and a heap for each thread."""
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+def _closed() -> InputError:
+    return InputError("the agent is closed", "Make a new one, which carries on from its state.")
 
 
-def _tolerant(emit: Emit, answers: list[LocalAnswer]) -> None:
-    """The cloud's answers should not stop because the local ones have nowhere to go."""
-    try:
-        emit(answers)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        warn(f"cannot write local answers: {error.strerror}")
+def _absolute(name: str, path: object) -> str:
+    """Return a path that stays right if the program changes its working folder."""
+    if not isinstance(path, str | Path):
+        raise InputError(f"`{name}` must be a path, and not a {type(path).__name__}")
+    return str(Path(path).expanduser().absolute())
+
+
+def _write_trainer_settings(settings: DeviceSettings) -> Path:
+    """Return the TOML file for the trainer's process, after writing it if the device trains."""
+    path = settings.state_folder / "trainer.toml"
+    if settings.training:
+        paths = {
+            "bundle": settings.bundle,
+            "state": settings.state_folder,
+            "training.data": settings.training.data,
+        }
+        # A JSON string is also a TOML string.
+        lines = [f"{key} = {json.dumps(str(p), ensure_ascii=False)}\n" for key, p in paths.items()]
+        files.write(path, "".join(lines).encode(), replace=True)
+    return path

@@ -24,6 +24,8 @@ _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F]*:[0-9a-fA-F]*:[\
 
 
 class Broker(TomlTable, frozen=True):
+    """An MQTT broker, and the topic to use there."""
+
     topic: Annotated[str, Meta(min_length=1, max_length=1024)]
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
@@ -42,7 +44,7 @@ class Broker(TomlTable, frozen=True):
 
     @property
     def secure(self) -> bool:
-        """Readings and answers are private, so they leave this machine under TLS."""
+        """Whether to use TLS. Readings and answers are private, so any other machine gets it."""
         if self.tls is not None:
             return self.tls
         return bool(self.authority) or not Address(self.host, 1).is_loopback
@@ -52,12 +54,13 @@ class Broker(TomlTable, frozen=True):
         return Address(self.host, self.port or (8883 if self.secure else 1883))
 
     def hears(self, other: "Broker") -> bool:
-        """Whether a subscriber here gets what is published there."""
+        """Return whether a subscriber with these settings gets what the other publishes."""
         from paho.mqtt.client import topic_matches_sub
 
-        ends = self.address, other.address
-        same = ends[0].host == ends[1].host or all(end.is_loopback for end in ends)
-        return same and ends[0].port == ends[1].port and topic_matches_sub(self.topic, other.topic)
+        ours, theirs = self.address, other.address
+        same_host = ours.host == theirs.host or (ours.is_loopback and theirs.is_loopback)
+        same_broker = same_host and ours.port == theirs.port
+        return same_broker and topic_matches_sub(self.topic, other.topic)
 
 
 class Serial(TomlTable, frozen=True):
@@ -85,10 +88,30 @@ class SourceSettings(TomlTable, frozen=True):
     def on_disk(self) -> bool:
         return bool(self.files or self.follow)
 
-    @property
-    def punctual(self) -> bool:
-        """Whether rows come on the sensor's own beat, and cannot be made to wait."""
-        return bool(self.serial or self.mqtt or self.hold)
+    def waits_for_queue(self, *, once: bool) -> bool:
+        """Return whether the source waits while the queue is full, and drops no old record.
+
+        Rows that come on a sensor's own beat cannot be made to wait.
+        """
+        real_time = self.serial or self.mqtt or self.hold
+        return bool(self.files) or (once and not real_time)
+
+    def waits_for_archive(self, *, once: bool) -> bool:
+        """Return whether the source waits while the archive's compressor is behind."""
+        return self.on_disk or self.waits_for_queue(once=once)
+
+
+class PushSettings(SourceSettings, frozen=True):
+    """The source of an `hf.Agent`: rows that its program pushes. No TOML file can choose it."""
+
+    channels: Channels | None = None  # the columns of its arrays
+    release_timeout: Annotated[float, Meta(ge=0)] = 60
+
+    def __post_init__(self) -> None:
+        """It is none of the sources that the base class asks for."""
+
+    def waits_for_archive(self, *, once: bool) -> bool:
+        return True
 
 
 class AnswerSettings(TomlTable, frozen=True):
@@ -124,6 +147,7 @@ class ArchiveSettings(TomlTable, frozen=True):
             raise ValueError("max_error is 0 or at least 1e-18, for 1 to 1,024 channels")
 
     def bounds(self, channels: tuple[str, ...]) -> dict[str, float]:
+        """Return the error allowed in each archived channel, given the release's channels."""
         given = self.max_error
         return given if isinstance(given, dict) else dict.fromkeys(channels, given)
 
@@ -145,9 +169,10 @@ class DeviceSettings(TomlTable, frozen=True):
     def __post_init__(self) -> None:
         if self.archive and not self.source:
             raise ValueError("[archive] needs a [source]")
-        heard, said = self.source and self.source.mqtt, self.answers.mqtt
-        if heard and said and heard.hears(said):
-            raise ValueError(f"answers would come back as readings. Move them out of {heard.topic}")
+        incoming = self.source and self.source.mqtt
+        if incoming and self.answers.mqtt and incoming.hears(self.answers.mqtt):
+            topic = incoming.topic
+            raise ValueError(f"answers would come back as readings. Move them out of {topic}")
         if self.record and (not self.source or self.source.on_disk):
             raise ValueError(
                 "[record] is for stdin, mqtt and serial. To train on files, name them in [training]"
@@ -158,17 +183,17 @@ class DeviceSettings(TomlTable, frozen=True):
         return self.state or self.bundle.with_suffix(".state")
 
     @property
-    def adopted_device_policy(self) -> ABFile:
+    def device_policy_file(self) -> ABFile:
         return ABFile(self.state_folder / "charter")
 
     def current_bundle(self) -> DeviceBundle:
-        """The bundle, under the newest charter that the device has adopted."""
+        """Return the bundle, under the newest device policy that the device has adopted."""
         bundle = DeviceBundle.load(self.bundle)
-        if self.adopted_device_policy.lost:  # the bundle's own may be of a revoked generation
+        if self.device_policy_file.lost:  # the bundle's own may be of a revoked generation
             raise IntegrityError(
-                f"both copies of {self.adopted_device_policy.path} are damaged",
-                "Run the agent, and it will get the charter from the cloud again.",
+                f"both copies of {self.device_policy_file.path} are damaged",
+                "Run the agent, and it will get the device policy from the cloud again.",
             )
-        with contextlib.suppress(IntegrityError):  # a replaced key's
-            return bundle.updated(self.adopted_device_policy.read() or b"")
+        with contextlib.suppress(IntegrityError):  # the stored one is for a key that was replaced
+            return bundle.updated(self.device_policy_file.read() or b"")
         return bundle

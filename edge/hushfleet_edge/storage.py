@@ -14,20 +14,20 @@ from pathlib import Path
 from typing import IO
 
 from hushfleet.support import files
-from hushfleet.support.errors import InputError
+from hushfleet.support.errors import InputError, StorageError
 from hushfleet_edge.health import warn
 
-MEMORY_BYTES = 16 * 2**20  # that a shelf may hold while the disk refuses them
+MEMORY_BYTES = 16 * 2**20  # that a spool may hold while the disk refuses them
 _FRAME = struct.Struct("<4sII")  # the format, the length, a CRC-32
 _FORMAT = b"hfs1"
 _BLOCK = 4096
-_ROOM = 64 * 2**10
+_ROOM = 64 * 2**10  # reserved in an A/B file, for its value to grow into
 
 log = logging.getLogger(__name__)
 
 
 def claim(folder: Path) -> IO[str]:
-    """Hold a state folder while the result is open. Two agents would number records alike."""
+    """Lock a state folder until the result is closed. Two agents would number records alike."""
     try:
         files.make_folder(folder)
         lock = (folder / "lock").open("a")
@@ -36,12 +36,13 @@ def claim(folder: Path) -> IO[str]:
         lock.close()
         raise InputError(f"another agent is using {folder}", "Stop it first.") from None
     except OSError as error:
-        raise InputError(f"cannot use {folder}: {error.strerror}") from None
+        raise StorageError(f"cannot use {folder}: {error.strerror}") from None
     _clear_drafts(folder)
     return lock
 
 
 def on_disk(size: int) -> int:
+    """Return the space that a file of this size takes, in whole blocks."""
     return -(-size // _BLOCK) * _BLOCK
 
 
@@ -65,12 +66,14 @@ class ABFile:
         return any(path.exists() for path in self.copies) and not self.read()
 
     def read(self) -> bytes | None:
+        """Return the value, or None if neither copy is whole."""
         return _read(self.copies[0]) or _read(self.copies[1])
 
     def write(self, data: bytes) -> None:
+        """Make the value durable in both copies, or raise StorageError."""
         framed = _framed(data)
         # The copy that `read` would use goes last.
-        for path in self.copies[:: -1 if _read(self.path) else 1]:
+        for path in reversed(self.copies) if _read(self.path) else self.copies:
             try:
                 if not path.exists():  # whole from the start, so that an empty one means damage
                     files.write(path, framed + bytes(_ROOM))
@@ -82,7 +85,7 @@ class ABFile:
                     file.flush()
                     os.fdatasync(file.fileno())
             except OSError as error:
-                raise InputError(f"cannot write {path}: {error.strerror}") from None
+                raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
     def mend(self) -> None:
         """Make the copies agree again."""
@@ -91,7 +94,7 @@ class ABFile:
             log.info("restoring the second copy of %s", self.path)
             try:
                 self.write(first or second or b"")
-            except InputError as error:
+            except StorageError as error:
                 warn(error)
 
 
@@ -102,14 +105,17 @@ class Spool:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._memory = folder, dict[int, bytes]()
-        self.sizes = dict[int, int]()  # by number, oldest first
+        self._folder = folder
+        self._memory = dict[int, bytes]()
+        self.sizes = dict[int, int]()  # bytes on disk by number, oldest first
         self.total = 0
 
     def listed(self) -> list[int]:
+        """Return the numbers that have a file now. This needs no `open`."""
         return sorted(int(path.name) for path in self._folder.glob("[0-9]*") if path.name.isdigit())
 
     def open(self) -> None:
+        """Take stock of the folder, before writing to it."""
         _clear_drafts(self._folder)
         self.sizes = {n: on_disk(self._path(n).stat().st_size) for n in self.listed()}
         self.total = sum(self.sizes.values())
@@ -117,22 +123,24 @@ class Spool:
     def put(self, number: int, data: bytes) -> None:
         try:
             files.write(self._path(number), _framed(data), replace=True)
-        except InputError as error:
+        except StorageError as error:
             self._memory[number] = data
+            # The warning names no file, so that the log has it once and not for each value.
+            cause = getattr(error.__cause__, "strerror", None) or error.__cause__
             hint = (
                 "Free some space. Until then new records wait in memory, and a restart loses them."
             )
-            warn(InputError(f"cannot write in {self._folder}:{error.fault.split(':')[-1]}", hint))
+            warn(StorageError(f"cannot write in {self._folder}: {cause}", hint))
         size = on_disk(len(data) + _FRAME.size)
         self.total += size - self.sizes.get(number, 0)
         self.sizes[number] = size
 
     def get(self, number: int) -> bytes | None:
-        """None if it is damaged or gone."""
+        """Return a value, or None if it is damaged or gone."""
         return self._memory.get(number) or _read(self._path(number))
 
     def pieces(self, number: int, size: int) -> Iterator[bytes]:
-        """A large value a piece at a time, unchecked. It ends early if it cannot be read."""
+        """Yield a large value a piece at a time, unchecked. Stop early if it cannot be read."""
         held = self._memory.get(number)
         with (
             contextlib.suppress(OSError),
@@ -157,9 +165,9 @@ class Spool:
             self.remove(next(iter(self.sizes)))
         return before - len(self.sizes)
 
-    def settle(self) -> None:
+    def retry_writes(self) -> None:
         """Move what memory holds to the disk, as far as it has room again."""
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(StorageError):
             for number, data in list(self._memory.items()):
                 files.write(self._path(number), _framed(data), replace=True)
                 del self._memory[number]
@@ -169,7 +177,7 @@ class Spool:
 
 
 def _clear_drafts(folder: Path) -> None:
-    """Of writes that were cut short."""
+    """Remove the scratch folders of writes that were cut short."""
     for scratch in folder.glob(f"{files.DRAFT_PREFIX}*"):
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -179,6 +187,7 @@ def _framed(data: bytes) -> bytes:
 
 
 def _read(path: Path) -> bytes | None:
+    """Return the value in a framed file, or None if the file is missing or damaged."""
     try:
         with path.open("rb") as file:
             form, length, check = _FRAME.unpack(file.read(_FRAME.size))

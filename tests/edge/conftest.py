@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from hushfleet.access.bundles import Address, DeviceBundle
 from hushfleet_cli.demo import machines
-from hushfleet_edge.inference.sensing import Progress
 from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.requests import Progress
 from support import SCHEMA, Fleet, json_lines
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["hushfleet_edge.agent", "hushfleet_cli.main", machines.__name__])
+FORKS.set_forkserver_preload(["hushfleet_edge.daemon", "hushfleet_cli.main", machines.__name__])
 CRASH = re.compile(r"Traceback .*\n  File ")
 NUMBERS = itertools.count()
 PATIENCE_S = 150  # only a failure waits this long. It outlasts the agent's longest backoff.

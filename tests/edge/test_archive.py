@@ -1,5 +1,4 @@
 import signal
-import time
 from collections import Counter
 
 import numpy as np
@@ -9,10 +8,11 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.codecs.cells import Unpacker
 from hushfleet.codecs.segments import Segment
 from hushfleet_edge import settings
-from hushfleet_edge.archive.archiver import Archive, Archived
+from hushfleet_edge.archive.archiver import ArchiveProgress, Archiver
 from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.outbox import Outbox, QueuedRecord
 from hushfleet_edge.uplink.sealing import Period, Sealer
+from simulated import ToldClock
 
 T0 = 1_700_000_000
 
@@ -30,7 +30,7 @@ def queued_cells(pi):
 
 
 def archived(pi):
-    return Outbox(pi.state).load(Archived) or Archived()
+    return Outbox(pi.state).load(ArchiveProgress) or ArchiveProgress()
 
 
 def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
@@ -85,15 +85,16 @@ def test_cells_leave_on_a_beat_whatever_the_spool_holds(released, pi, tmp_path):
         for number in range(segments):
             spool.put(number, bytes(700))
         (outbox := Outbox(folder)).open()
-        outbox.save(Archived(segments=segments))
+        outbox.save(ArchiveProgress(segments=segments))
         chosen = settings.ArchiveSettings(max_error=0, every=every, cell_bytes=1024)
-        archive = Archive(chosen, folder, outbox, Sealer(bundle, None, outbox.add_key), Counter())
+        sealer = Sealer(bundle, None, outbox.add_key)
+        archive = Archiver(chosen, folder, outbox, sealer, Counter(), ToldClock(lambda: 0))
         archive.use(released.release)
-        start, counts = time.monotonic() + every / 4, []
+        start, counts = every / 4, []
         for step in range(8):
             archive.queue_due(now=start + step * every / 2)
             counts.append(outbox.backlog)
-        assert bool(archive.saved.sent) == bool(segments)
+        assert bool(archive.progress.sent) == bool(segments)
         return counts
 
     for segments in (0, 1, 50):

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from hushfleet_edge import supervisor
+from hushfleet_edge.training import supervisor
 from support import hushfleet, write_site
 
 DIES = "import os, signal; os.kill(os.getpid(), signal.SIGILL)"

@@ -59,7 +59,10 @@ def test_all_that_a_device_runs_imports_from_its_lists_alone():
         for module, owners in metadata.packages_distributions().items()
         if not names & {*map(canonicalize_name, owners)} and module not in sys.stdlib_module_names
     ]
-    modules = [f"hushfleet_edge.{name}" for name in ("agent", "archive", "mqtt", "trainer")]
+    package = ROOT / "edge"
+    paths = package.glob("hushfleet_edge/**/[a-z]*.py")
+    modules = [".".join(path.relative_to(package).with_suffix("").parts) for path in paths]
+    assert "hushfleet_edge.training.trainer" in modules
     modules += ["hushfleet.ml.dp_sgd", "hushfleet.data.containers", "hushfleet_cli.main"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(modules)}"
     subprocess.run([sys.executable, "-c", code], check=True)

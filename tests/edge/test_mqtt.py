@@ -15,9 +15,12 @@ from paho.mqtt import client as paho
 from hushfleet.data.options import DEFAULTS
 from hushfleet.support.errors import InputError
 from hushfleet_cli.demo.machines import free_address
-from hushfleet_edge import mqtt
+from hushfleet_edge.broker import probe
+from hushfleet_edge.inference import publisher
 from hushfleet_edge.settings import Broker
-from hushfleet_edge.sources import ColumnSelection, live
+from hushfleet_edge.sources import live
+from hushfleet_edge.sources.base import ColumnSelection
+from hushfleet_edge.sources.mqtt import open_mqtt
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
@@ -84,12 +87,12 @@ def hub(tmp_path):
 
 @contextlib.contextmanager
 def subscribed(port, topic="sensor"):
-    source = live.from_broker(Broker(topic, port=port), "pi", Counter())
+    source = open_mqtt(Broker(topic, port=port), "pi", Counter())
     source.select(ColumnSelection(("x",), DEFAULTS))
     try:
         yield source
     finally:
-        list(source.rest())
+        list(source.drain())
 
 
 def readings(*values):
@@ -102,7 +105,7 @@ def read_through(source, last):
 
     def more():
         if piece := source.read():
-            found.update(enumerate(piece.rows.values[:, 0].tolist(), piece.row))
+            found.update(enumerate(piece.values[:, 0].tolist(), piece.first_row))
         return last in found.values()
 
     until(more)
@@ -179,18 +182,18 @@ def test_what_was_acknowledged_is_read_despite_a_full_buffer_and_a_stop(hub, mon
         assert read_through(source, 99) == {n: n for n in range(100)}
         hub.send(*readings(100, 101))
         hub.logs("PUBACK from hushfleet", 102)
-        assert [value for piece in source.rest() for [value] in piece.rows.values] == [100, 101]
+        assert [value for piece in source.drain() for [value] in piece.values] == [100, 101]
 
 
 def test_answers_queue_up_to_a_limit_for_an_absent_broker_and_wait_for_a_slow_one(
     hub, cable_to, monkeypatch, caplog
 ):
-    monkeypatch.setattr(mqtt, "MAX_WAITING_ANSWERS", 30)
-    monkeypatch.setattr(mqtt, "_CONFIRM_S", 150)
+    monkeypatch.setattr(publisher, "MAX_WAITING_ANSWERS", 30)
+    monkeypatch.setattr(publisher, "_CONFIRM_TIMEOUT_S", 150)
     hub.start()
     (cable := cable_to(Broker("t", port=hub.port).address)).cut()
     with contextlib.closing(
-        mqtt.Publisher(Broker("answers", port=cable.address.port), "pi")
+        publisher.Publisher(Broker("answers", port=cable.address.port), "pi")
     ) as say:
         say(range(40))
         assert "misses answers" in caplog.text
@@ -208,7 +211,7 @@ def test_the_doctor_logs_in_and_names_what_stops_it(hub):
         "username": "pi",
         "password": "secret",
     }
-    mqtt.probe(Broker("t", **sound), 150)
+    probe(Broker("t", **sound), 150)
     for change, message in [
         ({"password": "wrong"}, "username and password"),
         ({"authority": None, "tls": True}, "is not trusted"),
@@ -218,4 +221,4 @@ def test_the_doctor_logs_in_and_names_what_stops_it(hub):
         ({"authority": hub.folder / "passwords"}, "in PEM"),
     ]:
         with pytest.raises(InputError, match=message):
-            mqtt.probe(Broker("t", **sound | change), 150)
+            probe(Broker("t", **sound | change), 150)

@@ -6,7 +6,7 @@ import pytest
 from hushfleet.data.options import DEFAULTS
 from hushfleet.data.tables import read_table
 from hushfleet.support.errors import InputError
-from hushfleet_edge.sources import ColumnSelection
+from hushfleet_edge.sources.base import ColumnSelection
 from hushfleet_edge.sources.files import Replay
 
 LONG = 30_000  # rows: more than one piece
@@ -25,7 +25,7 @@ def replayed(path):
     source.select(ColumnSelection(("x",), DEFAULTS))
     while not source.ended:
         pieces += filter(None, [source.read()])
-    return [piece.rows for piece in pieces]
+    return pieces
 
 
 @pytest.mark.parametrize("name", TEXTS)

@@ -1,7 +1,6 @@
 """The agent's rules, one at a time and without a cloud."""
 
 from collections import Counter
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +16,21 @@ from hushfleet.data.tables import read_table
 from hushfleet.data.timestamps import NO_TIME
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.support import files
-from hushfleet.support.errors import InputError
-from hushfleet_edge import checks, storage
-from hushfleet_edge.inference.sensing import Requests, WindowPredictor
+from hushfleet.support.errors import InputError, StorageError
+from hushfleet_edge import storage
+from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings
-from hushfleet_edge.sources import Origin, Piece
+from hushfleet_edge.sources.readings import Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.training.recorder import Recorder
 from hushfleet_edge.uplink import batcher
+from hushfleet_edge.uplink.connection import clock_fault
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.sealing import Sealed, Sealer
-from hushfleet_edge.uplink.uploader import MONTH_S, TokenBucket
+from hushfleet_edge.uplink.requests import RequestBuilder
+from hushfleet_edge.uplink.sealing import Sealer
+from hushfleet_edge.uplink.token_bucket import MONTH_S, TokenBucket
+from hushfleet_protos.devices_pb2 import Record
+from simulated import ToldClock
 from support import SCHEMA
 
 T0 = 1_700_000_000
@@ -40,7 +43,10 @@ def runs(values, seconds=None, cuts=(), counts=None, labels=None):
     edges = sorted({0, *cuts, len(values)})
     for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
         rows = Rows(values[start:end], times[start:end], labels and labels[start:end])
-        yield from timeline.runs(Piece(origin, start, SCHEMA.channels, rows, 0))
+        readings = Readings.of(
+            rows, origin=origin, first_row=start, channels=SCHEMA.channels, now=0
+        )
+        yield from timeline.split(readings)
 
 
 def noise(rows):
@@ -52,9 +58,9 @@ def answered(released):
     stage = DeviceStage(released.release.device_stage)
 
     def answer(some_runs, counts=None, release=released.release):
-        answers, counts = [], Counter() if counts is None else counts
-        predictor = WindowPredictor(release, stage, answers.extend, counts)
-        return answers, [batch for run in some_runs for batch in predictor.answer(run)]
+        predictor = WindowPredictor(release, stage, Counter() if counts is None else counts)
+        answers, encoded = zip(*map(predictor.predict, some_runs), strict=True)
+        return [answer for some in answers for answer in some], list(filter(None, encoded))
 
     return answer
 
@@ -66,9 +72,10 @@ def queued(released, pi):
 
     def queue(batches, folder):
         (outbox := Outbox(folder)).open()
-        sealer = Sealer(bundle, None, outbox.add_key, clock=lambda: 60)
-        requests = Requests(released.release, outbox, sealer, 300)
-        requests.add(batches)
+        sealer = Sealer(bundle, None, outbox.add_key, clock=ToldClock(lambda: 60))
+        requests = RequestBuilder(released.release, outbox, sealer, 300)
+        for batch in batches:
+            requests.add(batch, now=0)
         requests.flush()
         taken = []
         while record := outbox.take():
@@ -134,9 +141,9 @@ def test_fresh_and_old_records_take_turns_and_cost_what_is_said(
 
 def test_a_clock_that_says_1970_is_named(pi):
     credentials = DeviceBundle.load(pi.path(".bundle")).credentials
-    fault = checks.time_fault(credentials, datetime.fromtimestamp(60, UTC))
+    fault = clock_fault(credentials, ToldClock(lambda: 60))
     assert "the clock says 1970-01-01" in fault.fault
-    assert checks.time_fault(credentials) is None
+    assert clock_fault(credentials) is None
 
 
 def paced(arrivals):
@@ -171,28 +178,28 @@ def test_a_months_bytes_are_spread_over_the_month(tmp_path):
     now, sent = 0, Counter()
     outbox = Outbox(tmp_path)
     outbox.save = lambda *_: None
-    allowance = TokenBucket(300e6, outbox, lambda: now)
+    bucket = TokenBucket(300e6, outbox, ToldClock(lambda: now))
     for now in range(0, MONTH_S, 300):
-        if allowance.open():
-            allowance.spend(176_000)
+        if bucket.has_credit():
+            bucket.spend(176_000)
             sent[now // 86_400] += 176_000
     assert all(sent[day] == pytest.approx(10e6, rel=0.02) for day in range(1, 30))
 
 
-def test_a_twin_has_its_value_whichever_write_is_torn(tmp_path, monkeypatch):
-    twin = storage.ABFile(tmp_path / "value")
-    twin.write(b"old")
+def test_an_ab_file_has_its_value_whichever_write_is_torn(tmp_path, monkeypatch):
+    file = storage.ABFile(tmp_path / "value")
+    file.write(b"old")
 
     def torn(descriptor):
         storage.os.ftruncate(descriptor, 13)
         raise OSError(5, "power cut")
 
-    twin.path.write_bytes(b"damaged")
+    file.path.write_bytes(b"damaged")
     with monkeypatch.context() as patch:
         patch.setattr(storage.os, "fdatasync", torn)
-        with pytest.raises(InputError):
-            twin.write(b"new")
-    assert twin.read() == b"old"
+        with pytest.raises(StorageError):
+            file.write(b"new")
+    assert file.read() == b"old"
 
 
 @pytest.fixture
@@ -208,7 +215,7 @@ def synced(monkeypatch):
 def test_a_record_and_its_name_are_durable_before_the_state_counts_it(tmp_path, synced):
     (outbox := Outbox(tmp_path)).open()
     synced.clear()
-    outbox.add(Sealed(None, b"header", b"body"))
+    outbox.add(Record(header=b"header", body=b"body"))
     assert synced == [tmp_path.name, "000000000000", "queue", "state.copy", "state"]
 
 

@@ -11,7 +11,7 @@ import tty
 import numpy as np
 
 from hushfleet.data.recordings import read_recordings
-from hushfleet_edge import checks
+from hushfleet_edge import doctor
 from hushfleet_optim.profile import Profile
 from support import SCHEMA, Fleet, hushfleet, json_lines
 
@@ -204,5 +204,5 @@ def test_the_doctor_gives_a_remedy_for_each_fault(pi, cable):
 
 def test_the_doctor_names_a_folder_that_it_may_not_look_in(pi):
     pi.configure(state="x" * 300)  # root may look anywhere, but not at such a name
-    [disk] = [finding for finding in checks.examine(pi.toml) if finding.check == "disk"]
+    [disk] = [finding for finding in doctor.examine(pi.toml) if finding.check == "disk"]
     assert (disk.ok, bool(disk.remedy)) == (False, True)

@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -10,17 +9,19 @@ from grpc import StatusCode
 from msgspec.structs import replace
 
 from hushfleet.access.bundles import Address, CloudBundle
-from hushfleet_edge.uplink import uploader
+from hushfleet_edge.uplink.connection import CloudConnection
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.sealing import Sealed
+from hushfleet_edge.uplink.token_bucket import TokenBucket
+from hushfleet_edge.uplink.uploader import Uploader
 from hushfleet_protos import devices_pb2_grpc
-from hushfleet_protos.devices_pb2 import Stored
+from hushfleet_protos.devices_pb2 import Record, Stored
+from simulated import ToldClock
 
 FINAL = {StatusCode.INVALID_ARGUMENT, StatusCode.FAILED_PRECONDITION}  # the second, with no key
 
 
 class Devices(devices_pb2_grpc.DevicesServicer):
-    """Fails on the record `bad`. The courier stops once `last` is stored."""
+    """Fails on the record `bad`. The uploader stops once `last` is stored."""
 
     def __init__(self, code):
         self.code, self.stopped, self.seconds = code, threading.Event(), {}
@@ -43,7 +44,7 @@ class Devices(devices_pb2_grpc.DevicesServicer):
 @pytest.fixture(scope="module")
 def parties(released):
     cloud = CloudBundle.load(released.folder / "cloud.bundle").credentials
-    return cloud, released.enroll("courier").credentials
+    return cloud, released.enroll("uploader").credentials
 
 
 def deliver(parties, folder, code, body=b""):
@@ -53,19 +54,25 @@ def deliver(parties, folder, code, body=b""):
     tls = grpc.ssl_server_credentials([(cloud.key, cloud.certificate)])
     device = replace(device, cloud=Address("127.0.0.1", server.add_secure_port("127.0.0.1:0", tls)))
     server.start()
-    (outbox := Outbox(folder)).open()
+    (outbox := Outbox(folder, clock=ToldClock(lambda: 0))).open()
     for name in (b"a", b"b", b"c", b"bad"):
-        outbox.add(Sealed(None, name, body))
-    allowance = uploader.TokenBucket(None, outbox)
-    sender = uploader.Uploader(outbox, allowance, lambda: (b"", 1), devices.stopped)
-    uploader.keep_connected(lambda: device, sender.deliver, devices.stopped)
+        outbox.add(Record(header=name, body=body))
+    uploader = Uploader(outbox, TokenBucket(None, outbox), lambda: (b"", 1), devices.stopped)
+    ended = threading.Event()
+
+    def work(cloud):
+        uploader.deliver(cloud)  # it returns only once it is stopped
+        ended.set()
+
+    connection = CloudConnection(work, lambda: device, devices.stopped)
+    assert ended.wait(150)
+    connection.close()
     server.stop(0)
     return outbox, devices
 
 
 @pytest.mark.parametrize("code", [code for code in StatusCode if code != StatusCode.OK])
-def test_no_failure_loses_a_record_or_holds_up_the_others(parties, tmp_path, monkeypatch, code):
-    monkeypatch.setattr("hushfleet_edge.uplink.outbox.time", SimpleNamespace(monotonic=lambda: 0))
+def test_no_failure_loses_a_record_or_holds_up_the_others(parties, tmp_path, code):
     outbox, _ = deliver(parties, tmp_path, code)
     assert (outbox.backlog, outbox.dropped, outbox.rejected) == (1, 0, code in FINAL)
     assert outbox.take() is None  # it has been put off

@@ -22,8 +22,8 @@ from hushfleet.secagg import protocol
 from hushfleet.support.formats import Document
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, tables
-from hushfleet_edge import client_app, supervisor
-from hushfleet_edge.training import trainer
+from hushfleet_edge import client_app
+from hushfleet_edge.training import supervisor, trainer
 from hushfleet_owner.training import train
 from support import JOB_CONFIG, write_site
 

@@ -159,7 +159,7 @@ def test_devices_that_were_told_of_different_survivors_reveal_nothing(keys):
 def test_one_contribution_a_round_outlasts_a_restart_and_a_damaged_file(tmp_path, kept):
     TrainingLedger(tmp_path).record(Job(2, JOB_CONFIG), 3)
     path = tmp_path / "training-ledger"
-    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    path.write_bytes(path.read_bytes()[: int(kept * len(path.read_bytes().rstrip(b"\0")))])
     for number in (0, 3):
         with pytest.raises(Declined):
             TrainingLedger(tmp_path).record(Job(2, JOB_CONFIG), number)

@@ -10,7 +10,7 @@ from hushfleet.access.pki.certificates import CLOUD_NAME, Role
 from hushfleet.support.errors import Unreachable
 from hushfleet.transport import Link
 from hushfleet_cloud.store import Store, backup, tables
-from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.storage import Spool
 from hushfleet_owner.folder import Owner
 from hushfleet_protos.reading_pb2 import StatusQuery
 from hushfleet_protos.reading_pb2_grpc import ReadingStub
@@ -64,7 +64,7 @@ def test_a_device_answers_while_the_cloud_is_down_and_delivers_later(fleet):
     fleet.stop("cloud")
     (site / "more.csv").write_text((site / "run.csv").read_text())
     fleet.start("pi", "edge", "run", fleet.folder / "pi.toml", "--once")
-    fleet.wait(Outbox(fleet.folder / "pi.state").oldest, "a queued record", 60)
+    fleet.wait(Spool(fleet.folder / "pi.state/queue").listed, "a queued record", 60)
     assert "no answer from the cloud" in hushfleet("status", cwd=fleet.folder, check=False).stderr
     fleet.start_cloud()
     fleet.wait(lambda: fleet.finished("pi"), "delivery", 120)

@@ -32,18 +32,18 @@ def run(settings: Path, once: bool) -> None:
       hushfleet edge run home-1.toml
     """
     from hushfleet.support import logs
-    from hushfleet_edge.agent import Agent
+    from hushfleet_edge.daemon import Daemon
 
     logs.start()
-    agent = Agent(settings)
+    daemon = Daemon(settings)
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one is not asked to wait
-        agent.stop()
+        daemon.stop()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
-    if not agent.run(output.json_lines, once=once) and once:
+    if not daemon.run(output.json_lines, once=once) and once:
         raise click.Abort
 
 
@@ -61,10 +61,10 @@ def doctor(settings: Path | None, profile: Path | None, as_json: bool) -> None:
       hushfleet doctor home-1.toml
     """
     from hushfleet.support import files
-    from hushfleet_edge import checks
+    from hushfleet_edge.doctor import examine
 
     findings = []
-    for finding in checks.examine(settings):
+    for finding in examine(settings):
         findings.append(finding)
         if not as_json:
             output.say(f"{'ok' if finding.ok else 'FAULT':7}{finding.check:14}{finding.found}")

@@ -1,21 +1,24 @@
 """The demo's report."""
 
+import time
 import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks import wire
 from hushfleet.ml import export, metrics
+from hushfleet.ml.device_stage import DeviceStage
+from hushfleet.records import SealedMetadata
 from hushfleet.support import files, pages
 from hushfleet.support.errors import InputError
 from hushfleet_cli import plots
 from hushfleet_cli.demo.outcome import Outcome
 from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.values import Contents, ContentsSize
-from hushfleet_edge.inference.sensing import Progress
-from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Place, Sealer
 
 SUMMARY = """
 Windows from unseen sites    {windows:,}
@@ -34,6 +37,7 @@ _STORED = {
     Contents.RECORD_HEADERS: "Signed headers: device, sequence number, window count and times",
     Contents.RELEASES: "The release: the model, which is no secret from the cloud",
 }
+_TIMED_BATCH = 64  # windows in one call of the device stage
 _SHOWN_CHANNELS, _SHOWN_WINDOWS, _SHOWN_CURVES = 6, 4, 8
 
 
@@ -101,21 +105,20 @@ def _reconstruction(outcome: Outcome) -> str:
 def _stages(outcome: Outcome, store: Store) -> list[tuple[str, str, int, float]]:
     """Each stage, what it puts out, the bytes of that, and its seconds."""
     release, seconds = outcome.release, outcome.seconds
-    outboxes = [Outbox(outcome.folder / f"{stream.device}.state") for stream in outcome.streams]
-    progress = [outbox.load(Progress) or Progress() for outbox in outboxes]
+    requests = store.usage.size(Contents.RECORD_BODIES)
     scores = outcome.joined("decrypted")
     updates = sum(report.upload_bytes for report in outcome.model.rounds)
     latents = 4 * len(scores) * release.job_config.model.latent
-    keys = len(outboxes) * wire.keys_size(release.plan.contract)
+    keys = len(outcome.streams) * wire.keys_size(release.plan.contract)
     return [
         ("Federated training", "updates, all rounds", updates, seconds["train"]),
         ("Compiling and signing", "the release", len(release.to_bytes()), seconds["release"]),
-        ("Device stage", "latents", latents, sum(p.inference_s for p in progress)),
+        ("Device stage", "latents", latents, _device_stage_seconds(outcome)),
         (
             "Encrypting and sealing",
             f"requests, after {keys:,} bytes of keys for 30 days",
-            store.usage.size(Contents.RECORD_BODIES).total_bytes,
-            sum(p.sealing_s for p in progress),
+            requests.total_bytes,
+            _sealing_seconds(outcome, requests.count),
         ),
         (
             "Cloud stage",
@@ -125,6 +128,40 @@ def _stages(outcome: Outcome, store: Store) -> list[tuple[str, str, int, float]]
         ),
         ("Reading", "scores", 4 * scores.size, seconds["read"]),
     ]
+
+
+def _device_stage_seconds(outcome: Outcome) -> float:
+    """Run the device stage again on every test window, and return the processor time."""
+    stage = DeviceStage(outcome.release.device_stage)
+    schema = outcome.release.job_config.data
+    began = time.thread_time()
+    for stream in outcome.streams:
+        for recording in stream.recordings:
+            windows = schema.windows(recording.rows)
+            for start in range(0, len(windows), _TIMED_BATCH):
+                stage(windows[start : start + _TIMED_BATCH])
+    return time.thread_time() - began
+
+
+def _sealing_seconds(outcome: Outcome, requests: int) -> float:
+    """Seal as many requests as the devices did, and return the processor time.
+
+    What a request holds does not change its cost, so these hold zeros. None is sent.
+    """
+    release = outcome.release
+    bundle = DeviceBundle.load(outcome.folder / f"{outcome.streams[0].device}.bundle")
+    sealer = Sealer(bundle, period=None, keep=lambda key: None)
+    latents = np.zeros(release.plan.contract.request.shape)
+    blank = np.zeros(release.windows_per_request)
+
+    def seal() -> None:
+        sealer.seal_latents(release, latents, Place(bytes(16), 0), SealedMetadata(blank, blank))
+
+    seal()  # the first makes the keys, which a device does once in 30 days
+    began = time.thread_time()
+    for _ in range(requests):
+        seal()
+    return time.thread_time() - began
 
 
 def _stored(size: ContentsSize, what: str) -> dict[str, object]:

@@ -8,24 +8,27 @@ from dataclasses import dataclass
 
 from hushfleet.codecs.segments import Segment
 from hushfleet.support.arrays import Floats, Ints
-from hushfleet_edge.supervisor import step_back
+from hushfleet_edge.health import lower_priority
 
 # Compiled code takes 100 MB more. It is for replays, since a sensor brings fewer values at a time.
 _JIT_VALUES = 200_000
 
 
 @dataclass(frozen=True)
-class Stretch:
+class RawSegment:
+    """The rows that become one compressed segment."""
+
     values: Floats
     times: Ints
-    bounds: dict[str, float]  # by channel, in the order of the values
+    bounds: dict[str, float]  # the error allowed in each channel, in the order of the values
     seconds: float  # that the sensor took to make it, or 0 if that is not known
 
 
-def compress(stretches: Sequence[Stretch]) -> list[bytes]:
-    step_back()
-    jit = sum(stretch.values.size for stretch in stretches) > _JIT_VALUES
+def compress(batch: Sequence[RawSegment]) -> list[bytes]:
+    """Return each segment's compressed bytes."""
+    lower_priority()
+    jit = sum(raw.values.size for raw in batch) > _JIT_VALUES
     return [
-        Segment.of(s.values, s.times, [*s.bounds], [*s.bounds.values()], jit=jit).to_bytes()
-        for s in stretches
+        Segment.of(raw.values, raw.times, [*raw.bounds], [*raw.bounds.values()], jit=jit).to_bytes()
+        for raw in batch
     ]

@@ -1,4 +1,4 @@
-"""One stream of text, whose columns can be chosen again when a release needs others."""
+"""Parsing one stream of text, whose columns can be chosen again when a release needs others."""
 
 from collections import Counter
 
@@ -6,69 +6,97 @@ import numpy as np
 
 from hushfleet.data import layout
 from hushfleet.data.stream import LineParser, Rows
-from hushfleet_edge.sources import ColumnSelection, Origin, Piece
+from hushfleet_edge.sources.base import ColumnSelection
+from hushfleet_edge.sources.readings import Origin, Readings
+
+_MAX_HEAD_LINES = 20_000  # more than any title has, so the rest is blank or noise
 
 
 class Feed:
+    """Turns bytes into readings.
+
+    It keeps the lines up to the first row. A parser for other columns reads those again, and so
+    learns the header and the separator in the middle of a stream.
+    """
+
     def __init__(self, origin: Origin, selection: ColumnSelection, counts: Counter[str]) -> None:
-        self.origin, self.row, self._counts = origin, 0, counts
-        self.found = False  # whether the lines so far have shown the table
-        self._head = list[bytes]()  # those lines: all that a new parser needs to catch up
-        self._rest = b""
+        self.next_row = 0
+        self.table_found = False  # whether the lines so far have given a row
+        self._origin = origin
+        self._counts = counts
+        self._head = list[bytes]()
+        self._unfinished_line = b""
         self.select(selection)
 
     @property
-    def unread(self) -> int:
-        """The length of a line that has not ended."""
-        return len(self._rest)
+    def unread_bytes(self) -> int:
+        """The length of the last line, if it has not ended yet."""
+        return len(self._unfinished_line)
 
     def check(self, selection: ColumnSelection) -> None:
-        if self.found:
-            self._primed(selection).finish()
+        """Raise InputError if the stream is known to lack these columns."""
+        if self.table_found:
+            self._new_parser(selection).finish()
 
     def select(self, selection: ColumnSelection) -> None:
-        self._channels, self._parser = selection.channels, self._primed(selection)
+        self._parser = self._new_parser(selection)
+        self._channels = selection.channels
 
-    def take(self, data: bytes, arrived: int) -> Piece | None:
-        data = self._rest + data
+    def take(self, data: bytes, arrived: float) -> Readings | None:
+        """Return the rows of the lines that these bytes complete."""
+        data = self._unfinished_line + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        lines, self._rest = data[:end], data[end : end + layout.MAX_LINE + 1]
-        if self.found:
-            return self._piece([self._parser.feed(lines)], arrived)
-        parts, taken = list[Rows](), 0
+        lines = data[:end]
+        self._unfinished_line = data[end : end + layout.MAX_LINE + 1]
+        parts = [self._parser.feed(lines)] if self.table_found else self._find_table(lines)
+        return self._readings(parts, arrived)
+
+    def finish(self, arrived: float) -> Readings | None:
+        """Return the last rows, when the stream has ended."""
+        parts = [self._parser.feed(self._unfinished_line), self._parser.finish()]
+        self._unfinished_line = b""
+        return self._readings(parts, arrived)
+
+    def resume(self, row: int) -> None:
+        """Expect the next bytes to start a line, and give its row this number."""
+        self._unfinished_line = b""
+        self.next_row = row
+
+    def _find_table(self, lines: bytes) -> list[Rows]:
+        """Parse line by line, keeping each, until one gives a row. Then parse the rest at once."""
+        taken = 0
         for line in lines.splitlines(keepends=True):
             taken += len(line)
             self._head.append(line)
-            if len(rows := self._parser.feed(line)):
-                self.found, parts = True, [rows, self._parser.feed(lines[taken:])]
-                break
-        del self._head[20_000:]  # more than any title, so the rest is blank or noise
-        return self._piece(parts, arrived)
+            if rows := self._parser.feed(line):
+                self.table_found = True
+                return [rows, self._parser.feed(lines[taken:])]
+        del self._head[_MAX_HEAD_LINES:]
+        return []
 
-    def finish(self, arrived: int) -> Piece | None:
-        rest, self._rest = self._rest, b""
-        return self._piece([self._parser.feed(rest), self._parser.finish()], arrived)
-
-    def resume(self, row: int) -> None:
-        """The next bytes start a line, which has this number."""
-        self._rest, self.row = b"", row
-
-    def _primed(self, selection: ColumnSelection) -> LineParser:
+    def _new_parser(self, selection: ColumnSelection) -> LineParser:
         parser = LineParser(selection.channels, selection.options, selection.label)
         for line in self._head:
             parser.feed(line)
         parser.counts.clear()
         return parser
 
-    def _piece(self, parts: list[Rows], arrived: int) -> Piece | None:
-        if counts := self._parser.counts:
-            self._counts.update(counts)
-            counts.clear()
-        if not (parts := [part for part in parts if len(part)]):
+    def _readings(self, parts: list[Rows], arrived: float) -> Readings | None:
+        if faults := self._parser.counts:
+            self._counts.update(faults)
+            faults.clear()
+        parts = [part for part in parts if part]
+        if not parts:
             return None
-        rows = parts[0] if len(parts) == 1 else _joined(parts)
-        self.row += len(rows)
-        return Piece(self.origin, self.row - len(rows), self._channels, rows, arrived)
+        readings = Readings.of(
+            parts[0] if len(parts) == 1 else _joined(parts),
+            origin=self._origin,
+            first_row=self.next_row,
+            channels=self._channels,
+            now=arrived,
+        )
+        self.next_row = readings.next_row
+        return readings
 
 
 def _joined(parts: list[Rows]) -> Rows:

@@ -5,187 +5,235 @@ import hashlib
 import itertools
 import logging
 import os
-import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from hushfleet.data.stream import LineParser, Rows, read_rows
 from hushfleet.data.tables import TEXT_SUFFIXES
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import InputError
+from hushfleet.support.retry import Backoff
 from hushfleet_edge.health import warn
-from hushfleet_edge.sources import (
-    PATIENCE_S,
-    ColumnSelection,
-    Cursor,
-    Origin,
-    Piece,
-    Source,
-    now_us,
-)
+from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
 from hushfleet_edge.sources.feed import Feed
+from hushfleet_edge.sources.readings import Cursor, Origin, Readings, SavedCursors
 
-Cursors = Sequence[Mapping[str, Cursor]]  # each consumer's, by file
-
-_START_BYTES = 4096
-_CHUNK_BYTES, _REPLAY_BYTES = 2**14, 2**16
+_START_BYTES = 4096  # that a file is known by
+_LANDMARK_BYTES = 4096  # between landmarks, at least
+_FOLLOW_BYTES = 2**14  # in one read
+_REPLAY_BYTES = 2**16
 
 log = logging.getLogger(__name__)
 
 
 class FileOrigin(Origin):
+    """A file, which can be read again from any row."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
         super().__init__(str(path.absolute()))
         self.start = os.pread(file.fileno(), _START_BYTES, 0)
-        self.lines = deque([(0, 0)], maxlen=4096)  # some rows, and the bytes where they begin
+        self.landmarks = deque([(0, 0)], maxlen=4096)  # some rows, and the bytes where they begin
 
     def cursor(self, row: int) -> Cursor:
-        known, offset = next((line for line in reversed(self.lines) if line[0] <= row), (0, 0))
-        return Cursor(len(self.start), _digest(self.start), row, offset, known)
+        earlier = (landmark for landmark in reversed(self.landmarks) if landmark[0] <= row)
+        offset_row, offset = next(earlier, (0, 0))
+        return Cursor(
+            length=len(self.start),
+            digest=_digest(self.start),
+            row=row,
+            offset=offset,
+            offset_row=offset_row,
+        )
 
-    def _holds(self, cursor: Cursor) -> bool:
-        return _digest(self.start[: cursor.length]) == cursor.digest
-
-    def place(self, consumers: Cursors) -> Cursor:
-        """Where the consumer that is furthest behind needs to go on."""
-        self.resumed = [c for each in consumers if (c := each.get(self.name)) and self._holds(c)]
-        if self.resumed and len(self.resumed) == len(consumers):
-            return min(self.resumed, key=lambda cursor: cursor.row)
+    def resume(self, consumers: SavedCursors) -> Cursor:
+        """Note which saved cursors fit the file, and return that of the consumer most behind."""
+        saved = [cursors[self.name] for cursors in consumers if self.name in cursors]
+        self.valid_cursors = [c for c in saved if _digest(self.start[: c.length]) == c.digest]
+        if self.valid_cursors and len(self.valid_cursors) == len(consumers):
+            return min(self.valid_cursors, key=lambda cursor: cursor.row)
         return self.cursor(0)
 
 
 class Replay(Source):
     """Finished files of any format. One that cannot be read is an error, since it can be mended."""
 
-    def __init__(self, paths: Sequence[Path], cursors: Cursors) -> None:
-        self._paths, self._cursors = deque(paths), cursors
-        self._origin: FileOrigin | None = None  # of the first path, once it is begun
-        self._row = 0
-        self._pieces: Iterator[Piece] = iter(())
+    def __init__(
+        self, paths: Sequence[Path], cursors: SavedCursors, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
         self.ended = False
+        self._paths = deque(paths)
+        self._cursors = cursors
+        self._clock = clock
+        self._origin: FileOrigin | None = None  # of the first path, once it is begun
+        self._next_row = 0
+        self._readings: Iterator[Readings] = iter(())
 
     def check(self, selection: ColumnSelection) -> None:
         if self._origin:
-            next(_pieces(self._paths[0], selection), None)
+            next(_parse_file(self._paths[0], selection), None)
 
     def select(self, selection: ColumnSelection) -> None:
-        self._pieces = self._read(selection)
+        self._readings = self._read_files(selection)
 
-    def read(self) -> Piece | None:
-        piece = next(self._pieces, None)
+    def read(self) -> Readings | None:
+        readings = next(self._readings, None)
         self.ended = not self._paths
-        return piece
+        return readings
 
-    def _read(self, selection: ColumnSelection) -> Iterator[Piece]:
+    def _read_files(self, selection: ColumnSelection) -> Iterator[Readings]:
         while self._paths:
             path = self._paths[0]
-            if not self._origin:
-                try:
-                    with path.open("rb") as file:
-                        self._origin = FileOrigin(path, file)
-                except OSError as error:
-                    raise InputError(f"cannot read {path}: {error.strerror}") from None
-                self._row = self._origin.place(self._cursors).row
-            for row, rows in _pieces(path, selection):
-                whole = Piece(self._origin, row, selection.channels, rows, now_us())
-                if len(rows) and (piece := whole.since(self._row)):
-                    self._row = row + len(rows)
-                    yield piece
+            origin = self._origin = self._origin or self._begin(path)
+            for first_row, rows in _parse_file(path, selection):
+                readings = Readings.of(
+                    rows,
+                    origin=origin,
+                    first_row=first_row,
+                    channels=selection.channels,
+                    now=self._clock.now(),
+                )
+                if unread := readings.since(self._next_row):
+                    self._next_row = unread.next_row
+                    yield unread
             self._paths.popleft()
             self._origin = None
 
+    def _begin(self, path: Path) -> FileOrigin:
+        try:
+            with path.open("rb") as file:
+                origin = FileOrigin(path, file)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        self._next_row = origin.resume(self._cursors).row
+        return origin
+
+
+class _OpenFile(NamedTuple):
+    file: BinaryIO
+    origin: FileOrigin
+    feed: Feed
+    first_row: int  # the rows before it were read before a restart
+
 
 class Follow(Source):
-    """A text file that grows, and may be rotated, emptied or not there yet."""
+    """A text file that grows, and may be rotated, emptied or not there yet.
 
-    def __init__(self, path: Path, cursors: Cursors, counts: Counter[str], *, once: bool) -> None:
-        self._path, self._cursors, self._counts, self._once = path, cursors, counts, once
-        self._open: tuple[BinaryIO, FileOrigin, Feed] | None = None
-        self._first_row = 0
+    With `once`, the source ends where the file does, and a fault is raised and not waited out.
+    """
+
+    def __init__(
+        self, path: Path, cursors: SavedCursors, counts: Counter[str], *, once: bool, clock: Clock
+    ) -> None:
         self.ended = False
+        self._path = path
+        self._cursors = cursors
+        self._counts = counts
+        self._once = once
+        self._clock = clock
+        self._backoff = Backoff(first_s=READ_TIMEOUT_S, longest_s=1)
+        self._open: _OpenFile | None = None
 
     def check(self, selection: ColumnSelection) -> None:
         if self._open:
-            self._open[2].check(selection)
+            self._open.feed.check(selection)
 
     def select(self, selection: ColumnSelection) -> None:
         self._selection = selection
         if self._open:
-            self._open[2].select(selection)
+            self._open.feed.select(selection)
 
-    def read(self) -> Piece | None:
+    def read(self) -> Readings | None:
         try:
-            return self._read()
+            readings = self._read()
         except OSError as error:
             fault = InputError(f"cannot read {self._path}: {error.strerror}")
         except InputError as error:
             fault = InputError(f"cannot read {self._path}: {error.fault}", error.hint)
             self._close()
+        else:
+            if readings:
+                self._backoff.reset()
+            return readings
         if self._once:
             raise fault
         warn(fault)
-        time.sleep(PATIENCE_S if self._open else 1)
+        self._clock.sleep(self._backoff.next_pause())
         return None
 
-    def _read(self) -> Piece | None:
-        file, origin, feed = self._open or self._begin()
+    def _read(self) -> Readings | None:
+        self._open = self._open or self._begin()
+        file, origin, feed, first_row = self._open
         if os.pread(file.fileno(), len(origin.start), 0) != origin.start:
-            return self._start_again()
-        if not (data := file.read(_CHUNK_BYTES)):
-            self.ended, now = self._once, os.stat(self._path)  # noqa: PTH116
-            moved = not os.path.samestat(now, os.fstat(file.fileno()))
-            # A writer may go on with the old file until it has begun the new one.
-            if (moved and now.st_size) or (not moved and now.st_size < file.tell()):
-                return self._start_again()
-            time.sleep(PATIENCE_S)
+            self._start_again()
+            return None
+        data = file.read(_FOLLOW_BYTES)
+        if not data:
+            self._at_end_of(file)
             return None
         if len(origin.start) < _START_BYTES:
             origin.start = os.pread(file.fileno(), _START_BYTES, 0)
-        piece = feed.take(data, now_us())
-        if feed.found and feed.unread < _CHUNK_BYTES and file.tell() > origin.lines[-1][1] + 4096:
-            origin.lines.append((feed.row, file.tell() - feed.unread))
-        return piece and piece.since(self._first_row)
+        readings = feed.take(data, self._clock.now())
+        far_from_last = file.tell() > origin.landmarks[-1][1] + _LANDMARK_BYTES
+        if feed.table_found and feed.unread_bytes < _FOLLOW_BYTES and far_from_last:
+            origin.landmarks.append((feed.next_row, file.tell() - feed.unread_bytes))
+        return readings and readings.since(first_row)
 
-    def _begin(self) -> tuple[BinaryIO, FileOrigin, Feed]:
+    def _at_end_of(self, file: BinaryIO) -> None:
+        """Start again if the file was rotated or emptied, and otherwise wait for it to grow."""
+        self.ended = self._once
+        at_path = self._path.stat()
+        if os.path.samestat(at_path, os.fstat(file.fileno())):
+            replaced = at_path.st_size < file.tell()
+        else:  # a writer may go on with the old file until it has begun the new one
+            replaced = at_path.st_size > 0
+        if replaced:
+            self._start_again()
+        else:
+            self._clock.sleep(READ_TIMEOUT_S)
+
+    def _begin(self) -> _OpenFile:
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(self._path.open("rb", buffering=0))
             origin = FileOrigin(self._path, file)
-            feed, cursor = Feed(origin, self._selection, self._counts), origin.place(self._cursors)
+            feed = Feed(origin, self._selection, self._counts)
+            cursor = origin.resume(self._cursors)
             if cursor.offset > os.fstat(file.fileno()).st_size:
-                cursor = origin.place(())
-            if cursor.offset:  # the header, and then straight to the place
-                while not feed.found and (data := file.read(256)):
-                    feed.take(data, 0)
+                cursor = origin.resume(())
+            if cursor.offset:  # read the header, and then go straight to the cursor
+                while not feed.table_found and (data := file.read(256)):
+                    feed.take(data, arrived=0)
                 file.seek(cursor.offset)
                 feed.resume(cursor.offset_row)
-                origin.lines.append((cursor.offset_row, cursor.offset))
+                origin.landmarks.append((cursor.offset_row, cursor.offset))
             on_failure.pop_all()
-        self._open, self._first_row = (file, origin, feed), cursor.row
-        return self._open
+        return _OpenFile(file, origin, feed, first_row=cursor.row)
 
-    def _start_again(self) -> Piece | None:
+    def _start_again(self) -> None:
         log.info("%s was replaced, and is read from its start", self._path)
         self._close()
-        self._cursors, self.ended = (), False
-        return None
+        self._cursors = ()
+        self.ended = False
 
     def _close(self) -> None:
         if self._open:
-            self._open[0].close()
+            self._open.file.close()
         self._open = None
 
 
-def _pieces(path: Path, selection: ColumnSelection) -> Iterator[tuple[int, Rows]]:
-    """A finished file's rows, each piece with the number of its first. Pieces may overlap.
+def _parse_file(path: Path, selection: ColumnSelection) -> Iterator[tuple[int, Rows]]:
+    """Yield a finished file's rows, some at a time, with the number of the first. Rows may repeat.
 
     Polars takes 60 MB, so text is read as a stream for as long as that is sure to give the same.
     If it ceases to be, the reader of files starts from the top, to look ahead or name the fault.
     """
-    row, parser = 0, LineParser(selection.channels, selection.options)
     if path.suffix.lower() in TEXT_SUFFIXES:
+        row = 0
+        parser = LineParser(selection.channels, selection.options)
         with contextlib.suppress(InputError, OSError), path.open("rb") as file:
-            for data in itertools.chain(iter(lambda: file.read(_REPLAY_BYTES), b""), [b""]):
+            chunks = iter(lambda: file.read(_REPLAY_BYTES), b"")
+            for data in itertools.chain(chunks, [b""]):
                 rows = parser.feed(data) if data else parser.finish()
                 if not parser.faithful:
                     break

@@ -7,9 +7,9 @@ import msgspec
 from msgspec.structs import replace
 
 from hushfleet.job import Declined, Fault, Job
-from hushfleet.support import files
 from hushfleet.support.errors import Error, IntegrityError
 from hushfleet.support.formats import Document
+from hushfleet_edge.storage import ABFile
 
 # How often a device computes one sum. That allows for the cloud's tries, and for two restarts.
 MAX_COMPUTATIONS = 10
@@ -19,16 +19,20 @@ class _Entries(Document, frozen=True):
     KIND = "training ledger"
 
     newest: tuple[int, int] = (0, -1)  # the job and the sum that it last contributed to
-    spent: dict[int, tuple[float, float, int]] = {}  # noqa: RUF012  (msgspec copies it) by job
+    # By job: DP-SGD's noise multiplier, sampling rate and steps.
+    spent: dict[int, tuple[float, float, int]] = msgspec.field(default_factory=dict)
     seen: int = 0  # the newest job that it has been shown
     computations: dict[int, int] = msgspec.field(default_factory=dict)  # of that job, by sum
 
 
 class TrainingLedger:
-    """Two copies are written before anything is sent, so either alone is up to date."""
+    """Refuses a second contribution to a sum, an older job, and a job over the privacy budget.
+
+    Both copies of its file are written before anything is sent, so either alone is up to date.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._copies = folder / "training-ledger", folder / "training-ledger.copy"
+        self._file = ABFile(folder / "training-ledger")
 
     def notice(self, job: Job) -> None:
         """Remember that the owner has signed this job, which retires every older one."""
@@ -79,16 +83,17 @@ class TrainingLedger:
         return entries
 
     def _save(self, entries: _Entries) -> None:
-        for path in self._copies:
-            files.write(path, entries.to_bytes(), replace=True)
+        self._file.write(entries.to_bytes())
 
     def _load(self) -> _Entries:
-        for path in self._copies:
+        if data := self._file.read():
+            return _Entries.from_bytes(data, str(self._file.path))
+        for path in self._file.copies:  # version 0.1.0 wrote each copy as a bare document
             with contextlib.suppress(Error):
                 return _Entries.load(path)
-        if any(path.exists() for path in self._copies):
+        if self._file.lost:
             raise IntegrityError(
-                f"{self._copies[0]} and its copy are damaged",
+                f"{self._file.path} and its copy are damaged",
                 "Delete both to train again. The device then forgets the privacy that it spent.",
             )
         return _Entries()

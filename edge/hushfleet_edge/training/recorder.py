@@ -4,28 +4,36 @@ import contextlib
 import csv
 import io
 import os
-import time
 from pathlib import Path
 
 import numpy as np
 
 from hushfleet.support import files
-from hushfleet.support.errors import InputError
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet.support.errors import StorageError
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import RecordingSettings
-from hushfleet_edge.sources.timeline import Run
+from hushfleet_edge.sources.readings import Readings
 from hushfleet_edge.storage import on_disk
 
-WRITE_S, WRITE_BYTES = 300, 2**20  # whichever comes first
+# Lines are written after this long or at this size, whichever comes first.
+WRITE_S = 300
+WRITE_BYTES = 2**20
+_CALL_BYTES = 100  # added for each call, since many small ones take more memory than their text
 _PARTS = 16  # so that the oldest file is a small share of the whole
 _PATTERN = "signal-" + "[0-9]" * 9 + ".csv"
 
 
 class Recorder:
-    """A file ends at each gap. The oldest go, unless someone has put a label file beside them."""
+    """Writes readings to numbered files, and starts a new one at each gap.
 
-    def __init__(self, settings: RecordingSettings) -> None:
-        self._settings, self._limit = settings, settings.max_mb * 1e6
+    Beyond `max_mb` the oldest files go, unless someone has put a label file beside them.
+    """
+
+    def __init__(self, settings: RecordingSettings, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._limit = settings.max_mb * 1e6
         try:
             files.make_folder(settings.folder)
             paths = sorted(settings.folder.glob(_PATTERN))
@@ -35,36 +43,40 @@ class Recorder:
             if paths and not self._sizes[paths[-1]]:
                 self._remove(paths[-1])
         except OSError as error:
-            raise InputError(f"cannot use {settings.folder}: {error.strerror}") from None
+            raise StorageError(f"cannot use {settings.folder}: {error.strerror}") from None
         self._number = int(paths[-1].stem.removeprefix("signal-")) if paths else 0
         self._waiting = dict[Path, io.StringIO]()
-        self._path: Path | None = None
-        self._size = self._unwritten = 0
-        self._due = time.monotonic() + WRITE_S
+        self._path: Path | None = None  # the file that is being added to
+        self._size = 0  # of that file, with the lines that wait
+        self._unwritten = 0
+        self._due = self._clock.monotonic() + WRITE_S
 
-    def add(self, run: Run) -> None:
-        settings = self._settings
-        lines = self._lines(run)
+    def add(self, readings: Readings) -> None:
+        if readings.timestamped:
+            stamps = readings.times.view("datetime64[us]")
+            times = np.datetime_as_string(stamps, timezone="UTC").tolist()
+        else:
+            times = (readings.times / 1e6).tolist()
+        columns = [times, *readings.columns(self._settings.channels).T.tolist()]
+        if self._settings.label:
+            columns.append(map(_inert, readings.labels or [None] * len(readings)))
+        lines = self._lines_for(readings)
         before = lines.tell()
-        stamps = run.times.view("datetime64[us]")
-        times = np.datetime_as_string(stamps, timezone="UTC") if run.timed else run.times / 1e6
-        columns = run.columns(settings.channels).T.tolist()
-        labels = [map(_inert, run.labels or [None] * len(run))] if settings.label else []
-        csv.writer(lines, lineterminator="\n").writerows(
-            zip(times.tolist(), *columns, *labels, strict=True)
-        )
+        csv.writer(lines, lineterminator="\n").writerows(zip(*columns, strict=True))
         self._size += lines.tell() - before
-        self._unwritten += lines.tell() - before + 100
+        self._unwritten += lines.tell() - before + _CALL_BYTES
 
     def write_due(self, now: float) -> None:
         if now >= self._due or self._unwritten >= min(WRITE_BYTES, self._limit / _PARTS):
             self.flush()
 
     def flush(self) -> None:
-        waiting, self._waiting = self._waiting, {}
-        self._unwritten, self._due = 0, time.monotonic() + WRITE_S
-        for path, lines in waiting.items():
+        """Write the lines that wait, and remove the oldest files if there are too many."""
+        for path, lines in self._waiting.items():
             self._append(path, lines.getvalue().encode())
+        self._waiting.clear()
+        self._unwritten = 0
+        self._due = self._clock.monotonic() + WRITE_S
         total = sum(map(on_disk, self._sizes.values()))
         for path in list(self._sizes)[:-1]:
             if total <= self._limit:
@@ -72,19 +84,19 @@ class Recorder:
             total -= on_disk(self._sizes[path])
             self._remove(path)
 
-    def _lines(self, run: Run) -> io.StringIO:
+    def _lines_for(self, readings: Readings) -> io.StringIO:
+        """Return the waiting lines of the file that these readings belong in."""
         settings = self._settings
-        if run.continues and self._path and self._size < self._limit / _PARTS:
+        if readings.continues and self._path and self._size < self._limit / _PARTS:
             return self._waiting.setdefault(self._path, io.StringIO())
-        self._number, self._size = self._number + 1, 0
+        self._number += 1
+        self._size = 0
         self._path = settings.folder / f"signal-{self._number:09}.csv"
         lines = self._waiting[self._path] = io.StringIO()
         # Times of arrival are uneven, and under the name "time" training would see gaps in them.
-        header = [
-            "time" if run.timed else "arrival",
-            *settings.channels,
-            *filter(None, [settings.label]),
-        ]
+        header = ["time" if readings.timestamped else "arrival", *settings.channels]
+        if settings.label:
+            header.append(settings.label)
         csv.writer(lines, lineterminator="\n").writerow(header)
         return lines
 
@@ -103,7 +115,10 @@ class Recorder:
             warn(f"cannot record in {path.parent}: {error.strerror}")
             self._path = None  # what follows the loss starts a new file
             with contextlib.suppress(OSError):
-                os.truncate(path, size) if size else path.unlink()
+                if size:
+                    os.truncate(path, size)
+                else:
+                    path.unlink()
 
     def _remove(self, path: Path) -> None:
         del self._sizes[path]
@@ -113,5 +128,5 @@ class Recorder:
 
 
 def _inert(label: str | None) -> str | None:
-    """A spreadsheet would run a label such as =A1, but not after a space, which readers drop."""
+    """Put a space before a label such as =A1, or a spreadsheet would run it. Parsers drop that."""
     return f" {label}" if label and label[0] in "=+-@" else label

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def take_part(settings_path: Path) -> None:
+    """Answer the job's messages until it ends, and reconnect if the cloud is away for a while."""
     logs.start()
     try:
         persistently(lambda: _serve(settings_path))
@@ -27,7 +28,14 @@ def take_part(settings_path: Path) -> None:
 
 
 def _serve(settings_path: Path) -> None:
-    context = Context(0, 0, {"settings": str(settings_path)}, RecordDict(), {})
+    """Pass each message on one stream to the ClientApp, and send back its reply."""
+    context = Context(
+        run_id=0,
+        node_id=0,
+        node_config={"settings": str(settings_path)},
+        state=RecordDict(),
+        run_config={},
+    )
     replies: queue.SimpleQueue[FlowerMessage | None] = queue.SimpleQueue()
     bundle = files.read_settings(settings_path, DeviceSettings).current_bundle()
     try:

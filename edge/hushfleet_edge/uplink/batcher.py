@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from hushfleet.ckks import wire
 from hushfleet.release import Release
-from hushfleet_edge.uplink.uploader import MONTH_S
+from hushfleet_edge.uplink.token_bucket import MONTH_S
 
-_HEADER_BYTES, _SEALED_METADATA_BYTES = 400, 12
+_HEADER_BYTES = 400
+_SEALED_METADATA_BYTES = 12  # for each window
 
 
 @dataclass
@@ -17,41 +18,45 @@ class Batcher:
     window more or less each time, would not give.
     """
 
-    capacity: int
+    capacity: int  # the windows in a full request
     max_delay: float
-    quota: int = 0
-    _late: bool = False  # whether the last request left at the deadline
+    quota: int = 0  # the count that it has found, or 0
+    _missed_quota: bool = False  # whether the last request left at the deadline, far from it
 
     def due(self, waiting: int, waited: float) -> int:
-        """How many windows to send now, given the seconds that the oldest has waited."""
+        """Return how many windows to send now, given the seconds that the oldest has waited."""
         if waiting >= self.capacity:
-            self._late = False
+            self._missed_quota = False
             return self.capacity
         if waited >= 0.9 * self.max_delay and 0 < self.quota <= waiting <= 1.1 * self.quota:
-            self._late = False
+            self._missed_quota = False
             return self.quota
         if waited < self.max_delay or not waiting:
             return 0
         # A near miss is jitter. A wide one may be a pause, and a second is a new rate.
-        near = 0 < self.quota - waiting <= 1 + self.quota // 50
-        if learn := near or self._late or not self.quota:
+        near_miss = 0 < self.quota - waiting <= 1 + self.quota // 50
+        if near_miss or self._missed_quota or not self.quota:
             self.quota = waiting
-        self._late = not learn
+            self._missed_quota = False
+        else:
+            self._missed_quota = True
         return waiting
 
 
 def request_bytes(release: Release) -> int:
+    """Return about how large each of this release's requests is, as it is sent."""
     sealed_metadata = _SEALED_METADATA_BYTES * release.windows_per_request
     return wire.request_size(release.plan.contract, 1) + sealed_metadata + _HEADER_BYTES
 
 
-def cost(release: Release, max_delay: float) -> str:
-    size, windows = request_bytes(release), release.windows_per_request
-    rate = windows * release.job_config.data.hop / max_delay
-    keys = wire.keys_size(release.plan.contract)
+def describe_cost(release: Release, max_delay: float) -> str:
+    """Say, for the log, how many bytes a month this delay costs."""
+    size = request_bytes(release)
+    monthly = size * MONTH_S / max_delay + wire.keys_size(release.plan.contract)
+    filling_rate = release.windows_per_request * release.job_config.data.hop / max_delay
     return (
-        f"max_delay = {max_delay:g} costs {(size * MONTH_S / max_delay + keys) / 1e6:,.0f} MB a "
-        f"month, in requests of {size / 1e3:.0f} KB. "
-        f"Above {round(rate, 3):,g} rows a second, requests fill "
+        f"max_delay = {max_delay:g} costs {monthly / 1e6:,.0f} MB a month, "
+        f"in requests of {size / 1e3:.0f} KB. "
+        f"Above {round(filling_rate, 3):,g} rows a second, requests fill "
         "sooner and the cost grows with the rate"
     )

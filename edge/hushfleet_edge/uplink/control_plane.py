@@ -1,26 +1,28 @@
-"""What the owner has told this device. The cloud carries it, and is not believed."""
+"""Following what the owner has signed for this device: its policy, the rollout and releases.
+
+The cloud carries all of it and is not believed. Each is checked, and none goes back a version.
+"""
 
 import logging
 import threading
-import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import grpc
-import numpy as np
 
 from hushfleet import release
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.data.schema import CLIP
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
 from hushfleet.support.errors import Error, InputError, Rejected
 from hushfleet.support.formats import Document
 from hushfleet.transport import PROTOCOL, Link, fetch_release
+from hushfleet_edge.inference.trial import try_device_stage
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.storage import ABFile
+from hushfleet_edge.uplink.key_trial import try_keys
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.renewal import try_keys
 from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_protos.devices_pb2 import Hello, Notice
 
@@ -36,11 +38,14 @@ class ReleaseTrial(Document, frozen=True):
 
     release: int = 0
     rollout: int = 0
-    unfinished: int = 0
+    unfinished: int = 0  # trials that began and did not end
 
 
-class Adopted(Document, frozen=True):
-    """Kept apart from the charter, so that losing that does not open the way to an older one."""
+class AdoptedVersion(Document, frozen=True):
+    """The version of the newest device policy that was adopted.
+
+    It is kept apart from the policy, so that losing that does not open the way to an older one.
+    """
 
     KIND = "adopted charter"
 
@@ -48,82 +53,103 @@ class Adopted(Document, frozen=True):
     version: int
 
 
+class _Candidate(NamedTuple):
+    """A release that waits for its trial."""
+
+    release: Release
+    download: bytes | None  # its signed bytes if it is new, and None if it is the stored one
+
+
+class _Refusal(NamedTuple):
+    """A release that failed its trial. A later rollout has it tried again."""
+
+    release: int
+    rollout: int
+
+
 class ControlPlane:
-    """`listen` has a thread of its own. The main thread takes up releases through `switch`."""
+    """One thread runs `listen`. The main loop calls `next_release`, between two windows."""
 
     def __init__(
-        self, settings: DeviceSettings, enrolled: DeviceBundle, outbox: Outbox, sealer: Sealer
+        self,
+        settings: DeviceSettings,
+        enrolled: DeviceBundle,
+        outbox: Outbox,
+        sealer: Sealer,
+        stopped: threading.Event,
     ) -> None:
-        lost = settings.adopted_device_policy.lost
-        self.bundle, self._settings = enrolled if lost else settings.current_bundle(), settings
-        self._outbox, self._sealer = outbox, sealer
-        self._rollouts = ABFile(settings.state_folder / "rollout")
-        self._releases = ABFile(settings.state_folder / "release")
-        for twin in (settings.adopted_device_policy, self._rollouts, self._releases):
-            twin.mend()
+        self._settings = settings
+        self._outbox = outbox
+        self._sealer = sealer
+        self._stopped = stopped
+        self._rollout_file = ABFile(settings.state_folder / "rollout")
+        self._release_file = ABFile(settings.state_folder / "release")
+        for file in (settings.device_policy_file, self._rollout_file, self._release_file):
+            file.mend()
         self._rollout = self._stored_rollout()
         outbox.save(self._rollout)
-        adopted, self._key = outbox.load(Adopted), enrolled.credentials.identity.public_key
-        self._floor = adopted.version if adopted and adopted.certificate_key == self._key else 0
-        self.may_seal = not lost and self.bundle.device_policy.version >= self._floor
-        self._saved_config, self._acknowledgement = b"", b""
-        if self.may_seal:
-            self._saved_config = self.bundle.signed_config
-            self._acknowledgement = sealer.adopt(self.bundle.device_policy)
-        else:
-            log.warning("the adopted charter is lost: nothing is sealed until the cloud sends it")
-        self._compatible = False
-        self._lock = threading.Lock()
-        self._running = 0
-        self._offer: tuple[Release, bytes | None] | None = None  # with its bytes, if it is new
-        self._refused: tuple[int, int] | None = None  # a release, under a rollout
-        if signed := self._releases.read():
-            try:
-                self._offer = self.bundle.credentials.from_owner(Release, signed), None
-            except Error as error:
-                log.warning("the stored release will be fetched again: %s", error)
+        self._restore_device_policy(enrolled)
 
-    def standing(self) -> tuple[bytes, int] | None:
-        """The acknowledgement and the release to report, once the cloud has taken our protocol."""
-        return (self._acknowledgement, self._running) if self._compatible else None
+        self.protocol_accepted = False  # whether the cloud has answered, and speaks our protocol
+        self._lock = threading.Lock()  # for the next three
+        self._running = 0  # the release in use
+        self._candidate = self._stored_release()
+        self._refused: _Refusal | None = None
+        self._refusal_cause: Error | None = None
 
-    def listen(self, on_job: Callable[[int], None], cloud: Link) -> None:
+    def status(self) -> tuple[bytes, int] | None:
+        """Return the acknowledgement and the release to report, or None if it is too soon."""
+        return (self._acknowledgement, self._running) if self.protocol_accepted else None
+
+    @property
+    def fatal_refusal(self) -> Error | None:
+        """Why the release that is rolled out was refused, if the device has no other to run."""
+        refused = self._refused == (self._wanted_release, self._rollout.version)
+        return self._refusal_cause if refused and not self._running else None
+
+    def listen(self, cloud: Link, on_job: Callable[[int], None]) -> None:
+        """Act on the cloud's notices until the link fails. `on_job` gets the job to join, or 0."""
         hello = Hello(protocol=PROTOCOL, trains=self._settings.training is not None)
         notices = cloud.devices.Attach(hello)
         try:
             notice = next(notices, None)
         except grpc.RpcError as error:
             if isinstance(cloud.translate(error), Rejected):  # it would reject every record too
-                self._compatible = False
+                self.protocol_accepted = False
             raise
         try:
             while notice is not None:
-                self._compatible = True
+                self.protocol_accepted = True
                 self._adopt_device_policy(notice.charter)
-                self._follow_rollout(notice, cloud)
+                self._adopt_rollout(notice)
+                self._fetch_wanted_release(cloud)
                 on_job(notice.job if hello.trains else 0)
                 notice = next(notices, None)
         finally:
             on_job(0)
 
-    def switch(self, fits: Callable[[Release], None]) -> tuple[Release, DeviceStage] | None:
-        """The release to use from now on, if one has come, passed its trial and been stored.
+    def next_release(self, check: Callable[[Release], None]) -> tuple[Release, DeviceStage] | None:
+        """Return the release to use from now on, if one has come, passed its trial and been stored.
 
-        Otherwise the last one stays, in memory and on disk. `fits` may raise an objection.
+        Otherwise the last one stays, in memory and on disk. `check` may raise an objection.
         """
-        if not self._offer or (self._running and not self.may_seal):
+        if not self._candidate or (self._running and not self.may_seal):
             return None
         with self._lock:
-            if not self._offer:
+            if not self._candidate:
                 return None
-            (offered, signed), self._offer = self._offer, None
+            offered, download = self._candidate
+            self._candidate = None
             try:
-                fits(offered)
-                stage = self._tried(offered, new=bool(signed))
-                if signed:
-                    self._releases.write(signed)
+                check(offered)
+                if download:
+                    stage = self._try_new_release(offered)
+                    self._release_file.write(download)
+                else:
+                    stage = try_device_stage(offered)
             except Error as error:
-                self._refused = offered.version, self._rollout.version
+                self._refusal_cause = error
+                self._refused = _Refusal(offered.version, self._rollout.version)
                 kept = f"release {self._running} stays" if self._running else "there is no other"
                 log.error("release %d is not used, and %s: %s", offered.version, kept, error)
                 return None
@@ -131,13 +157,42 @@ class ControlPlane:
         log.info("using release %d", offered.version)
         return offered, stage
 
-    @property
-    def stranded(self) -> bool:
-        """Whether the only release on offer has been refused."""
-        return not self._running and self._refused == (self._wanted, self._rollout.version)
+    # The device policy
+
+    def _restore_device_policy(self, enrolled: DeviceBundle) -> None:
+        """Take up the stored policy. If that is lost, allow no sealing until it comes again."""
+        lost = self._settings.device_policy_file.lost
+        self.bundle = enrolled if lost else self._settings.current_bundle()
+        self._public_key = enrolled.credentials.identity.public_key
+        adopted = self._outbox.load(AdoptedVersion)
+        ours = adopted and adopted.certificate_key == self._public_key
+        self._oldest_allowed = adopted.version if adopted and ours else 0
+        self.may_seal = not lost and self.bundle.device_policy.version >= self._oldest_allowed
+        if self.may_seal:
+            self._adopted_config = self.bundle.signed_config
+            self._acknowledgement = self._sealer.adopt(self.bundle.device_policy)
+        else:
+            self._adopted_config = self._acknowledgement = b""
+            log.warning("the device policy is lost: nothing is sealed until the cloud sends it")
+
+    def _adopt_device_policy(self, signed: bytes) -> None:
+        self.bundle = self.bundle.updated(signed)
+        device_policy = self.bundle.device_policy
+        is_new = signed and self.bundle.signed_config != self._adopted_config
+        if not is_new or device_policy.version < self._oldest_allowed:
+            return
+        acknowledgement = self._sealer.adopt(device_policy)
+        self.may_seal = True
+        # The policy must outlive a restart before the cloud is told that it is adopted.
+        self._settings.device_policy_file.write(self.bundle.signed_config)
+        self._outbox.save(AdoptedVersion(self._public_key, device_policy.version))
+        self._adopted_config = self.bundle.signed_config
+        self._acknowledgement = acknowledgement
+
+    # The rollout
 
     @property
-    def _wanted(self) -> int:
+    def _wanted_release(self) -> int:
         return self._rollout.release_for(self.bundle.credentials.name)
 
     def _stored_rollout(self) -> Rollout:
@@ -147,80 +202,59 @@ class ControlPlane:
         the way to an older one.
         """
         in_state = self._outbox.load(Rollout) or Rollout(version=0, release=0)
-        saved = self._rollouts.read()
+        saved = self._rollout_file.read()
         in_files = Rollout.from_bytes(saved) if saved else in_state
         return max(in_state, in_files, key=lambda rollout: rollout.version)
 
-    def _adopt_device_policy(self, signed: bytes) -> None:
-        self.bundle = self.bundle.updated(signed)
-        device_policy = self.bundle.device_policy
-        if (
-            signed
-            and self.bundle.signed_config != self._saved_config
-            and device_policy.version >= self._floor
-        ):
-            acknowledgement, self.may_seal = self._sealer.adopt(device_policy), True
-            # The promise must outlive a restart before it is made.
-            self._settings.adopted_device_policy.write(self.bundle.signed_config)
-            self._outbox.save(Adopted(self._key, device_policy.version))
-            self._saved_config, self._acknowledgement = self.bundle.signed_config, acknowledgement
-
-    def _follow_rollout(self, notice: Notice, cloud: Link) -> None:
-        credentials = self.bundle.credentials
+    def _adopt_rollout(self, notice: Notice) -> None:
         if notice.rollout:
-            rollout = credentials.from_owner(Rollout, notice.rollout)
+            rollout = self.bundle.credentials.from_owner(Rollout, notice.rollout)
             if rollout.version > self._rollout.version:
-                self._rollouts.write(rollout.to_bytes())
+                self._rollout_file.write(rollout.to_bytes())
                 self._outbox.save(rollout)
                 self._rollout = rollout
-        with self._lock:
-            wanted = self._wanted
-            if self._offer and self._offer[1] and self._offer[0].version != wanted:
-                self._offer = None  # the owner has thought again
-            held = self._offer[0].version if self._offer else self._running
-        if wanted not in (0, held) and self._refused != (wanted, self._rollout.version):
-            signed = fetch_release(cloud, wanted)
-            fetched = release.verified(signed, credentials, wanted), signed
-            # The stored release goes first, so that it is there to fall back on.
-            while self._offer and not self._offer[1]:
-                time.sleep(0.05)
-            with self._lock:
-                self._offer = fetched
 
-    def _tried(self, offered: Release, *, new: bool) -> DeviceStage:
-        if not new:
-            return try_out(offered, with_key=False)
-        trial, this = (
-            self._outbox.load(ReleaseTrial) or ReleaseTrial(),
-            (offered.version, self._rollout.version),
-        )
-        crashes = trial.unfinished if (trial.release, trial.rollout) == this else 0
+    # Releases
+
+    def _stored_release(self) -> _Candidate | None:
+        if signed := self._release_file.read():
+            try:
+                stored = self.bundle.credentials.from_owner(Release, signed)
+                return _Candidate(stored, download=None)
+            except Error as error:
+                log.warning("the stored release will be fetched again: %s", error)
+        return None
+
+    def _fetch_wanted_release(self, cloud: Link) -> None:
+        """Make the rolled-out release the candidate, unless the device has it or has refused it."""
+        wanted = self._wanted_release
+        with self._lock:
+            candidate = self._candidate
+            if candidate and candidate.download and candidate.release.version != wanted:
+                self._candidate = candidate = None  # the owner has changed the rollout since
+            held = candidate.release.version if candidate else self._running
+        if wanted in (0, held) or self._refused == (wanted, self._rollout.version):
+            return
+        signed = fetch_release(cloud, wanted)
+        fetched = release.verified(signed, self.bundle.credentials, wanted)
+        # The stored release goes first, so that it is there to fall back on.
+        while (candidate := self._candidate) and not candidate.download:
+            if self._stopped.wait(0.05):
+                return
+        with self._lock:
+            self._candidate = _Candidate(fetched, download=signed)
+
+    def _try_new_release(self, offered: Release) -> DeviceStage:
+        """Try the device stage and the keys, unless doing so has killed the agent too often."""
+        last = self._outbox.load(ReleaseTrial) or ReleaseTrial()
+        same = (last.release, last.rollout) == (offered.version, self._rollout.version)
+        crashes = last.unfinished if same else 0
         if crashes >= MAX_CRASHES:
             raise InputError(f"the agent died {crashes} times while trying it")
-        self._outbox.save(ReleaseTrial(*this, crashes + 1))
+        self._outbox.save(ReleaseTrial(offered.version, self._rollout.version, crashes + 1))
         try:
-            return try_out(offered, with_key=True)
+            stage = try_device_stage(offered)
+            try_keys(offered.plan)
+            return stage
         finally:
             self._outbox.save(ReleaseTrial())
-
-
-def try_out(offered: Release, *, with_key: bool) -> DeviceStage:
-    """Run a release on made-up windows. Real ones would let the outcome tell of the readings."""
-    schema, shape = offered.job_config.data, offered.plan.contract.request.shape
-    sample = np.random.default_rng(0).normal(size=(4, len(schema.channels), schema.window))
-    sample[0], sample[1], sample[2] = 0, CLIP, -CLIP
-    try:
-        stage = DeviceStage(offered.device_stage)
-        outputs = [stage(windows.astype(np.float32)) for windows in (sample, sample[:1])]
-        latents, scores, _ = outputs[0]
-        offered.verdicts(scores)
-        offered.scaling.apply(sample[0].T)
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        raise InputError(f"its device stage does not run: {error}") from None
-    if not all(np.isfinite(part).all() for output in outputs for part in output):
-        raise InputError("its device stage gives values that are not finite")
-    if shape != (latents.shape[1], offered.job_config.context + offered.windows_per_request):
-        raise InputError("its device stage does not fit its cloud stage")
-    if with_key:
-        try_keys(offered.plan)
-    return stage

@@ -8,37 +8,42 @@ import itertools
 import logging
 import math
 import threading
-import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from hushfleet.support.errors import Error, InputError
+from hushfleet.access.bundles import Credentials
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet.support.errors import Error, InputError, StorageError
 from hushfleet.support.formats import Document
+from hushfleet.support.retry import Backoff
 from hushfleet_edge.health import warn
 from hushfleet_edge.storage import ABFile, Spool
-from hushfleet_edge.uplink.sealing import NewKey, Period, Sealed
+from hushfleet_edge.uplink.sealing import NewKey, Period
+from hushfleet_protos.devices_pb2 import Record
 
 D = TypeVar("D", bound=Document)
 
-SECOND_TRY_S = 86_400
+SECOND_TRY_S = 86_400  # after the cloud has rejected a record
 
 log = logging.getLogger(__name__)
 
 
-class State(Document, frozen=True):
+class DeviceState(Document, frozen=True):
     KIND = "device state"
 
     records: int = 0  # ever queued, so also the next one's number
     keys: int = 0  # ever made, so also the number of the one in use
     dropped: int = 0
-    documents: dict[str, bytes] = {}  # noqa: RUF012  (msgspec copies it) by kind
+    documents: dict[str, bytes] = msgspec.field(default_factory=dict)  # what `save` got, by kind
 
 
-class Holder(Document, frozen=True):
-    """Whose state this is. A replaced bundle keeps both."""
+class StateHolder(Document, frozen=True):
+    """Which device a state folder belongs to. Neither field changes when its bundle is replaced."""
 
     KIND = "state holder"
 
@@ -50,7 +55,7 @@ class QueuedRecord(Document, frozen=True):
     KIND = "queued record"
 
     number: int
-    key: int
+    key: int  # the number of the key that it was sealed under
     header: bytes
     body: bytes
 
@@ -59,39 +64,70 @@ class QueuedKey(Document, frozen=True):
     KIND = "queued key"
 
     first_record: int
-    note: bytes
+    wrapped_keys: bytes = msgspec.field(name="note")
     evaluation_bytes: int
 
 
-class Outbox:
-    """Anyone may look. Only the agent that holds the folder may `open` it, and then write."""
+@dataclass
+class _Retry:
+    """When a record that the cloud did not take may be sent again."""
 
-    def __init__(self, folder: Path, limit_bytes: float = math.inf) -> None:
-        self._twin, self._limit = ABFile(folder / "state"), limit_bytes
-        self._records, self._keys = Spool(folder / "queue"), Spool(folder / "keys")
-        self._evaluations = Spool(folder / "evaluation")  # megabytes, so not copied into a Key
-        saved = self._twin.read()
-        self._state = State.from_bytes(saved, str(self._twin.path)) if saved else State()
+    not_before: float = 0
+    rejected: bool = False
+    backoff: Backoff = field(default_factory=lambda: Backoff(first_s=1, longest_s=3 * 3600))
+
+
+class Outbox:
+    """Any process may read one. Only the agent that holds the folder may `open` it, and write."""
+
+    def __init__(
+        self, folder: Path, limit_bytes: float = math.inf, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        self._folder = folder
+        self._limit_bytes = limit_bytes
+        self._clock = clock
+        self._state_file = ABFile(folder / "state")
+        self._records = Spool(folder / "queue")
+        self._keys = Spool(folder / "keys")
+        self._evaluation_keys = Spool(folder / "evaluation")  # megabytes, so not in a QueuedKey
+        saved = self._state_file.read()
+        source = str(self._state_file.path)
+        self._state = DeviceState.from_bytes(saved, source) if saved else DeviceState()
         self._lock = threading.RLock()
-        self._postponed = dict[int, tuple[float, float]]()  # until when, and for how long
-        self._rejected = set[int]()
-        self._first_records = dict[int, int]()  # of each key
-        self._fresh_turn = False
+        self._retries = dict[int, _Retry]()  # by record
+        self._first_records = dict[int, int]()  # by key
+        self._newest_first = False
+
+    def check_holder(self, credentials: Credentials) -> StateHolder:
+        """Return the holder to save, or raise if the state is another device's.
+
+        The cloud would refuse that one's keys and records, and its cursors would skip our data.
+        """
+        ours = StateHolder(credentials.name, credentials.owner)
+        found = self.load(StateHolder) or ours
+        if found != ours:
+            whose = f"the device {found.name!r}" if found.owner == ours.owner else "another fleet"
+            fault = f"{self._folder} is the state of {whose}"
+            raise InputError(fault, "Move it away, or set `state`.")
+        return ours
 
     def open(self) -> None:
-        self._twin.mend()
-        self._records.open()
-        self._keys.open()
-        self._evaluations.open()
-        if not self._twin.read():
+        """Recover from any crash or damage, and get ready to write."""
+        self._state_file.mend()
+        for spool in (self._records, self._keys, self._evaluation_keys):
+            spool.open()
+        if not self._state_file.read():
             if self._keys.sizes:
-                log.warning("both copies of %s are lost: starting a new stream", self._twin.path)
-            records, keys = max(self._records.sizes, default=-1), max(self._keys.sizes, default=0)
-            self._state = State(records + 1, keys)
+                path = self._state_file.path
+                log.warning("both copies of %s are lost: starting a new stream", path)
+            self._state = DeviceState(
+                records=max(self._records.sizes, default=-1) + 1,
+                keys=max(self._keys.sizes, default=0),
+            )
         for number in [n for n in self._records.sizes if n >= self._state.records]:
             self._records.remove(number)
-        for number in sorted({*self._keys.sizes, *self._evaluations.sizes}):
-            sound = number <= self._state.keys and self._evaluations.get(number) is not None
+        for number in sorted({*self._keys.sizes, *self._evaluation_keys.sizes}):
+            sound = number <= self._state.keys and self._evaluation_keys.get(number) is not None
             if sound and (key := self.key(number)):
                 self._first_records[number] = key.first_record
             else:
@@ -102,39 +138,55 @@ class Outbox:
 
     @property
     def backlog(self) -> int:
+        """How many records are queued."""
         return len(self._records.sizes)
 
     @property
     def rejected(self) -> int:
+        """How many of the queued records are set aside, since the cloud rejected them."""
         with self._lock:
-            return len(self._rejected & self._records.sizes.keys())
+            queued = self._records.sizes
+            return sum(retry.rejected for n, retry in self._retries.items() if n in queued)
+
+    @property
+    def delivered(self) -> bool:
+        """Whether the cloud has every record, apart from those that are set aside."""
+        return self.backlog == self.rejected
 
     @property
     def dropped(self) -> int:
         return self._state.dropped
 
     def has_room(self, size: int) -> bool:
-        """For a record of about this size. Those that are set aside are not worth waiting for."""
-        return self._records.total + 1.1 * size <= self._limit or self.backlog == self.rejected
+        """Return whether a record of about this size fits, or waiting would make no room."""
+        return self._records.total + 1.1 * size <= self._limit_bytes or self.delivered
 
     def load(self, kind: type[D]) -> D | None:
+        """Return the last document of this kind that was saved."""
         data = self._state.documents.get(kind.KIND)
         return kind.from_bytes(data) if data else None
 
     def save(self, *documents: Document) -> None:
+        """Write the state, with these documents in it, in one atomic step."""
         with self._lock:
             self._state.documents.update({each.KIND: each.to_bytes() for each in documents})
             try:
-                self._twin.write(self._state.to_bytes())
-            except InputError as error:
+                self._state_file.write(self._state.to_bytes())
+            except StorageError as error:
                 warn(error)
 
     def add_key(self, key: NewKey) -> None:
+        """Keep a new key until the cloud has every record that is sealed under it."""
         with self._lock:
-            number, first = self._state.keys + 1, self._state.records
-            self._evaluations.put(number, key.evaluation)
-            self._keys.put(number, QueuedKey(first, key.note, len(key.evaluation)).to_bytes())
-            self._first_records[number] = first
+            number = self._state.keys + 1
+            queued = QueuedKey(
+                first_record=self._state.records,
+                wrapped_keys=key.note,
+                evaluation_bytes=len(key.evaluation),
+            )
+            self._evaluation_keys.put(number, key.evaluation)
+            self._keys.put(number, queued.to_bytes())
+            self._first_records[number] = queued.first_record
             self._state = replace(self._state, keys=number)
             self.save(key.period)
 
@@ -143,35 +195,36 @@ class Outbox:
         return QueuedKey.from_bytes(data) if data else None
 
     def evaluation_keys(self, number: int, piece_bytes: int) -> Iterator[bytes]:
-        """The cloud checks them against their note."""
-        return self._evaluations.pieces(number, piece_bytes)
+        """Yield a key's evaluation keys in pieces, unchecked. The cloud checks their digest."""
+        return self._evaluation_keys.pieces(number, piece_bytes)
 
-    def add(self, record: Sealed, *progress: Document) -> None:
-        """Queue a record that was sealed under the newest key, with what it stands for."""
+    def add(self, record: Record, *progress: Document) -> None:
+        """Queue a record that was sealed under the newest key, and save the progress with it."""
         with self._lock:
             number = self._state.records
             queued = QueuedRecord(number, self._state.keys, record.header, record.body)
-            for spool in (self._evaluations, self._keys, self._records):
-                spool.settle()
+            for spool in (self._evaluation_keys, self._keys, self._records):
+                spool.retry_writes()
             self._records.put(number, queued.to_bytes())
-            if dropped := self._records.trim(self._limit):
+            if dropped := self._records.trim(self._limit_bytes):
                 warn("the queue is full, so its oldest records are being dropped")
             self._state = replace(self._state, records=number + 1, dropped=self.dropped + dropped)
             self.save(*progress)
             self._tidy()
 
-    def oldest(self) -> int | None:
-        """The oldest record on disk, counted from 1."""
-        return next((number + 1 for number in self._records.listed()), None)
-
     def take(self) -> QueuedRecord | None:
-        """The newest and the oldest record in turn, so that neither starves. It stays queued."""
+        """Return the next record to send, which stays queued until it is removed.
+
+        That is the newest and the oldest in turn, so that fresh answers and a backlog both move.
+        """
         with self._lock:
-            self._fresh_turn, now = not self._fresh_turn, time.monotonic()
+            self._newest_first = not self._newest_first
+            now = self._clock.monotonic()
+            postponed = {n for n, retry in self._retries.items() if retry.not_before > now}
             while True:
                 numbers = self._records.sizes
-                order = reversed(numbers) if self._fresh_turn else iter(numbers)
-                number = next((n for n in order if self._postponed.get(n, (0, 0))[0] <= now), None)
+                order = reversed(numbers) if self._newest_first else iter(numbers)
+                number = next((n for n in order if n not in postponed), None)
                 if number is None:
                     return None
                 if data := self._records.get(number):
@@ -183,23 +236,27 @@ class Outbox:
             self._records.remove(record.number)
 
     def postpone(self, record: QueuedRecord) -> None:
-        """Let the others go first, for twice as long as last time."""
+        """Let the other records go first, for longer after each failure."""
         with self._lock:
-            _, last = self._postponed.get(record.number, (0, 0.5))
-            pause = min(2 * last, SECOND_TRY_S / 8)
-            self._postponed[record.number] = time.monotonic() + pause, pause
+            retry = self._retries.setdefault(record.number, _Retry())
+            retry.not_before = self._clock.monotonic() + retry.backoff.next_pause()
 
     def reject(self, record: QueuedRecord, cause: Error) -> None:
-        """The cloud will not have it. In case the fault is the cloud's, it gets one more try."""
+        """Set aside a record that the cloud finds invalid, or drop it if this is the second time.
+
+        It gets that second try in case the fault is the cloud's.
+        """
         with self._lock:
-            if record.number in self._rejected:
+            retry = self._retries.setdefault(record.number, _Retry())
+            if retry.rejected:
                 self._drop(record.number, cause)
             else:
                 log.warning("record %d is set aside for a day: %s", record.number, cause)
-                self._rejected.add(record.number)
-                self._postponed[record.number] = time.monotonic() + SECOND_TRY_S, SECOND_TRY_S
+                retry.rejected = True
+                retry.not_before = self._clock.monotonic() + SECOND_TRY_S
 
     def count_dropped(self, *progress: Document) -> None:
+        """Count one record that will never be sent, and save the progress with that."""
         with self._lock:
             self._state = replace(self._state, dropped=self.dropped + 1)
             self.save(*progress)
@@ -212,14 +269,13 @@ class Outbox:
 
     def _forget_key(self, number: int) -> None:
         self._keys.remove(number)
-        self._evaluations.remove(number)
+        self._evaluation_keys.remove(number)
         self._first_records.pop(number, None)
 
     def _tidy(self) -> None:
-        """A key can go once every record from before the next key has."""
+        """Forget the keys and the retries of records that are no longer queued."""
         oldest = next(iter(self._records.sizes), self._state.records)
         for number, following in itertools.pairwise(list(self._first_records)):
             if self._first_records[following] <= oldest:
                 self._forget_key(number)
-        self._postponed = {n: at for n, at in self._postponed.items() if n in self._records.sizes}
-        self._rejected &= self._postponed.keys()
+        self._retries = {n: retry for n, retry in self._retries.items() if n in self._records.sizes}

@@ -1,0 +1,63 @@
+"""Which source a device's settings mean."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from hushfleet.data.recordings import find_recordings
+from hushfleet.support.clock import Clock
+from hushfleet.support.errors import InputError
+from hushfleet_edge.settings import SourceSettings
+from hushfleet_edge.sources.base import Source
+from hushfleet_edge.sources.files import Follow, Replay
+from hushfleet_edge.sources.hold import SampleAndHold
+from hushfleet_edge.sources.readings import SavedCursors
+from hushfleet_edge.sources.serial_port import open_serial
+from hushfleet_edge.sources.stdin import open_stdin
+
+
+def open_source(
+    settings: SourceSettings,
+    *,
+    device: str,
+    cursors: SavedCursors,
+    counts: Counter[str],
+    once: bool,
+    clock: Clock,
+) -> Source:
+    """Start reading. The source adds to `counts` whatever it finds wrong with the data."""
+    if settings.files:
+        return Replay(_recordings(settings), cursors, clock)
+    if settings.follow:
+        return Follow(settings.follow, cursors, counts, once=once, clock=clock)
+    if settings.serial:
+        sensor = open_serial(settings.serial, counts, clock)
+    elif settings.mqtt:
+        from hushfleet_edge.sources.mqtt import open_mqtt  # paho loads only where it is used
+
+        sensor = open_mqtt(settings.mqtt, device, counts, clock)
+    else:
+        sensor = open_stdin(counts, clock)
+    return SampleAndHold(sensor, settings.hold, clock) if settings.hold else sensor
+
+
+def probe_source(settings: SourceSettings) -> str:
+    """For `doctor`: describe the source without reading from it, or raise if it is not there."""
+    if settings.files:
+        return f"{len(_recordings(settings))} files"
+    if settings.mqtt:
+        from hushfleet_edge import broker
+
+        return broker.probe(settings.mqtt)
+    if path := settings.serial.port if settings.serial else settings.follow:
+        if not path.exists():
+            raise InputError(f"{path} does not exist", "Connect the sensor, or correct the path.")
+        if not os.access(path, os.R_OK):
+            raise InputError(f"cannot read {path}", "Add the agent's user to the file's group.")
+        return str(path)
+    return "standard input"
+
+
+def _recordings(settings: SourceSettings) -> list[Path]:
+    """Return the files to replay, in order and each once."""
+    return list(dict.fromkeys(path for each in settings.files for path in find_recordings(each)))

@@ -1,0 +1,119 @@
+"""Rows of readings, in the one form that they have from a source to the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from hushfleet.data.stream import Rows
+from hushfleet.support.arrays import Floats, Ints
+
+
+class Cursor(msgspec.Struct, frozen=True, array_like=True):
+    """A place in a file, from which to carry on after a restart.
+
+    The file is known by a digest of its first bytes. So the cursor still fits after the file has
+    grown, and does not fit another file that has taken its name.
+    """
+
+    length: int  # how many bytes the digest covers
+    digest: bytes
+    row: int
+    offset: int = 0  # a byte where a line begins, at or before that row
+    offset_row: int = 0  # the row that begins there
+
+
+# For each consumer of readings (the requests and the archive), its cursor in each file.
+SavedCursors = Sequence[Mapping[str, Cursor]]
+
+
+@dataclass(eq=False)
+class Origin:
+    """One recording, or one unbroken connection to a sensor. No window spans two."""
+
+    name: str
+    real_time: bool = False  # whether rows are read as they are measured
+    valid_cursors: list[Cursor] = field(default_factory=list)  # the saved ones that fit it
+
+    def cursor(self, row: int) -> Cursor | None:
+        """Return how to come back to a row after a restart, or None if that is not possible."""
+        return None
+
+
+def cursors_at(next_rows: Mapping[Origin, int]) -> dict[str, Cursor]:
+    """Return, by name, a cursor for each origin that can be read again from the given row."""
+    cursors = {origin.name: origin.cursor(row) for origin, row in next_rows.items()}
+    return {name: cursor for name, cursor in cursors.items() if cursor}
+
+
+class Readings(msgspec.Struct, frozen=True):
+    """One or more consecutive rows of one origin.
+
+    A source makes them. `Timeline.split` then completes their times, and cuts them at each gap.
+    """
+
+    origin: Origin
+    first_row: int  # its number in the origin, from 0
+    channels: tuple[str, ...]
+    values: Floats  # [row, channel], NaN where missing
+    times: Ints  # microseconds since 1970
+    timestamped: bool  # whether those are the data's own times, and not times of arrival
+    arrived: int  # microseconds since 1970
+    labels: list[str | None] | None = None
+    continues: bool = False  # whether they follow the readings before them without a gap
+
+    @classmethod
+    def of(
+        cls, rows: Rows, *, origin: Origin, first_row: int, channels: tuple[str, ...], now: float
+    ) -> "Readings":
+        """Take a parser's rows, which arrived at `now`, in seconds since 1970."""
+        arrived = round(now * 1e6)
+        return cls(
+            origin=origin,
+            first_row=first_row,
+            channels=channels,
+            values=rows.values,
+            times=np.full(len(rows), arrived) if rows.times is None else rows.times,
+            timestamped=rows.times is not None,
+            arrived=arrived,
+            labels=rows.labels,
+        )
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def next_row(self) -> int:
+        return self.first_row + len(self.values)
+
+    def columns(self, names: tuple[str, ...]) -> Floats:
+        """Return [row, name] for some of the channels."""
+        if names == self.channels:
+            return self.values
+        return self.values[:, [self.channels.index(name) for name in names]]
+
+    def part(self, start: int, end: int) -> "Readings":
+        """Return the rows from index `start` up to `end`, as the beginning of a new stretch."""
+        return replace(
+            self,
+            first_row=self.first_row + start,
+            values=self.values[start:end],
+            times=self.times[start:end],
+            labels=self.labels and self.labels[start:end],
+            continues=False,
+        )
+
+    def since(self, row: int) -> "Readings | None":
+        """Return the rows from this number on, or None if there are none."""
+        if row <= self.first_row:
+            return self
+        return self.part(row - self.first_row, len(self)) or None
+
+    def after(self, cursors: Mapping[str, Cursor]) -> "Readings | None":
+        """Return the rows that a consumer with these cursors did not have before a restart."""
+        cursor = cursors.get(self.origin.name)
+        if cursor and cursor in self.origin.valid_cursors:
+            return self.since(cursor.row)
+        return self
