@@ -33,12 +33,15 @@ if TYPE_CHECKING:
         Unreachable,
         UpgradeNeeded,
     )
+    from hushfleet_edge.agent import Agent
+    from hushfleet_edge.inference.predictor import LocalAnswer
     from hushfleet_owner.fleet import Fleet
     from hushfleet_reader.client import Client
     from hushfleet_reader.reader import Reader
 
 __all__ = [
     "AccessDenied",
+    "Agent",
     "Authority",
     "Client",
     "CloudError",
@@ -47,6 +50,7 @@ __all__ = [
     "Fleet",
     "InputError",
     "IntegrityError",
+    "LocalAnswer",
     "Plan",
     "Reader",
     "Runner",
@@ -62,9 +66,11 @@ __all__ = [
 ]
 
 _HOMES = dict.fromkeys(__all__, "hushfleet.support.errors") | {
+    "Agent": "hushfleet_edge.agent",
     "Authority": "hushfleet.access.abe.kem",
     "Client": "hushfleet_reader.client",
     "Fleet": "hushfleet_owner.fleet",
+    "LocalAnswer": "hushfleet_edge.inference.predictor",
     "Plan": "hushfleet.ckks.plan",
     "Reader": "hushfleet_reader.reader",
     "Runner": "hushfleet.ckks.runtime.runner",
