@@ -44,25 +44,31 @@ log = logging.getLogger(__name__)
 
 
 def errors_as_codes(message: Message, context: Context, call_next: Next) -> Message:
+    """Reply to a failure with a code alone. Its text may tell of the data, so it stays here."""
     try:
         return call_next(message, context)
     except (Declined, IntegrityError, InputError) as error:
         log.error("cannot train: %s", error)
-        fault: int = Fault.DATA_UNUSABLE if isinstance(error, InputError) else Fault.JOB_REFUSED
-        fault = error.code if isinstance(error, Declined) else fault
+        fault = _fault_code(error)
     except Exception:
         log.exception("training failed")
         fault = Fault.FAILED
-    return Message(Error(fault, ""), reply_to=message)
+    return Message(Error(fault, reason=""), reply_to=message)
 
 
 def secure_aggregation(
     message: Message, context: Context, call_next: Next, clock: Clock = SYSTEM_CLOCK
 ) -> Message:
-    # The session is out of the state while it is in use, so that any error ends it.
+    """Take one step of a secure sum.
+
+    The first step is a task, which runs a handler. Its arrays stay in the context, and later steps
+    let them out only under masks.
+    """
+    # The contribution is out of the state while it is in use, so that any error ends it.
     saved = context.state.pop(messages.RECORD, ConfigRecord())
     settings = files.read_settings(_settings_path(context), DeviceSettings)
-    bundle, ledger = settings.current_bundle(), TrainingLedger(settings.state_folder)
+    bundle = settings.current_bundle()
+    ledger = TrainingLedger(settings.state_folder)
     contributor = Contributor(bundle.credentials, bundle.device_policy.revoked, ledger.record)
     step = messages.request(message)
     if isinstance(step, Task):
@@ -70,13 +76,14 @@ def secure_aggregation(
         ledger.notice(job)
         if not job.invites(bundle.credentials.identity.public_key):
             raise IntegrityError(f"job {job.version} was signed before this device was enrolled")
-        _check(job, step, message.metadata.message_type)
+        _check_task(job, step, message.metadata.message_type)
         until = _valid_until(job, step, bundle.credentials)
         lifetime.check_on_device(job, until, clock)
         ledger.begin(job, step.number)
-        sent = digest(messages.body(message.content), _weights(message).data)
-        result = call_next(message, context).content.array_records["sums"]
-        contribution = contributor.begin(job, step, sent, {k: v.numpy() for k, v in result.items()})
+        task_digest = digest(messages.body(message.content), _weights(message).data)
+        sums = call_next(message, context).content.array_records["sums"]
+        arrays = {name: array.numpy() for name, array in sums.items()}
+        contribution = contributor.begin(job, step, task_digest, arrays)
         contribution.deadline = until + job.job_config.training.round_timeout_s
         reply = messages.pack(contribution.session.offer)
     else:
@@ -89,21 +96,23 @@ def secure_aggregation(
 
 
 def statistics(message: Message, context: Context) -> Message:
-    device, task = _device(message, context), _task(message)
+    """Vote on each column's order of magnitude or, once that is agreed, give dataset statistics."""
+    local = _local_job(message, context)
+    task = _task(message)
     if task.number == MAGNITUDES:
-        return _reply(message, device.data.votes())
-    device.data.profile.warn_if_far(task.magnitudes, device.name)
-    return _reply(message, device.data.statistics(task.magnitudes))
+        return _reply(message, local.data.votes())
+    local.data.profile.warn_if_far(task.magnitudes, local.name)
+    return _reply(message, local.data.statistics(task.magnitudes))
 
 
 def train(message: Message, context: Context) -> Message:
-    site = _device(message, context).site
-    return _reply(message, site.train(_task(message), _weights(message).numpy()))
+    trainer = _local_job(message, context).trainer
+    return _reply(message, trainer.train(_task(message), _weights(message).numpy()))
 
 
 def evaluate(message: Message, context: Context) -> Message:
-    site = _device(message, context).site
-    return _reply(message, site.validate(_task(message), _weights(message).numpy()))
+    trainer = _local_job(message, context).trainer
+    return _reply(message, trainer.validate(_task(message), _weights(message).numpy()))
 
 
 def build_app(clock: Clock = SYSTEM_CLOCK) -> ClientApp:
@@ -118,8 +127,11 @@ def build_app(clock: Clock = SYSTEM_CLOCK) -> ClientApp:
 app = build_app()
 
 
-class _Device:
-    """What lasts for a job. Libraries load when they are needed, which most messages never do."""
+class _LocalJob:
+    """A device's data and trainer, kept for the whole of a job.
+
+    Most messages need neither, so their libraries load only when they are first used.
+    """
 
     def __init__(self, settings_path: Path, signed_job: bytes) -> None:
         from hushfleet.federation.local_dataset import LocalDataset
@@ -128,11 +140,12 @@ class _Device:
         if settings.training is None:
             raise InputError(f"{settings_path} names no training data")
         credentials = settings.current_bundle().credentials
-        self.name, self._job = credentials.name, credentials.from_owner(Job, signed_job)
+        self.name = credentials.name
+        self._job = credentials.from_owner(Job, signed_job)
         self.data = LocalDataset.read(settings.training.data, self._job.job_config)
 
     @functools.cached_property
-    def site(self) -> "LocalTrainer":
+    def trainer(self) -> "LocalTrainer":
         import torch
 
         from hushfleet.federation.local_trainer import LocalTrainer
@@ -141,11 +154,22 @@ class _Device:
         return LocalTrainer(self.name, self._job, self.data)
 
 
-_devices = functools.lru_cache(MAX_DEVICES)(_Device)  # one, unless a fleet is simulated here
+# It holds one, unless a fleet is simulated in this process.
+_cached_local_job = functools.lru_cache(MAX_DEVICES)(_LocalJob)
 
 
-def _check(job: Job, task: Task, kind: str) -> None:
-    """The vote, statistics and validation have one number each, so each is given once in a job."""
+def _fault_code(error: Exception) -> int:
+    if isinstance(error, Declined):
+        return error.code
+    return Fault.DATA_UNUSABLE if isinstance(error, InputError) else Fault.JOB_REFUSED
+
+
+def _check_task(job: Job, task: Task, kind: str) -> None:
+    """Raise unless the job has a sum of this number and kind.
+
+    The vote, the statistics and the validation have one number each, so the ledger lets each be
+    given only once in a job.
+    """
     rounds = job.job_config.training.rounds
     allowed = {
         MessageType.QUERY: job.first_sum <= task.number <= STATISTICS,
@@ -157,14 +181,15 @@ def _check(job: Job, task: Task, kind: str) -> None:
 
 
 def _valid_until(job: Job, task: Task, credentials: Credentials) -> int:
+    """Return when the job expires, or when its owner's lease does if that is sooner."""
     if not job.leased:
         return job.expires
     lease = lifetime.open_lease(credentials, task.signed_lease, task.signed_job)
     return min(job.expires, lease.until)
 
 
-def _device(message: Message, context: Context) -> _Device:
-    return _devices(_settings_path(context), _task(message).signed_job)
+def _local_job(message: Message, context: Context) -> _LocalJob:
+    return _cached_local_job(_settings_path(context), _task(message).signed_job)
 
 
 def _task(message: Message) -> Task:
@@ -181,5 +206,5 @@ def _settings_path(context: Context) -> Path:
 
 
 def _weights(message: Message) -> Array:
-    """Its data is an .npy file, so a digest of that covers the type and shape too."""
+    """Return the weights. Their data is an .npy file, so its digest covers the type and shape."""
     return message.content.array_records["arrays"]["weights"]

@@ -180,7 +180,7 @@ class BreachedCloud(Simulation):
         return signed
 
     def new_generation(self):
-        """Start one, as a revocation does, and return the agent's charter for it."""
+        """Start one, as a revocation does, and return the agent's device policy for it."""
         self.owner.ledger.record("revoke", "a reader", generation=kem.Authority.create())
         return self.owner.config_for(self.owner.ledger.members[NAME])
 
@@ -253,7 +253,7 @@ def fault(reply):
     return reply.error.code if reply.has_error() else None
 
 
-def test_the_agent_refuses_stale_and_forged_charters(cloud):
+def test_the_agent_refuses_stale_and_forged_device_policies(cloud):
     cloud.publish(1)
     cloud.roll_out(1, release=1)
     assert cloud.generations_that_open_the_next_record() == [1]

@@ -1,5 +1,6 @@
 """The agent's rules, one at a time and without a cloud."""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -14,14 +15,16 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.stream import Rows
 from hushfleet.data.tables import read_table
 from hushfleet.data.timestamps import NO_TIME
+from hushfleet.job import Declined, Job
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.support import files
-from hushfleet.support.errors import InputError, StorageError
+from hushfleet.support.errors import InputError, IntegrityError, StorageError
 from hushfleet_edge import storage
 from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings
 from hushfleet_edge.sources.readings import Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
+from hushfleet_edge.training.ledger import TrainingLedger
 from hushfleet_edge.training.recorder import Recorder
 from hushfleet_edge.uplink import batcher
 from hushfleet_edge.uplink.connection import clock_fault
@@ -31,7 +34,7 @@ from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_edge.uplink.token_bucket import MONTH_S, TokenBucket
 from hushfleet_protos.devices_pb2 import Record
 from simulated import ToldClock
-from support import SCHEMA
+from support import JOB_CONFIG, ROOT, SCHEMA
 
 T0 = 1_700_000_000
 
@@ -279,3 +282,19 @@ def test_a_wrong_setting_is_named(tmp_path, text, message):
 def test_two_agents_cannot_share_a_state_folder(tmp_path):
     with storage.claim(tmp_path), pytest.raises(InputError, match="another agent"):
         storage.claim(tmp_path)
+
+
+@pytest.mark.parametrize("damaged", ["training-ledger", "training-ledger.copy"])
+def test_either_copy_of_a_released_training_ledger_is_enough(tmp_path, damaged):
+    folder = shutil.copytree(ROOT / "tests/stored/0.1.0-fleet/home-1.state", tmp_path / "state")
+    (folder / damaged).write_bytes((folder / damaged).read_bytes()[:-1])
+    with pytest.raises(IntegrityError, match="older"):
+        TrainingLedger(folder).begin(Job(1, JOB_CONFIG), 1)
+    TrainingLedger(folder).record(Job(99, JOB_CONFIG), 1)
+    (folder / damaged).write_bytes(b"")
+    with pytest.raises(Declined):
+        TrainingLedger(folder).record(Job(99, JOB_CONFIG), 1)
+    for path in folder.glob("training-ledger*"):
+        path.write_bytes(b"")
+    with pytest.raises(IntegrityError, match="and its copy are damaged"):
+        TrainingLedger(folder).record(Job(99, JOB_CONFIG), 1)

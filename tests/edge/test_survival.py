@@ -206,7 +206,7 @@ def test_an_expired_certificate_is_named_and_sensing_goes_on(released, pi):
     pi.until(lambda: len(pi.answers) == 3 and "the certificate expired on" in pi.log)
 
 
-def test_a_lost_charter_is_never_replaced_by_the_bundles_older_one(released, pi, cable, full):
+def test_a_lost_device_policy_is_never_replaced_by_the_bundles_older_one(released, pi, cable, full):
     released.grant("leaver", "role:physio", "site:test")
     changes.revoke(released.owner, "leaver")
     pi.start()
