@@ -9,7 +9,6 @@ import grpc
 
 from hushfleet import transport
 from hushfleet.access.pki.credentials import Address, Credentials
-from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import InputError
 
 GRACE_S = 5  # for calls under way when a server stops
@@ -34,16 +33,14 @@ class Listener:
         log.info("listening on %s", address)
         return cls(address, add_services, shown, server)
 
-    async def renew(self, newest: Credentials) -> None:
+    async def renew(self, newest: Credentials, now: float) -> None:
         """Move to a newer certificate, once the one on show is near its end.
 
         It takes a new server. gRPC can swap a certificate in place, but then frees the old one
         under handshakes that are still using it, and the process aborts.
         """
-        if (
-            self._shown.identity.expiry_warning(SYSTEM_CLOCK.now())
-            and newest.certificate != self._shown.certificate
-        ):
+        near_its_end = self._shown.identity.expiry_warning(now)
+        if near_its_end and newest.certificate != self._shown.certificate:
             old = self._server
             self._server = await _start(self.address, self.add_services, newest)
             self._shown = newest

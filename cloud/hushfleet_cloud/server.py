@@ -100,7 +100,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
 
     async def sweep() -> None:
         """Warn of a certificate near its end, and delete what is too old to keep."""
-        if warning := cluster.bundle.credentials.identity.expiry_warning(SYSTEM_CLOCK.now()):
+        if warning := cluster.bundle.credentials.identity.expiry_warning(clock.now()):
             log.warning("%s: the owner must run `hushfleet renew`", warning)
         if coordinator.leads():
             before = settings.keep_days and clock.now() - settings.keep_days * 86_400
@@ -108,7 +108,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
                 log.info("%d records have expired", count)
 
     async def renew() -> None:
-        await listener.renew(cluster.bundle.credentials)
+        await listener.renew(cluster.bundle.credentials, clock.now())
 
     public = cluster.bundle.credentials.cloud
     address = settings.listen or (public if public.is_loopback else Address("::", public.port))

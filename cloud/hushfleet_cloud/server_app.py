@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from hushfleet.access.pki import signing
 from hushfleet.federation import dataset_statistics, lifetime, updates
 from hushfleet.federation.lifetime import ATTEMPTS, Lease
-from hushfleet.federation.task import Task
+from hushfleet.federation.task import BASELINE_PREFIX, Task
 from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Job, RoundReport, TrainedModel
 from hushfleet.ml import magnitudes, metrics
 from hushfleet.support import files
@@ -31,7 +31,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    """On a SuperLink, the job's checkpoint is a file."""
+    """Run a job on a SuperLink, where its checkpoint is a file."""
     path = Path(str(context.run_config["checkpoint"]))
     run(grid, Checkpoint.load(path), lambda new: files.write(path, new.to_bytes(), replace=True))
 
@@ -43,13 +43,14 @@ def run(
     newest_lease: Callable[[], bytes] = lambda: b"",
     clock: Clock = SYSTEM_CLOCK,
 ) -> Checkpoint:
+    """Carry a job on until it has a model or a failure, saving each checkpoint on the way."""
     job = signing.verify(Job, checkpoint.signed_job, checkpoint.owner)
     while not checkpoint.ended:
         stage = _Stage(grid, job, checkpoint, newest_lease, clock)
         try:
             refuse_expired(job, clock)
             if not checkpoint.statistics:
-                checkpoint = stage.count()
+                checkpoint = stage.gather_statistics()
             elif len(checkpoint.rounds) < job.job_config.training.rounds:
                 checkpoint = stage.train()
             else:
@@ -66,6 +67,8 @@ def refuse_expired(job: Job, clock: Clock = SYSTEM_CLOCK) -> None:
 
 
 class _Stage:
+    """The work that turns one checkpoint into the next."""
+
     def __init__(
         self,
         grid: Grid,
@@ -76,15 +79,18 @@ class _Stage:
     ) -> None:
         self._clock = clock
         self._newest_lease = newest_lease
-        self._grid, self._job, self._checkpoint = grid, job, checkpoint
+        self._grid = grid
+        self._job = job
+        self._checkpoint = checkpoint
         self._settings = job.job_config.training
         inner = strategy.restore(self._settings, checkpoint.optimizer)
         self._strategy = strategy.SecureAggregation(inner, job.job_config, checkpoint.authority)
         self._arrays = strategy.as_record(updates.flatten(checkpoint.weights))
 
-    def count(self) -> Checkpoint:
-        """Take the next of the two sums that give the census: the vote, and then the moments."""
-        old, job = self._checkpoint, self._job
+    def gather_statistics(self) -> Checkpoint:
+        """Take the next of the dataset statistics' two sums: the vote, and then the moments."""
+        old = self._checkpoint
+        job = self._job
         if job.job_config.privacy.epsilon:
             return replace(old, statistics=dataset_statistics.checked(None, job))
         if not old.magnitudes:
@@ -96,7 +102,10 @@ class _Stage:
         )
 
     def train(self) -> Checkpoint:
-        old, secure, began = self._checkpoint, self._strategy, self._clock.monotonic()
+        """Run a round. One that fails after devices have contributed is noted as lost."""
+        old = self._checkpoint
+        secure = self._strategy
+        began = self._clock.monotonic()
         number = len(old.rounds) + 1
 
         def attempt() -> None:
@@ -104,22 +113,34 @@ class _Stage:
             self._arrays, _ = secure.aggregate_train(number, self._exchange(asked))
 
         try:
-            self._persist(number, attempt)
+            self._attempt_sum(number, attempt)
         except SumFailed as error:
-            lost = (
-                *old.rounds,
-                RoundReport(number, 0, None, None, 0, self._clock.monotonic() - began),
+            lost = RoundReport(
+                number=number,
+                devices=0,
+                edge_accuracy=None,
+                cloud_accuracy=None,
+                upload_bytes=0,
+                seconds=self._clock.monotonic() - began,
             )
+            rounds = (*old.rounds, lost)
             enough = min(ATTEMPTS, self._settings.rounds)
-            hopeless = len(lost) >= enough and not any(r.devices for r in lost[-enough:])
+            hopeless = len(rounds) >= enough and not any(r.devices for r in rounds[-enough:])
             if hopeless or not error.spent:
                 raise
             log.warning("round %d is lost: %s", number, error.fault)
-            return replace(old, rounds=lost)
-        total, seconds = secure.total, self._clock.monotonic() - began
+            return replace(old, rounds=rounds)
+        total = secure.total
         summed = total.arrays.get("scores")
         edge, cloud = (None, None) if summed is None else metrics.scores(summed)
-        report = RoundReport(number, total.devices, edge, cloud, total.upload_bytes, seconds)
+        report = RoundReport(
+            number=number,
+            devices=total.devices,
+            edge_accuracy=edge,
+            cloud_accuracy=cloud,
+            upload_bytes=total.upload_bytes,
+            seconds=self._clock.monotonic() - began,
+        )
         return replace(
             old,
             weights=updates.unflatten(self._arrays["weights"].numpy(), old.weights),
@@ -128,13 +149,17 @@ class _Stage:
         )
 
     def validate(self) -> Checkpoint:
-        old, job, secure, number = self._checkpoint, self._job, self._strategy, self._job.last_sum
+        """End the job in a model, with its validation if the job has one and it succeeds."""
+        old = self._checkpoint
+        job = self._job
+        secure = self._strategy
+        number = job.last_sum
         assert old.statistics
         model = TrainedModel(
-            job.job_config,
-            old.statistics.scaling,
-            old.weights,
-            old.rounds,
+            job_config=job.job_config,
+            scaling=old.statistics.scaling,
+            weights=old.weights,
+            rounds=old.rounds,
             far_devices=old.statistics.far_devices,
         )
         if number == self._settings.rounds:
@@ -145,7 +170,7 @@ class _Stage:
             secure.aggregate_evaluate(number, self._exchange(asked))
 
         try:
-            self._persist(number, attempt, old.baseline)
+            self._attempt_sum(number, attempt, old.baseline)
         except CloudError as error:
             log.warning("the model could not be validated: %s", error.fault)
             return replace(old, model=model)
@@ -156,13 +181,18 @@ class _Stage:
             validation=metrics.validation(job.job_config.data, model.scaling, total),
         )
         if old.baseline:
-            rival = TrainedModel.from_bytes(old.baseline)
-            its = {n.removeprefix("incumbent "): total[n] for n in total if "incumbent " in n}
-            measured = metrics.validation(rival.job_config.data, rival.scaling, its)
+            baseline = TrainedModel.from_bytes(old.baseline)
+            tallies = {
+                name.removeprefix(BASELINE_PREFIX): counts
+                for name, counts in total.items()
+                if name.startswith(BASELINE_PREFIX)
+            }
+            measured = metrics.validation(baseline.job_config.data, baseline.scaling, tallies)
             model = replace(model, baseline_validation=measured)
         return replace(old, model=model)
 
     def _query(self, number: int) -> Total:
+        """Take a sum for which devices need no model."""
         secure = self._strategy
 
         def attempt() -> None:
@@ -170,10 +200,11 @@ class _Stage:
             asked = (Message(query, node, MessageType.QUERY) for node in self._grid.get_node_ids())
             secure.sum(self._exchange(secure.with_task(asked, self._grid)))
 
-        self._persist(number, attempt)
+        self._attempt_sum(number, attempt)
         return secure.total
 
-    def _persist(self, number: int, attempt: Callable[[], None], baseline: bytes = b"") -> None:
+    def _attempt_sum(self, number: int, attempt: Callable[[], None], baseline: bytes = b"") -> None:
+        """Set the task and make the attempt, again if it fails before any device contributes."""
         old = self._checkpoint
         self._strategy.task = Task(
             old.signed_job,
@@ -183,7 +214,8 @@ class _Stage:
             baseline=baseline,
             magnitudes=old.magnitudes,
         )
-        unable, first = set[int](), number == self._job.first_sum
+        unable: set[int] = set()
+        first = number == self._job.first_sum
         for left in reversed(range(ATTEMPTS)):
             self._await_quorum(unable)
             self._strategy.task = replace(self._strategy.task, signed_lease=self._await_lease())
@@ -191,13 +223,15 @@ class _Stage:
                 return attempt()
             except SumFailed as error:
                 unable.update(error.unable)
-                # At first, that is a mistake in the job. Later, the able devices are yet to return.
+                # Too few able devices in the first sum means a mistake in the job. In a later one,
+                # those that were able before may yet return.
                 too_few = self._strategy.task.devices - len(unable) < self._settings.min_devices
                 if error.spent or not left or (unable and too_few and first):
                     raise
         return None
 
     def _await_quorum(self, unable: set[int]) -> None:
+        """Wait until enough devices are idle, not counting those that are known to be unable."""
         settings = self._settings
         deadline = self._clock.monotonic() + ATTEMPTS * settings.round_timeout_s
         while (count := len(set(self._grid.get_node_ids()) - unable)) < settings.min_devices:

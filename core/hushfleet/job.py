@@ -1,4 +1,4 @@
-"""A training job, and what comes of it."""
+"""A training job, its checkpoint, the model that it makes, and the faults that devices report."""
 
 import enum
 from collections.abc import Iterable
@@ -16,11 +16,12 @@ from hushfleet.support.hashing import digest
 
 # A job's sums are numbered: its vote on magnitudes, its statistics, each round from 1, and then
 # its validation.
-MAGNITUDES, STATISTICS = -1, 0
+MAGNITUDES = -1
+STATISTICS = 0
 
 
 class Job(Document, frozen=True):
-    """Signed by the owner. A device trains on nothing else."""
+    """An order to train, signed by the owner. A device trains on nothing else."""
 
     KIND = "job"
     VERSION = 2  # a device that reads only version 1 would ignore the expiry
@@ -29,16 +30,17 @@ class Job(Document, frozen=True):
     job_config: JobConfig = field(name="recipe")
     scaling: Scaling | None = None  # else the devices' statistics give it
     cloud_stage_only: bool = False
-    baseline: bytes = field(
-        default=b"", name="incumbent"
-    )  # the digest of the released model, which the new one must match
-    # Those enrolled when it was signed. So a newer device cannot be given an old job, and a stolen
-    # one is no peer even to a device from which its revocation is withheld.
+    # The digest of the baseline model: the released one, with which the new one is compared.
+    baseline: bytes = field(default=b"", name="incumbent")
+    # Short digests of the keys of the devices that were enrolled when it was signed. So a newer
+    # device cannot be given an old job. And a revoked device cannot join the cohort, even if the
+    # cloud withholds its revocation.
     devices: frozenset[bytes] = frozenset()
     expires: int = 0  # in Unix seconds. A job of version 1 has none, and so counts as expired.
     leased: bool = False  # whether devices also need a current lease from the owner
 
     def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
+        """Return a copy that invites the devices with these keys."""
         return replace(self, devices=frozenset(map(_short, public_keys)))
 
     def invites(self, public_key: bytes) -> bool:
@@ -46,20 +48,23 @@ class Job(Document, frozen=True):
 
     @property
     def first_sum(self) -> int:
-        """Under differential privacy, no statistics are taken."""
+        """The number of the first sum. Under differential privacy, no statistics are taken."""
         return 1 if self.job_config.privacy.epsilon else MAGNITUDES
 
     @property
     def last_sum(self) -> int:
-        """Under differential privacy, nothing is validated."""
+        """The number of the last sum. Under differential privacy, nothing is validated."""
         settings = self.job_config.training
-        return settings.rounds + bool(settings.validation and not self.job_config.privacy.epsilon)
+        validates = settings.validation and not self.job_config.privacy.epsilon
+        return settings.rounds + 1 if validates else settings.rounds
 
     def trains(self, parameter: str) -> bool:
         return not self.cloud_stage_only or parameter.startswith("cloud.")
 
 
 class RoundReport(Document, frozen=True):
+    """How one round of training went."""
+
     KIND = "round report"
 
     number: int
@@ -72,6 +77,8 @@ class RoundReport(Document, frozen=True):
 
 
 class TrainedModel(Document, frozen=True):
+    """What a job ends in: the weights, the scaling that they expect, and how good they are."""
+
     KIND = "model"
 
     job_config: JobConfig = field(name="recipe")
@@ -80,9 +87,8 @@ class TrainedModel(Document, frozen=True):
     rounds: tuple[RoundReport, ...]
     anomaly_threshold: float | None = None
     validation: Validation | None = None
-    baseline_validation: Validation | None = field(
-        default=None, name="incumbent_validation"
-    )  # the released model's, on the same data
+    # The baseline model's, on the same data.
+    baseline_validation: Validation | None = field(default=None, name="incumbent_validation")
     far_devices: int | None = None  # whose data is far from the fleet's; None if nobody counted
 
 
@@ -90,7 +96,7 @@ class DatasetStatistics(Versioned, frozen=True):
     """What a job knows of the fleet's data."""
 
     scaling: Scaling
-    class_weights: tuple[float, ...] = ()
+    class_weights: tuple[float, ...] = ()  # in the loss
     mean_examples: float | None = None  # of a device; None makes all devices count alike
     far_devices: int | None = None
 
@@ -104,12 +110,12 @@ class Checkpoint(Document, frozen=True):
     owner: bytes  # the key that signed it
     authority: bytes
     weights: bytes  # safetensors
-    baseline: bytes = field(default=b"", name="incumbent")  # a Model
+    baseline: bytes = field(default=b"", name="incumbent")  # a TrainedModel
     statistics: DatasetStatistics | None = field(default=None, name="census")
     optimizer: bytes = b""  # the strategy's moments, as safetensors
     rounds: tuple[RoundReport, ...] = ()
     model: TrainedModel | None = None
-    failure: str = ""
+    failure: str = ""  # what to tell the owner, if the job ended with no model
     magnitudes: Typical = ()
     signed_lease: bytes = b""
 

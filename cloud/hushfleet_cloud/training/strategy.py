@@ -29,7 +29,9 @@ class SecureAggregation(Strategy):
     total: Total
 
     def __init__(self, inner: Strategy, job_config: JobConfig, authority: bytes) -> None:
-        self.inner, self._settings, self._authority = inner, job_config.training, authority
+        self.inner = inner
+        self._settings = job_config.training
+        self._authority = authority
         self._columns = *job_config.data.channels, job_config.data.label
 
     def summary(self) -> None:
@@ -39,7 +41,7 @@ class SecureAggregation(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._weights = arrays["weights"].numpy()
-        asked = self.inner.configure_train(server_round, arrays, config, _roll(grid))
+        asked = self.inner.configure_train(server_round, arrays, config, _with_fixed_nodes(grid))
         return self.with_task(asked, grid)
 
     def aggregate_train(
@@ -59,14 +61,16 @@ class SecureAggregation(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        asked = self.inner.configure_evaluate(server_round, arrays, config, _roll(grid))
+        asked = self.inner.configure_evaluate(server_round, arrays, config, _with_fixed_nodes(grid))
         return self.with_task(asked, grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
         self.sum(replies)
 
     def with_task(self, chosen: Iterable[Message], grid: Grid) -> list[Message]:
-        self._grid, asked = grid, list(chosen)[:MAX_DEVICES]
+        """Add the task to the messages that start a sum."""
+        self._grid = grid
+        asked = list(chosen)[:MAX_DEVICES]
         self.task = replace(self.task, devices=len(asked))
         task = messages.pack(self.task)
         for message in asked:
@@ -75,17 +79,25 @@ class SecureAggregation(Strategy):
         return asked
 
     def sum(self, replies: Iterable[Message]) -> Total:
+        """Complete the secure sum to which these replies are the devices' offers."""
         settings = self._settings
         timeout_s = min(STEP_TIMEOUT_S, settings.round_timeout_s)
         steps = SecureSum(
-            self._grid, self._authority, settings.min_devices, timeout_s, self._columns
+            self._grid,
+            self._authority,
+            min_devices=settings.min_devices,
+            timeout_s=timeout_s,
+            columns=self._columns,
         )
         self.total = steps.total(replies)
         return self.total
 
 
-def _roll(grid: Grid) -> Grid:
-    """Flower counts the nodes and then samples them, and fails if one has left in between."""
+def _with_fixed_nodes(grid: Grid) -> Grid:
+    """Return a grid whose list of nodes stays as it is now.
+
+    Flower counts the nodes and then samples them, and fails if one has left in between.
+    """
     nodes = list(grid.get_node_ids())
     return cast(Grid, SimpleNamespace(get_node_ids=lambda: nodes))
 
@@ -95,7 +107,7 @@ def as_record(weights: Floats) -> ArrayRecord:
 
 
 def restore(settings: TrainingConfig, state: bytes) -> FedAvg:
-    """The job's strategy, with the moments that `state_of` saved."""
+    """Return the job's strategy, with the moments that `state_of` saved."""
     saved = safetensors.numpy.load(state) if state else {}
     strategy: FedAvg
     if settings.strategy == "fedadam":
@@ -113,6 +125,7 @@ def restore(settings: TrainingConfig, state: bytes) -> FedAvg:
 
 
 def state_of(strategy: Strategy) -> bytes:
+    """Return a strategy's moments as safetensors, or nothing if it has none yet."""
     if isinstance(strategy, FedAdam) and strategy.m_t and strategy.v_t:
         return safetensors.numpy.save({"m": strategy.m_t["weights"], "v": strategy.v_t["weights"]})
     if isinstance(strategy, FedAvgM) and strategy.momentum_vector:

@@ -20,18 +20,21 @@ from hushfleet.ml.config import JobConfig
 from hushfleet.support.errors import InputError
 
 DEFAULT_EPSILON = 3.0
-_PIECE_WINDOWS, _FEWEST = 8, 20
+_PIECE_WINDOWS = 8  # recordings are dealt to the halves in pieces of this many windows
+_FEWEST_EXAMPLES = 20  # in each half
 
 
 @dataclass(frozen=True)
 class AttackResult:
+    """How well the attack did on one model. Members are the examples that it trained on."""
+
     epsilon: float | None
     members: int
     member_accuracy: float | None  # R² in a regression
-    stranger_accuracy: float | None
+    stranger_accuracy: float | None  # on non-members
     attack_auc: float  # 0.5 is a guess
     attack_advantage: float  # the best threshold's true less false positive rate
-    found_at_1_percent: float  # the share of members found when 1% of strangers are accused
+    found_at_1_percent: float  # the share of members found when 1% of non-members are accused
 
 
 def audit(
@@ -41,28 +44,29 @@ def audit(
     epsilon: float | None = None,
 ) -> list[AttackResult]:
     """Train on a random half of the data, without and with differential privacy, and attack."""
-    members, strangers = _halves(recordings, job_config.data)
-    data = replace(
-        job_config.data, ranges=_ranges(recordings, job_config.data) | job_config.data.ranges
-    )
+    members, non_members = _halves(recordings, job_config.data)
+    ranges = _ranges(recordings, job_config.data) | job_config.data.ranges
+    data = replace(job_config.data, ranges=ranges)
     settings = replace(job_config.training, validation=0)
     findings = []
     for each in (None, epsilon or job_config.privacy.epsilon or DEFAULT_EPSILON):
         privacy = replace(job_config.privacy, epsilon=each, budget=None)
-        model = pooled.train(
-            JobConfig(data, job_config.model, settings, privacy), {"pool": members}, report
-        )
-        findings.append(attack(model, members, strangers))
+        config = replace(job_config, data=data, training=settings, privacy=privacy)
+        model = pooled.train(config, {"pool": members}, report)
+        findings.append(attack(model, members, non_members))
     return findings
 
 
 @torch.no_grad()
 def attack(
-    model: TrainedModel, members: list[Recording], strangers: list[Recording]
+    model: TrainedModel, members: list[Recording], non_members: list[Recording]
 ) -> AttackResult:
-    network, schema = export.network_from(model.job_config, model.weights), model.job_config.data
-    losses, accuracies = [], []
-    for group in (members, strangers):
+    """Measure how well a threshold on the loss tells the two groups apart."""
+    network = export.network_from(model.job_config, model.weights)
+    schema = model.job_config.data
+    losses = []
+    accuracies = []
+    for group in (members, non_members):
         scaled = [recording.scaled(model.scaling) for recording in group]
         windows, labels = dp_sgd.separate_windows(scaled, schema.window)
         scores = torch.cat([network(chunk)[1] for chunk in windows.split(512)])
@@ -73,13 +77,13 @@ def attack(
     truth = np.repeat([1, 0], [len(loss) for loss in losses])
     false, true, _ = roc_curve(truth, -np.concatenate(losses))
     return AttackResult(
-        model.job_config.privacy.epsilon,
-        len(losses[0]),
-        accuracies[0],
-        accuracies[1],
-        float(auc(false, true)),
-        float((true - false).max()),
-        float(true[false <= 0.01].max()),
+        epsilon=model.job_config.privacy.epsilon,
+        members=len(losses[0]),
+        member_accuracy=accuracies[0],
+        stranger_accuracy=accuracies[1],
+        attack_auc=float(auc(false, true)),
+        attack_advantage=float((true - false).max()),
+        found_at_1_percent=float(true[false <= 0.01].max()),
     )
 
 
@@ -93,16 +97,14 @@ def _halves(recordings: list[Recording], schema: Schema) -> tuple[list[Recording
         ]
         pieces = [cut[index] for index in np.random.default_rng(0).permutation(len(cut))]
         halves = pieces[::2], pieces[1::2]
-    if (
-        min(sum(labelled(r.labels).sum() for r in half) for half in halves)
-        < _FEWEST * schema.window
-    ):
-        raise InputError(f"an audit needs at least {2 * _FEWEST} labelled examples")
+    labelled_rows = [sum(labelled(r.labels).sum() for r in half) for half in halves]
+    if min(labelled_rows) < _FEWEST_EXAMPLES * schema.window:
+        raise InputError(f"an audit needs at least {2 * _FEWEST_EXAMPLES} labelled examples")
     return halves
 
 
 def _ranges(recordings: list[Recording], schema: Schema) -> dict[str, tuple[float, float]]:
-    """Stand-ins for ranges that the job does not declare. Both halves shape them alike."""
+    """Estimate each column's range. Both halves are used, so that neither is favoured."""
     columns = np.concatenate([np.c_[r.rows, r.labels] for r in recordings]).T
     ranges = {}
     for name, column in zip(schema.scaled_columns, columns, strict=False):

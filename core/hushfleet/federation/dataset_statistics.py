@@ -1,4 +1,4 @@
-"""A job's statistics: what each device counts, and what their sum says."""
+"""A job's dataset statistics: what each device counts, and what their sum says."""
 
 from typing import TYPE_CHECKING
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 # A window with no label teaches only the autoencoder.
 UNLABELLED_WORTH = 0.1
-# No device counts for more than this many average ones, and no class for more than this many.
-MAX_DEVICE_WEIGHT, MAX_CLASS_WEIGHT = 4, 20
+# No device counts for more than this many average ones.
+MAX_DEVICE_WEIGHT = 4
+# No class is weighted more than this many times the commonest.
+MAX_CLASS_WEIGHT = 20
 
 
 def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
-    """Count a site's windows: those of each class, and all of them by their worth."""
+    """Count a site's windows: those of each class, and all of them with unlabelled ones less."""
     from hushfleet.data.recordings import labelled  # the cloud reads no files
 
     labels = np.concatenate([recording.windows(schema)[1] for recording in recordings])
@@ -34,7 +36,9 @@ def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
 
 
 def conclude(total: Arrays, devices: int, job: Job) -> DatasetStatistics:
-    schema, counts = job.job_config.data, total["classes"]
+    """Return the statistics that follow from the sum of this many devices' counts."""
+    schema = job.job_config.data
+    counts = total["classes"]
     if not counts.any():
         raise InputError(
             f"no recording has a label in a column {schema.label!r} or in a label file",
@@ -44,21 +48,24 @@ def conclude(total: Arrays, devices: int, job: Job) -> DatasetStatistics:
     weights = (counts.max() / np.maximum(counts, 1)) ** job.job_config.training.balance
     weights = np.minimum(weights, MAX_CLASS_WEIGHT)
     return DatasetStatistics(
-        job.scaling or Scaling.from_moments(total["moments"], regression=schema.regression),
-        tuple((weights * counts.sum() / (weights @ counts)).tolist()),
-        float(total["examples"][0]) / devices,
+        scaling=job.scaling or Scaling.from_moments(total["moments"], regression=schema.regression),
+        class_weights=tuple((weights * counts.sum() / (weights @ counts)).tolist()),
+        mean_examples=float(total["examples"][0]) / devices,
         far_devices=int(total["far"][0]),
     )
 
 
 def declared_magnitudes(schema: Schema) -> magnitudes.Typical:
-    """What a device compares itself with under differential privacy, where there is no vote."""
+    """Return the magnitudes of the declared ranges, for a private job, which has no vote."""
     sizes = np.hypot(*Scaling.from_ranges(schema).columns(regression=schema.regression))
     return magnitudes.typical(magnitudes.votes(magnitudes.of(sizes)))
 
 
 def checked(sent: DatasetStatistics | None, job: Job) -> DatasetStatistics:
-    """What a device uses of the cloud's census. None of it may fail on some readings only."""
+    """Return the statistics that a device trains with, having checked those that the cloud sent.
+
+    The cloud sees whether a device answers, so nothing that passes may fail on some readings only.
+    """
     schema = job.job_config.data
     if job.job_config.privacy.epsilon:
         # A mean number of examples, if the cloud could name one, would draw out this site's.
@@ -74,7 +81,7 @@ def checked(sent: DatasetStatistics | None, job: Job) -> DatasetStatistics:
 
 
 def weight(counted: Arrays, statistics: DatasetStatistics) -> float:
-    """A device's part in the average, from 0 to 1."""
+    """Return a device's weight in the average of updates, from 0 to 1."""
     if not statistics.mean_examples:
         return 1
     return min(1, float(counted["examples"][0]) / (MAX_DEVICE_WEIGHT * statistics.mean_examples))

@@ -27,8 +27,10 @@ __all__ = [
 
 
 def act_as(run: int, node: int) -> None:
-    """Flower addresses new messages from these process-wide values."""
-    TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run, node, run
+    """Set the process-wide run and sender that Flower puts on each new message."""
+    TaskIdentity.run_id = run
+    TaskIdentity.task_id = run
+    TaskIdentity.node_id = node
 
 
 def stamp(message: Message) -> str:

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocalDataset:
+    """A site's recordings, split for training and validation, and what it has counted in them."""
+
     training: list[Recording]
     validation: list[Recording]
     counts: Arrays
@@ -32,7 +34,11 @@ class LocalDataset:
 
     @classmethod
     def read(cls, path: Path, job_config: JobConfig) -> Self:
-        """The owner wrote the columns' names, so a device may say which of them it lacks."""
+        """Read a site's files.
+
+        A missing column gets a fault code of its own. The owner wrote the columns' names, so that
+        reveals nothing of the data.
+        """
         try:
             return cls.of(read_recordings(path, job_config.data), job_config)
         except InputError:
@@ -47,7 +53,9 @@ class LocalDataset:
 
     @classmethod
     def of(cls, recordings: list[Recording], job_config: JobConfig) -> Self:
-        schema, kept, held = job_config.data, recordings, list[Recording]()
+        schema = job_config.data
+        kept = recordings
+        held: list[Recording] = []
         # Under differential privacy, no example may change how another is used.
         if not job_config.privacy.epsilon:
             sound = without_wild_labels(recordings) if schema.regression else recordings
@@ -62,7 +70,12 @@ class LocalDataset:
             log.warning("%s, so only the autoencoder learns here", fault)
         # In order of name, recordings with one label would follow each other.
         order = np.random.default_rng(0).permutation(len(held))
-        return cls(kept, [held[index] for index in order], counts, ColumnProfile.of(kept, schema))
+        return cls(
+            training=kept,
+            validation=[held[index] for index in order],
+            counts=counts,
+            profile=ColumnProfile.of(kept, schema),
+        )
 
     def votes(self) -> Arrays:
         """Return the site's part of the job's first sum.
@@ -75,13 +88,15 @@ class LocalDataset:
         return {"votes": self.profile.votes()}
 
     def statistics(self, typical: Typical) -> Arrays:
+        """Return the site's part of the sum that gives the dataset statistics."""
         return self.counts | self.profile.statistics(typical)
 
 
 def without_wild_labels(recordings: list[Recording]) -> list[Recording]:
     """Leave a regression's glitched rows unlabelled. Unlike a reading, a label is never clipped."""
     labels = np.concatenate([recording.labels for recording in recordings])
-    if not (wild := glitches.find(labels)).any():
+    wild = glitches.find(labels)
+    if not wild.any():
         return recordings
     log.warning("%d labels lie wildly beyond the others, and are left out", wild.sum())
     ends = np.cumsum([len(recording) for recording in recordings])

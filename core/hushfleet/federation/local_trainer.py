@@ -13,7 +13,7 @@ from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling
 from hushfleet.federation import dataset_statistics, updates
 from hushfleet.federation.local_dataset import LocalDataset
-from hushfleet.federation.task import Task
+from hushfleet.federation.task import BASELINE_PREFIX, Task
 from hushfleet.job import DatasetStatistics, Job, TrainedModel
 from hushfleet.ml import export, metrics, training
 from hushfleet.ml.acc_dtcn.network import Network
@@ -22,13 +22,18 @@ from hushfleet.support.arrays import Arrays, Floats
 from hushfleet.support.errors import IntegrityError
 from hushfleet.support.hashing import digest
 
-# The figure that each round shows must not cost more than the round. The last one reads them all.
+# Each round is scored on only this many windows, so that scoring costs less than training does.
 BRIEF_WINDOWS = 1024
 
 
 class LocalTrainer:
+    """One site's copy of the network, for the length of a job."""
+
     def __init__(self, name: str, job: Job, data: LocalDataset) -> None:
-        self.name, self.job, self.data, self.network = name, job, data, Network(job.job_config)
+        self.name = name
+        self.job = job
+        self.data = data
+        self.network = Network(job.job_config)
         self._typical: Typical = ()
         self._scaled = functools.lru_cache(1)(lambda by: [r.scaled(by) for r in data.training])
         if job.job_config.privacy.epsilon:
@@ -37,49 +42,60 @@ class LocalTrainer:
             )
 
     def train(self, task: Task, weights: Floats) -> Arrays:
-        job_config, known = self.job.job_config, self._load(task, weights)
+        """Train from the cloud's weights, and return the update and their score, to be summed."""
+        job_config = self.job.job_config
+        statistics = self._load(task, weights)
         sums = {}
         if not job_config.privacy.epsilon:
-            sums["scores"] = metrics.brief(self.tally(self.network, known.scaling, brief=True))
-        self.learn(task.number, known, task.devices)
+            sums["scores"] = metrics.brief(self.tally(self.network, statistics.scaling, brief=True))
+        self.learn(task.number, statistics, task.devices)
         after = torch.cat([parameter.detach().ravel() for parameter in self._parameters()]).numpy()
-        weight, limit = (
-            dataset_statistics.weight(self.data.counts, known),
-            job_config.training.max_update_norm,
+        update = updates.quantise(
+            after - weights,
+            weight=dataset_statistics.weight(self.data.counts, statistics),
+            max_norm=job_config.training.max_update_norm,
+            devices=task.devices,
         )
-        return sums | updates.quantise(after - weights, weight, limit, task.devices)
+        return sums | update
 
     def validate(self, task: Task, weights: Floats) -> Arrays:
+        """Return the tallies of the cloud's weights, and of the baseline model if there is one."""
         sums = self.tally(self.network, self._load(task, weights).scaling)
         if self.job.baseline:
             if digest(task.baseline) != self.job.baseline:
                 raise IntegrityError("the released model is not the one that the owner named")
             old = TrainedModel.from_bytes(task.baseline)
             tallies = self.tally(export.network_from(old.job_config, old.weights), old.scaling)
-            sums |= {f"incumbent {name}": counts for name, counts in tallies.items()}
+            sums |= {BASELINE_PREFIX + name: counts for name, counts in tallies.items()}
         return sums
 
-    def learn(self, number: int, known: DatasetStatistics, devices: int, turn: int = 0) -> None:
-        """Train the network in place, for one round."""
-        job_config, only = self.job.job_config, self.job.cloud_stage_only
-        scaled = self._scaled(
-            self.data.profile.scaling(known.scaling, self._typical, job_config.data)
-        )
+    def learn(
+        self, number: int, statistics: DatasetStatistics, devices: int, turn: int = 0
+    ) -> None:
+        """Train the network in place for one round. Pooled training takes several turns at each."""
+        job_config = self.job.job_config
+        only_cloud = self.job.cloud_stage_only
+        scaling = self.data.profile.scaling(statistics.scaling, self._typical, job_config.data)
+        scaled = self._scaled(scaling)
         if job_config.privacy.epsilon:
-            from hushfleet.ml import dp_sgd
+            from hushfleet.ml import dp_sgd  # Opacus is slow to load
 
-            dp_sgd.train_round(self.network, scaled, number, cloud_stage_only=only)
-        else:
-            # With the same batches in two jobs, a replayed round would cancel in their sums.
-            seed = [job_config.training.seed, self.job.version, number, turn, *self.name.encode()]
-            rng = np.random.default_rng(seed)
-            weights, in_fleet = known.class_weights, devices * (known.mean_examples or 0)
-            training.train_round(
-                self.network, scaled, number, rng, weights, in_fleet=in_fleet, cloud_stage_only=only
-            )
+            dp_sgd.train_round(self.network, scaled, number, cloud_stage_only=only_cloud)
+            return
+        # With the same batches in two jobs, a replayed round would cancel in their sums.
+        seed = [job_config.training.seed, self.job.version, number, turn, *self.name.encode()]
+        training.train_round(
+            self.network,
+            scaled,
+            number,
+            rng=np.random.default_rng(seed),
+            class_weights=statistics.class_weights,
+            in_fleet=devices * (statistics.mean_examples or 0),
+            cloud_stage_only=only_cloud,
+        )
 
     def tally(self, network: Network, scaling: Scaling, *, brief: bool = False) -> metrics.Tallies:
-        """Validate a network, which may read fewer channels than the job does."""
+        """Tally a network's answers on held-out data. It may read only some of the channels."""
         schema = network.job_config.data
         columns = [self.job.job_config.data.channels.index(name) for name in schema.channels]
         scaling = self.data.profile.scaling(scaling, self._typical, schema)
@@ -96,6 +112,7 @@ class LocalTrainer:
         return metrics.tally(schema, training.answer(network, recordings) if recordings else None)
 
     def _load(self, task: Task, weights: Floats) -> DatasetStatistics:
+        """Put the weights into the network, and return the task's statistics, both checked."""
         parameters = self._parameters()
         if weights.dtype != np.float32 or weights.shape != (sum(p.numel() for p in parameters),):
             raise IntegrityError("the model that was sent does not fit the job")

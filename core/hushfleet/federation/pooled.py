@@ -1,6 +1,5 @@
 """The same training with all files on one machine, to compare with the fleet's."""
 
-import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -15,6 +14,7 @@ from hushfleet.job import Job, RoundReport, TrainedModel
 from hushfleet.ml import export, magnitudes, metrics
 from hushfleet.ml.column_profile import ColumnProfile
 from hushfleet.ml.config import JobConfig
+from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 
 
 def pool(
@@ -30,22 +30,29 @@ def pool(
     typical = magnitudes.typical(np.sum([profile.votes() for profile in profiles.values()], 0))
     parts = [profile.statistics(typical) for profile in profiles.values()]
     summed = np.sum([part["moments"] for part in parts], 0)
-    fleets = Scaling.from_moments(summed, regression=schema.regression)
+    fleet_scaling = Scaling.from_moments(summed, regression=schema.regression)
     pooled = []
     for name, profile in profiles.items():
         profile.warn_if_far(typical, name)
-        own = profile.scaling(fleets, typical, schema)
-        pooled += [r if own == fleets else _converted(r, own, fleets, schema) for r in sites[name]]
+        own = profile.scaling(fleet_scaling, typical, schema)
+        pooled += [
+            r if own == fleet_scaling else _converted(r, own, fleet_scaling, schema)
+            for r in sites[name]
+        ]
     return pooled, sum(int(part["far"][0]) for part in parts)
 
 
-def _converted(recording: Recording, own: Scaling, fleets: Scaling, schema: Schema) -> Recording:
+def _converted(
+    recording: Recording, own: Scaling, fleet_scaling: Scaling, schema: Schema
+) -> Recording:
     """Return a recording to which the fleet's scaling does what its own would have done."""
-    rows = (recording.rows - own.mean) / own.deviation * fleets.deviation + fleets.mean
+    rows = (
+        recording.rows - own.mean
+    ) / own.deviation * fleet_scaling.deviation + fleet_scaling.mean
     labels = recording.labels
     if schema.regression:
         labels = (labels - own.label_mean) / own.label_deviation
-        labels = labels * fleets.label_deviation + fleets.label_mean
+        labels = labels * fleet_scaling.label_deviation + fleet_scaling.label_mean
     return Recording(rows, labels)
 
 
@@ -53,38 +60,47 @@ def train(
     job_config: JobConfig,
     sites: Mapping[str, list[Recording]],
     report: Callable[[RoundReport], None] = lambda report: None,
+    clock: Clock = SYSTEM_CLOCK,
 ) -> TrainedModel:
-    """Each round takes as many steps as the sites would take between them."""
-    job, schema, private = Job(0, job_config), job_config.data, job_config.privacy.epsilon
+    """Train on all sites' recordings, with as many steps a round as they would take together."""
+    job = Job(0, job_config)
+    schema = job_config.data
     recordings, far_devices = pool(job_config, sites)
-    site = LocalTrainer("pool", job, LocalDataset.of(recordings, job_config))
-    site.network = export.network_from(job_config, export.initial_weights(job_config))
-    statistics = site.data.statistics(typical=())
-    known = (
-        dataset_statistics.checked(None, job)
-        if private
-        else dataset_statistics.conclude(statistics, 1, job)
-    )
-    rounds, turns = [], 1 if private else len(sites)
+    trainer = LocalTrainer("pool", job, LocalDataset.of(recordings, job_config))
+    trainer.network = export.network_from(job_config, export.initial_weights(job_config))
+    if job_config.privacy.epsilon:
+        statistics = dataset_statistics.checked(None, job)
+        turns = 1
+    else:
+        statistics = dataset_statistics.conclude(trainer.data.statistics(typical=()), 1, job)
+        turns = len(sites)
     if schema.window == 1:  # sites stop after one pass
         each = job_config.training.steps * job_config.training.batch
         turns = min(turns, max(1, round(sum(map(len, recordings)) / each)))
+    rounds = []
     for number in range(1, job_config.training.rounds + 1):
-        began = time.monotonic()
-        edge, cloud = metrics.scores(
-            metrics.brief(site.tally(site.network, known.scaling, brief=True))
-        )
+        began = clock.monotonic()
+        tallies = trainer.tally(trainer.network, statistics.scaling, brief=True)
+        edge, cloud = metrics.scores(metrics.brief(tallies))
         for turn in range(turns):
-            site.learn(number, known, 1, turn)
-        rounds.append(RoundReport(number, 1, edge, cloud, 0, time.monotonic() - began))
-        report(rounds[-1])
-    total = site.tally(site.network, known.scaling)
+            trainer.learn(number, statistics, devices=1, turn=turn)
+        done = RoundReport(
+            number=number,
+            devices=1,
+            edge_accuracy=edge,
+            cloud_accuracy=cloud,
+            upload_bytes=0,
+            seconds=clock.monotonic() - began,
+        )
+        rounds.append(done)
+        report(done)
+    total = trainer.tally(trainer.network, statistics.scaling)
     return TrainedModel(
-        job_config,
-        known.scaling,
-        safetensors.torch.save(site.network.state_dict()),
-        tuple(rounds),
-        metrics.anomaly_threshold(total),
-        metrics.validation(schema, known.scaling, total),
+        job_config=job_config,
+        scaling=statistics.scaling,
+        weights=safetensors.torch.save(trainer.network.state_dict()),
+        rounds=tuple(rounds),
+        anomaly_threshold=metrics.anomaly_threshold(total),
+        validation=metrics.validation(schema, statistics.scaling, total),
         far_devices=far_devices,
     )

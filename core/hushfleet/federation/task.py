@@ -4,6 +4,9 @@ from hushfleet.job import DatasetStatistics
 from hushfleet.ml.magnitudes import Typical
 from hushfleet.secagg.protocol import Step
 
+# In the validation sum, the baseline model's tallies have this before their names.
+BASELINE_PREFIX = "incumbent "
+
 
 class Task(Step, frozen=True, tag="task"):
     """Asks a device to compute its part of one sum. The device answers with an Offer."""

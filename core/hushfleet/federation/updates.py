@@ -7,13 +7,15 @@ from hushfleet.support.arrays import Arrays, Floats, Ints
 
 
 def flatten(weights: bytes) -> Floats:
-    """From safetensors, in order of name."""
+    """Lay the arrays of a safetensors file end to end, in order of name."""
     named = safetensors.numpy.load(weights)
     return np.concatenate([named[name].ravel() for name in sorted(named)])
 
 
 def unflatten(vector: Floats, like: bytes) -> bytes:
-    named, rest = safetensors.numpy.load(like), vector.astype(np.float32)
+    """Undo `flatten`, taking the names and shapes from other weights."""
+    named = safetensors.numpy.load(like)
+    rest = vector.astype(np.float32)
     for name in sorted(named):
         values, rest = np.split(rest, [named[name].size])
         named[name] = values.reshape(named[name].shape)
@@ -21,7 +23,10 @@ def unflatten(vector: Floats, like: bytes) -> bytes:
 
 
 def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Arrays:
-    """Clip by norm, which keeps the direction and bounds every value. The weight is at most 1."""
+    """Return a change times its weight, which is at most 1, as integers to be summed.
+
+    The change is clipped by norm, which keeps its direction and bounds every value.
+    """
     change = np.nan_to_num(change.astype(np.float64), nan=0, posinf=0, neginf=0)
     norm = np.linalg.norm(change)
     unit = round(weight * (2**31 // devices - 1))
@@ -30,8 +35,12 @@ def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Ar
 
 
 def mean_change(total: Arrays, max_norm: float) -> Floats | None:
-    """None if nothing had weight, or if the sum cannot be one of clipped updates."""
-    if (weight := int(total["weight"][0])) <= 0:
+    """Return the weighted mean of summed updates.
+
+    Return None if nothing had weight, or if the mean is longer than clipped updates could make it.
+    """
+    weight = int(total["weight"][0])
+    if weight <= 0:
         return None
     change: Floats = total["update"] * (max_norm / weight)
     return change if np.linalg.norm(change) <= 1.01 * max_norm else None

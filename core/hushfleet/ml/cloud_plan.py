@@ -15,9 +15,10 @@ from hushfleet.support.arrays import Floats
 MAX_SCORE_ERROR = 0.01
 # Retrained weights may give larger scores, and the cloud adds up a day's replies.
 SPARE_BITS = 10
-# Of those, the ones that also buy precision. A table's cloud stage has little to learn at first,
-# so retraining multiplies its gains, and it sends few enough requests to pay for that.
-_RETRAINING_BITS, _RETRAINING_BITS_OF_A_TABLE = 2, 7
+# This many of the spare bits also buy precision. A table's cloud stage has little to learn at
+# first, so retraining multiplies its gains, and it sends few enough requests to pay for more.
+_RETRAINING_BITS = 2
+_RETRAINING_BITS_OF_A_TABLE = 7
 # Latent values in one request: a full ciphertext at degree 8192.
 _REQUEST_VALUES = 4096
 
@@ -30,39 +31,48 @@ def compile_like(earlier: Plan, network: Network) -> Plan:
 
 
 def recompile_stage(plan: Plan, network: Network) -> Plan:
-    """The same keys and requests, with this network's cloud stage."""
+    """Compile this network's cloud stage so that it takes an earlier plan's keys and requests."""
     return compilation.recompile(plan, network.cloud, latent_samples(*plan.contract.request.shape))
 
 
 def compile_stage(network: Network) -> Plan:
+    """Compile the cloud stage with the default security, error and request length."""
     return prepare(network, usual_windows(network.job_config)).solution.plan
 
 
 def prepare(
     network: Network, windows: int, max_error: float = MAX_SCORE_ERROR, security: int = 128
 ) -> compilation.Compilation:
-    """The cloud stage, traced for requests of this many windows."""
+    """Trace the cloud stage for requests of this many windows, ready to be solved or tuned."""
     samples = latent_samples(network.job_config.model.latent, network.job_config.context + windows)
     bits = _RETRAINING_BITS if network.job_config.data.window > 1 else _RETRAINING_BITS_OF_A_TABLE
-    task = compilation.prepare(network.cloud, samples, 1, max_error, (-1, 1), security, bits)
+    task = compilation.prepare(
+        network.cloud,
+        samples,
+        batch=1,
+        max_error=max_error,
+        input_range=(-1, 1),
+        security=security,
+        headroom_bits=bits,
+    )
     return dataclasses.replace(task, summing_bits=SPARE_BITS - bits)
 
 
 def usual_windows(job_config: JobConfig) -> int:
+    """Return how many windows a request answers: it is full, and at most half context."""
     steps = _REQUEST_VALUES // ceil_power(job_config.model.latent)
     return max(steps, ceil_power(2 * job_config.context + 2)) - job_config.context
 
 
 def most_windows(job_config: JobConfig) -> int:
-    """Twice the usual steps, if a request can hold them."""
-    steps = min(
-        2 * (usual_windows(job_config) + job_config.context), MAX_VALUES // job_config.model.latent
-    )
+    """Return the windows of a request with twice the usual steps, or as many as one can hold."""
+    twice_usual = 2 * (usual_windows(job_config) + job_config.context)
+    steps = min(twice_usual, MAX_VALUES // job_config.model.latent)
     return steps - job_config.context
 
 
 def latent_samples(width: int, steps: int) -> Floats:
-    """The owner has no latents, so these cover their range: steady, switching and random."""
+    """Return made-up latents that are random, switching or steady. The owner has no real ones."""
     rng = np.random.default_rng(0)
     return np.array(
         [

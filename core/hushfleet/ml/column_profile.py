@@ -34,12 +34,13 @@ class ColumnProfile:
     schema: Schema
     moments: Floats  # [count, sum and sum of squares; column]
     magnitudes: Floats  # of each column's readings other than zero, so that rarity is not size
-    one_class: bool
+    one_class: bool  # whether all of its labels are the same class
 
     @classmethod
     def of(cls, recordings: list[Recording], schema: Schema) -> Self:
         labels = np.concatenate([recording.labels for recording in recordings])
-        summed, nonzero = [], []
+        summed = []
+        nonzero = []
         for index in range(len(schema.scaled_columns)):
             column = labels
             if index < len(schema.channels):
@@ -53,6 +54,7 @@ class ColumnProfile:
         return cls(schema, each, magnitudes.of(sizes), one_class)
 
     def votes(self) -> Ints:
+        """Return the site's vote on each column's magnitude."""
         return magnitudes.votes(self.magnitudes)
 
     def statistics(self, typical: Typical) -> Arrays:
@@ -61,6 +63,7 @@ class ColumnProfile:
         return {"moments": weights * self.moments, "far": np.array([self.far(typical).any()], int)}
 
     def far(self, typical: Typical) -> NDArray[np.bool_]:
+        """Mark the columns whose size is far from the fleet's."""
         return self._ratios(typical) > FAR_RATIO
 
     def warn_if_far(self, typical: Typical, site: str) -> None:
@@ -72,15 +75,17 @@ class ColumnProfile:
                 ", ".join(map(repr, names)),
             )
 
-    def scaling(self, fleets: Scaling, typical: Typical, schema: Schema) -> Scaling:
+    def scaling(self, fleet_scaling: Scaling, typical: Typical, schema: Schema) -> Scaling:
         """Return the scaling that this site trains and validates with, for a model of `schema`.
 
         It is the fleet's, except that a far column has the site's own mean and deviation. So the
         site neither drags the model nor leaves the sums, which would expose the sites that remain.
         """
-        regression, job = schema.regression, self.schema
-        columns = [job.channels.index(name) for name in schema.channels] + [-1] * regression
-        mean, deviation = fleets.columns(regression=regression)
+        regression = schema.regression
+        columns = [self.schema.channels.index(name) for name in schema.channels]
+        if regression:
+            columns.append(-1)  # the label's
+        mean, deviation = fleet_scaling.columns(regression=regression)
         own = Scaling.from_moments(self.moments[:, columns])
         own_mean, own_deviation = own.columns(regression=False)
         rescaled = self.far(typical)[columns]
@@ -93,7 +98,7 @@ class ColumnProfile:
         )
 
     def _ratios(self, typical: Typical) -> Floats:
-        """How many times larger or smaller than the fleet's each column is, and 1 if unknown."""
+        """Return each column's size over the fleet's or its inverse, if larger; 1 if unknown."""
         if typical and len(typical) != len(self.magnitudes):
             raise IntegrityError("the magnitudes that were sent do not fit the job")
         steps = np.abs(self.magnitudes - np.array(typical or [None], float))
@@ -102,7 +107,7 @@ class ColumnProfile:
         return np.where(self._as_declared(), 1, ratios)
 
     def _as_declared(self) -> NDArray[np.bool_]:
-        """Whether each column's mean and spread fit a range that the owner gave for it."""
+        """Mark the columns whose mean and size fit a range that the owner gave for them."""
         undeclared = np.nan, np.nan
         ranges = [self.schema.ranges.get(name, undeclared) for name in self.schema.scaled_columns]
         low, high = np.array(ranges).T

@@ -8,24 +8,25 @@ from hushfleet.data.schema import Schema
 from hushfleet.support.formats import Versioned
 
 # A sum of fewer would let one device, or the cloud with one device, work out another's update.
-MIN_DEVICES, MAX_DEVICES = 3, 256
+MIN_DEVICES = 3
+MAX_DEVICES = 256
 
 
 class ModelConfig(Versioned, frozen=True):
-    filters: int
-    blocks: int
-    latent: int
+    filters: int  # of the encoder
+    blocks: int  # of the encoder
+    latent: int  # values for each window
     cloud_blocks: int
     cloud_kernel: int
 
 
 class TrainingConfig(Versioned, frozen=True):
     rounds: int
-    steps: int
+    steps: int  # on each device, in each round
     batch: int
     learning_rate: float
-    validation: float
-    balance: float
+    validation: float  # the share of each device's data that is held out
+    balance: float  # 0 weighs all windows alike, and 1 all classes
     strategy: Literal["fedavg", "fedprox", "fedadam"]
     momentum: float
     proximal_mu: float
@@ -66,7 +67,7 @@ class JobConfig(Versioned, frozen=True):
 
     @property
     def cloud_kernel(self) -> int:
-        """A table's rows form no sequence, so the cloud sees each alone."""
+        """The cloud stage's kernel size. It is 1 for a table, whose rows form no sequence."""
         return 1 if self.data.window == 1 else self.model.cloud_kernel
 
     @property

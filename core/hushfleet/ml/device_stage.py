@@ -12,7 +12,8 @@ class DeviceStage:
     def __init__(self, onnx_model: bytes) -> None:
         # A live sensor brings one window at a time. With that size fixed, all the graph's
         # arithmetic on shapes is done once, here.
-        self._one, self._many = _session(onnx_model, 1), _session(onnx_model, None)
+        self._one = _session(onnx_model, windows=1)
+        self._many = _session(onnx_model, windows=None)
 
     def __call__(self, windows: Floats) -> tuple[Floats, Floats, Floats]:
         """Scaled [window, channel, step] -> latents, local scores and anomaly scores."""

@@ -33,7 +33,7 @@ _CHUNK = 64  # examples whose gradients are in memory at once
 
 @functools.cache
 def _noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: int) -> float:
-    with warnings.catch_warnings(action="ignore"):  # of orders, at the search's far ends
+    with warnings.catch_warnings(action="ignore"):  # Opacus warns at the search's extremes
         found = get_noise_multiplier(
             target_epsilon=epsilon,
             target_delta=delta,
@@ -45,7 +45,7 @@ def _noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: i
 
 
 def spending(job_config: JobConfig, rounds: int) -> Spending:
-    """What this many of the job's rounds cost."""
+    """Return what this many of the job's rounds cost, with the noise that meets its epsilon."""
     privacy = job_config.privacy
     steps = privacy.steps * job_config.training.rounds
     noise = _noise_multiplier(privacy.epsilon, privacy.delta, privacy.sample_rate, steps)
@@ -53,6 +53,7 @@ def spending(job_config: JobConfig, rounds: int) -> Spending:
 
 
 def epsilon(history: Iterable[Spending], delta: float) -> float:
+    """Return the privacy that all of this spending has cost together."""
     accountant = RDPAccountant()
     accountant.history = list(history)
     with warnings.catch_warnings(action="ignore"):
@@ -63,7 +64,8 @@ def train_round(
     network: Network, recordings: list[Recording], number: int, *, cloud_stage_only: bool = False
 ) -> None:
     """Train in place on scaled recordings, cut into windows that share no reading."""
-    job_config, privacy = network.job_config, network.job_config.privacy
+    job_config = network.job_config
+    privacy = job_config.privacy
     windows, labels = separate_windows(recordings, job_config.data.window)
     loss = _ExampleLoss(network)
     trained = {
@@ -71,11 +73,9 @@ def train_round(
         for name, parameter in loss.named_parameters()
         if not cloud_stage_only or name.startswith("network.cloud.")
     }
-    rate, (noise, _, _) = (
-        training.learning_rate(job_config.training, number),
-        spending(job_config, 1),
-    )
-    descent = Optimizer(list(trained.values()), rate, WEIGHT_DECAY, job_config.training)
+    rate = training.learning_rate(job_config.training, number)
+    noise, _, _ = spending(job_config, rounds=1)
+    optimizer = Optimizer(list(trained.values()), rate, WEIGHT_DECAY, job_config.training)
     values = {name: parameter.detach() for name, parameter in trained.items()}
     size = sum(value.numel() for value in values.values())
     gradients = torch.func.vmap(
@@ -89,18 +89,19 @@ def train_round(
             chunk = sampled[start : start + _CHUNK]
             each = gradients(values, windows[chunk], labels[chunk]).values()
             total += _clipped_sum(torch.cat([gradient.flatten(1) for gradient in each], 1))
-        descent.step(total.float())
+        optimizer.step(total.float())
 
 
 def _clipped_sum(gradients: Tensor) -> Tensor:
     """[example, parameter] -> [parameter], to which no example adds a length of more than 1."""
     # A NaN would get past the clipping, and show that its example was there.
-    gradients.nan_to_num_(0, 0, 0)
+    gradients.nan_to_num_(nan=0, posinf=0, neginf=0)
     total: Tensor = torch.linalg.vector_norm(gradients, dim=1).clamp(min=1).reciprocal() @ gradients
     return total
 
 
 def separate_windows(recordings: list[Recording], window: int) -> tuple[Tensor, Tensor]:
+    """Return windows that do not overlap, and their labels."""
     whole = [recording[: len(recording) // window * window] for recording in recordings]
     rows = torch.from_numpy(np.concatenate([recording.rows for recording in whole]))
     labels = np.concatenate([recording.labels[window // 2 :: window] for recording in whole])
@@ -123,11 +124,11 @@ class _ExampleLoss(nn.Module):
 
 
 def _normal(count: int) -> Tensor:
-    """Opacus's own secure noise needs torchcsprng, which is abandoned."""
+    """Return secure standard normal noise. Opacus's own needs torchcsprng, which is abandoned."""
     # Summing draws fills the gaps between floats (Holohan and Braghin 2021).
     return torch.from_numpy(scipy.special.ndtri(_uniform(4 * count)).reshape(4, -1).sum(0) / 2)
 
 
 def _uniform(count: int) -> Floats:
-    """Strictly between 0 and 1."""
+    """Return secure uniform values, strictly between 0 and 1."""
     return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52

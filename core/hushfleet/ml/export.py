@@ -10,6 +10,7 @@ from hushfleet.support.errors import IntegrityError
 
 
 def initial_weights(job_config: JobConfig) -> bytes:
+    """Return a job's first weights, which depend only on its config, as safetensors."""
     with torch.random.fork_rng():
         torch.manual_seed(job_config.training.seed)
         return safetensors.torch.save(Network(job_config).state_dict())
@@ -25,6 +26,7 @@ def network_from(job_config: JobConfig, weights: bytes) -> Network:
 
 
 def device_stage(network: Network) -> bytes:
+    """Return the encoder, head and decoder as one ONNX model."""
     from hushfleet.ml.acc_dtcn import onnx_graph  # devices train with this module, and have no onnx
 
     return onnx_graph.device_stage(network)

@@ -7,7 +7,8 @@ from hushfleet.support.arrays import Floats
 
 # A handful of readings are glitches if they lie this many times further out than the rest do.
 FEW_RATIO = 30
-FEW_SHARE, FEW_COUNT = 0.005, 3
+FEW_SHARE = 0.005
+FEW_COUNT = 3
 # More than a handful may be real, such as a valve that is seldom open, so they must lie further.
 MANY_RATIO = 300
 MANY_SHARE = 0.1

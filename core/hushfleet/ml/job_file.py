@@ -1,6 +1,6 @@
 """A job's TOML file: its tables, with their limits and today's defaults.
 
-These classes are never stored. `JobFile.recipe` turns them into what the owner signs, so a default,
+These classes are never stored. `job_config` turns them into what the owner signs, so a default,
 a limit or a key can change here without changing what any stored job or release means.
 """
 
@@ -92,7 +92,7 @@ class JobFile(TomlTable, frozen=True):
     privacy: PrivacyTable = PrivacyTable()
 
     def job_config(self) -> JobConfig:
-        """Raises ValueError if the settings do not fit each other."""
+        """Return what the owner signs, or raise ValueError if the settings conflict."""
         return job_config_for(
             self.data.signed(), self.model.signed(), self.training.signed(), self.privacy.signed()
         )
@@ -104,7 +104,7 @@ def job_config_for(
     training: TrainingConfig | None = None,
     privacy: PrivacyConfig | None = None,
 ) -> JobConfig:
-    """Return a recipe with today's defaults for the parts that are not given."""
+    """Return a job config with today's defaults for the parts that are not given."""
     return JobConfig(
         data=data,
         model=model or ModelTable().signed(),

@@ -1,4 +1,4 @@
-"""How good answers are. Tallies add up across devices, and measures come from their sum."""
+"""How good answers are. Each device tallies its own, and metrics come from the tallies' sum."""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +33,10 @@ class Predictions:
 
 
 class Metrics(Versioned, frozen=True):
-    """With two classes, the second is the positive one. With more, figures are class means."""
+    """How good one stage's answers are.
+
+    With two classes, the second is the positive one. With more, figures are means over classes.
+    """
 
     figures: dict[str, float | None]
     confusion: list[list[int]] = msgspec.field(default_factory=list)  # [true][answered class]
@@ -47,6 +50,8 @@ class Metrics(Versioned, frozen=True):
 
 
 class Validation(Versioned, frozen=True):
+    """Both stages' metrics on the held-out windows."""
+
     windows: int
     edge: Metrics
     cloud: Metrics
@@ -57,69 +62,84 @@ class Validation(Versioned, frozen=True):
 
 
 def tally(schema: Schema, answers: Predictions | None) -> Tallies:
-    """The same shapes whatever the data, and zeros for none."""
+    """Return counts that can be summed across devices, for the device stage and the cloud stage.
+
+    Their shapes depend only on the schema. With no answers they are zeros.
+    """
     labels = answers.labels if answers else np.empty(0, np.int64)
     known = ~np.isnan(labels) if schema.regression else labels >= 0
     blank = np.empty((2, 0, schema.outputs))
     both = np.stack([answers.edge_scores, answers.cloud_scores]) if answers else blank
-    labels, both = labels[known], _bounded(both[:, known])
+    labels = labels[known]
+    both = _bounded(both[:, known])  # [stage, window, output]
     bins = np.searchsorted(_ERROR_EDGES[:-1], answers.errors if answers else [])
     tallies: Tallies = {"errors": np.bincount(bins, minlength=len(_ERROR_EDGES))}
     if schema.regression:
         truth = _bounded(labels)
-        shared, misses = [len(truth), truth.sum(), truth @ truth], both[..., 0] - truth
+        shared = [len(truth), truth.sum(), truth @ truth]
+        misses = both[..., 0] - truth
         return tallies | {"sums": np.array([[*shared, m @ m, np.abs(m).sum()] for m in misses])}
     return tallies | {
-        "confusion": np.stack([confusion(labels, scores) for scores in both]),
+        "confusion": np.stack([_confusion(labels, scores) for scores in both]),
         "ranks": np.stack([_ranks(labels, scores) for scores in both]),
     }
 
 
 def brief(tallies: Tallies) -> Floats:
-    """Just enough for `scores`. Rounds have differing cohorts, so they should sum little."""
+    """Return only what `scores` needs of the tallies.
+
+    This is summed in every round. Cohorts differ between rounds, so it should reveal little.
+    """
     if "sums" in tallies:
         return tallies["sums"][:, :4]
     return np.array([[counts.sum(), counts.trace()] for counts in tallies["confusion"]], float)
 
 
 def scores(summed: Floats) -> list[float | None]:
-    """The device's and the cloud's accuracy or R², from a sum of `brief`."""
+    """Return the device's and the cloud's accuracy or R², from a sum of `brief`."""
     return [_r2(*row) if len(row) == 4 else _ratio(row[1], row[0]) for row in summed.tolist()]
 
 
 def validation(schema: Schema, scaling: Scaling, total: Mapping[str, Any]) -> Validation | None:
+    """Return the metrics of summed tallies, or None if no window had a label."""
     if schema.regression:
         windows = round(total["sums"][0, 0])
-        both = (_regression(sums, scaling.label_deviation) for sums in total["sums"].tolist())
+        stages = (_regression(sums, scaling.label_deviation) for sums in total["sums"].tolist())
     else:
         windows = int(total["confusion"][0].sum())
         pairs = zip(total["confusion"], total["ranks"], strict=True)
-        both = (_classification(schema, *pair) for pair in pairs)
-    return Validation(windows, *both) if windows else None
+        stages = (_classification(schema, counts, ranks) for counts, ranks in pairs)
+    if not windows:
+        return None
+    edge, cloud = stages
+    return Validation(windows=windows, edge=edge, cloud=cloud)
 
 
 def anomaly_threshold(total: Mapping[str, Any]) -> float | None:
+    """Return the reconstruction error that ANOMALY_RATE of the tallied windows exceed."""
     below = total["errors"].cumsum()
     if not below[-1]:
         return None
     return float(_ERROR_EDGES[np.searchsorted(below, (1 - ANOMALY_RATE) * below[-1])])
 
 
-def confusion(labels: Ints, scores: Floats) -> Ints:
+def _confusion(labels: Ints, scores: Floats) -> Ints:
     """Count labelled windows by [true class, answered class]."""
-    counts, known = np.zeros((scores.shape[1],) * 2, np.int64), labels >= 0
+    counts = np.zeros((scores.shape[1],) * 2, np.int64)
+    known = labels >= 0
     np.add.at(counts, (labels[known], scores[known].argmax(1)), 1)
     return counts
 
 
 def _bounded(values: NDArray[Any]) -> Floats:
-    """So that tallies fit a secure sum whatever the model."""
+    """Make values finite and clip them, so that tallies fit a secure sum whatever the model."""
     return np.nan_to_num(values.astype(np.float64)).clip(-1e9, 1e9)
 
 
 def _ranks(labels: Ints, scores: Floats) -> Ints:
     """Count windows by [class, whether it is the true one, the probability given to it]."""
-    odds, classes = np.exp(scores - scores.max(1, keepdims=True)), np.arange(scores.shape[1])
+    odds = np.exp(scores - scores.max(1, keepdims=True))
+    classes = np.arange(scores.shape[1])
     bins = np.searchsorted(_PROBABILITY_EDGES, odds / odds.sum(1, keepdims=True))
     counts = np.zeros((len(classes), 2, len(_PROBABILITY_EDGES) + 1), np.int64)
     np.add.at(counts, (classes, (labels[:, None] == classes).astype(np.int64), bins), 1)
@@ -127,12 +147,16 @@ def _ranks(labels: Ints, scores: Floats) -> Ints:
 
 
 def _classification(schema: Schema, counts: Ints, ranks: Ints) -> Metrics:
-    each, curves, total = [], {}, int(counts.sum())
+    each = []
+    curves = {}
+    total = int(counts.sum())
     present = np.flatnonzero(counts.sum(1) + counts.sum(0))
     for index in [1] if len(counts) == 2 else present:
         tp = int(counts[index, index])
-        fn, fp = int(counts[index].sum()) - tp, int(counts[:, index].sum()) - tp
-        tn, area = total - tp - fn - fp, None
+        fn = int(counts[index].sum()) - tp
+        fp = int(counts[:, index].sum()) - tp
+        tn = total - tp - fn - fp
+        area = None
         if tp + fn and tn + fp:
             above = np.pad(ranks[index, :, ::-1].cumsum(1), ((0, 0), (1, 0)))
             false, true = np.unique(above / above[:, -1:], axis=1)

@@ -1,4 +1,4 @@
-"""One round of AdamW, on parameters that it lays end to end so that a step is one operation."""
+"""The optimizer of one round on one device."""
 
 import torch
 from torch import Tensor, nn
@@ -8,27 +8,31 @@ from hushfleet.ml.config import TrainingConfig
 
 
 class Optimizer:
+    """AdamW, on parameters that it lays end to end so that a step is one operation."""
+
     def __init__(
         self, parameters: list[nn.Parameter], rate: float, decay: float, settings: TrainingConfig
     ) -> None:
         self._weights = nn.utils.parameters_to_vector(parameters).detach()
         nn.utils.vector_to_parameters(self._weights, parameters)  # they are now views of it
-        self._start, self._rate, self._decay = self._weights.clone(), rate, decay
+        self._start = self._weights.clone()
+        self._rate = rate
+        self._decay = decay
         self._mu = settings.proximal_mu if settings.strategy == "fedprox" else 0
         self._mean, self._mean_square = torch.zeros(2, len(self._weights))
         self._steps = torch.zeros(())
 
     def step(self, gradient: Tensor) -> None:
-        """A gradient that has overflowed counts as zero, so the weights stay finite."""
+        """Update the parameters. Overflowed values count as zero, so the weights stay finite."""
         if self._mu:  # FedProx's term is mu/2 |w - w0|^2
             gradient = gradient + self._mu * (self._weights - self._start)
         adamw(
-            [self._weights],
-            [gradient.nan_to_num(0, 0, 0)],
-            [self._mean],
-            [self._mean_square],
-            [],
-            [self._steps],
+            params=[self._weights],
+            grads=[gradient.nan_to_num(nan=0, posinf=0, neginf=0)],
+            exp_avgs=[self._mean],
+            exp_avg_sqs=[self._mean_square],
+            max_exp_avg_sqs=[],
+            state_steps=[self._steps],
             fused=True,
             amsgrad=False,
             beta1=0.9,

@@ -22,8 +22,8 @@ STRETCHES = 4
 FADE = 0.4
 
 
-def _held(conv: nn.Conv1d, x: Tensor) -> Tensor:
-    """[window, channel]: what a convolution gives once its input has stopped changing."""
+def _steady_output(conv: nn.Conv1d, x: Tensor) -> Tensor:
+    """Return [window, channel]: a convolution's output once its input has stopped changing."""
     weight = conv.weight.sum(2)
     return functional.linear(x, weight if conv.groups == 1 else weight[:, 0].diag(), conv.bias)
 
@@ -33,12 +33,14 @@ class CausalConv(nn.Conv1d):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.kernel_size == (1,):  # a table's, where a convolution would be mostly overhead
-            return _held(self, input[..., 0])[..., None]
+            return _steady_output(self, input[..., 0])[..., None]
         reach = self.dilation[0] * (self.kernel_size[0] - 1)
         return super().forward(functional.pad(input, (reach, 0)))
 
 
 class DeviceBlock(nn.Module):
+    """A residual block of the encoder."""
+
     def __init__(self, filters: int, kernel: int, dilation: int) -> None:
         super().__init__()
         # Not BatchNorm: its running statistics do not average across devices.
@@ -59,7 +61,8 @@ class Encoder(nn.Sequential):
     """[window, channel, step] -> [window, latent]"""
 
     def __init__(self, job_config: JobConfig) -> None:
-        data, shape = job_config.data, job_config.model
+        data = job_config.data
+        shape = job_config.model
         stretches = min(STRETCHES, data.window)
         patch = math.ceil(data.window / PATCHES)
         stretch = math.ceil(data.window / patch / stretches)
@@ -77,11 +80,13 @@ class Encoder(nn.Sequential):
 
 
 class Decoder(nn.Sequential):
-    """[window, latent] -> [window, channel, step]: a coarse outline, drawn through smoothly."""
+    """[window, latent] -> [window, channel, step]: a few points, joined by straight lines."""
 
     def __init__(self, job_config: JobConfig) -> None:
-        channels, window = len(job_config.data.channels), job_config.data.window
-        hidden, points = 2 * job_config.model.filters, min(window, PATCHES // 2)
+        channels = len(job_config.data.channels)
+        window = job_config.data.window
+        hidden = 2 * job_config.model.filters
+        points = min(window, PATCHES // 2)
         super().__init__(
             nn.Linear(job_config.model.latent, hidden),
             nn.ReLU(),
@@ -112,7 +117,10 @@ class CloudBlock(nn.Module):
         return y
 
     def steady(self, x: Tensor) -> Tensor:
-        return _held(self.linear, x) + _held(self.outer, _held(self.inner, x) ** 2)
+        """Return the block's output for an input that does not change over time."""
+        return _steady_output(self.linear, x) + _steady_output(
+            self.outer, _steady_output(self.inner, x) ** 2
+        )
 
 
 class CloudStage(nn.Sequential):
@@ -123,7 +131,8 @@ class CloudStage(nn.Sequential):
     """
 
     def __init__(self, job_config: JobConfig) -> None:
-        width, kernel = job_config.model.latent, job_config.cloud_kernel
+        width = job_config.model.latent
+        kernel = job_config.cloud_kernel
         super().__init__(
             *(CloudBlock(width, kernel, kernel**i) for i in range(job_config.model.cloud_blocks)),
             nn.Conv1d(width, job_config.data.outputs, 1),
@@ -156,6 +165,8 @@ def _describe(conv: nn.Conv1d) -> str:
 
 
 class Network(nn.Module):
+    """The whole model. Its attributes' names are the keys of stored weights."""
+
     def __init__(self, job_config: JobConfig) -> None:
         super().__init__()
         self.job_config = job_config
@@ -163,15 +174,15 @@ class Network(nn.Module):
         self.head = nn.Linear(job_config.model.latent, job_config.data.outputs)
         self.decoder = Decoder(job_config)
         self.cloud = CloudStage(job_config)
-        self.lend_head()
+        self.copy_head_to_cloud()
 
-    def lend_head(self) -> None:
+    def copy_head_to_cloud(self) -> None:
         """End the cloud stage in a copy of the head, so that it refines the device's answer."""
         head = {"weight": self.head.weight[..., None], "bias": self.head.bias}
         self.cloud[-1].load_state_dict(head)
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The device stage: each window's latent, local scores and reconstruction error."""
+        """Run the device stage: return each window's latent, scores and reconstruction error."""
         latents = self.encoder(windows)
         errors = (self.decoder(latents) - windows).square().mean((1, 2))
         return latents, self.head(latents), errors
@@ -181,7 +192,7 @@ class Network(nn.Module):
         *blocks, last = self.cloud
         for block in blocks:
             latents = cast(CloudBlock, block).steady(latents)
-        return _held(cast(nn.Conv1d, last), latents)
+        return _steady_output(cast(nn.Conv1d, last), latents)
 
     def cloud_scores(self, latents: Tensor) -> Tensor:
         """[window, latent] -> [window, class], for a stream that starts from a blank context."""

@@ -20,11 +20,15 @@ _OPSET, _IR_VERSION = 17, 8
 
 
 class _Graph:
+    """An ONNX graph under construction, with the weights that its layers take."""
+
     def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
         self._weights = weights
-        self.nodes, self.constants = list[NodeProto](), list[TensorProto]()
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
 
     def layer(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return a layer's weight and bias."""
         return self._weights[f"{name}.weight"].numpy(), self._weights[f"{name}.bias"].numpy()
 
     def op(self, kind: str, *inputs: ArrayLike, output: str = "", **attributes: Any) -> str:
@@ -37,9 +41,9 @@ class _Graph:
     def linear(self, x: str, name: str, output: str = "") -> str:
         return self.op("Gemm", x, *self.layer(name), transB=1, output=output)
 
-    def conv(self, x: str, name: str, before: int, stride: int = 1, dilation: int = 1) -> str:
+    def conv(self, x: str, name: str, *, left_pad: int, stride: int = 1, dilation: int = 1) -> str:
         weight, bias = self.layer(name)
-        along = {"pads": [0, before, 0, 0], "strides": [1, stride], "dilations": [1, dilation]}
+        along = {"pads": [0, left_pad, 0, 0], "strides": [1, stride], "dilations": [1, dilation]}
         return self.op("Conv", x, weight[:, :, None], bias, output="", **along)
 
     def _constant(self, value: ArrayLike) -> str:
@@ -48,11 +52,12 @@ class _Graph:
 
 
 def device_stage(network: Network) -> bytes:
-    """`Network.forward`: windows -> latents, scores and errors."""
-    data, graph = network.job_config.data, _Graph(network.state_dict())
+    """Return `Network.forward` as ONNX: windows -> latents, scores and errors."""
+    data = network.job_config.data
+    graph = _Graph(network.state_dict())
     latents = _encode(graph, network)
-    graph.linear(latents, "head", "scores")
-    _compare(graph, latents, len(data.channels), data.window)
+    graph.linear(latents, "head", output="scores")
+    _reconstruction_error(graph, latents, len(data.channels), data.window)
 
     shapes = {
         "windows": [len(data.channels), data.window],
@@ -60,12 +65,12 @@ def device_stage(network: Network) -> bytes:
         "scores": [data.outputs],
         "errors": [],
     }
-    first, *rest = (
+    windows, *outputs = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["window", *shape])
         for name, shape in shapes.items()
     )
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "device stage", [first], rest, graph.constants),
+        helper.make_graph(graph.nodes, "device stage", [windows], outputs, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
     )
@@ -73,18 +78,21 @@ def device_stage(network: Network) -> bytes:
 
 
 def _encode(graph: _Graph, network: Network) -> str:
-    window, blocks = network.job_config.data.window, network.job_config.model.blocks
+    """Add the nodes of `Encoder`, whose layers are named by their place in it."""
+    window = network.job_config.data.window
+    blocks = network.job_config.model.blocks
     filters, _, patch = graph.layer("encoder.1")[0].shape
-    norm, last = f"encoder.{blocks + 4}", f"encoder.{blocks + 5}"
+    norm = f"encoder.{blocks + 4}"
+    last = f"encoder.{blocks + 5}"
     stretches = len(graph.layer(norm)[0]) // filters
     stretch = math.ceil(window / patch / stretches)
     steps = stretches * stretch
 
-    x = graph.conv(
-        graph.op("Unsqueeze", "windows", [2]), "encoder.1", steps * patch - window, patch
-    )
+    x = graph.op("Unsqueeze", "windows", [2])
+    x = graph.conv(x, "encoder.1", left_pad=steps * patch - window, stride=patch)
     for index in range(blocks):
-        branch, dilation = f"encoder.{index + 2}.branch", 2**index
+        branch = f"encoder.{index + 2}.branch"
+        dilation = 2**index
         # GroupNorm with one group is LayerNorm with the same scale and shift at every step.
         affine = (
             graph.op("Expand", each[:, None, None], [filters, 1, steps])
@@ -93,15 +101,15 @@ def _encode(graph: _Graph, network: Network) -> str:
         y = graph.op("LayerNormalization", x, *affine, axis=1)
         for name in (f"{branch}.1", f"{branch}.3"):
             reach = dilation * (graph.layer(name)[0].shape[-1] - 1)
-            y = graph.op("Relu", graph.conv(y, name, reach, dilation=dilation))
+            y = graph.op("Relu", graph.conv(y, name, left_pad=reach, dilation=dilation))
         x = graph.op("Add", x, y)
     x = graph.op("AveragePool", x, kernel_shape=[1, stretch], strides=[1, stretch])
     x = graph.op("LayerNormalization", graph.op("Flatten", x), *graph.layer(norm))
     return graph.op("Tanh", graph.linear(x, last), output="latents")
 
 
-def _compare(graph: _Graph, latents: str, channels: int, window: int) -> str:
-    """The mean square of the decoder's error. Drawing through its points is a matrix product."""
+def _reconstruction_error(graph: _Graph, latents: str, channels: int, window: int) -> str:
+    """Add the decoder, and its mean square error. Its interpolation is a matrix product."""
     points = len(graph.layer("decoder.2")[1]) // channels
     outline = graph.linear(graph.op("Relu", graph.linear(latents, "decoder.0")), "decoder.2")
     places = (np.arange(window) + 0.5) * points / window - 0.5
