@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 
 # One thread everywhere, the peers' processes too. The libraries read this when they are imported.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for the test kit
 
 import hushfleet  # noqa: F401  (it turns telemetry off)
 

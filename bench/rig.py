@@ -1,12 +1,9 @@
 """A fleet on loopback for benchmarks, with a release of the default model's shape."""
 
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))  # for its fleet and its devices
 
 from hushfleet.ml.job_file import DataTable, job_config_for
 from hushfleet.release import Release
