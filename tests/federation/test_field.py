@@ -149,11 +149,9 @@ def pause_in_round_2(devices, numbers, start_others=lambda: None):
 
 
 def test_a_job_moves_to_another_replica(fleet, monkeypatch):
-    devices, other, connect = (
-        Devices(fleet, 3, monkeypatch),
-        free_address(),
-        transport.Link.__init__,
-    )
+    devices = Devices(fleet, 3, monkeypatch)
+    other = free_address()
+    connect = transport.Link.__init__
     fleet.start_cloud("--listen", other, name="other")
     job, go_on = pause_in_round_2(devices, range(3))
     fleet.wait(lambda: "listening" in fleet.log("other"), "the other replica", 60)
@@ -161,7 +159,7 @@ def test_a_job_moves_to_another_replica(fleet, monkeypatch):
     fleet.kill("cloud")
     # As a balancer would, and as the lease would in a few seconds.
     monkeypatch.setattr(
-        transport.Link, "__init__", lambda to, c: connect(to, replace(c, cloud=other))
+        transport.Link, "__init__", lambda to, c, *rest: connect(to, replace(c, cloud=other), *rest)
     )
     Store(fleet.data).database.run(tables.leases.update().values(until=0))
     go_on()
@@ -248,7 +246,7 @@ def test_a_job_with_no_expiry_is_ended_by_the_cloud_and_replaced_by_the_owner(fl
         KIND = "job"
 
         version: int
-        job_config: JobConfig
+        recipe: JobConfig  # the stored name
 
     signed = owner.sign(FirstJob(owner.ledger.take_version("train"), job_config))
     weights = export.initial_weights(job_config)

@@ -21,7 +21,9 @@ JOB_CONFIG = job_config_for(
     ModelTable(filters=8, blocks=1).signed(),
     TrainingTable(rounds=1, validation=0.3).signed(),
 )
-CENSUS = DatasetStatistics(Scaling((0,), (1,)), (1, 1), 25)  # every device has the full weight
+DATASET_STATISTICS = DatasetStatistics(
+    Scaling((0,), (1,)), (1, 1), 25
+)  # every device has the full weight
 NODES = 2, 3, 4, 5
 
 
@@ -40,7 +42,7 @@ class Cloud(Simulation):
         self.job = Checkpoint.load(path)
         return updates.flatten(self.job.weights)
 
-    def ask(self, node, weights, statistics=CENSUS, number=1):
+    def ask(self, node, weights, statistics=DATASET_STATISTICS, number=1):
         content = messages.pack(Task(self.job.signed_job, number, len(NODES), statistics))
         content["arrays"] = ArrayRecord({"weights": Array(weights)})
         kind = "train" if number == 1 else "evaluate"
@@ -113,10 +115,16 @@ def test_withholding_a_revocation_does_not_let_stolen_devices_into_a_cohort(clou
 def test_whether_a_device_answers_does_not_depend_on_its_readings(cloud, number):
     """Asking costs the cloud nothing, so an error for readings above a bound would find them."""
     weights = cloud.new_job()
-    assert cloud.codes(weights, replace(CENSUS, class_weights=(1,)), number) == {Fault.JOB_REFUSED}
-    assert cloud.codes(weights, replace(CENSUS, mean_examples=-9), number) == {Fault.JOB_REFUSED}
-    assert cloud.codes(weights, replace(CENSUS, class_weights=(1, np.inf)), number) == {None}
-    assert cloud.codes(weights * 1e30, CENSUS, number) == {None}
+    assert cloud.codes(weights, replace(DATASET_STATISTICS, class_weights=(1,)), number) == {
+        Fault.JOB_REFUSED
+    }
+    assert cloud.codes(weights, replace(DATASET_STATISTICS, mean_examples=-9), number) == {
+        Fault.JOB_REFUSED
+    }
+    assert cloud.codes(weights, replace(DATASET_STATISTICS, class_weights=(1, np.inf)), number) == {
+        None
+    }
+    assert cloud.codes(weights * 1e30, DATASET_STATISTICS, number) == {None}
 
     weights = cloud.new_job(replace(JOB_CONFIG, data=replace(TABLE, classes=(), regression=True)))
     tiny_unit = DatasetStatistics(Scaling((0,), (1,), 0, 1e-300), (1,), 25)
