@@ -86,12 +86,12 @@ class Services:
         return Stored()
 
     def Submit(self, record, context):
-        label = records.RecordHeader.from_bytes(
+        metadata = records.RecordHeader.from_bytes(
             signing.Signed.from_bytes(record.header).payload
-        ).label
-        if label.key_id not in self.key_notes:
+        ).metadata
+        if metadata.key_id not in self.key_notes:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "put the key first")
-        self.records.append(label)
+        self.records.append(metadata)
         return Stored()
 
     def Fetch(self, query, context):
@@ -99,6 +99,7 @@ class Services:
         return SignedRelease(release=self.releases[query.version])
 
     Publish = RollOut = Rescore = Train = Renew = Stop = None  # the owner's calls
+    GetRollout = None  # a direct client's
 
 
 class BreachedCloud(Simulation):
@@ -158,7 +159,7 @@ class BreachedCloud(Simulation):
         self.until(lambda: self.services.attached[-1] is not stream, "the agent to call again")
 
     def next_record(self):
-        """Give the sensor another window, and return the label of the record that holds it."""
+        """Give the sensor another window, and return the metadata of the record that holds it."""
         count = len(self.services.records)
         with (self.folder / "sensor.csv").open("a") as file:
             file.write("0,0,0\n" * SCHEMA.hop)
@@ -185,11 +186,11 @@ class BreachedCloud(Simulation):
         return self.owner.config_for(self.owner.ledger.members[NAME])
 
     def generations_that_open_the_next_record(self):
-        label, opening = self.next_record(), []
+        metadata, opening = self.next_record(), []
         for number, authority in enumerate(self.owner.ledger.generations, 1):
             key = authority.issue(["role:reader"])
             try:
-                envelope.unseal_any(self.services.key_notes[label.key_id].answers, [key])
+                envelope.unseal_any(self.services.key_notes[metadata.key_id].answers, [key])
             except Error:
                 continue
             opening.append(number)
@@ -258,7 +259,7 @@ def test_the_agent_refuses_stale_and_forged_device_policies(cloud):
     cloud.roll_out(1, release=1)
     assert cloud.generations_that_open_the_next_record() == [1]
     stale, current = cloud.new_generation(), cloud.new_generation()
-    cloud.tell(device_policy=current)
+    cloud.tell(charter=current)
 
     # The forgeries would go back to the first generation, or to another device's terms.
     first = replace(cloud.enrolled.device_policy, version=10**6)
@@ -269,15 +270,15 @@ def test_the_agent_refuses_stale_and_forged_device_policies(cloud):
         "altered": altered(current, first),
         "another device's": cloud.owner.config_for(cloud.owner.ledger.members["pi3"]),
     }
-    cloud.tell(device_policy=stale)
+    cloud.tell(charter=stale)
     assert cloud.generations_that_open_the_next_record() == [3]
     for name, lie in lies.items():
         cloud.restart_agent()
-        cloud.tell(device_policy=lie)
+        cloud.tell(charter=lie)
         cloud.tell()
         assert cloud.generations_that_open_the_next_record() == [3], name
 
-    cloud.tell(device_policy=cloud.new_generation())
+    cloud.tell(charter=cloud.new_generation())
     assert cloud.generations_that_open_the_next_record() == [5]
     cloud.until(lambda: cloud.acknowledged_generations()[-1] == 5, "the acknowledgement")
     assert [number for number, _ in itertools.groupby(cloud.acknowledged_generations())] == [
