@@ -16,6 +16,7 @@ from hushfleet_cli.main import hushfleet
 from support import ROOT, write_site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SEARCH_PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 # A person at a keyboard is slower than the machines that they start.
 PAUSES = {
     "cloud serve": "until hushfleet status; do sleep 0.2; done",
@@ -34,12 +35,11 @@ def test_the_tutorial(tmp_path):
         block + "".join(f"{pause}\n" for cue, pause in PAUSES.items() if cue in block)
         for block in blocks(ROOT / "docs/tutorial.md", "sh")
     ).replace("127.0.0.1:7450", str(free_address()))
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     with (tmp_path / "transcript").open("w") as transcript:
         shell = subprocess.Popen(
             ["bash", "-e", "-c", script],
             cwd=tmp_path,
-            env=os.environ | {"PATH": path},
+            env=os.environ | {"PATH": SEARCH_PATH},
             stdout=transcript,
             stderr=transcript,
             start_new_session=True,
@@ -58,8 +58,12 @@ def test_the_tutorial(tmp_path):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples(page, tmp_path):
-    code = "\n".join(blocks(page, "python"))
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    code = "\n".join(blocks(page, "python")).replace("127.0.0.1:7450", str(free_address()))
+    (script := tmp_path / "example.py").write_text(code)
+    environment = os.environ | {"PATH": SEARCH_PATH}
+    done = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True
+    )
     assert done.returncode == 0, done.stderr.decode()
 
 

@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
 
 import click
 
@@ -54,12 +53,12 @@ for module in (
         hushfleet.add_command(command)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so clean-ups run
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its faults reach the user as our errors
     atexit.register(gc.freeze)  # a last collection would walk every library that was loaded
     try:
-        hushfleet(arguments, prog_name="hushfleet")
+        hushfleet(prog_name="hushfleet")
     except Error as error:
         output.progress(f"Error: {error.fault}\n{error.hint}".rstrip())
         sys.exit(1)

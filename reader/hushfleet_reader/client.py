@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks.client.secret_key import SecretKey
-from hushfleet.data.readings import as_rows
+from hushfleet.data.readings import as_rows, blank_missing
 from hushfleet.ml.device_stage import DeviceStage, clip_latents
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
@@ -66,7 +66,7 @@ class Client:
         self._refresh_due = 0.0
 
     def infer(self, readings: ArrayLike | pl.DataFrame) -> pl.DataFrame:
-        """Return a row for each window of one recording, with its answer and scores.
+        """Return a row for each window of an unbroken recording, with its answer and scores.
 
         `readings` is [row, channel] in the release's order of channels, or a frame that names them.
         Let nothing that depends on the result reach the cloud, since that could give the key away.
@@ -144,6 +144,7 @@ class _Model:
         rows = as_rows(readings, schema.channels)
         if len(rows) < schema.window:
             raise InputError(f"an answer needs a window of {schema.window} rows, not {len(rows)}")
+        blank_missing(rows, schema.channels, schema.read)
         windows = schema.windows(self.release.scaling.apply(rows))
         starts = range(0, len(windows), _WINDOWS_AT_ONCE)
         outputs = [self._stage(windows[start : start + _WINDOWS_AT_ONCE]) for start in starts]

@@ -7,9 +7,11 @@ import grpc
 import numpy as np
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 import hushfleet as hf
 import support
+from hushfleet.data.options import ReadOptions
 from hushfleet.ml import cloud_plan
 from hushfleet.support.clock import Clock
 from hushfleet.transport import mutual_tls
@@ -236,3 +238,17 @@ def test_they_work_inside_a_running_event_loop(owner):
         return len(direct.infer(rows(24))), owner.status().release, reader.fleet().columns[0]
 
     assert asyncio.run(notebook()) == (2, 1, "device")
+
+
+def test_a_client_takes_the_jobs_missing_values_as_missing(tmp_path):
+    schema = replace(support.SCHEMA, read=ReadOptions(missing=("y=-200",)))
+    model = replace(support.untrained_model(), job_config=replace(support.JOB_CONFIG, data=schema))
+    declared, blank = rows(16), rows(16)
+    declared[:, 1], blank[:, 1] = -200, np.nan
+    with support.Fleet(tmp_path):
+        fleet = hf.Fleet(tmp_path / "owner")
+        fleet.release(model)
+        direct = hf.Client(fleet.enroll("pi", read="x"))
+        anomalies = [direct.infer(each)["anomaly"].item() for each in (declared, blank, rows(16))]
+    assert anomalies[0] == anomalies[1] != anomalies[2]
+    assert (declared[:, 1] == -200).all()

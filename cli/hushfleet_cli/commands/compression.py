@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from hushfleet.support.errors import InputError
-from hushfleet_cli import options, output
+from hushfleet_cli import opening, options, output
 from hushfleet_cli.reading import read_options
 
 if TYPE_CHECKING:
@@ -254,10 +254,7 @@ def _side_predictors(
         return []
     temporal = None
     if codec == "temporal":
-        from hushfleet_owner import releases
-        from hushfleet_owner.folder import Owner
-
-        release = releases.in_use(Owner.open(folder))
+        release = opening.fleet(folder).release_in_use()
         if release is None:
             raise InputError(
                 "the temporal codec is a release's autoencoder", "Release a model first."

@@ -1,7 +1,9 @@
 """The cloud and the devices, each running its `hushfleet` command in a process of its own."""
 
 import os
+import runpy
 import socket
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -55,9 +57,9 @@ def free_address() -> Address:
 
 
 def _command(stem: Path, arguments: list[str]) -> None:
-    from hushfleet_cli.main import main
-
+    """In a child process: run `hushfleet` as a user would, with its output in files."""
     for descriptor, suffix in ((1, ".out"), (2, ".log")):
         with Path(f"{stem}{suffix}").open("ab") as file:
             os.dup2(file.fileno(), descriptor)
-    main(arguments)
+    sys.argv[1:] = arguments
+    runpy.run_module("hushfleet_cli", run_name="__main__")

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from hushfleet.data.names import find_columns
+from hushfleet.data.notation import Missing
+from hushfleet.data.options import ReadOptions
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import InputError
 
@@ -35,3 +37,10 @@ def as_rows(readings: Any, channels: Sequence[str]) -> Floats:
             f"{', '.join(channels)}"
         )
     return np.where(np.isinf(rows), np.nan, rows)
+
+
+def blank_missing(rows: Floats, channels: Sequence[str], options: ReadOptions) -> None:
+    """Put NaN, in place, for each number that the options declare missing, such as -200."""
+    if options.missing:
+        for column, name in zip(rows.T, channels, strict=True):
+            column[np.isin(column, list(Missing.of(options, name).numbers))] = np.nan

@@ -6,10 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
 from hushfleet.data.names import find_columns
-from hushfleet.data.notation import Missing
+from hushfleet.data.readings import blank_missing
 from hushfleet.data.stream import Rows
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError
@@ -71,11 +69,6 @@ class PushSource(Source, Generic[Answer]):
 
     def select(self, selection: ColumnSelection) -> None:
         self._selection = selection
-        self._missing_numbers = [
-            (index, number)
-            for index, name in enumerate(selection.channels)
-            for number in Missing.of(selection.options, name).numbers
-        ]
 
     def read(self) -> Readings | None:
         try:
@@ -125,6 +118,5 @@ class PushSource(Source, Generic[Answer]):
         if pushed.columns != self._selection.channels:
             names = find_columns(self._selection.channels, pushed.columns)
             values = values[:, [pushed.columns.index(name) for name in names]]
-        for index, number in self._missing_numbers:
-            values[values[:, index] == number, index] = np.nan
+        blank_missing(values, self._selection.channels, self._selection.options)
         return Rows(values, pushed.rows.times)
