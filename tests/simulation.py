@@ -14,7 +14,7 @@ from hushfleet.support import files
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_cloud import server_app
 from hushfleet_cloud.training.grid import StreamGrid
-from hushfleet_edge import client_app
+from hushfleet_edge.training.handlers import build_app
 from hushfleet_owner import members, training
 from hushfleet_owner.folder import Owner
 
@@ -24,7 +24,7 @@ class Simulation(StreamGrid):
 
     def __init__(self, folder: Path, sites: Iterable[Path], clock: Clock = SYSTEM_CLOCK) -> None:
         super().__init__(1)
-        self.clock, self.app = clock, client_app.build_app(clock)
+        self.clock, self.app = clock, build_app(clock)
         self.folder, self.contexts = folder, dict[int, Context]()
         self.owner = Owner.create(
             folder / "owner", Address("127.0.0.1", 1), folder / "cloud.bundle"

@@ -97,7 +97,7 @@ class SealedMetadata:
         return SealedMetadata(times=rows["time"], anomaly=rows["anomaly"])
 
 
-def digest(data: bytes) -> bytes:
+def sha256(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
@@ -110,7 +110,7 @@ def wrap(
 ) -> tuple[bytes, bytes]:
     """Return a record's signed header and its body."""
     body = envelope.encrypt(envelope_key, contents, metadata.stored_bytes)
-    return signing.sign(RecordHeader(metadata, digest(body), sealed_metadata), key), body
+    return signing.sign(RecordHeader(metadata, sha256(body), sealed_metadata), key), body
 
 
 def unwrap(metadata: RecordMetadata, body: bytes, envelope_key: bytes) -> bytes:
@@ -129,7 +129,7 @@ def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -
     """Return a header if this device signed it in its own name, and for this body if given."""
     header = signing.verify(RecordHeader, signed, signer.public_key)
     _check_author(header.metadata.device, signer)
-    if body is not None and digest(body) != header.body_digest:
+    if body is not None and sha256(body) != header.body_digest:
         raise IntegrityError("the record's body is not the one that was signed")
     return header
 
@@ -140,4 +140,4 @@ def _check_author(claimed: str, signer: Identity) -> None:
 
 
 def _metadata_key(secret_key: bytes) -> bytes:
-    return digest(b"hushfleet sidecar v1" + secret_key)
+    return sha256(b"hushfleet sidecar v1" + secret_key)

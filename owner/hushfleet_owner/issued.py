@@ -23,7 +23,7 @@ def keys_for(
     member: Member, generations: list[kem.Authority], owner: Path, secret: bytes
 ) -> list[kem.Key]:
     """Return a member's ABE key in each generation, issuing only those that are not yet kept."""
-    path = owner / FOLDER / records.digest(member.public_key).hex()
+    path = owner / FOLDER / records.sha256(member.public_key).hex()
     kept = {}
     with contextlib.suppress(OSError, Error):
         stored = envelope.decrypt(secret, path.read_bytes(), member.public_key)

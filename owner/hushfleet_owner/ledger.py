@@ -91,7 +91,7 @@ class Ledger:
         self.catch_up()
         head = signing.verify(_Head, signed, self._keys.verifying_key)
         last = self.entries[head.length - 1] if head.length <= len(self.entries) else b""
-        if records.digest(last) != head.digest:
+        if records.sha256(last) != head.digest:
             raise IntegrityError(
                 f"the owner's ledger ends at action {len(self.entries)}, and its head does not",
                 "Restore the folder from a backup.",
@@ -137,7 +137,7 @@ class Ledger:
 
     @property
     def _digest(self) -> bytes:
-        return records.digest(self.entries[-1]) if self.entries else b""
+        return records.sha256(self.entries[-1]) if self.entries else b""
 
     @property
     def _next_path(self) -> Path:

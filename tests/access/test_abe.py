@@ -125,7 +125,7 @@ def test_the_identity_point_is_rejected(tail):
 def test_the_text_of_a_pairing_value_has_not_changed():
     """Every capsule's key derives from this text."""
     text = str(GT.pairing(G1Point(), G2Point())).encode()
-    assert records.digest(text).hex()[:32] == "69f660a3a2e5440355c127b144230bec"
+    assert records.sha256(text).hex()[:32] == "69f660a3a2e5440355c127b144230bec"
 
 
 def test_keys_stay_out_of_repr():

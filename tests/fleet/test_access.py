@@ -252,19 +252,19 @@ def test_the_cloud_refuses_a_changed_or_borrowed_record(fleet):
     for sender, record, cause in (
         (
             device,
-            type(first)(second.label, second.header, first.body),
+            type(first)(second.metadata, second.header, first.body),
             "not the one that was signed",
         ),
-        (device, type(first)(second.label, second.header, second.body[:-1]), "not the one"),
+        (device, type(first)(second.metadata, second.header, second.body[:-1]), "not the one"),
         (thief, second, "not signed by whom it should be"),
     ):
         with pytest.raises(hf.CloudError, match=cause):
             sender.send(record)
 
     def forged(**changed):
-        label = replace(second.label, **changed)
+        metadata = replace(second.metadata, **changed)
         return type(first)(
-            label, *records.wrap(label, b"x", bytes(32), thief.bundle.credentials.key)
+            metadata, *records.wrap(metadata, b"x", bytes(32), thief.bundle.credentials.key)
         )
 
     with pytest.raises(hf.CloudError, match="signed as the device"):
@@ -283,7 +283,7 @@ def test_a_reader_notices_what_a_breached_cloud_drops_repeats_and_moves(fleet):
     sent = [device.send() for _ in range(5)]
     foreign = other.send()
     fleet.settle()
-    rows = tables.records.c.key_id == sent[0].label.key_id
+    rows = tables.records.c.key_id == sent[0].metadata.key_id
 
     def change(sequence, header):
         return (

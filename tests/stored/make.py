@@ -51,7 +51,7 @@ def main(folder):
         fleet.stop("cloud")  # so that one record stays in the device's queue
         (folder / "walk.csv").rename(site / "walk.csv")
         fleet.start("pi", "edge", "run", folder / "pi.toml")
-        fleet.wait(Outbox(folder / "pi.state").oldest, "a queued record", 60)
+        fleet.wait(lambda: Outbox(folder / "pi.state").backlog, "a queued record", 60)
 
     compress = "compress", site / "walk.csv", "--max-error", 0.01
     hushfleet(*compress, "--fit", "walk.model", "-o", "walk.hfz", cwd=folder)

@@ -79,7 +79,7 @@ class DevicesService:
             call.caller.name, (part.evaluation_keys async for part in parts)
         )
         keys = first.evaluation_keys + rest
-        if records.digest(keys) != wrapped.evaluation_digest:
+        if records.sha256(keys) != wrapped.evaluation_digest:
             raise IntegrityError("the evaluation keys are not those that the wrapped keys name")
         await to_thread(self._add_key, wrapped.key_id, call.caller, first.note, keys)
         return Stored()

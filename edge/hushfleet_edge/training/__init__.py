@@ -1,1 +1,1 @@
-"""Taking part in a job. The Flower app itself is `hushfleet_edge.client_app`."""
+"""Taking part in a job: the child process, its handlers, and the ledger of what it has given."""

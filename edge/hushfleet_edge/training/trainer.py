@@ -11,8 +11,8 @@ from hushfleet.support import files, logs
 from hushfleet.support.errors import Error, Unreachable
 from hushfleet.support.retry import persistently
 from hushfleet.transport import Link
-from hushfleet_edge.client_app import app
 from hushfleet_edge.settings import DeviceSettings
+from hushfleet_edge.training.handlers import build_app
 from hushfleet_protos.training_pb2 import FlowerMessage
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ def take_part(settings_path: Path) -> None:
 
 def _serve(settings_path: Path) -> None:
     """Pass each message on one stream to the ClientApp, and send back its reply."""
+    app = build_app()
     context = Context(
         run_id=0,
         node_id=0,

@@ -83,7 +83,7 @@ class KeySpec:
         access = self.device_policy.access
         readers = self.device_policy.public.id, access.read, access.signal, self.tags()
         described = repr((self.credentials.key, readers, self.plan.contract.digest))
-        return records.digest(described.encode())
+        return records.sha256(described.encode())
 
 
 def make_key(spec: KeySpec) -> NewKey:
@@ -112,7 +112,7 @@ def make_key(spec: KeySpec) -> NewKey:
         answers=wrap(period.secret_key, access.for_answers, "answer", "signal"),
         requests=wrap(period.request_key, access.for_requests, "signal"),
         archive=wrap(period.archive_key, access.signal, "signal"),
-        evaluation_digest=records.digest(evaluation),
+        evaluation_digest=records.sha256(evaluation),
     )
     return NewKey(period, key.id, signing.sign(wrapped, spec.credentials.key), evaluation)
 
