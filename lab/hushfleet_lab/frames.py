@@ -11,7 +11,10 @@ from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import InputError
 from hushfleet_lab.findings import Setup
 
-MIN_FRAMES, MAX_FRAMES, MIN_SENSORS, MAX_SENSORS = 200, 100_000, 10, 256
+MIN_FRAMES = 200
+MAX_FRAMES = 100_000
+MIN_SENSORS = 10
+MAX_SENSORS = 256
 _TRAINING = 0.8
 
 

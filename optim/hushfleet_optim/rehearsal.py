@@ -10,7 +10,9 @@ from hushfleet_optim import measuring
 
 _KEYS = 2
 # The largest of a few errors says little about their tail, so small replies get more requests.
-_OUTPUTS, _FEWEST_REQUESTS, _MOST_REQUESTS = 256, 3, 32
+_OUTPUTS = 256
+_FEWEST_REQUESTS = 3
+_MOST_REQUESTS = 32
 
 
 def rehearse(plan: Plan, samples: Floats) -> trial.Trial:

@@ -39,7 +39,7 @@ def test_retrained_weights_run_on_stored_requests_and_keys():
 
 def test_a_plan_whose_trial_uses_up_the_headroom_is_made_more_precise(monkeypatch):
     task = compilation.prepare(head(), uniform(8, 32), 1, 1e-3, None, 128, 2)
-    errors = iter([task.allowance / 2, 0])
+    errors = iter([task.noise_limit / 2, 0])
     monkeypatch.setattr(trial, "run", lambda *_: trial.Trial(next(errors), 1, 1))
     assert task.solution.problem.needs.tolerance[0] < task.problem.needs.tolerance[0] / 2
 

@@ -129,7 +129,7 @@ def test_activations_are_offered_at_other_degrees():
     )
     closer = task.refitted(1 / 256)
     assert len(closer.traced.circuit) > len(task.traced.circuit)
-    assert closer.allowance > task.allowance
+    assert closer.noise_limit > task.noise_limit
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ _STORED = {
     Contents.RECORD_BODIES: "Requests: CKKS ciphertexts of latents, inside ABE envelopes",
     Contents.REPLIES: "Replies: CKKS ciphertexts of scores",
     Contents.EVALUATION_KEYS: "Evaluation keys, which decrypt nothing",
-    Contents.WRAPPED_KEYS: "Key notes: each device's CKKS key, sealed under its read policy",
+    Contents.WRAPPED_KEYS: "Wrapped keys: each device's CKKS key, sealed under its read policy",
     Contents.RECORD_HEADERS: "Signed headers: device, sequence number, window count and times",
     Contents.RELEASES: "The release: the model, which is no secret from the cloud",
 }
@@ -43,10 +43,8 @@ _SHOWN_CHANNELS, _SHOWN_WINDOWS, _SHOWN_CURVES = 6, 4, 8
 
 def write(outcome: Outcome, out: Path) -> Path:
     truth = outcome.joined("truth").astype(np.int64)
-    schema, both = (
-        outcome.release.job_config.data,
-        map(outcome.joined, ("local_scores", "decrypted")),
-    )
+    schema = outcome.release.job_config.data
+    both = map(outcome.joined, ("local_scores", "decrypted"))
     answers = metrics.Predictions(truth, np.empty(0), next(both), next(both), np.empty(0))
     measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
     if not measured:
@@ -83,7 +81,8 @@ def _roc(measured: metrics.Metrics) -> str:
 @torch.no_grad()
 @pages.style()
 def _reconstruction(outcome: Outcome) -> str:
-    release, recording = outcome.release, max(outcome.streams[0].recordings, key=len)
+    release = outcome.release
+    recording = max(outcome.streams[0].recordings, key=len)
     schema = release.job_config.data
     count = min(len(recording) // schema.window, max(_SHOWN_WINDOWS, 64 // schema.window))
     rows = recording.rows[(len(recording) - count * schema.window) // 2 :][: count * schema.window]

@@ -27,7 +27,8 @@ from hushfleet.ckks.ring import bits, modulus_switching
 from hushfleet.support.arrays import Words
 from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
 
-MAGIC, VERSION = b"HFCK", 2
+MAGIC = b"HFCK"
+VERSION = 2
 SEED_BYTES, KEY_ID_BYTES = 32, 16
 _HEADER = struct.Struct(f"<4sBB16s{KEY_ID_BYTES}sI")
 _CHECKSUM_BYTES = 4
@@ -115,7 +116,8 @@ def _unframed(data: memoryview, version: int, what: str, size: int) -> tuple[mem
         raise UpgradeNeeded(
             f"the {what} has format {version}, and this Hushfleet reads up to {VERSION}"
         )
-    flag, body = data[_HEADER.size : _HEADER.size + 1], data[_HEADER.size + 1 : -_CHECKSUM_BYTES]
+    flag = data[_HEADER.size : _HEADER.size + 1]
+    body = data[_HEADER.size + 1 : -_CHECKSUM_BYTES]
     return body, any(flag)
 
 
@@ -224,7 +226,8 @@ def unpack_reply(contract: Contract, message: CkksMessage) -> list[modulus_switc
 
 def _reply_parts(contract: Contract, rows: int) -> list[tuple[tuple[int, int], int]]:
     """For each part of a reply: its shape as [ciphertext, fraction], and a fraction's bits."""
-    output_packing, degree = contract.reply.packing, contract.parameters.degree
+    output_packing = contract.reply.packing
+    degree = contract.parameters.degree
     answers = (
         min(output_packing.stack, output_packing.count) * output_packing.block * contract.lanes
     )

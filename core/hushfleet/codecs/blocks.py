@@ -31,7 +31,9 @@ MAX_ROWS, MAX_COLUMNS, MAX_VALUES = 2**16, 2**14, 2**22
 BOUNDS = (1e-18, 1e18)
 
 # The flags: two bits of version, then these, then four bits for the candidate codec that won.
-_VERSION, _TIMED, _SHORT = 1, 0x20, 0x10
+_VERSION = 1
+_TIMED = 0x20
+_SHORT = 0x10
 _CODEC_BITS = 0x0F
 _TINY = 64  # bytes that get a 16-bit checksum. Files and segments add one of 32 bits.
 _SPLIT = 10**15  # a 64-bit integer is coded as two floats

@@ -205,7 +205,8 @@ def _trained(
     """Yield side predictors of one kind, in a few sizes, for a table or else for an image."""
     rows = np.ma.masked_invalid(np.concatenate(blocks)).clip(-1e30, 1e30)
     rows = rows if table else rows.reshape(-1, 1)
-    mean, deviation = rows.mean(0).filled(0)[:, None], rows.std(0).filled(0)[:, None]
+    mean = rows.mean(0).filled(0)[:, None]
+    deviation = rows.std(0).filled(0)[:, None]
     count = rows.shape[1]
     height = min(count, 256) if table else 4
     tile_values = 16 if name == "vq" else 64

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from hushfleet.codecs.kernel import table
 from hushfleet.codecs.kernel.prediction import (
+    ACTIVITY_CLASSES,
     DIRECT,
     FEATURES,
     LAGS,
     LEANS,
     LEVELS,
     REFERENCES,
-    SURPRISES,
     TOKENS,
     WEIGHT_BITS,
 )
@@ -23,7 +23,7 @@ from hushfleet.codecs.stored import StoredArray
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.formats import Versioned
 
-CONTEXTS = LEVELS * LEANS * SURPRISES
+CONTEXTS = LEVELS * LEANS * ACTIVITY_CLASSES
 MAX_FILTERS = 32
 _PRIOR = 48  # the formula for a table weighs as much as this many residuals that were seen
 _NO_SIDE, _NO_COUNTS = np.empty((0, 0)), np.empty((0, 0), np.int64)
@@ -144,7 +144,7 @@ def _expected() -> Ints:
     Its tails suit sensors, and its distribution function needs only operations that IEEE 754
     rounds exactly.
     """
-    level, lean, _, edge = np.ogrid[:LEVELS, :LEANS, :SURPRISES, : TOKENS + 1]
+    level, lean, _, edge = np.ogrid[:LEVELS, :LEANS, :ACTIVITY_CLASSES, : TOKENS + 1]
     mean = np.where(level, (5 + 2 * (level & 1)) << level // 2, 1) / 256
     deviation = np.sqrt(mean * mean + 0.28 * mean + 0.008)
     # The tokens below an edge cover this many residuals, in the order 0, 1, -1, 2, -2...
@@ -157,5 +157,5 @@ def _expected() -> Ints:
         return np.asarray(0.375 * u * (1 - u * u / 12))
 
     mass = np.diff(below(covered // 2 + 0.5) - below(0.5 - (covered + 1) // 2))
-    shape = (LEVELS, LEANS, SURPRISES, TOKENS)
+    shape = (LEVELS, LEANS, ACTIVITY_CLASSES, TOKENS)
     return (np.broadcast_to(mass, shape).reshape(-1, TOKENS) * 2**20).clip(0).astype(np.int64)

@@ -24,7 +24,8 @@ LearnedName = Literal["linear", "temporal", "vae", "vq"]
 TileSide = Annotated[int, msgspec.Meta(ge=1, le=2**14)]
 
 # 15 bits of weight, 23 of input and 14 of width stay below a float's 53.
-_LARGEST_INPUT, _WIDEST = 2**23, 2**14
+_LARGEST_INPUT = 2**23
+_WIDEST = 2**14
 _HIDDEN_STEP = 2.0**-10
 
 

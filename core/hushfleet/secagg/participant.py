@@ -178,7 +178,10 @@ class Participant:
 def _check_quorum(session: Session, places: Collection[int], did: str) -> None:
     """Require that the places include this device's, are all its peers', and are enough."""
     distinct = set(places)
-    _require(session.place in distinct and distinct <= set(session.peers), f"strangers {did}")
+    _require(
+        session.place in distinct and distinct <= set(session.peers),
+        f"devices outside the sum {did}",
+    )
     count = len(distinct)
     _require(count >= session.needed, f"{count} devices {did}, and {session.needed} are needed")
 

@@ -17,10 +17,13 @@ from hushfleet_lab.findings import Findings, PaperComparison, Row, Section, Setu
 from hushfleet_lab.frames import Frames
 from hushfleet_lab.unsafe import unimodular
 
-SENSORS, FRAMES, K = 60, 1000, 2
+SENSORS = 60
+FRAMES = 1000
+K = 2
 RATIOS = (2, 3, 4, 5, 6, 10)
 DESCENT, SOLVED = "paper's training", "solved exactly"
-_BATCH, _RATE = 300, 0.001
+_BATCH = 300
+_RATE = 0.001
 
 READINGS = (
     "The paper gives no formula for its data, and an MSE means little without one. Each of our "
@@ -156,7 +159,8 @@ def _cipher(data: Frames) -> Section:
     m = SENSORS // 2
     model = fit_linear(data.training, m)
     key = unimodular.MatrixKey.generate(m, K)
-    latents, known = model.encode(data.test), model.encode(data.training[: m + K])
+    latents = model.encode(data.test)
+    known = model.encode(data.training[: m + K])
     sent = key.encrypt(latents)
 
     def accepted(ciphertext: Floats) -> bool:

@@ -11,7 +11,9 @@ from hushfleet.support.arrays import Floats, Ints
 from hushfleet_lab.cgan import diversity
 from hushfleet_lab.cgan.samples import Samples
 
-BATCH, NOISE, WIDTH = 64, 16, 64
+BATCH = 64
+NOISE = 16
+WIDTH = 64
 
 
 @dataclass(frozen=True)

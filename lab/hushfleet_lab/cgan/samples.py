@@ -16,7 +16,9 @@ MODES = np.concatenate([r * np.c_[np.cos(_ANGLES), np.sin(_ANGLES)] for r in (1,
 DEVIATION = 0.05
 
 WINDOW = 16
-MAX_CHANNELS, MAX_CONDITIONS, MIN_WINDOWS = 64, 64, 100
+MAX_CHANNELS = 64
+MAX_CONDITIONS = 64
+MIN_WINDOWS = 100
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,10 @@ from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
 from hushfleet.ml.training import answer, train_round
 from hushfleet.support.arrays import Floats, Ints
 
-FILTERS, BATCH = 64, 64
-_CHECK_STEPS, _EARLY_STOP_CHECKS = 10, 12
+FILTERS = 64
+BATCH = 64
+_CHECK_STEPS = 10
+_EARLY_STOP_CHECKS = 12
 
 
 class AccDtcn(nn.Module):

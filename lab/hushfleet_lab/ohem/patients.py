@@ -11,7 +11,9 @@ from hushfleet.data.tables import read_table
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError
 
-MAX_ROWS, MAX_COLUMNS, MIN_OF_EACH = 20_000, 64, 10
+MAX_ROWS = 20_000
+MAX_COLUMNS = 64
+MIN_OF_EACH = 10
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ class MatrixKey:
         side = m + 2 * k
         g, h = np.eye(side), np.eye(side)
         for _ in range(8 * side):
-            (i, j), sign = rng.choice(side, 2, replace=False), rng.choice([-1, 1])
+            i, j = rng.choice(side, 2, replace=False)
+            sign = rng.choice([-1, 1])
             column, row = h[:, j] + sign * h[:, i], g[i] - sign * g[j]
             if max(abs(column).max(), abs(row).max()) <= _LARGEST_ENTRY:
                 h[:, j], g[i] = column, row

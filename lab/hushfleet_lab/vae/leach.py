@@ -13,8 +13,12 @@ from scipy.spatial.distance import cdist
 
 from hushfleet.support.arrays import Floats, Ints
 
-SIDE_M, NODES, BATTERY_J = 275, 54, 0.75
-DATA_BITS, CONTROL_BITS, BITS_PER_S = 3000, 200, 250_000
+SIDE_M = 275
+NODES = 54
+BATTERY_J = 0.75
+DATA_BITS = 3000
+CONTROL_BITS = 200
+BITS_PER_S = 250_000
 # The paper gives none of these. They are the usual ones for LEACH.
 EPOCH = 20  # rounds in which each node is head once
 ELECTRONICS_J, FREE_SPACE_J, MULTIPATH_J = 50e-9, 10e-12, 0.0013e-12  # a bit; by m^2; by m^4
@@ -75,7 +79,8 @@ def round_j(
     spent += joined * (CONTROL_BITS + bits) * ELECTRONICS_J
 
     # Routes are found on demand, through heads that are nearer the sink, for the least energy.
-    onward_j, hops = {sink: -ELECTRONICS_J}, {}
+    onward_j = {sink: -ELECTRONICS_J}
+    hops = {}
     for head in sorted(heads.tolist(), key=link_j[sink].__getitem__):
         onward_j[head], hops[head] = min(
             (link_j[head, hop] + ELECTRONICS_J + rest, hop) for hop, rest in onward_j.items()

@@ -26,7 +26,8 @@ from hushfleet_lab.vq.pipeline import SIDE
 
 REFINED, PLAIN, KMEANS = "hummingbird LBG", "LBG", "k-means++"
 HEADLINE = 8  # codewords, which is 0.1875 bits a pixel
-MAX_PICTURES, MAX_SIDE = 12, 512
+MAX_PICTURES = 12
+MAX_SIDE = 512
 
 READINGS = (
     "The paper names neither its pictures nor its tiles. Tiles of 4 x 4 with 8 codewords give its "

@@ -31,7 +31,8 @@ def _published_move(swarm: Swarm, x: Floats, f: Floats, generation: int) -> Floa
 
 
 def _move(swarm: Swarm, x: Floats, f: Floats, generation: int) -> Floats:
-    random, (count, dimensions) = swarm.random, x.shape
+    random = swarm.random
+    count, dimensions = x.shape
     j = 1 + random.integers(max(2, count // 3), size=count)
     a = random.permutation(count)
     r1, r2, share = random.random((3, count, 1))

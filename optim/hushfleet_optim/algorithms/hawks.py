@@ -31,7 +31,9 @@ def search(swarm: Swarm) -> Steps:
         other = x[random.integers(len(x), size=len(x))]
         odds, r1, r2, r3, r4 = random.random((5, len(x), 1))
         energy = 2 * (2 * r3 - 1) * (1 - swarm.progress())
-        exploring, soft, heads = abs(energy) >= 1, abs(energy) >= 0.5, odds >= 0.5
+        exploring = abs(energy) >= 1
+        soft = abs(energy) >= 0.5
+        heads = odds >= 0.5
         jump = 2 * r4 * rabbit
 
         perch = np.where(

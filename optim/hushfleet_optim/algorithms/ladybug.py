@@ -17,7 +17,8 @@ from hushfleet.support.arrays import Floats, Ints
 from hushfleet_optim.algorithms.swarm import Steps, Swarm, evaluate
 
 _PRESSURE = 8
-_MUTANTS, _MUTATED_SHARE = 0.1, 0.05
+_MUTANTS = 0.1
+_MUTATED_SHARE = 0.05
 
 # From the sorted positions, their costs and the generation's number, to the children.
 Move = Callable[[Swarm, Floats, Floats, int], Floats]

@@ -35,7 +35,8 @@ _MOST_TOLERANCE = 2  # times an equal share. The bound on overflow is worked out
 _SPLITS = (-math.inf, -2, -1, 0, 1, 2)
 _PACKING_OPTIONS = 8
 # A modulus is worked out up to this many times the secure size, while its scales fit in a float.
-_FARTHEST, _FLOAT_BITS = 3, 900
+_FARTHEST = 3
+_FLOAT_BITS = 900
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,8 @@ class Choices:
 
         A variable that the point leaves out is 0, which is what `compile` would choose.
         """
-        prepared, degree = self._prepared[point.get("variant", 0)], point["degree"]
+        prepared = self._prepared[point.get("variant", 0)]
+        degree = point["degree"]
 
         def by_depth(name: str) -> list[float]:
             return [point.get(f"{name}_{depth}", 0) for depth in range(prepared.depths[-1] + 1)]

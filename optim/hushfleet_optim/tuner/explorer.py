@@ -15,7 +15,8 @@ from hushfleet_optim.tuner.goal import QUANTITIES, Figures, Goal
 
 POPULATION = 40
 _REPORT_EVERY = 5000  # designs, which take about a second
-_DEEPENED, _FINALISTS = 3, 3
+_DEEPENED = 3
+_FINALISTS = 3
 # Another design is a finalist if it is predicted within this factor of the leader.
 _CONTENTION = 1.05
 # Ranks come in tiers, and no saving moves a point up one: within the user's limits, secure but

@@ -54,7 +54,8 @@ def front(designs: list[Figures]) -> list[Figures]:
 
 
 def _describe(finalist: Finalist, tuned: Tuned) -> dict[str, str]:
-    figures, parameters = finalist.measured, finalist.plan.contract.parameters
+    figures = finalist.measured
+    parameters = finalist.plan.contract.parameters
     return {
         "security, bits": str(parameters.security),
         "ring degree": str(parameters.degree),

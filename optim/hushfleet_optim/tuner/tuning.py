@@ -106,7 +106,7 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
     effort.progress(f"Searching {effort.budget:,} designs with {effort.algorithm}")
     explorer.explore(goal)
     # The untuned plan has passed `compile`'s own trial, so it needs no margin in this one.
-    sound = untuned.noise <= variants[0].task.allowance and not goal.breaches(untuned.measured)
+    sound = untuned.noise <= variants[0].task.noise_limit and not goal.breaches(untuned.measured)
     passed = [untuned] if sound else []
     finalists: list[Finalist] = []
     limits = goal

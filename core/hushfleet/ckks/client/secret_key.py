@@ -172,7 +172,8 @@ class SecretKey:
         powers = reply_spec.packing.powers(ring.degree, self.contract.lanes)
         ciphertext = ring.blank(len(parts), reply_spec.level, transformed=False)
         view = ring.view(ciphertext)
-        view[0][:, powers[:, : powers.shape[1] // 2].ravel()], view[1:] = first, others
+        view[0][:, powers[:, : powers.shape[1] // 2].ravel()] = first
+        view[1:] = others
         coefficients = view[0]
         if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
             ring.evaluator.transform_to_ntt_inplace(ciphertext)

@@ -53,7 +53,7 @@ class Compilation:
     security: int
     headroom_bits: float
     traced: trace.Traced
-    allowance: float  # the error that is left for noise
+    noise_limit: float  # the error that is left for noise
     summing_bits: float = 0  # more headroom, in range alone, for adding replies together
 
     @property
@@ -62,7 +62,7 @@ class Compilation:
 
         Larger outputs come from larger gains, so headroom in range needs some in precision.
         """
-        return float(self.allowance / 2 ** (self.headroom_bits / 2))
+        return float(self.noise_limit / 2 ** (self.headroom_bits / 2))
 
     @functools.cached_property
     def packer(self) -> planner.PackingSearch:
@@ -100,10 +100,10 @@ class Compilation:
 
     def refitted(self, share: float) -> Self:
         """Trace it again, with this share of max_error for the activations' polynomials."""
-        traced, allowance = _circuit(
+        traced, noise_limit = _circuit(
             self.graph, self.samples, self.outputs, self.limits, self.max_error, share=share
         )
-        return replace(self, traced=traced, allowance=allowance)
+        return replace(self, traced=traced, noise_limit=noise_limit)
 
     @functools.cached_property
     def _saved(self) -> bytes:
@@ -168,7 +168,7 @@ def prepare(
     x = as_samples(samples)
     limits = _limits(x, input_range)
     graph, outputs = _checked_graph(module, x, limits, batch=int(batch), max_error=max_error)
-    traced, allowance = _circuit(graph, x, outputs, limits, max_error)
+    traced, noise_limit = _circuit(graph, x, outputs, limits, max_error)
     return Compilation(
         graph=graph,
         samples=x,
@@ -179,7 +179,7 @@ def prepare(
         security=security,
         headroom_bits=headroom_bits,
         traced=traced,
-        allowance=allowance,
+        noise_limit=noise_limit,
     )
 
 
@@ -195,7 +195,7 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
         module, x, limits, batch=contract.batch, max_error=plan.max_error
     )
     names = {stage.name for stage in plan.stages}
-    traced, allowance = _circuit(graph, x, outputs, limits, plan.max_error, carries=names)
+    traced, noise_limit = _circuit(graph, x, outputs, limits, plan.max_error, carries=names)
     nodes = traced.circuit
     earlier = circuit.from_bytes(plan.circuit)
 
@@ -223,7 +223,7 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
             hint,
         )
     retrained = msgspec.structs.replace(plan, circuit=circuit.to_bytes(nodes), output_bound=bound)
-    if trial.run(retrained, nodes, x).error > TRIAL_SHARE * allowance:
+    if trial.run(retrained, nodes, x).error > TRIAL_SHARE * noise_limit:
         raise CompileError(f"the new weights amplify noise past {plan.max_error:g}", hint)
     return retrained
 

@@ -117,7 +117,8 @@ class Ring:
             return keys
         key_id = struct.pack("<4Q", *self.context.key_parms_id())
         rows = len(self.primes) + 1
-        words, slots = 2 * rows * self.degree, max(present) + 1
+        words = 2 * rows * self.degree
+        slots = max(present) + 1
         # In NTT form, its parts, degree and primes, a scale of 1, and no correction factor.
         shape = struct.pack("<?QQQdQ", True, 2, self.degree, rows, 1.0, 1)
         zeros = 8 * words

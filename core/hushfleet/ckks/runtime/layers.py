@@ -122,7 +122,9 @@ class DiagonalLayer(AffineLayer):
                     self.products[source, part][baby].append(((target, giant), plaintext))
 
     def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
-        evaluator, bsgs, rotate = self.ring.evaluator, self.bsgs, evaluation.rotate
+        evaluator = self.ring.evaluator
+        bsgs = self.bsgs
+        rotate = evaluation.rotate
         sums: dict[tuple[int, int], Ciphertext] = {}
 
         def add(key: tuple[int, int], term: Ciphertext) -> None:
@@ -183,7 +185,9 @@ class MatrixLayer(AffineLayer):
         self.digits = [_digits(weights, q) for q in ring.primes[: self.stage.level]]
 
     def multiply(self, evaluation: Evaluation) -> dict[int, Ciphertext]:
-        ring, parts, values = self.ring, self.stage.parts, evaluation.values
+        ring = self.ring
+        parts = self.stage.parts
+        values = evaluation.values
         inputs = [ring.view(values[source][place]).view(np.int64) for source, place in self.inputs]
         outputs = [ring.blank(parts, self.stage.level) for _ in self.targets]
         views = [ring.view(output).view(np.int64) for output in outputs]

@@ -56,7 +56,8 @@ class Runner:
 
     def __init__(self, plan: Plan | Program, evaluation_keys: bytes) -> None:
         self._program = plan if isinstance(plan, Program) else Program(plan)
-        self._ring, self._contract = self._program.ring, self._program.plan.contract
+        self._ring = self._program.ring
+        self._contract = self._program.plan.contract
         ring, contract = self._ring, self._contract
         # Check the keys before making room for them.
         keys = wire.parse(wire.MessageKind.KEYS, contract, evaluation_keys)

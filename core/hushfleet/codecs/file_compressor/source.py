@@ -172,6 +172,7 @@ def _pooled(moments: Floats, values: Floats) -> Floats:
     values = values[np.abs(values) < 1e100]
     if not len(values):
         return moments
-    count, shift = moments[0] + len(values), values.mean() - moments[1]
+    count = moments[0] + len(values)
+    shift = values.mean() - moments[1]
     squares = moments[2] + len(values) * (values.var() + shift**2 * moments[0] / count)
     return np.array([count, moments[1] + shift * len(values) / count, squares])

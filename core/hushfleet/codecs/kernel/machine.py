@@ -39,7 +39,7 @@ def _misfit_loop(steps: Array, guess: Array) -> float:
 
 
 def _compiled() -> Any:
-    twins: dict[Any, tuple[Any, dict[str, bool]]] = {
+    compiled_forms: dict[Any, tuple[Any, dict[str, bool]]] = {
         prediction.bit_length: (_bit_length_machine, {"forceinline": True}),
         prediction.correlate: (_correlate_loop, {"fastmath": True}),
         prediction.misfit: (_misfit_loop, {"fastmath": True}),
@@ -49,8 +49,10 @@ def _compiled() -> Any:
         each for module in modules for each in vars(module).values() if inspect.isfunction(each)
     }
     for helper in helpers - {table.code_table}:
-        twin, options = twins.get(helper, (helper, {"forceinline": helper.__name__ in _INLINED}))
-        overload(helper, _LEAN | options, strict=False)(lambda *_, twin=twin: twin)
+        form, options = compiled_forms.get(
+            helper, (helper, {"forceinline": helper.__name__ in _INLINED})
+        )
+        overload(helper, _LEAN | options, strict=False)(lambda *_, form=form: form)
     # Numba's cache watches only the file of the outermost function, but is keyed by its name.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     table.code_table.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:16]

@@ -7,13 +7,19 @@ from hushfleet.codecs.kernel.ranges import code_bits, code_golomb, code_token, i
 
 # A column's next step is predicted from its last LAGS steps, and from TAPS steps (two before to one
 # after) of each of REFERENCES earlier columns. Weights have WEIGHT_BITS binary places.
-LAGS, TAPS, REFERENCES, WEIGHT_BITS = 16, 4, 4, 12
+LAGS = 16
+TAPS = 4
+REFERENCES = 4
+WEIGHT_BITS = 12
 FEATURES = LAGS + TAPS * REFERENCES
 PADDING = LAGS + 1
 # A residual is coded under the table for: its recent size in half octaves, how far the prediction
-# is from a whole number, and how surprising this row was in earlier columns.
-LEVELS, LEANS, SURPRISES = 28, 3, 3
-DIRECT, TOKENS = 16, 32
+# is from a whole number, and how active this row was in earlier columns.
+LEVELS = 28
+LEANS = 3
+ACTIVITY_CLASSES = 3
+DIRECT = 16
+TOKENS = 32
 _STEEPEST = 1 << 30
 
 
@@ -50,14 +56,19 @@ def predict(
 
 def code_steps(
     state: Array, data: Array, q: Array, hole: Array, steps: Array, guess: Array, weights: Array,
-    surprise: Array, tables: Array, counts: Array,
+    activity: Array, tables: Array, counts: Array,
 ) -> None:  # fmt: skip
     """Write or read a column's levels q, as residuals from their predicted steps."""
-    rows, reading, one = len(q), is_reading(state), 1 << WEIGHT_BITS
-    opening, total, largest = min(rows, 48), 0.0, 0.0
+    rows = len(q)
+    reading = is_reading(state)
+    one = 1 << WEIGHT_BITS
+    opening = min(rows, 48)
+    total = 0.0
+    largest = 0.0
     for t in range(0 if reading else opening):
         error = abs(np.rint(steps[LAGS + t] - guess[t] / one))
-        total, largest = total + error, max(largest, error)
+        total = total + error
+        largest = max(largest, error)
     if largest > 16 * (total - largest + 1):  # such as the first tick of a steady clock
         total -= largest
     octave = code_golomb(state, data, max(bit_length(int(total * 1024 / opening)) - 4, 0), 3)
@@ -77,8 +88,8 @@ def code_steps(
         length = bit_length(size | 16)
         shift = max(length - 12, 0)
         level = 2 * (min(length, LEVELS // 2 + 4) - 5) + (size >> (length - 2) & 1)
-        context = (level * int(size >= 16) * LEANS + (lean * sign * 47 >> 15)) * SURPRISES
-        context += int(surprise[t] >= 28) + int(surprise[t] >= 64)
+        context = (level * int(size >= 16) * LEANS + (lean * sign * 47 >> 15)) * ACTIVITY_CLASSES
+        context += int(activity[t] >= 28) + int(activity[t] >= 64)
 
         residual = (q[t] - q[t - 1] - whole) * sign
         folded = 2 * abs(residual) - int(residual > 0)
@@ -103,10 +114,10 @@ def code_steps(
         miss = min(min((folded + 1) >> 1, 1 << 42) << 10, 8 * size + 4096)  # one spike is no trend
         fast += (miss - fast) >> 2
         slow += (miss - slow) >> 5
-        surprise[t] += (4 * min(miss << 4 >> bit_length(size + 64), 63) - surprise[t]) >> 2
+        activity[t] += (4 * min(miss << 4 >> bit_length(size + 64), 63) - activity[t]) >> 2
 
 
-# These three suit Python. `machine` has their twins for numba.
+# These three suit Python. `machine` has their forms for numba.
 
 
 def bit_length(value: int) -> int:

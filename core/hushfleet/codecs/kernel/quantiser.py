@@ -54,7 +54,9 @@ def quantise(x: Array, side: Array, grid: Array, kind: int, q: Array, hole: Arra
     A hole is a value that is missing, or that the grid cannot bring within the bound.
     """
     unit, per = spacing(grid, kind)
-    bound, inverse, holes = grid[0], per / unit, 0
+    bound = grid[0]
+    inverse = per / unit
+    holes = 0
     for t in range(len(x)):
         base = base_at(side, t, kind)
         level = np.rint((x[t] - base) * inverse)
@@ -74,7 +76,8 @@ def quantise(x: Array, side: Array, grid: Array, kind: int, q: Array, hole: Arra
 
 def rank(q: Array, entries: Array) -> int:
     """Replace a few scattered levels by their ranks, if that pays. Return how many, or 0."""
-    size, entries[0] = 1, q[0]
+    size = 1
+    entries[0] = q[0]
     for t in range(1, len(q)):
         if q[t] != q[t - 1]:
             at = _place(entries, size, q[t])
@@ -108,7 +111,9 @@ def _place(entries: Array, size: int, level: int) -> int:
 
 def code_holes(state: Array, data: Array, x: Array, bits: Array, hole: Array) -> None:
     """Write or read the holes, as alternate runs of ordinary values and of one exact value."""
-    rows, writing, t = len(x), not is_reading(state), 0
+    rows = len(x)
+    writing = not is_reading(state)
+    t = 0
     while t < rows:
         end = t
         while writing and end < rows and not hole[end]:

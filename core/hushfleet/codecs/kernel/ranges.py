@@ -9,7 +9,8 @@ _LOW, _RANGE, _AT, _READING = range(4)  # the state
 
 
 def begin(state: Array, data: Array, reading: bool) -> None:
-    state[_RANGE], state[_READING] = 1 << 48, int(reading)
+    state[_RANGE] = 1 << 48
+    state[_READING] = int(reading)
     for _ in range(3 if reading else 0):
         state[_LOW] = state[_LOW] << 16 | _pull(state, data)
 
@@ -22,7 +23,8 @@ def code_token(state: Array, data: Array, token: int, table: Array) -> int:
     """Write or read a token, under a table of cumulative frequencies."""
     share = state[_RANGE] >> 16
     if state[_READING]:
-        target, token = min(state[_LOW] // share, TOTAL - 1), 0
+        target = min(state[_LOW] // share, TOTAL - 1)
+        token = 0
         while table[token + 1] <= target:
             token += 1
     _narrow(state, data, table[token] * share, (table[token + 1] - table[token]) * share)
@@ -86,7 +88,9 @@ def _pull(state: Array, data: Array) -> int:
 
 def _push(state: Array, data: Array, word: int) -> None:
     at = state[_AT]
-    data[at], data[at + 1], state[_AT] = word >> 8 & 255, word & 255, at + 2
+    data[at] = word >> 8 & 255
+    data[at + 1] = word & 255
+    state[_AT] = at + 2
     carry = word >> 16
     while carry:
         at -= 1
@@ -98,7 +102,8 @@ def finish(state: Array, data: Array) -> int:
     """End the stream with the roundest number in the interval, and return its length."""
     if state[_READING]:
         return len(data)
-    low, zeros = state[_LOW], 48
+    low = state[_LOW]
+    zeros = 48
     while -(-low >> zeros) << zeros >= low + state[_RANGE]:
         zeros -= 8
     low = -(-low >> zeros) << zeros

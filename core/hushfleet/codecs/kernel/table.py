@@ -44,7 +44,7 @@ def code_table(
     steps = np.zeros((columns, rows + PADDING))
     guesses = np.zeros((2, rows))
     work = np.zeros((4, max(rows, ENTRIES)), np.int64)
-    work[3] = 44  # no surprise yet
+    work[3] = 44  # ordinary activity, until a column has been coded
     bits = values.view(np.int64)
     for c in range(columns):
         _code_column(
@@ -60,8 +60,9 @@ def _code_column(
     references: Array, filters: Array, tables: Array, counts: Array, steps: Array, guesses: Array,
     work: Array,
 ) -> None:  # fmt: skip
-    rows, writing = len(x), not is_reading(state)
-    q, hole, entries, surprise = work[0, :rows], work[1, :rows], work[2], work[3]
+    rows = len(x)
+    writing = not is_reading(state)
+    q, hole, entries, activity = work[0, :rows], work[1, :rows], work[2], work[3]
     kind = holes = size = 0
     if writing:
         kind = choose_grid(x, grid)
@@ -90,7 +91,7 @@ def _code_column(
         choice = choose_filter(q, c, steps, references, filters, guesses) if writing else 0
         chosen = filters[code_uniform(state, data, choice, len(filters))]
         predict(guesses[0], c, steps, references, chosen, writing)
-        code_steps(state, data, q, hole, steps[c], guesses[0], chosen, surprise, tables, counts)
+        code_steps(state, data, q, hole, steps[c], guesses[0], chosen, activity, tables, counts)
     if not writing:
         for t in range(rows):
             if not hole[t]:

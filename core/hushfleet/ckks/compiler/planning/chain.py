@@ -101,8 +101,11 @@ def _scales(
     problem: Problem, packed: CircuitPacking, moduli: Moduli, primes: _Primes
 ) -> list[float]:
     """Give each node the least scale that keeps its noise within tolerance, depth by depth."""
-    circuit, needs, degree = problem.circuit, problem.needs, moduli.degree
-    lanes, last = degree // 2 // packed.positions, len(circuit) - 1
+    circuit = problem.circuit
+    needs = problem.needs
+    degree = moduli.degree
+    lanes = degree // 2 // packed.positions
+    last = len(circuit) - 1
     depths = packed.depths
     switch = noise.key_switch(degree, moduli.prime_bits, moduli.special_bits)
 

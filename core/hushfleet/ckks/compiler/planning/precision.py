@@ -8,7 +8,8 @@ import numpy as np
 from hushfleet.ckks.circuit import Affine, Circuit, Product, apply, chunks, evaluate, sources
 from hushfleet.support.arrays import Floats
 
-HARD_SAMPLES, PROBES = 16, 8
+HARD_SAMPLES = 16
+PROBES = 8
 # The error allowed is this many standard deviations of the total noise, on the hardest sample.
 MARGIN = 4.0
 # And this many, for noise that a bound on overflow must cover.

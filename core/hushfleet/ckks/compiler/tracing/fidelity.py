@@ -50,27 +50,27 @@ class Comparison:
 
         They are compared on the samples, across the input range, and at several batch sizes.
         """
-        twin = reference.in_double(self.module)
+        precise = reference.in_double(self.module)
         range_rows = _across_range(samples.shape[1:], limits)
         with torch.random.fork_rng(devices=[]):
-            found = [self._compare(twin, x, "on the samples") for x in circuit.chunks(samples)]
-            self._compare(twin, range_rows, "inside input_range")
+            found = [self._compare(precise, x, "on the samples") for x in circuit.chunks(samples)]
+            self._compare(precise, range_rows, "inside input_range")
             for x in (samples[:_RANGE_ROWS], range_rows):
                 self._compare_with_original(x)
             self._compare_batch_sizes(
-                twin, np.concatenate([samples[:_RANGE_ROWS], range_rows]), batch
+                precise, np.concatenate([samples[:_RANGE_ROWS], range_rows]), batch
             )
         return np.concatenate(found)
 
-    def _compare(self, twin: nn.Module, x: Floats, where: str) -> Floats:
+    def _compare(self, precise: nn.Module, x: Floats, where: str) -> Floats:
         """Return the outputs of the module's copy as [sample, value], if the substitute agrees."""
         # At least two rows, since `squeeze` would drop a lone row's axis.
         rows = np.resize(x, (max(len(x), 2), *x.shape[1:]))
         substituted = reference.outputs(self.substitute, rows)
-        expected = reference.outputs(twin, rows)
+        expected = reference.outputs(precise, rows)
         if expected.shape[:1] != rows.shape[:1]:
             raise Mismatch("the module mixes samples, or moves them off axis 0")
-        if self._gap(reference.outputs(twin, rows), expected):
+        if self._gap(reference.outputs(precise, rows), expected):
             raise Mismatch(
                 "the module gives different outputs for the same input",
                 "In evaluation mode it must draw no random numbers, and keep no state. "
@@ -79,11 +79,12 @@ class Comparison:
         if substituted.shape != expected.shape:
             raise Mismatch(
                 f"{self.name} gives shape {substituted.shape}, and the module {expected.shape}",
-                _suspects(twin, rows),
+                _suspects(precise, rows),
             )
         if gap := self._gap(expected, substituted):
             raise Mismatch(
-                f"{self.name} differs from the module by {gap:.2g} {where}", _suspects(twin, rows)
+                f"{self.name} differs from the module by {gap:.2g} {where}",
+                _suspects(precise, rows),
             )
         return expected[: len(x)].reshape(len(x), -1)
 
@@ -105,14 +106,14 @@ class Comparison:
                 "layer from its copy.",
             )
 
-    def _compare_batch_sizes(self, twin: nn.Module, x: Floats, batch: int) -> None:
+    def _compare_batch_sizes(self, precise: nn.Module, x: Floats, batch: int) -> None:
         """Refuse a module whose output for a row depends on the rows beside it."""
-        together = reference.outputs(twin, x).reshape(len(x), -1)
+        together = reference.outputs(precise, x).reshape(len(x), -1)
         full = min(batch, max(1, _BATCH_VALUES // x[0].size))
         for size in sorted({1, 2, full}):
             chosen = np.arange(size) % len(x)
             try:
-                found = reference.outputs(twin, x[chosen])
+                found = reference.outputs(precise, x[chosen])
             except CompileError:  # nobody can call it with this many rows
                 continue
             if self._gap(found, together[chosen]):

@@ -100,7 +100,8 @@ class _Prober:
 
     def _responses(self, colours: Ints, probes: Floats) -> Iterator[Floats]:
         """[colour, probe, output], some colours at a time: each probe, cut down to each colour."""
-        count, each = int(colours.max()) + 1, ROWS // len(probes)
+        count = int(colours.max()) + 1
+        each = ROWS // len(probes)
         for first in range(0, count, each):
             x = np.zeros((ROWS, len(colours)))
             taken = min(each, count - first)

@@ -22,14 +22,14 @@ def in_double(module: nn.Module) -> nn.Module:
             for value in vars(layer).values()
             if isinstance(value, Tensor) and not value.is_leaf
         }
-        twin = copy.deepcopy(module, computed).cpu().double()
-        twin.eval()
+        precise = copy.deepcopy(module, computed).cpu().double()
+        precise.eval()
     except Exception as error:
         raise CompileError(
             f"the module cannot be copied: {error}",
             "It must be a torch.nn.Module that copy.deepcopy can copy.",
         ) from None
-    return twin
+    return precise
 
 
 def input_like(module: nn.Module) -> Tensor:
