@@ -47,7 +47,7 @@ class Devices:
             with turn:
                 return client_app.app(message, context)
 
-        monkeypatch.setattr(trainer, "app", app)
+        monkeypatch.setattr(trainer, "build_app", lambda: app)
 
     def start(self, numbers):
         for n in numbers:
