@@ -20,7 +20,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
@@ -103,23 +103,32 @@ class Child:
         with self._connection:  # the child exits when this closes, so it stays open to the end
             for request, future in iter(self._calls.get, None):
                 try:
-                    future.set_result(self._exchange(request))
+                    with self._noticing_death():
+                        self._connection.send_bytes(request)
+                        del request  # it can be megabytes, and the call can take long
+                        reply = self._connection.recv_bytes()
+                    future.set_result(_result(reply))
                 except Exception as error:
                     future.set_exception(error)
             with contextlib.suppress(OSError):
                 self._connection.send_bytes(_NO_MORE_CALLS)
             self.wait()
 
-    def _exchange(self, request: bytes) -> object:
+    @contextlib.contextmanager
+    def _noticing_death(self) -> Iterator[None]:
+        """Turn a broken connection into `ChildDied`, which says how the process ended."""
         try:
-            self._connection.send_bytes(request)
-            reply = self._connection.recv_bytes()
+            yield
         except (EOFError, OSError):
             raise ChildDied(f"its process {ending(self.wait())}") from None
-        result, error = pickle.loads(reply)
-        if error is not None:
-            raise error
-        return result
+
+
+def _result(reply: bytes) -> object:
+    """Return what the child's call returned, or raise what it raised."""
+    result, error = pickle.loads(reply)
+    if error is not None:
+        raise error
+    return result
 
 
 def call(
