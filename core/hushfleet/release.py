@@ -44,6 +44,11 @@ class Release(Document, frozen=True):
         )
 
     @property
+    def rate(self) -> float | None:
+        """The rows a second that the model was trained on, if that is known."""
+        return self.job_config.data.rate or self.scaling.rate
+
+    @property
     def windows_per_request(self) -> int:
         return self.plan.contract.reply.shape[-1]
 

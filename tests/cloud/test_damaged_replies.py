@@ -26,7 +26,9 @@ def history(tmp_path_factory):
         fleet.sound, fleet.store = fleet.physio.answers(), Store(fleet.data)
         with fleet.store.database.engine.connect() as database:
             results = sa.select(tables.results.c.record, tables.results.c.reply)
-            fleet.replies = dict(database.execute(results.order_by("record")).all())
+            # Records may arrive in either order.
+            in_order = results.join(tables.records).order_by(tables.records.c.sequence)
+            fleet.replies = dict(database.execute(in_order).all())
         assert len(fleet.replies) == 2
         fleet.in_first = made.windows_per_request
         yield fleet

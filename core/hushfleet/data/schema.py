@@ -30,6 +30,7 @@ class Schema(Versioned, frozen=True):
     aliases: dict[str, str | int] = msgspec.field(default_factory=dict)
     # Each column's usual low and high.
     ranges: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
+    rate: float | None = None  # rows a second, if the owner has given it
 
     def __post_init__(self) -> None:
         if self.regression and self.classes:
@@ -87,6 +88,7 @@ class Scaling(Versioned, frozen=True):
     deviation: tuple[float, ...]
     label_mean: float = 0  # for a regression
     label_deviation: float = 1
+    rate: float | None = None  # of the training recordings, in rows a second, if they had times
 
     @classmethod
     def from_moments(cls, moments: Floats, *, regression: bool = False) -> Self:

@@ -38,6 +38,7 @@ class DataTable(TomlTable, frozen=True):
     read: ReadOptions = DEFAULTS
     aliases: dict[str, str | int] = msgspec.field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
+    rate: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
 
     def signed(self) -> Schema:
         return Schema(**asdict(self))

@@ -1,4 +1,4 @@
-"""Cutting readings into windows, and running the release's device stage on them."""
+"""Running the release's device stage on windows."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ import numpy as np
 from hushfleet.data.schema import CLIP
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
-from hushfleet.support.arrays import Floats
+from hushfleet.support.arrays import Floats, Ints
 from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.windows import Windower, Windows
 
 _BATCH_VALUES = 2**15  # readings in one call of the model: its activations then stay in cache
 
@@ -33,7 +34,7 @@ class EncodedWindows:
     """What the cloud is to get of some consecutive windows."""
 
     origin: Origin
-    next_rows: range  # for each window, the row where the one after it starts
+    next_rows: Ints  # for each window, the row where the one after it starts
     latents: Floats  # [window, latent]
     times: Floats  # seconds since 1970
     anomaly: Floats
@@ -66,41 +67,33 @@ class WindowPredictor:
         self._batch_size = max(1, _BATCH_VALUES // (schema.window * len(schema.channels)))
         # [window, step] -> row, for one batch
         self._steps = np.arange(self._batch_size)[:, None] * schema.hop + np.arange(schema.window)
-        self._tail: Floats = np.empty((0, len(schema.channels)))  # rows that a window still needs
+        self._windower = Windower(schema, release.rate)
         self._uncounted_rows = 0  # the last ones, whose bad values are not yet in `counts`
 
     def take_over_from(self, earlier: "WindowPredictor") -> None:
         """Carry on with the window numbers, and the unused rows, of the last release."""
         self._next_window = earlier._next_window
-        if earlier._schema.channels == self._schema.channels:
-            self._tail = earlier._tail[max(0, len(earlier._tail) - self._schema.window + 1) :]
+        self._windower.take_over_from(earlier._windower)
 
     def predict(self, readings: Readings) -> tuple[list[LocalAnswer], EncodedWindows | None]:
         """Return the answers and the latents of the windows that these readings complete."""
-        window, hop = self._schema.window, self._schema.hop
-        held = len(self._tail) if readings.continues else 0
-        rows = readings.columns(self._schema.channels)
-        self._uncounted_rows = min(self._uncounted_rows, held) + len(rows)
-        if held:
-            rows = np.concatenate([self._tail, rows])
-        count = max(0, (len(rows) - window) // hop + 1)
-        self._tail = rows[count * hop :]
-        if not count:
+        windows = self._windower.cut(readings)
+        if not windows:
             return [], None
 
         # Bad readings are mended and never dropped, since the cloud sees counts of windows.
-        scaled = self._release.scaling.apply(rows, on_bad_values=self._count_bad_values)
-        self._uncounted_rows = 0
-        latents, scores, anomaly = self._run_stage(scaled, count)
-        first_row = readings.first_row - held
+        overlap = self._schema.window - self._schema.hop if windows.continues else 0
+        self._uncounted_rows = len(windows.rows) - overlap
+        scaled = self._release.scaling.apply(windows.rows, on_bad_values=self._count_bad_values)
+        latents, scores, anomaly = self._run_stage(scaled, len(windows))
         encoded = EncodedWindows(
             origin=readings.origin,
-            next_rows=range(first_row + hop, first_row + hop * (count + 1), hop),
+            next_rows=windows.next_rows,
             latents=latents,
-            times=readings.times[window - 1 - held :: hop] / 1e6,
+            times=windows.times,
             anomaly=anomaly,
         )
-        return self._answers(encoded, scores), encoded
+        return self._answers(windows, encoded, scores), encoded
 
     def _count_bad_values(self, standardised: Floats) -> None:
         new = standardised[-self._uncounted_rows :]
@@ -118,13 +111,14 @@ class WindowPredictor:
         latents, scores, anomaly = map(np.concatenate, zip(*outputs, strict=True))
         return latents, scores, anomaly
 
-    def _answers(self, encoded: EncodedWindows, scores: Floats) -> list[LocalAnswer]:
+    def _answers(
+        self, windows: Windows, encoded: EncodedWindows, scores: Floats
+    ) -> list[LocalAnswer]:
         first_window = self._next_window
         self._next_window += len(encoded)
         self._counts["windows"] += len(encoded)
-        hop = self._schema.hop
         each = zip(
-            encoded.next_rows,
+            windows.first_rows.tolist(),
             encoded.times.tolist(),
             self._release.verdicts(scores),
             encoded.anomaly.tolist(),
@@ -135,13 +129,13 @@ class WindowPredictor:
                 window=number,
                 time=time,
                 source=encoded.origin.name,
-                row=next_row - hop + 1,
+                row=first_row + 1,
                 label=label,
                 confidence=confidence,
                 anomaly=round(anomaly, 6),
                 alert=anomaly > self._threshold,
             )
-            for number, (next_row, time, (label, confidence), anomaly) in enumerate(
+            for number, (first_row, time, (label, confidence), anomaly) in enumerate(
                 each, first_window
             )
         ]

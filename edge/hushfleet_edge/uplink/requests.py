@@ -116,7 +116,7 @@ class RequestBuilder:
                 anomaly=np.concatenate([part.anomaly for part in parts]),
             ),
         )
-        cursors = cursors_at({part.origin: part.next_rows[-1] for part in parts})
+        cursors = cursors_at({part.origin: int(part.next_rows[-1]) for part in parts})
         self._progress = replace(
             progress,
             cursors=progress.cursors | cursors,
