@@ -30,6 +30,9 @@ leases = _table("leases", Key("name"), name=sa.Text, holder=sa.Text, until=sa.Do
 member_configs = _table("terms", Key("public_key"), public_key=Bytes, version=Number, signed=Bytes)
 ledger = _table("ledger", Key("number"), number=Number, entry=Bytes)
 jobs = _table("jobs", Key("version"), version=Number, checkpoint=Bytes)
+job_history = _table(
+    "job_history", Key("job", "position"), job=Number, position=Number, entry=Bytes
+)
 releases = _table("releases", Key("version"), version=Number, signed=Bytes)
 
 events = _table(
