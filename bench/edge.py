@@ -33,7 +33,7 @@ from hushfleet_cli.demo import study
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import UplinkSettings
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.uplink.batcher import Batcher
 from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Place, Sealer
@@ -65,7 +65,11 @@ def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
         for start in range(0, len(rows), step):
             some = Rows(rows[start : start + step], None)
             readings = Readings.of(
-                some, origin=origin, first_row=start, channels=schema.channels, now=0
+                some,
+                origin=origin,
+                first_row=start,
+                channels=schema.channels,
+                arrival=Arrival(0, 0),
             )
             for part in timeline.split(readings):
                 if answers := predictor.predict(part)[0]:

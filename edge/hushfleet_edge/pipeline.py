@@ -109,6 +109,7 @@ class Pipeline:
         if self._requests:
             self._requests.flush()
         self._source.select(self._selection(release))
+        self._timeline.expect(release.job_config.data.window, release.rate)
         predictor = WindowPredictor(release, stage, self._counts, self._earlier_runs.windows)
         if self._predictor:
             predictor.take_over_from(self._predictor)
@@ -128,8 +129,9 @@ class Pipeline:
             self._clock.sleep(READ_TIMEOUT_S / 5)
         else:
             if readings := self._source.read():
-                self._take(readings)
+                self._take(self._timeline.split(readings))
             if self._source.ended:
+                self._take(self._timeline.finish())
                 log.info("the source has ended. %s", self._summary())
         self._do_due_work(self._clock.monotonic())
 
@@ -137,10 +139,12 @@ class Pipeline:
         """At a stop, answer what a sensor has sent already."""
         if self._has_consumer:
             for readings in self._source.drain():
-                self._take(readings)
+                self._take(self._timeline.split(readings))
 
     def close(self) -> None:
         """Write to disk all that is only in memory."""
+        if last_rows := self._timeline.finish():
+            self._take(last_rows)
         if self._requests and self._control.may_seal:
             # Files are read again after a restart, so they need push nothing out of the queue.
             self._requests.flush(if_room=self._waits_for_queue and self._source_settings.on_disk)
@@ -153,10 +157,10 @@ class Pipeline:
             if self._archiver.spooled:
                 log.info("the spool will leave at its fixed rate, while the agent runs")
 
-    def _take(self, readings: Readings) -> None:
+    def _take(self, parts: list[Readings]) -> None:
         """Give the readings to each consumer that did not have them before a restart."""
         answers = list[LocalAnswer]()
-        for part in self._timeline.split(readings):
+        for part in parts:
             if self._recorder:
                 self._recorder.add(part)
             if not (self._predictor and self._requests):

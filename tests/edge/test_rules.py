@@ -22,7 +22,7 @@ from hushfleet.support.errors import InputError, IntegrityError, StorageError
 from hushfleet_edge import storage
 from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.training.ledger import TrainingLedger
 from hushfleet_edge.training.recorder import Recorder
@@ -47,9 +47,10 @@ def runs(values, seconds=None, cuts=(), counts=None, labels=None):
     for start, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
         rows = Rows(values[start:end], times[start:end], labels and labels[start:end])
         readings = Readings.of(
-            rows, origin=origin, first_row=start, channels=SCHEMA.channels, now=0
+            rows, origin=origin, first_row=start, channels=SCHEMA.channels, arrival=Arrival(0, 0)
         )
         yield from timeline.split(readings)
+    yield from timeline.finish()
 
 
 def noise(rows):

@@ -206,3 +206,20 @@ def test_the_doctor_names_a_folder_that_it_may_not_look_in(pi):
     pi.configure(state="x" * 300)  # root may look anywhere, but not at such a name
     [disk] = [finding for finding in doctor.examine(pi.toml) if finding.check == "disk"]
     assert (disk.ok, bool(disk.remedy)) == (False, True)
+
+
+def test_a_followed_file_keeps_its_new_header_across_a_restart(pi):
+    def lines(order):
+        return "".join(",".join(row[order]) + "\n" for row in np.tile(block, (40, 1)))
+
+    block = np.array([line.split(",") for line in pi.lines(8).splitlines()])
+    pi.data.write_text("x,y,z\n" + lines([0, 1, 2]) + "z,x,y\n" + lines([2, 0, 1]) * 4)
+    pi.run_once()
+    [cursor] = pi.progress.cursors.values()
+    assert cursor.offset
+    with pi.data.open("a") as file:
+        file.write(lines([2, 0, 1]))
+    pi.run_once()
+    assert "1 new headers" in pi.log
+    assert pi.progress.windows == 6 * 40 - 1
+    assert len(set(verdicts(pi.answers))) == 1

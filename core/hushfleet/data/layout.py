@@ -15,6 +15,7 @@ from hushfleet.support.errors import InputError
 MAX_COLUMNS = 10_000
 MAX_LINE = 2**20
 SAMPLE_LINES = 200
+SEPARATORS = "\t;|, "
 FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum:?|summe:?|gesamt:?|```")
 
 _UNIT = re.compile(
@@ -77,7 +78,7 @@ def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
         return options.separator
     body = lines[len(lines) // 2 :][:20]
     spaced = [cell for line in body for cell in line.split()]
-    whole = (_is_value(cell) and not re.search(r",$|:.*,", cell) for cell in spaced)
+    whole = (is_value(cell) and not re.search(r",$|:.*,", cell) for cell in spaced)
     if len(spaced) > len(body) and all(whole):
         return "\t" if all("\t" in line for line in body) else " "
     if all(re.fullmatch(r"-?\d+(,\d+)?", line.strip()) for line in body):
@@ -91,7 +92,7 @@ def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
                     "decimal", '"," for one,', 'set read.separator (--separator) to "," for two'
                 ),
             )
-    for separator in "\t;|, ":
+    for separator in SEPARATORS:
         if 2 * sum(len(split(line, separator)) > 1 for line in body) >= len(body):
             return separator
     return "\t"
@@ -135,7 +136,7 @@ class _Sample:
         votes = Counter[int]()
         for row in self.body:
             for index, cell in enumerate(row):
-                votes[index] += 2 if _is_value(cell) else -self._is_word(cell)
+                votes[index] += 2 if is_value(cell) else -self._is_word(cell)
         self.measured = {index for index, vote in votes.items() if vote > 0}
 
     def header(self, options: ReadOptions) -> int | None:
@@ -147,10 +148,10 @@ class _Sample:
         above = [i for i in range(data) if self._is_wide(i)]
         if not self.measured:
             return above[0] if above else None
-        if wordy := [i for i in above if not any(map(_is_value, self.rows[i]))]:
+        if wordy := [i for i in above if not any(map(is_value, self.rows[i]))]:
             return self._best(wordy)
         if above:  # some names are numbers, or the first row of data has a slip in it
-            if options.header or not _is_value(self.rows[above[0]][0]):
+            if options.header or not is_value(self.rows[above[0]][0]):
                 return above[0]
         elif options.header:
             return data if data < len(rows) else 0
@@ -164,12 +165,12 @@ class _Sample:
 
     def first_without_header(self) -> int:
         rows = enumerate(self.rows)
-        return next((i for i, row in rows if self._is_wide(i) or _is_value(row[0])), 0)
+        return next((i for i, row in rows if self._is_wide(i) or is_value(row[0])), 0)
 
     def is_units(self, index: int) -> bool:
         """Whether a row holds units: no value, and words above the numbers or only dashes."""
         row, below = self.rows[index], self.rows[index + 1 :]
-        if not below or not self.measured or any(map(_is_value, row)):
+        if not below or not self.measured or any(map(is_value, row)):
             return False
         labels = [(i, cell) for i, cell in enumerate(row) if i not in self.measured and cell]
         if any(other[i : i + 1] == [cell] for i, cell in labels for other in below):
@@ -204,7 +205,7 @@ class _Sample:
     def _count(self, index: int) -> tuple[int, int]:
         """A row's values and words, in the columns that hold values."""
         cells = [cell for i, cell in enumerate(self.rows[index]) if i in self.measured]
-        return sum(map(_is_value, cells)), sum(map(self._is_word, cells))
+        return sum(map(is_value, cells)), sum(map(self._is_word, cells))
 
     def _is_data(self, index: int) -> bool:
         values, words = self._count(index)
@@ -217,10 +218,10 @@ class _Sample:
         return 2 * _filled(row) > self.usual and not row[0].startswith(("sep=", "```"))
 
     def _is_word(self, cell: str) -> bool:
-        return cell.lower() not in self.missing and not _is_value(cell)
+        return cell.lower() not in self.missing and not is_value(cell)
 
 
-def _is_value(cell: str) -> bool:
+def is_value(cell: str) -> bool:
     return notation.is_number(cell) or timestamps.is_date(cell) or timestamps.is_time_of_day(cell)
 
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hushfleet.data.options import ReadOptions
+from hushfleet.data.resampling import Resampler
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.data.tables import Table, find_tables, read_table
 from hushfleet.data.timestamps import NO_TIME
-from hushfleet.data.timing import GAP, Timing
+from hushfleet.data.timing import Cadence, fill_unknown, mend_wild
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError
 
@@ -101,12 +102,18 @@ def read_sites(path: Path, schema: Schema) -> dict[str, list[Recording]]:
 
 
 def stretches(file: Path, schema: Schema) -> list[Recording]:
-    """The parts of a file that have no gap in time, and are long enough for a window."""
+    """The parts of a file that have no gap in time, and are long enough for a window.
+
+    If the schema gives a rate and the file has timestamps, they are brought to that rate.
+    """
     table = read_table(file, schema.read)
-    whole = Recording.of(table, schema)
-    cuts = _gaps(table) if schema.window > 1 else []
-    bounds = pairwise([0, *cuts, len(whole)])
-    return [whole[start:end] for start, end in bounds if end - start >= schema.window]
+    parts = [Recording.of(table, schema)]
+    times = table.times() if schema.window > 1 else None
+    if times is not None:
+        times = fill_unknown(times, known=times != NO_TIME)
+        spans = _unbroken(times, schema.rate)
+        parts = [_at_rate(parts[0][span], times[span], schema, file) for span in spans]
+    return [part for part in parts if len(part) >= schema.window]
 
 
 def _labels(table: Table, column: str, schema: Schema) -> Labels:
@@ -125,14 +132,25 @@ def _labels(table: Table, column: str, schema: Schema) -> Labels:
     return labels.replace_strict(found, default=UNLABELLED).cast(int).to_numpy()
 
 
-def _gaps(table: Table) -> list[int]:
-    """The rows that follow a jump in time."""
-    times = table.times()
-    if times is None or not (timing := Timing.of([times])):
-        return []
-    timed = np.flatnonzero(times != NO_TIME)
-    steps = np.abs(np.diff(times[timed]))
-    return list(timed[1:][steps > GAP * timing.step_seconds * 1e6])
+def _unbroken(times: Ints, rate: float | None) -> list[slice]:
+    """Mend the wild times in place, and return the spans of rows between jumps in time."""
+    cuts = list[int]()
+    if cadence := Cadence.of(np.diff(times), rate):
+        mend_wild(times, cadence.longest_step, first=True, last=True)
+        cuts = (np.flatnonzero(np.abs(np.diff(times)) > cadence.longest_step) + 1).tolist()
+    return [slice(start, end) for start, end in pairwise([0, *cuts, len(times)]) if end > start]
+
+
+def _at_rate(stretch: Recording, times: Ints, schema: Schema, file: Path) -> Recording:
+    if not schema.rate:
+        return stretch
+    resampled = Resampler(schema.rate, schema.window).add(stretch.rows, times)
+    if resampled.wrong_rate:
+        raise InputError(
+            f"{file} has rows that come far too slowly for rate = {schema.rate:g}",
+            "Lower the job's rate, or leave the file out. `hushfleet inspect` shows its step.",
+        )
+    return Recording(resampled.values, stretch.labels[resampled.sources])
 
 
 def _label_spans(labels: Labels, table: Table, schema: Schema) -> None:

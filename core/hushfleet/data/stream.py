@@ -42,6 +42,20 @@ class Rows:
     def __len__(self) -> int:
         return len(self.values)
 
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        """Join the parts. Times or labels that only some have are missing in the rest."""
+        parts = [part for part in parts if part] or parts[-1:]
+        if len(parts) == 1:
+            return parts[0]
+        times = [np.full(len(p), timestamps.NO_TIME) if p.times is None else p.times for p in parts]
+        labels = [label for part in parts for label in part.labels or [None] * len(part)]
+        return Rows(
+            values=np.concatenate([part.values for part in parts]),
+            times=np.concatenate(times) if any(p.times is not None for p in parts) else None,
+            labels=labels if any(part.labels for part in parts) else None,
+        )
+
 
 def read_rows(
     path: Path, channels: Sequence[str], options: ReadOptions = DEFAULTS, label: str | None = None
@@ -57,16 +71,23 @@ class LineParser:
 
     A stream cannot be corrected and read again. So once its table is found, a line that does not
     fit is dropped, a word among the readings is missing, and `counts` has both. InputError means
-    that a setting must change.
+    that a setting must change. A new header starts a new table, in which a channel may be absent.
     """
 
     def __init__(
         self, channels: Sequence[str], options: ReadOptions = DEFAULTS, label: str | None = None
     ) -> None:
-        self.counts = Counter[str]()  # damaged_lines, unreadable_values, unreadable_times
+        self.counts = Counter[
+            str
+        ]()  # damaged_lines, unreadable_values, unreadable_times, new_headers
+        self.new_header = ""  # the last line that replaced the first header
         self._channels = channels
         self._options = options
         self._keys = [key(name) for name in channels]
+        self._header_words = {name for name in self._keys if not notation.is_number(name)}
+        words = "|".join(map(re.escape, self._header_words))
+        self._named = re.compile(rf"(?<!\w)({words})(?!\w)")
+        self._known_names = {*self._keys, *map(key, options.columns)}  # and each header's
         self._label = label and key(label)
         self._missing = {
             name: notation.Missing.of(options, name) for name in (*self._keys, self._label or "")
@@ -82,6 +103,7 @@ class LineParser:
         self._names = list[str]()
         self._places = dict[str, int]()
         self._time_reader: timestamps.TimeReader | None = None
+        self._repeated_hour = timestamps.RepeatedHour(options.time_zone)
 
     @property
     def faithful(self) -> bool:
@@ -112,9 +134,62 @@ class LineParser:
                 self.counts["damaged_lines"] += 1
             elif not layout.is_blank(line):
                 fresh.append(line.rstrip("\r\n"))
-        if not self._found:
-            fresh = self._begin(fresh, final)
-        return self._rows(self._grid(fresh) or self._columns(fresh))
+        parts = []
+        while True:
+            end = self._next_header(fresh)
+            table = fresh[:end]
+            if not self._found:
+                table = self._begin(table, final and end == len(fresh))
+            parts.append(self._rows(self._grid(table) or self._columns(table)))
+            if end == len(fresh):
+                return Rows.joined(parts)
+            header, *fresh = fresh[end:]
+            self._take_header(header)
+
+    def start_table(self, header: str) -> None:
+        """Read the next lines under this header, whatever came before."""
+        self.new_header = header
+        self._options = msgspec.structs.replace(self._options, header=True, skip=0, columns=())
+        self._skip = 0
+        self._found = False
+        self._waiting = [header]
+
+    def _next_header(self, lines: list[str]) -> int:
+        """Return the index of the first line that names the columns anew, or else their count."""
+        if self._found and not self._separator:
+            return len(lines)
+        text = "\n".join(lines).casefold()
+        if not any(name in text for name in self._header_words) or not self._named.search(text):
+            return len(lines)
+        headers = (index for index, line in enumerate(lines) if self._is_header(line))
+        if not (self._found or self._options.columns or any(map(self._is_header, self._waiting))):
+            next(headers, None)  # the first header, which `_begin` will find
+        return next(headers, len(lines))
+
+    def _is_header(self, line: str) -> bool:
+        """Whether the line holds no value, and names the channels or mostly known columns."""
+        if not self._named.search(line.casefold()):
+            return False
+        known = self._known_names
+        for separator in self._options.separator or layout.SEPARATORS:
+            with contextlib.suppress(InputError):
+                names = set(map(key, layout.split(line.removeprefix("# "), separator))) - {""}
+                if separator == " " != self._separator:  # most likely a remark
+                    fits = names <= known
+                else:
+                    fits = names >= {*self._keys} or 2 * len(names & known) > len(names) > 1
+                if fits and not any(map(layout.is_value, names)):
+                    known |= names
+                    return len(names) > 1 or len(self._keys) == 1
+        return False
+
+    def _take_header(self, line: str) -> None:
+        """Start a new table, unless the first is still to be found or the sensor only restarted."""
+        if not self._found and not self.new_header:
+            self._waiting.append(line)
+        elif not (self._found and layout.split(line, self._separator) == self._header):
+            self.counts["new_headers"] += 1
+            self.start_table(line)
 
     def _grid(self, lines: list[str]) -> Columns | None:
         """Split many lines in one go, if each is a plain row of the table."""
@@ -130,6 +205,8 @@ class LineParser:
         cells = text.split(separator)
 
         def columns(name: str) -> list[str]:
+            if name not in self._places:
+                return [""] * len(lines)
             return list(map(str.strip, cells[self._places[name] :: width]))
 
         first = set(columns(self._names[0]))
@@ -169,13 +246,15 @@ class LineParser:
             start = found.start
             self._header = found.header
             self._names = [key(name) for name in found.numbered()]
+            self._known_names.update(self._names)
             self._places = {name: place for place, name in enumerate(self._names)}
         counts = self.counts.copy()
         parsed = [fields for line in lines[start:] if (fields := self._fields_of(line))]
         self.counts = counts
         examples = {name: cell for fields in parsed for name, cell in fields.items() if cell}
         names = self._names if self._separator else list({n: 0 for r in parsed for n in r})
-        find_columns(self._channels, names)
+        if not self.new_header:
+            find_columns(self._channels, names)
         if not any(notation.is_number(examples.get(name, "")) for name in self._keys):
             if len(lines) < MAX_WAITING_LINES:
                 return None
@@ -226,7 +305,10 @@ class LineParser:
             self._unsure |= any("." in cell for cells in readings for cell in cells)
         values = np.array(list(map(self._readings, readings, self._keys)), float).T
         labels = list(map(self._label_of, columns(self._label or ""))) if self._labelled else None
-        return Rows(values, self._times(columns), labels)
+        times = self._times(columns)
+        if times is not None and self._time_reader and self._time_reader.local:
+            times = self._repeated_hour.resolve(times)
+        return Rows(values, times, labels)
 
     def _label_of(self, cell: str) -> str | None:
         """Return a cell as a label, by the same rules as `Table.labels`."""

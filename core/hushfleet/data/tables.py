@@ -50,6 +50,7 @@ class Table:
     options: ReadOptions = DEFAULTS  # with what the file has shown filled in
     first_row: int = 0  # of a piece, in its file
     passed_over: tuple[str, ...] = ()  # titles, units and totals
+    repeated_hour: timestamps.RepeatedHour | None = None  # which the pieces of a file share
 
     def __len__(self) -> int:
         return self.frame.height
@@ -141,7 +142,9 @@ class Table:
             return None
         with _prefixing_errors(f"{self.path}: "):
             counts = columns.microseconds(self.frame, self._time_reader, self.options)
-        return counts.fill_null(timestamps.NO_TIME).to_numpy()
+        times = counts.fill_null(timestamps.NO_TIME).to_numpy()
+        repeated_hour = self.repeated_hour or timestamps.RepeatedHour(self.options.time_zone)
+        return repeated_hour.resolve(times) if self._time_reader.local else times
 
     @cached_property
     def _time_reader(self) -> timestamps.TimeReader | None:
@@ -213,6 +216,7 @@ def read_pieces(
     first_row = 0
     dated = not verbatim
     blank: set[str] | None = None
+    repeated_hour = timestamps.RepeatedHour(options.time_zone)
     with _prefixing_errors(f"cannot read {path}: "):
         for cells in containers.pieces(path, given, size):
             options = learned_options(columns.with_decimal, cells)
@@ -225,7 +229,9 @@ def read_pieces(
             blank = empty if blank is None else blank & empty
             if frame.width == len(blank):
                 raise InputError("it has no columns")
-            yield Table(path, frame.drop(blank), options, first_row, cells.passed_over)
+            yield Table(
+                path, frame.drop(blank), options, first_row, cells.passed_over, repeated_hour
+            )
             first_row += frame.height
 
 

@@ -8,9 +8,12 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 from functools import lru_cache
 from typing import Self
 
+import numpy as np
+
 from hushfleet.data import notation
 from hushfleet.data.names import find_columns
 from hushfleet.data.options import Ambiguous, ReadOptions, TimeUnit, setting
+from hushfleet.support.arrays import Ints
 from hushfleet.support.errors import InputError
 
 NO_TIME = -(2**63)  # NumPy's NaT
@@ -95,6 +98,7 @@ class TimeReader:
 
     columns: tuple[str, ...]  # one, or a date and a time of day
     unit: TimeUnit | None  # None for text
+    local: bool = False  # whether they are a wall clock's times, which name no offset
 
     def read(self, cell: str, options: ReadOptions) -> int | None:
         """Return the microseconds in the columns' cells, joined by a space, or None if no time."""
@@ -107,8 +111,61 @@ class TimeReader:
             return None
 
 
+class RepeatedHour:
+    """Tells the two passes of the hour that a wall clock repeats in autumn, by the rows' order."""
+
+    _QUARTER = 900 * 10**6  # every zone changes on a quarter of an hour
+    _JITTER = 60 * 10**6  # a smaller step against the order is only a late row
+    _DAY = 86_400 * 10**6  # rows that are further apart show no order
+
+    def __init__(self, zone: str) -> None:
+        self._zone = zone
+        self._before = np.empty(0, np.int64)  # the last two times
+
+    def resolve(self, times: Ints) -> Ints:
+        """Take the next times, each read as the first pass, and move those of the second."""
+        if self._zone == "UTC":
+            return times
+        known = times != NO_TIME
+        series = np.concatenate([self._before, times[known]])
+        quarters, which = np.unique(series // self._QUARTER, return_inverse=True)
+        repeats = np.array([self._repeat(int(q) * self._QUARTER) for q in quarters], int)[which]
+        for row in np.flatnonzero(repeats).tolist():
+            if row >= max(len(self._before), 1):
+                last = series[row - 1]
+                step = last - series[max(row - 2, 0)]
+                back = last - series[row]
+                if -self._DAY < step < -self._JITTER:  # the newest row comes first
+                    second = repeats[row] < back < self._DAY
+                else:
+                    hourly = back == 0 and step >= repeats[row]
+                    second = hourly or self._JITTER < back < repeats[row] + self._JITTER
+                series[row] += repeats[row] * second
+        resolved = times.copy()
+        resolved[known] = series[len(self._before) :]
+        self._before = series[-2:]
+        return resolved
+
+    def _repeat(self, moment: int) -> int:
+        """Return how much later the clock shows the same again, or 0 if it does not."""
+        try:
+            local = (EPOCH + timedelta(microseconds=moment)).astimezone(_zone(self._zone))
+        except OverflowError:
+            return 0
+        return _microseconds(local.replace(fold=1)) - moment
+
+
 def find_time_reader(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
     """Choose the time columns, from a typical cell of each column."""
+    if not (found := _time_columns(examples, options)):
+        return None
+    stamp = _STAMP.fullmatch(" ".join(examples[name] for name in found.columns))
+    names_offset = bool(stamp and stamp[7])
+    local = found.unit == "excel" if found.unit else not names_offset
+    return TimeReader(found.columns, found.unit, local)
+
+
+def _time_columns(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
     if options.time is not None:
         return _declared(examples, options)
     names = list(examples)

@@ -11,7 +11,7 @@ import numpy as np
 from hushfleet.data.names import find_columns, refuse_duplicates
 from hushfleet.data.readings import as_rows
 from hushfleet.data.stream import Rows
-from hushfleet.data.timestamps import NO_TIME
+from hushfleet.data.timestamps import NO_TIME, RepeatedHour
 from hushfleet.support.arrays import Ints
 from hushfleet.support.errors import InputError
 from hushfleet_edge.sources.base import ColumnSelection
@@ -21,7 +21,12 @@ _TIMES_HINT = "Give seconds since 1970, datetimes or datetime64."
 
 
 def named_rows(
-    rows: Any, times: Any, *, array_columns: tuple[str, ...], selection: ColumnSelection
+    rows: Any,
+    times: Any,
+    *,
+    array_columns: tuple[str, ...],
+    selection: ColumnSelection,
+    repeated_hour: RepeatedHour,
 ) -> tuple[tuple[str, ...], Rows]:
     """Return the names of the columns, and a copy of the rows. Raise InputError if they are unfit.
 
@@ -42,7 +47,15 @@ def named_rows(
             f"there are {len(values)} rows, and the times have the shape {microseconds.shape}",
             "Give one time for each row.",
         )
+    if selection.options.time_zone != "UTC" and _are_local(times):
+        microseconds = repeated_hour.resolve(microseconds)
     return columns, Rows(values, microseconds)
+
+
+def _are_local(times: Any) -> bool:
+    """Whether the times are datetimes that name no zone."""
+    each = times.to_list() if hasattr(times, "to_list") else np.atleast_1d(times)
+    return any(isinstance(time, datetime) and time.tzinfo is None for time in each)
 
 
 def _frame_columns(frame: Any, wanted: tuple[str, ...]) -> tuple[str, ...]:

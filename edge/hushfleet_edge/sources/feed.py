@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-import numpy as np
+from msgspec.structs import replace
 
 from hushfleet.data import layout
 from hushfleet.data.stream import LineParser, Rows
 from hushfleet_edge.sources.base import ColumnSelection
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 
 _MAX_HEAD_LINES = 20_000  # more than any title has, so the rest is blank or noise
 
@@ -22,6 +22,7 @@ class Feed:
     def __init__(self, origin: Origin, selection: ColumnSelection, counts: Counter[str]) -> None:
         self.next_row = 0
         self.table_found = False  # whether the lines so far have given a row
+        self.header = ""  # the one in force, if it is not the stream's first
         self._origin = origin
         self._counts = counts
         self._head = list[bytes]()
@@ -35,30 +36,35 @@ class Feed:
 
     def check(self, selection: ColumnSelection) -> None:
         """Raise InputError if the stream is known to lack these columns."""
-        if self.table_found:
+        if self.header:
+            parser = LineParser(selection.channels, replace(selection.options, skip=0, header=True))
+            parser.parse([self.header], final=True)
+        elif self.table_found:
             self._new_parser(selection).finish()
 
     def select(self, selection: ColumnSelection) -> None:
         self._parser = self._new_parser(selection)
         self._channels = selection.channels
 
-    def take(self, data: bytes, arrived: float) -> Readings | None:
+    def take(self, data: bytes, arrival: Arrival) -> Readings | None:
         """Return the rows of the lines that these bytes complete."""
         data = self._unfinished_line + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         lines = data[:end]
         self._unfinished_line = data[end : end + layout.MAX_LINE + 1]
         parts = [self._parser.feed(lines)] if self.table_found else self._find_table(lines)
-        return self._readings(parts, arrived)
+        return self._readings(parts, arrival)
 
-    def finish(self, arrived: float) -> Readings | None:
+    def finish(self, arrival: Arrival) -> Readings | None:
         """Return the last rows, when the stream has ended."""
         parts = [self._parser.feed(self._unfinished_line), self._parser.finish()]
         self._unfinished_line = b""
-        return self._readings(parts, arrived)
+        return self._readings(parts, arrival)
 
-    def resume(self, row: int) -> None:
-        """Expect the next bytes to start a line, and give its row this number."""
+    def resume(self, row: int, header: str = "") -> None:
+        """Expect the next bytes to start a line under this header, and give its row this number."""
+        if header:
+            self._parser.start_table(header)
         self._unfinished_line = b""
         self.next_row = row
 
@@ -76,31 +82,27 @@ class Feed:
 
     def _new_parser(self, selection: ColumnSelection) -> LineParser:
         parser = LineParser(selection.channels, selection.options, selection.label)
-        for line in self._head:
-            parser.feed(line)
+        if self.header:
+            parser.start_table(self.header)
+        else:
+            for line in self._head:
+                parser.feed(line)
         parser.counts.clear()
         return parser
 
-    def _readings(self, parts: list[Rows], arrived: float) -> Readings | None:
+    def _readings(self, parts: list[Rows], arrival: Arrival) -> Readings | None:
         if faults := self._parser.counts:
             self._counts.update(faults)
             faults.clear()
-        parts = [part for part in parts if part]
-        if not parts:
+        self.header = self._parser.new_header or self.header
+        if not any(parts):
             return None
         readings = Readings.of(
-            parts[0] if len(parts) == 1 else _joined(parts),
+            Rows.joined(parts),
             origin=self._origin,
             first_row=self.next_row,
             channels=self._channels,
-            now=arrived,
+            arrival=arrival,
         )
         self.next_row = readings.next_row
         return readings
-
-
-def _joined(parts: list[Rows]) -> Rows:
-    times = [part.times for part in parts if part.times is not None]
-    labels = [label for part in parts for label in part.labels or ()]
-    values = np.concatenate([part.values for part in parts])
-    return Rows(values, np.concatenate(times) if times else None, labels or None)

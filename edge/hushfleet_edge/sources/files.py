@@ -18,7 +18,7 @@ from hushfleet.support.retry import Backoff
 from hushfleet_edge.health import warn
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
 from hushfleet_edge.sources.feed import Feed
-from hushfleet_edge.sources.readings import Cursor, Origin, Readings, SavedCursors
+from hushfleet_edge.sources.readings import Arrival, Cursor, Origin, Readings, SavedCursors
 
 _START_BYTES = 4096  # that a file is known by
 _LANDMARK_BYTES = 4096  # between landmarks, at least
@@ -28,23 +28,32 @@ _REPLAY_BYTES = 2**16
 log = logging.getLogger(__name__)
 
 
+class _Landmark(NamedTuple):
+    """A row, the byte at which it begins, and the header in force if that is not the first."""
+
+    row: int = 0
+    offset: int = 0
+    header: str = ""
+
+
 class FileOrigin(Origin):
     """A file, which can be read again from any row."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         super().__init__(str(path.absolute()))
         self.start = os.pread(file.fileno(), _START_BYTES, 0)
-        self.landmarks = deque([(0, 0)], maxlen=4096)  # some rows, and the bytes where they begin
+        self.landmarks = deque([_Landmark()], maxlen=4096)
 
     def cursor(self, row: int) -> Cursor:
-        earlier = (landmark for landmark in reversed(self.landmarks) if landmark[0] <= row)
-        offset_row, offset = next(earlier, (0, 0))
+        earlier = (landmark for landmark in reversed(self.landmarks) if landmark.row <= row)
+        landmark = next(earlier, _Landmark())
         return Cursor(
             length=len(self.start),
             digest=_digest(self.start),
             row=row,
-            offset=offset,
-            offset_row=offset_row,
+            offset=landmark.offset,
+            offset_row=landmark.row,
+            header=landmark.header,
         )
 
     def resume(self, consumers: SavedCursors) -> Cursor:
@@ -92,7 +101,7 @@ class Replay(Source):
                     origin=origin,
                     first_row=first_row,
                     channels=selection.channels,
-                    now=self._clock.now(),
+                    arrival=Arrival.at(self._clock),
                 )
                 if unread := readings.since(self._next_row):
                     self._next_row = unread.next_row
@@ -174,10 +183,12 @@ class Follow(Source):
             return None
         if len(origin.start) < _START_BYTES:
             origin.start = os.pread(file.fileno(), _START_BYTES, 0)
-        readings = feed.take(data, self._clock.now())
-        far_from_last = file.tell() > origin.landmarks[-1][1] + _LANDMARK_BYTES
+        readings = feed.take(data, Arrival.at(self._clock))
+        far_from_last = file.tell() > origin.landmarks[-1].offset + _LANDMARK_BYTES
         if feed.table_found and feed.unread_bytes < _FOLLOW_BYTES and far_from_last:
-            origin.landmarks.append((feed.next_row, file.tell() - feed.unread_bytes))
+            origin.landmarks.append(
+                _Landmark(feed.next_row, file.tell() - feed.unread_bytes, feed.header)
+            )
         return readings and readings.since(first_row)
 
     def _at_end_of(self, file: BinaryIO) -> None:
@@ -203,10 +214,10 @@ class Follow(Source):
                 cursor = origin.resume(())
             if cursor.offset:  # read the header, and then go straight to the cursor
                 while not feed.table_found and (data := file.read(256)):
-                    feed.take(data, arrived=0)
+                    feed.take(data, Arrival.at(self._clock))
                 file.seek(cursor.offset)
-                feed.resume(cursor.offset_row)
-                origin.landmarks.append((cursor.offset_row, cursor.offset))
+                feed.resume(cursor.offset_row, cursor.header)
+                origin.landmarks.append(_Landmark(cursor.offset_row, cursor.offset, cursor.header))
             on_failure.pop_all()
         return _OpenFile(file, origin, feed, first_row=cursor.row)
 

@@ -10,7 +10,7 @@ from hushfleet.data.stream import Rows
 from hushfleet.support.clock import Clock
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
 from hushfleet_edge.sources.live import LiveSource
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 
 
 class SampleAndHold(Source):
@@ -47,7 +47,7 @@ class SampleAndHold(Source):
             origin=self._origin,
             first_row=self._next_row,
             channels=self._channels,
-            now=self._clock.now(),
+            arrival=Arrival.at(self._clock),
         )
         self._next_row += count
         self._due += count * self._period_s

@@ -11,7 +11,7 @@ from hushfleet.support.errors import InputError
 from hushfleet_edge.health import warn
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
 from hushfleet_edge.sources.feed import Feed
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 
 BUFFER_BYTES = 8 * 2**20
 CHUNK_BYTES = 2**14
@@ -22,7 +22,7 @@ _BURST_S = 0.01  # chunks that came within this of each other may be read as one
 @dataclass(frozen=True, slots=True)
 class _Chunk:
     data: bytes
-    arrived: float  # seconds since 1970
+    arrival: Arrival
     after_loss: bool = False  # whether bytes were lost just before it
     is_end: bool = False  # whether it marks the end of the stream
 
@@ -52,14 +52,14 @@ class BoundedBuffer:
                 return
             self._clock.sleep(0.01)
         self._bytes_in += len(data) + _OVERHEAD_BYTES
-        self._chunks.put(_Chunk(data, self._clock.now(), after_loss=self._lost))
+        self._chunks.put(_Chunk(data, Arrival.at(self._clock), after_loss=self._lost))
         self._lost = False
 
     def mark_loss(self) -> None:
         self._lost = True
 
     def mark_end(self) -> None:
-        self._chunks.put(_Chunk(b"", self._clock.now(), is_end=True))
+        self._chunks.put(_Chunk(b"", Arrival.at(self._clock), is_end=True))
 
     def get(self, timeout_s: float) -> _Chunk | None:
         """Return the next chunk, joined with the rest of its burst, since each costs a parse."""
@@ -69,12 +69,12 @@ class BoundedBuffer:
             return first
         data = bytearray(first.data)
         while len(data) < CHUNK_BYTES and (chunk := self._take(0)):
-            in_burst = 0 <= chunk.arrived - first.arrived < _BURST_S
+            in_burst = chunk.arrival.monotonic - first.arrival.monotonic < _BURST_S
             if chunk.after_loss or chunk.is_end or not in_burst:
                 self._next = chunk
                 break
             data += chunk.data
-        return _Chunk(bytes(data), first.arrived, first.after_loss, first.is_end)
+        return _Chunk(bytes(data), first.arrival, first.after_loss, first.is_end)
 
     def _take(self, timeout_s: float) -> _Chunk | None:
         with contextlib.suppress(queue.Empty):
@@ -138,4 +138,4 @@ class LiveSource(Source):
             self._counts["interruptions"] += 1
             feed.resume(feed.next_row + 1)  # a number is left out, so no window spans the loss
         self.ended = chunk.is_end
-        return feed.finish(chunk.arrived) if self.ended else feed.take(chunk.data, chunk.arrived)
+        return feed.finish(chunk.arrival) if self.ended else feed.take(chunk.data, chunk.arrival)

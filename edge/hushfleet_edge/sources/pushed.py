@@ -9,11 +9,12 @@ from typing import Any, Generic, TypeVar
 from hushfleet.data.names import find_columns
 from hushfleet.data.readings import blank_missing
 from hushfleet.data.stream import Rows
+from hushfleet.data.timestamps import RepeatedHour
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError
 from hushfleet_edge.sources.arrays import named_rows
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 
 Answer = TypeVar("Answer")
 
@@ -25,7 +26,7 @@ _SLICE_VALUES = 2**16
 class _Slice(Generic[Answer]):
     columns: tuple[str, ...]
     rows: Rows
-    arrived: float
+    arrival: Arrival
     answers: Future[list[Answer]]
 
 
@@ -47,9 +48,13 @@ class PushSource(Source, Generic[Answer]):
 
     def push(self, rows: Any, times: Any, array_columns: tuple[str, ...]) -> list[Answer]:
         """Hand rows to the agent's thread, and wait for their answers."""
-        arrived = self._clock.now()
+        arrival = Arrival.at(self._clock)
         columns, checked = named_rows(
-            rows, times, array_columns=array_columns, selection=self._selection
+            rows,
+            times,
+            array_columns=array_columns,
+            selection=self._selection,
+            repeated_hour=self._repeated_hour,
         )
         answers = list[Answer]()
         size = max(1, _SLICE_VALUES // len(columns))
@@ -58,7 +63,7 @@ class PushSource(Source, Generic[Answer]):
             some_times = None if checked.times is None else checked.times[part]
             some = Rows(checked.values[part], some_times)
             reply = Future[list[Answer]]()
-            self._waiting.put(_Slice(columns, some, arrived, reply))
+            self._waiting.put(_Slice(columns, some, arrival, reply))
             self._refuse_waiting()
             answers += reply.result()
         return answers
@@ -69,6 +74,7 @@ class PushSource(Source, Generic[Answer]):
 
     def select(self, selection: ColumnSelection) -> None:
         self._selection = selection
+        self._repeated_hour = RepeatedHour(selection.options.time_zone)
 
     def read(self) -> Readings | None:
         try:
@@ -88,15 +94,15 @@ class PushSource(Source, Generic[Answer]):
             origin=self._origin,
             first_row=self._next_row,
             channels=self._selection.channels,
-            now=pushed.arrived,
+            arrival=pushed.arrival,
         )
         self._next_row = readings.next_row
         return readings
 
     def reply(self, answers: list[Answer]) -> None:
         """Give the answers to the last rows that were read to whoever pushed them."""
-        assert self._unanswered
-        self._unanswered.answers.set_result(answers)
+        if self._unanswered:
+            self._unanswered.answers.set_result(answers)
         self._unanswered = None
 
     def refuse(self, error: BaseException) -> None:

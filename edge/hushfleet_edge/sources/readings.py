@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,6 +10,18 @@ from msgspec.structs import replace
 
 from hushfleet.data.stream import Rows
 from hushfleet.support.arrays import Floats, Ints
+from hushfleet.support.clock import Clock
+
+
+class Arrival(NamedTuple):
+    """When something came, in seconds by both of the device's clocks."""
+
+    now: float
+    monotonic: float
+
+    @classmethod
+    def at(cls, clock: Clock) -> "Arrival":
+        return cls(clock.now(), clock.monotonic())
 
 
 class Cursor(msgspec.Struct, frozen=True, array_like=True):
@@ -23,6 +36,7 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
     row: int
     offset: int = 0  # a byte where a line begins, at or before that row
     offset_row: int = 0  # the row that begins there
+    header: str = ""  # the one in force there, if it is not the file's first
 
 
 # For each consumer of readings (the requests and the archive), its cursor in each file.
@@ -61,15 +75,22 @@ class Readings(msgspec.Struct, frozen=True):
     times: Ints  # microseconds since 1970
     timestamped: bool  # whether those are the data's own times, and not times of arrival
     arrived: int  # microseconds since 1970
+    monotonic: int  # the same moment, in microseconds by the clock that never jumps
     labels: list[str | None] | None = None
+    arrival_rate: float | None = None  # rows a second, if they are coming live at a steady pace
     continues: bool = False  # whether they follow the readings before them without a gap
 
     @classmethod
     def of(
-        cls, rows: Rows, *, origin: Origin, first_row: int, channels: tuple[str, ...], now: float
+        cls,
+        rows: Rows,
+        *,
+        origin: Origin,
+        first_row: int,
+        channels: tuple[str, ...],
+        arrival: Arrival,
     ) -> "Readings":
-        """Take a parser's rows, which arrived at `now`, in seconds since 1970."""
-        arrived = round(now * 1e6)
+        arrived = round(arrival.now * 1e6)
         return cls(
             origin=origin,
             first_row=first_row,
@@ -78,6 +99,7 @@ class Readings(msgspec.Struct, frozen=True):
             times=np.full(len(rows), arrived) if rows.times is None else rows.times,
             timestamped=rows.times is not None,
             arrived=arrived,
+            monotonic=round(arrival.monotonic * 1e6),
             labels=rows.labels,
         )
 
@@ -89,10 +111,12 @@ class Readings(msgspec.Struct, frozen=True):
         return self.first_row + len(self.values)
 
     def columns(self, names: tuple[str, ...]) -> Floats:
-        """Return [row, name] for some of the channels."""
+        """Return [row, name] for some channels. One that was not yet being read is missing."""
         if names == self.channels:
             return self.values
-        return self.values[:, [self.channels.index(name) for name in names]]
+        absent = np.full(len(self), np.nan)
+        own = dict(zip(self.channels, self.values.T, strict=True))
+        return np.stack([own.get(name, absent) for name in names], axis=1)
 
     def part(self, start: int, end: int) -> "Readings":
         """Return the rows from index `start` up to `end`, as the beginning of a new stretch."""

@@ -1,4 +1,4 @@
-"""Giving every row a time, and cutting the signal at its gaps.
+"""Giving every row a sane time, and cutting the signal at its gaps.
 
 No row is dropped and no value is looked at, so what the cloud sees of the cuts tells only of times.
 """
@@ -9,105 +9,172 @@ from collections import Counter
 import numpy as np
 from msgspec.structs import replace
 
-from hushfleet.data.timing import GAP
+from hushfleet.data.stream import Rows
+from hushfleet.data.timing import YEAR, Cadence, fill_unknown, mend_wild
 from hushfleet.support.arrays import Ints
-from hushfleet_edge.sources.readings import Origin, Readings
+from hushfleet_edge.sources.readings import Readings
 
 LATEST_US = 2**35 * 10**6  # as far from 1970 as a record's metadata can say
 _QUIET_US = 5_000_000  # rows that bring no time come in bursts, so a shorter silence is no gap
-_RECENT_STEPS = 1024  # that the usual step is the median of
+_DAY_US = 86_400 * 10**6
+_RECENT_STEPS = 1024  # that the usual step is learned from
+_FIRST_ROWS = 4  # that are enough to show which of them is wild
 
 
 class Timeline:
-    """A gap is a step longer than `gap_s` or, without that, much longer than the usual step."""
+    """A gap is a step longer than `gap_s` or, without that, much longer than the usual step.
+
+    Only the next row shows whether a jump in time is a gap or one wild timestamp. So the row that
+    jumps waits for it, which delays no window of several rows. `finish` gives what still waits.
+    """
 
     def __init__(self, counts: Counter[str], gap_s: float | None = None) -> None:
         self._counts = counts
         self._gap_us = gap_s and gap_s * 1e6
-        self._origin: Origin | None = None
-        self._next_row = 0
-        self._last_time = 0
+        self._window = _FIRST_ROWS
+        self._rate: float | None = None
+        self._last: Readings | None = None  # that were given out
+        self._waiting: Readings | None = None
         self._next_stamp = 0  # the earliest time that a row without one can be given
         self._steps = np.empty(0, np.int64)
-        self._usual_step = np.inf
-        self._steps_since_median = 0
+        self._longest_step = self._gap_us or np.inf
+        self._unlearned_steps = 0
+
+    def expect(self, window: int, rate: float | None) -> None:
+        """Take a release's rows in a window, and its rows a second."""
+        self._window = window
+        self._rate = rate
 
     def split(self, readings: Readings) -> list[Readings]:
-        """Return the same rows, each with a time, in parts that have no gap inside."""
-        follows = readings.origin is self._origin and readings.first_row == self._next_row
-        if readings.origin is not self._origin:
-            self._steps = self._steps[:0]
-            self._usual_step = np.inf
-        self._origin = readings.origin
-        self._next_row = readings.next_row
+        """Return the rows, each with a time, in parts that have no gap inside."""
         self._counts["rows"] += len(readings)
+        waiting = self._waiting
+        if waiting and _follows(waiting, readings) and waiting.channels == readings.channels:
+            self._waiting = None
+            return self._split(_joined(waiting, readings), final=False)
+        return self.finish() + self._split(readings, final=False)
 
-        find_gaps = self._by_timestamps if readings.timestamped else self._by_arrival
-        times, gaps = find_gaps(readings, follows)
-        readings = replace(readings, times=times, continues=follows)
+    def finish(self) -> list[Readings]:
+        """Return the rows that wait for the next one, when none will come."""
+        waiting = self._waiting
+        self._waiting = None
+        return self._split(waiting, final=True) if waiting else []
+
+    def _split(self, readings: Readings, *, final: bool) -> list[Readings]:
+        last = self._last
+        if last and (last.origin, last.timestamped) != (readings.origin, readings.timestamped):
+            self._steps = self._steps[:0]
+            self._longest_step = self._gap_us or np.inf
+        last = last if last and _follows(last, readings) else None
+        if readings.timestamped:
+            times, gaps = self._by_timestamps(readings, last, final)
+        else:
+            times, gaps = self._by_arrival(readings, last)
+        if len(times) < len(readings):
+            self._waiting = readings.part(len(times), len(readings))
+            readings = readings.part(0, len(times))
+        if not len(times):
+            return []
+        readings = self._last = replace(readings, times=times, continues=bool(last))
         if not gaps:
             return [readings]
         edges = sorted({0, *gaps, len(readings)})
         parts = [readings.part(start, end) for start, end in itertools.pairwise(edges)]
-        parts[0] = replace(parts[0], continues=follows and 0 not in gaps)
+        parts[0] = replace(parts[0], continues=bool(last) and 0 not in gaps)
         return parts
 
-    def _by_timestamps(self, readings: Readings, follows: bool) -> tuple[Ints, list[int]]:
-        """Return each row's time, and the indices of the rows that come after a gap.
+    def _by_timestamps(
+        self, readings: Readings, last: Readings | None, final: bool
+    ) -> tuple[Ints, list[int]]:
+        """Return the times of the rows that need not wait, and the indices of those after a gap.
 
         A row without a usable time takes that of the row before it.
         """
-        times = readings.times
+        if not (last or final) and len(readings) < min(_FIRST_ROWS, self._window):
+            return readings.times[:0], []
+        times = np.concatenate([last.times[-1:], readings.times]) if last else readings.times.copy()
+        before = len(times) - len(readings)
         known = (times > -LATEST_US) & (times < LATEST_US)
-        if follows:
-            before = self._last_time
-        else:
-            before = times[known][0] if known.any() else readings.arrived
-        filled = np.concatenate([[before], times])
         if not known.all():
-            self._counts["rows_without_time"] += int((~known).sum())
-            last_known = np.maximum.accumulate(np.r_[0, known] * np.arange(len(filled)))
-            filled = filled[last_known]
-        self._last_time = int(filled[-1])
+            times = fill_unknown(np.where(known, times, readings.arrived), known)
+        steps = times[1:] - times[:-1]
+        if last and steps.min() > 0 and steps.max() <= self._longest_step < np.inf:
+            self._learn(steps)
+            return times[1:], []
 
-        steps = filled[1:] - filled[:-1]
-        longest = self._longest_step(steps)
-        if steps.min() > 0 and steps.max() <= longest:
-            return filled[1:], []
-        repeated = (steps == 0) & known
-        repeated[known.argmax()] &= follows  # otherwise the first time was compared with itself
+        longest = self._longest_with(steps)
+        times = self._without_wild(times, longest, readings, last, final)
+        steps = np.diff(times)
+        self._learn(steps)
+        known = known[: len(times)]
+        repeated = (steps == 0) & known[1:] & np.logical_or.accumulate(known)[:-1]
+        self._counts["rows_without_time"] += int((~known).sum())
         self._counts["gaps"] += int((steps > longest).sum())
         self._counts["backward_times"] += int((steps < 0).sum())
         self._counts["repeated_times"] += int(repeated.sum())
-        return filled[1:], np.flatnonzero(np.abs(steps) > longest).tolist()
+        return times[before:], (np.flatnonzero(np.abs(steps) > longest) + 1 - before).tolist()
 
-    def _by_arrival(self, readings: Readings, follows: bool) -> tuple[Ints, list[int]]:
-        """Do the same for rows that bring no time.
+    def _without_wild(
+        self, times: Ints, longest: float, readings: Readings, last: Readings | None, final: bool
+    ) -> Ints:
+        """Mend the wild times, and leave out the last if it must wait for the next row."""
+        may_wait = self._window > 1
+        wild = mend_wild(times, longest, first=may_wait and not last, last=False)
+        jump = abs(int(times[-1] - times[-2])) if len(times) > 1 else 0
+        if jump > min(longest, YEAR) and may_wait and not final:
+            times = times[:-1]
+        elif jump > YEAR and last:
+            # No next row can tell. But a sensor that keeps the device's time is not a year out.
+            if abs(times[-2] - last.arrived) < _DAY_US and abs(times[-1] - last.arrived) > YEAR:
+                times[-1] = times[-2] + readings.monotonic - last.monotonic
+                wild += 1
+            elif may_wait and jump > 1000 * longest:
+                times[-1] = times[-2] + np.median(self._steps[-16:])
+                wild += 1
+        if wild:
+            self._counts["wild_times"] += wild
+        return times
+
+    def _by_arrival(self, readings: Readings, last: Readings | None) -> tuple[Ints, list[int]]:
+        """Do the same for rows that bring no time. A step of the device's clock is no silence.
 
         Rows that arrive together are put a microsecond apart, which keeps them in order.
         """
-        arrived = readings.arrived
-        silence = arrived - self._last_time
-        self._last_time = arrived
         gaps = []
-        if follows and (readings.origin.real_time or self._gap_us):
-            longest = self._longest_step(np.array([silence]))
-            if silence > (self._gap_us or max(longest, _QUIET_US)):
+        if last and (readings.origin.real_time or self._gap_us):
+            silence = np.array([readings.monotonic - last.monotonic])
+            if silence[0] > (self._gap_us or _QUIET_US) and silence > self._longest_with(silence):
                 self._counts["gaps"] += 1
                 gaps = [0]
+            self._learn(silence)
+        arrived = readings.arrived
         first = self._next_stamp if 0 <= self._next_stamp - arrived < _QUIET_US else arrived
         self._next_stamp = first + len(readings)
         return np.arange(first, self._next_stamp), gaps
 
-    def _longest_step(self, new_steps: Ints) -> float:
-        """Learn from these steps, and return the longest step that is no gap."""
+    def _learn(self, steps: Ints) -> None:
+        self._steps = np.concatenate([self._steps[-_RECENT_STEPS:], steps])
+        self._unlearned_steps += len(steps)
+        # A median is slow, so it is taken again only when half of the steps are new.
+        if self._unlearned_steps * 2 > min(len(self._steps), _RECENT_STEPS):
+            self._longest_step = self._longest_with(steps[:0])
+            self._unlearned_steps = 0
+
+    def _longest_with(self, new_steps: Ints) -> float:
+        """Return the longest step that is no gap, by the recent steps and these."""
         if self._gap_us:
             return self._gap_us
-        forward = new_steps[new_steps > 0]
-        self._steps = np.concatenate([self._steps[-_RECENT_STEPS:], forward])
-        self._steps_since_median += len(forward)
-        # A median is slow, so it is taken again only when half of the steps are new.
-        if self._steps_since_median * 2 > min(len(self._steps), _RECENT_STEPS) > 0:
-            self._usual_step = float(np.median(self._steps))
-            self._steps_since_median = 0
-        return GAP * self._usual_step
+        cadence = Cadence.of(np.concatenate([self._steps, new_steps]), self._rate)
+        return cadence.longest_step if cadence else np.inf
+
+
+def _follows(earlier: Readings, later: Readings) -> bool:
+    alike = earlier.origin is later.origin and earlier.timestamped == later.timestamped
+    return alike and earlier.next_row == later.first_row
+
+
+def _joined(earlier: Readings, later: Readings) -> Readings:
+    rows = Rows.joined([Rows(each.values, each.times, each.labels) for each in (earlier, later)])
+    return replace(
+        later, first_row=earlier.first_row, values=rows.values, times=rows.times, labels=rows.labels
+    )

@@ -4,9 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hushfleet.data.resampling import Resampled, Resampler, at_rate
 from hushfleet.data.schema import Schema
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet_edge.sources.readings import Origin, Readings
+
+# Rows without timestamps are at a wrong rate if they arrive this many times too fast or too slow,
+_WRONG_PACE = 1.4
+_REPLAY_PACE = 25  # unless they are so fast that they must be a replay or a backlog.
 
 
 @dataclass(frozen=True)
@@ -27,41 +32,76 @@ class Windows:
 
 
 class Windower:
-    """Gives each window as soon as its last row is here. `rate` is in rows a second, if known."""
+    """Gives each window as soon as its last row is here. `rate` is in rows a second, if known.
+
+    Timestamped rows are brought to that rate. Others cannot be, so their pace is only checked.
+    """
 
     def __init__(self, schema: Schema, rate: float | None) -> None:
         self._schema = schema
-        self._rate = rate
-        self._tail: Floats = np.empty((0, len(schema.channels)))  # rows that a window still needs
+        self._rate = rate if schema.window > 1 else None
+        self._resampler: Resampler | None = None  # of this stretch
+        # The rows that a window still needs, and where each was in its origin
+        self._tail: Floats = np.empty((0, len(schema.channels)))
+        self._tail_sources = np.empty(0, np.int64)
+        self._wrong_until = -1  # the last row of this stretch that came at a wrong rate
         self._unbroken = False  # whether there has been no gap since the last window
 
     def take_over_from(self, earlier: "Windower") -> None:
-        """Carry on with the rows that the last release had not used."""
-        if earlier._schema.channels == self._schema.channels:
-            self._tail = earlier._tail[max(0, len(earlier._tail) - self._schema.window + 1) :]
+        """Carry on with the rows that the last release had not used, if they suit this one."""
+        ours, theirs = self._rate, earlier._rate
+        same_rate = at_rate(ours, theirs) if ours and theirs else not earlier._resampler
+        if same_rate and earlier._schema.channels == self._schema.channels:
+            unused = slice(max(0, len(earlier._tail) - self._schema.window + 1), None)
+            self._tail = earlier._tail[unused]
+            self._tail_sources = earlier._tail_sources[unused]
+            self._wrong_until = earlier._wrong_until
+            self._resampler = earlier._resampler
+            if self._resampler and ours:
+                self._resampler.rate = ours
 
     def cut(self, readings: Readings) -> Windows | None:
         """Return the windows that these readings complete, if there are any."""
         window, hop = self._schema.window, self._schema.hop
         held = len(self._tail) if readings.continues else 0
-        self._unbroken &= readings.continues
-        rows = readings.columns(self._schema.channels)
+        if not readings.continues:
+            self._unbroken = False
+            self._resampler = None
+            self._wrong_until = -1
+        rows, times, sources, wrong_rate = self._at_rate(readings)
+        if wrong_rate:
+            self._wrong_until = readings.next_row - 1
         if held:
             rows = np.concatenate([self._tail, rows])
+            sources = np.concatenate([self._tail_sources, sources])
         count = max(0, (len(rows) - window) // hop + 1)
         self._tail = rows[count * hop :]
+        self._tail_sources = sources[count * hop :]
         if not count:
             return None
 
-        starts = readings.first_row - held + hop * np.arange(count + 1)
+        starts = np.append(sources, readings.next_row)[: count * hop + 1 : hop]
         continues = self._unbroken
         self._unbroken = True
         return Windows(
             origin=readings.origin,
             rows=rows[: (count - 1) * hop + window],
-            times=readings.times[window - 1 - held :: hop] / 1e6,
+            times=times[window - 1 - held :: hop] / 1e6,
             first_rows=starts[:-1],
             next_rows=starts[1:],
             timestamped=readings.timestamped,
             continues=continues,
+            wrong_rate=bool(starts[0] <= self._wrong_until),
         )
+
+    def _at_rate(self, readings: Readings) -> Resampled:
+        rows = readings.columns(self._schema.channels)
+        rate = self._rate
+        if rate and readings.timestamped:
+            if not self._resampler:
+                self._resampler = Resampler(rate, self._schema.window, readings.first_row)
+            return self._resampler.add(rows, readings.times)
+        ratio = readings.arrival_rate / rate if rate and readings.arrival_rate else 1
+        wrong_rate = not 1 / _WRONG_PACE < ratio < _WRONG_PACE and ratio < _REPLAY_PACE
+        sources = np.arange(readings.first_row, readings.next_row)
+        return Resampled(rows, readings.times, sources, wrong_rate)
