@@ -1,28 +1,27 @@
-"""The Flower ServerApp: statistics once, rounds of training, then validation, all as secure sums.
+"""The Flower ServerApp. It chooses cohorts and drives a job's secure sums, and can read none.
 
-Each stage turns one checkpoint into the next, so a job can carry on from any of them.
+Each sum turns one checkpoint into the next, so a job can carry on from any of them.
 """
 
 import logging
-from collections.abc import Callable, Iterable
+import random
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from msgspec.structs import replace
 
 from hushfleet.access.pki import signing
-from hushfleet.federation import dataset_statistics, lifetime, updates
-from hushfleet.federation.lifetime import ATTEMPTS, Lease
-from hushfleet.federation.task import BASELINE_PREFIX, Task
-from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Job, RoundReport, TrainedModel
-from hushfleet.ml import magnitudes, metrics
+from hushfleet.federation import lifetime
+from hushfleet.federation.lifetime import ATTEMPTS
+from hushfleet.job import STATISTICS, Checkpoint, Job, StoredSum, extended
 from hushfleet.support import files
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import CloudError, InputError
-from hushfleet_cloud.training import strategy
-from hushfleet_cloud.training.secure_sum import SumFailed, Total
+from hushfleet_cloud.training.catch_up import Positions
+from hushfleet_cloud.training.journal import InlineJournal, Journal
+from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed, Total
 
 log = logging.getLogger(__name__)
 
@@ -40,25 +39,27 @@ def run(
     grid: Grid,
     checkpoint: Checkpoint,
     save: Callable[[Checkpoint], None],
-    newest_lease: Callable[[], bytes] = lambda: b"",
     clock: Clock = SYSTEM_CLOCK,
 ) -> Checkpoint:
-    """Carry a job on until it has a model or a failure, saving each checkpoint on the way."""
+    """Carry on a job whose checkpoints hold its history, and return the last of them."""
+    journal = InlineJournal(checkpoint, save)
+    carry_on(grid, checkpoint, journal, clock)
+    return journal.last
+
+
+def carry_on(grid: Grid, checkpoint: Checkpoint, journal: Journal, clock: Clock) -> None:
+    """Take a job's remaining sums until it is complete or has failed, saving each on the way."""
     job = signing.verify(Job, checkpoint.signed_job, checkpoint.owner)
+    driver = _Driver(grid, job, Positions(journal, clock), clock)
     while not checkpoint.ended:
-        stage = _Stage(grid, job, checkpoint, newest_lease, clock)
+        entries = []
         try:
             refuse_expired(job, clock)
-            if not checkpoint.statistics:
-                checkpoint = stage.gather_statistics()
-            elif len(checkpoint.rounds) < job.job_config.training.rounds:
-                checkpoint = stage.train()
-            else:
-                checkpoint = stage.validate()
+            checkpoint, entry = driver.take_next_sum(checkpoint)
+            entries.append(entry)
         except (CloudError, InputError) as error:
             checkpoint = replace(checkpoint, failure=str(error))
-        save(checkpoint)
-    return checkpoint
+        journal.save(checkpoint, entries)
 
 
 def refuse_expired(job: Job, clock: Clock = SYSTEM_CLOCK) -> None:
@@ -66,192 +67,85 @@ def refuse_expired(job: Job, clock: Clock = SYSTEM_CLOCK) -> None:
         raise InputError(f"job {job.version} has expired", "Run `hushfleet train` again.")
 
 
-class _Stage:
-    """The work that turns one checkpoint into the next."""
+class _Driver:
+    """Takes one job's sums on a Grid."""
 
-    def __init__(
-        self,
-        grid: Grid,
-        job: Job,
-        checkpoint: Checkpoint,
-        newest_lease: Callable[[], bytes],
-        clock: Clock,
-    ) -> None:
-        self._clock = clock
-        self._newest_lease = newest_lease
+    def __init__(self, grid: Grid, job: Job, positions: Positions, clock: Clock) -> None:
         self._grid = grid
         self._job = job
-        self._checkpoint = checkpoint
+        self._positions = positions
+        self._clock = clock
         self._settings = job.job_config.training
-        inner = strategy.restore(self._settings, checkpoint.optimizer)
-        self._strategy = strategy.SecureAggregation(inner, job.job_config, checkpoint.authority)
-        self._arrays = strategy.as_record(updates.flatten(checkpoint.weights))
 
-    def gather_statistics(self) -> Checkpoint:
-        """Take the next of the dataset statistics' two sums: the vote, and then the moments."""
-        old = self._checkpoint
-        job = self._job
-        if job.job_config.privacy.epsilon:
-            return replace(old, statistics=dataset_statistics.checked(None, job))
-        if not old.magnitudes:
-            votes = self._query(MAGNITUDES).arrays["votes"]
-            return replace(old, magnitudes=magnitudes.typical(votes))
-        total = self._query(STATISTICS)
-        return replace(
-            old, statistics=dataset_statistics.conclude(total.arrays, total.devices, job)
-        )
-
-    def train(self) -> Checkpoint:
-        """Run a round. One that fails after devices have contributed is noted as lost."""
-        old = self._checkpoint
-        secure = self._strategy
+    def take_next_sum(self, old: Checkpoint) -> tuple[Checkpoint, bytes]:
+        """Return the checkpoint after the next sum, and the sum's entry in the history."""
+        number = self._job.first_sum + len(old.contributors)
         began = self._clock.monotonic()
-        number = len(old.rounds) + 1
-
-        def attempt() -> None:
-            asked = secure.configure_train(number, self._arrays, ConfigRecord(), self._grid)
-            self._arrays, _ = secure.aggregate_train(number, self._exchange(asked))
-
         try:
-            self._attempt_sum(number, attempt)
-        except SumFailed as error:
-            lost = RoundReport(
-                number=number,
-                devices=0,
-                edge_accuracy=None,
-                cloud_accuracy=None,
-                upload_bytes=0,
-                seconds=self._clock.monotonic() - began,
-            )
-            rounds = (*old.rounds, lost)
-            enough = min(ATTEMPTS, self._settings.rounds)
-            hopeless = len(rounds) >= enough and not any(r.devices for r in rounds[-enough:])
-            if hopeless or not error.spent:
-                raise
-            log.warning("round %d is lost: %s", number, error.fault)
-            return replace(old, rounds=rounds)
-        total = secure.total
-        summed = total.arrays.get("scores")
-        edge, cloud = (None, None) if summed is None else metrics.scores(summed)
-        report = RoundReport(
-            number=number,
-            devices=total.devices,
-            edge_accuracy=edge,
-            cloud_accuracy=cloud,
-            upload_bytes=total.upload_bytes,
-            seconds=self._clock.monotonic() - began,
-        )
-        return replace(
-            old,
-            weights=updates.unflatten(self._arrays["weights"].numpy(), old.weights),
-            optimizer=strategy.state_of(secure.inner),
-            rounds=(*old.rounds, report),
-        )
-
-    def validate(self) -> Checkpoint:
-        """End the job in a model, with its validation if the job has one and it succeeds."""
-        old = self._checkpoint
-        job = self._job
-        secure = self._strategy
-        number = job.last_sum
-        assert old.statistics
-        model = TrainedModel(
-            job_config=job.job_config,
-            scaling=old.statistics.scaling,
-            weights=old.weights,
-            rounds=old.rounds,
-            far_devices=old.statistics.far_devices,
-        )
-        if number == self._settings.rounds:
-            return replace(old, model=model)
-
-        def attempt() -> None:
-            asked = secure.configure_evaluate(number, self._arrays, ConfigRecord(), self._grid)
-            secure.aggregate_evaluate(number, self._exchange(asked))
-
-        try:
-            self._attempt_sum(number, attempt, old.baseline)
+            total = self._attempt_sum(old, number)
         except CloudError as error:
-            log.warning("the model could not be validated: %s", error.fault)
-            return replace(old, model=model)
-        total = secure.total.arrays
-        model = replace(
-            model,
-            anomaly_threshold=metrics.anomaly_threshold(total),
-            validation=metrics.validation(job.job_config.data, model.scaling, total),
+            if not self._can_go_on_without(old, number, error):
+                raise
+            log.warning("sum %d is lost: %s", number, error.fault)
+            total = Total(sums=(), buckets={}, upload_bytes=0)
+        seconds = self._clock.monotonic() - began
+        entry = StoredSum(total.sums, total.upload_bytes, seconds).to_bytes()
+        new = replace(
+            old,
+            heads=(*old.heads, extended(old.heads[-1], entry)),
+            contributors=(*old.contributors, total.devices),
+            buckets=old.buckets | total.buckets,
+            complete=number == self._job.last_sum,
         )
-        if old.baseline:
-            baseline = TrainedModel.from_bytes(old.baseline)
-            tallies = {
-                name.removeprefix(BASELINE_PREFIX): counts
-                for name, counts in total.items()
-                if name.startswith(BASELINE_PREFIX)
-            }
-            measured = metrics.validation(baseline.job_config.data, baseline.scaling, tallies)
-            model = replace(model, baseline_validation=measured)
-        return replace(old, model=model)
+        return new, entry
 
-    def _query(self, number: int) -> Total:
-        """Take a sum for which devices need no model."""
-        secure = self._strategy
+    def _can_go_on_without(self, old: Checkpoint, number: int, error: CloudError) -> bool:
+        """A job needs its statistics, and not its validation. It can lose a few rounds in a row."""
+        if not STATISTICS < number <= self._settings.rounds:
+            return number > STATISTICS
+        enough = min(ATTEMPTS, self._settings.rounds)
+        hopeless = number >= enough and not any([*old.contributors, 0][-enough:])
+        return isinstance(error, SumFailed) and error.spent and not hopeless
 
-        def attempt() -> None:
-            query = RecordDict({"arrays": strategy.as_record(np.empty(0))})
-            asked = (Message(query, node, MessageType.QUERY) for node in self._grid.get_node_ids())
-            secure.sum(self._exchange(secure.with_task(asked, self._grid)))
-
-        self._attempt_sum(number, attempt)
-        return secure.total
-
-    def _attempt_sum(self, number: int, attempt: Callable[[], None], baseline: bytes = b"") -> None:
-        """Set the task and make the attempt, again if it fails before any device contributes."""
-        old = self._checkpoint
-        self._strategy.task = Task(
-            old.signed_job,
-            number,
-            devices=0,
-            statistics=old.statistics,
-            baseline=baseline,
-            magnitudes=old.magnitudes,
-        )
+    def _attempt_sum(self, checkpoint: Checkpoint, number: int) -> Total:
+        """Take a sum, and try again if it fails before any device has contributed."""
         unable: set[int] = set()
-        first = number == self._job.first_sum
-        for left in reversed(range(ATTEMPTS)):
-            self._await_quorum(unable)
-            self._strategy.task = replace(self._strategy.task, signed_lease=self._await_lease())
+        attempts_left = ATTEMPTS
+        while True:
+            nodes = self._await_quorum(unable)
+            attempts_left -= 1
             try:
-                return attempt()
+                return self._sum(checkpoint, number, nodes)
             except SumFailed as error:
                 unable.update(error.unable)
                 # Too few able devices in the first sum means a mistake in the job. In a later one,
                 # those that were able before may yet return.
-                too_few = self._strategy.task.devices - len(unable) < self._settings.min_devices
-                if error.spent or not left or (unable and too_few and first):
+                too_few = len(nodes) - len(unable) < self._settings.min_devices
+                mistake = unable and too_few and number == self._job.first_sum
+                if error.spent or not attempts_left or mistake:
                     raise
-        return None
 
-    def _await_quorum(self, unable: set[int]) -> None:
-        """Wait until enough devices are idle, not counting those that are known to be unable."""
+    def _sum(self, checkpoint: Checkpoint, number: int, nodes: list[int]) -> Total:
+        secure_sum = SecureSum(self._grid, checkpoint.authority, self._job.job_config)
+        timeout_s = self._settings.round_timeout_s
+        ready = self._positions.bring_up_to_date(nodes, checkpoint, secure_sum, timeout_s)
+        if secure_sum.history_refused and len(ready) < self._settings.min_devices:
+            raise CloudError("the devices cannot go on from the job's earlier sums")
+        if len(ready) > self._job.max_cohort:
+            ready = random.sample(ready, self._job.max_cohort)
+        return secure_sum.total(secure_sum.start(ready, number), checkpoint.buckets)
+
+    def _await_quorum(self, unable: set[int]) -> list[int]:
+        """Return the idle nodes, once there are enough besides those known to be unable."""
         settings = self._settings
         deadline = self._clock.monotonic() + ATTEMPTS * settings.round_timeout_s
-        while (count := len(set(self._grid.get_node_ids()) - unable)) < settings.min_devices:
+        while True:
+            nodes = list(self._grid.get_node_ids())
+            if (count := len(set(nodes) - unable)) >= settings.min_devices:
+                return nodes
             if self._clock.monotonic() > deadline:
                 raise CloudError(
                     f"{count} devices are ready, and the job needs {settings.min_devices}",
                     "Check `hushfleet status`, or raise round_timeout_s for slow devices.",
                 )
             self._clock.sleep(0.1)
-
-    def _await_lease(self) -> bytes:
-        """Return a current lease. Devices refuse a job with none, so it waits for its owner."""
-        while self._job.leased:
-            signed = self._newest_lease()
-            refuse_expired(self._job, self._clock)
-            if self._clock.now() <= signing.verify(Lease, signed, self._checkpoint.owner).until:
-                return signed
-            self._grid.get_node_ids()  # which raises once the job is stopped or replaced
-            self._clock.sleep(0.5)
-        return b""
-
-    def _exchange(self, messages: Iterable[Message]) -> Iterable[Message]:
-        return self._grid.send_and_receive(messages, timeout=self._settings.round_timeout_s)

@@ -1,15 +1,17 @@
-"""A training job, its checkpoint, the model that it makes, and the faults that devices report."""
+"""A training job, its history, the model that it makes, and the faults that devices report."""
 
 import enum
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
 
+from hushfleet.access.pki.wrapping import recipient_id
 from hushfleet.data.schema import Scaling
-from hushfleet.ml.config import JobConfig
-from hushfleet.ml.magnitudes import Typical
+from hushfleet.ml.config import MAX_DEVICES, JobConfig
 from hushfleet.ml.metrics import Validation
+from hushfleet.secagg.protocol import PaddedSum
 from hushfleet.support.errors import Error
 from hushfleet.support.formats import Document, Versioned
 from hushfleet.support.hashing import digest
@@ -28,7 +30,9 @@ class Job(Document, frozen=True):
 
     version: int
     job_config: JobConfig = field(name="recipe")
-    scaling: Scaling | None = None  # else the devices' statistics give it
+    # If there is none, the devices' statistics give it. The cloud reads the job, so this is signed
+    # empty, and filled in from the job's Start.
+    scaling: Scaling | None = None
     cloud_stage_only: bool = False
     # The digest of the baseline model: the released one, with which the new one is compared.
     baseline: bytes = field(default=b"", name="incumbent")
@@ -37,14 +41,20 @@ class Job(Document, frozen=True):
     # cloud withholds its revocation.
     devices: frozenset[bytes] = frozenset()
     expires: int = 0  # in Unix seconds. A job of version 1 has none, and so counts as expired.
-    leased: bool = False  # whether devices also need a current lease from the owner
+    key_digest: bytes = b""  # of the job key, which the devices and the owner have
+    start_digest: bytes = b""  # of the sealed Start
 
     def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
         """Return a copy that invites the devices with these keys."""
-        return replace(self, devices=frozenset(map(_short, public_keys)))
+        return replace(self, devices=frozenset(map(recipient_id, public_keys)))
 
     def invites(self, public_key: bytes) -> bool:
-        return _short(public_key) in self.devices
+        return recipient_id(public_key) in self.devices
+
+    @property
+    def max_cohort(self) -> int:
+        """The most devices that one sum can hold, which bounds what each may add to it."""
+        return min(len(self.devices), MAX_DEVICES)
 
     @property
     def first_sum(self) -> int:
@@ -60,6 +70,44 @@ class Job(Document, frozen=True):
 
     def trains(self, parameter: str) -> bool:
         return not self.cloud_stage_only or parameter.startswith("cloud.")
+
+
+class Start(Document, frozen=True):
+    """What a job starts from. Sealed under the job key, it is the first entry of its history."""
+
+    KIND = "job start"
+
+    weights: bytes  # safetensors
+    scaling: Scaling | None = None  # if the job fixes it
+    baseline: bytes = b""  # a TrainedModel
+
+
+class StoredSum(Document, frozen=True):
+    """Each later entry of a job's history: one of its sums, as the cloud has it."""
+
+    KIND = "stored sum"
+
+    buckets: tuple[PaddedSum, ...]  # none if the sum was lost
+    # These two are the cloud's word, and are only reported.
+    upload_bytes: int = 0
+    seconds: float = 0
+
+
+def extended(head: bytes, entry: bytes) -> bytes:
+    """Return the head of a history that has one more entry. A head stands for the whole history."""
+    return digest(head, entry)
+
+
+class Suspect(Versioned, frozen=True):
+    """A bucket whose sum was left out or cut down, because one of its devices may be lying."""
+
+    number: int  # of the sum
+    devices: tuple[str, ...]
+    reason: str
+
+    def described(self) -> str:
+        """Return it in words. The names in a failed sum are the cloud's, so they are quoted."""
+        return f"the sum of {', '.join(map(repr, self.devices))} {self.reason}"
 
 
 class RoundReport(Document, frozen=True):
@@ -90,6 +138,7 @@ class TrainedModel(Document, frozen=True):
     # The baseline model's, on the same data.
     baseline_validation: Validation | None = field(default=None, name="incumbent_validation")
     far_devices: int | None = None  # whose data is far from the fleet's; None if nobody counted
+    suspects: tuple[Suspect, ...] = ()
 
 
 class DatasetStatistics(Versioned, frozen=True):
@@ -105,23 +154,33 @@ class Checkpoint(Document, frozen=True):
     """A job as it is submitted, and after each sum: all that the ServerApp needs to carry on."""
 
     KIND = "checkpoint"
+    VERSION = 2
 
     signed_job: bytes
     owner: bytes  # the key that signed it
     authority: bytes
-    weights: bytes  # safetensors
-    baseline: bytes = field(default=b"", name="incumbent")  # a TrainedModel
-    statistics: DatasetStatistics | None = field(default=None, name="census")
-    optimizer: bytes = b""  # the strategy's moments, as safetensors
-    rounds: tuple[RoundReport, ...] = ()
-    model: TrainedModel | None = None
-    failure: str = ""  # what to tell the owner, if the job ended with no model
-    magnitudes: Typical = ()
-    signed_lease: bytes = b""
+    wrapped_keys: dict[bytes, bytes] = field(default_factory=dict)  # the job key, by recipient
+    heads: tuple[bytes, ...] = ()  # of the history, after each of its entries
+    history: tuple[bytes, ...] = ()  # the entries, unless a database has them
+    contributors: tuple[int, ...] = ()  # how many devices were in each sum
+    buckets: dict[str, int] = field(default_factory=dict)  # each device's, by its name
+    complete: bool = False  # whether the history has all of the job's sums
+    failure: str = ""  # what to tell the owner, if the job ended before that
+    # A job of Hushfleet 0.1.0 has no key, and ends in a model that is the server's word.
+    unchecked_model: TrainedModel | None = field(default=None, name="model")
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        kept = "signed_job", "owner", "authority", "failure", "model"
+        return {name: value for name, value in fields.items() if name in kept}
 
     @property
     def ended(self) -> bool:
-        return bool(self.model or self.failure)
+        return bool(self.complete or self.failure or self.unchecked_model)
+
+    def position_after(self, head: bytes) -> int:
+        """Return the first entry that the holder of this head lacks: 0 if the head is strange."""
+        return self.heads.index(head) + 1 if head in self.heads else 0
 
 
 class Fault(enum.IntEnum):
@@ -135,6 +194,7 @@ class Fault(enum.IntEnum):
     NOT_FINITE = 106
     EXPIRED = 107
     ASKED_TOO_OFTEN = 108
+    HISTORY_UNUSABLE = 109
     NO_COLUMN = 1000  # plus the column's place among the job's channels and label
 
 
@@ -144,7 +204,3 @@ class Declined(Error):
     def __init__(self, code: int, fault: str, hint: str = "") -> None:
         super().__init__(fault, hint)
         self.code = code
-
-
-def _short(public_key: bytes) -> bytes:
-    return digest(public_key)[:16]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hushfleet.job import RoundReport, TrainedModel
+from hushfleet.job import STATISTICS, RoundReport, Suspect, TrainedModel
 from hushfleet.ml.config import JobConfig
 
 
@@ -36,6 +36,16 @@ def of_round(report: RoundReport, job_config: JobConfig) -> Update:
         cloud = format(report.cloud_accuracy, form)
         text += f", from a validation {metric} of {local} local, {cloud} cloud"
     return Update(text, round=report)
+
+
+def of_suspect(suspect: Suspect, job_config: JobConfig) -> Update:
+    """Name the devices of a bucket whose sum was left out or cut down."""
+    where = f"Round {suspect.number}"
+    if suspect.number <= STATISTICS:
+        where = "Statistics"
+    elif suspect.number > job_config.training.rounds:
+        where = "Validation"
+    return Update(f"{where}: {suspect.described()}.")
 
 
 def tell_of_far_devices(model: TrainedModel, progress: OnProgress) -> None:

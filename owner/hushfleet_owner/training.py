@@ -1,31 +1,28 @@
 """Training a model across the fleet."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from msgspec.structs import replace
 
 from hushfleet.access.pki.certificates import Role
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation import lifetime, updates
-from hushfleet.job import Checkpoint, Job, RoundReport, TrainedModel
+from hushfleet.federation import job_key, lifetime, updates
+from hushfleet.job import Checkpoint, Job, Start, TrainedModel, extended
 from hushfleet.ml import export
 from hushfleet.ml.config import JobConfig
 from hushfleet.support import files
 from hushfleet.support.errors import CloudError, Error, InputError, Rejected, Unreachable
 from hushfleet.support.hashing import digest
 from hushfleet.support.retry import persistently
-from hushfleet.transport import CALL_TIMEOUT_S
 from hushfleet_owner import releases
+from hushfleet_owner.derivation import Derivation
 from hushfleet_owner.folder import Owner
-from hushfleet_owner.progress import OnProgress, Update, ignore, of_round, tell_of_far_devices
-from hushfleet_protos.training_pb2 import RenewRequest, StopRequest, TrainRequest
+from hushfleet_owner.progress import OnProgress, Update, ignore, tell_of_far_devices
+from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
 
-# A message holds the new model and the released one, and must fit the link's limit.
+# A message holds the sums of three buckets, and must fit the link's limit.
 MAX_PARAMETERS = 4_000_000
 _PENDING = "job"  # the file in the owner's folder that holds a job until it is seen to end
 
@@ -43,50 +40,51 @@ def train(
 ) -> TrainedModel:
     """Run a job, and keep its model in the owner's folder until it is released.
 
-    If the same job was submitted and never seen to end, this follows that one. If that one turns
-    out to have expired before it gave a model, this starts afresh.
+    The job needs no owner once it is submitted. If the same job was submitted and never seen to
+    end, this follows that one. If that one expired before it was complete, this starts afresh.
     """
     progress(Update("Waiting for the devices to join"))
-    job, weights, baseline = _draft(owner, job_config, cloud_stage_only)
-    job = replace(job, leased=True)
+    job, start = _draft(owner, job_config, cloud_stage_only)
     pending = owner.path / _PENDING
     if pending.exists():
-        start = Checkpoint.load(pending)
-        earlier = _job(owner, start)
-        # A job of version 1 is not leased, so it never matches, and is replaced.
-        if replace(earlier, version=0, devices=frozenset(), expires=0) == job:
+        submitted = Checkpoint.load(pending)
+        earlier = _job(owner, submitted)
+        if earlier.key_digest and _as_drafted(earlier) == job:
             try:
-                return _see_through(owner, start, progress)
+                return _see_through(owner, submitted, progress)
             except Rejected:
                 if not lifetime.expired(earlier):
                     raise
     with owner.link() as cloud:
         version = owner.next_version(cloud, "train")
-    start = _signed(owner, replace(job, version=version), weights, baseline)
-    files.write(pending, start.to_bytes(), replace=True)
-    return _see_through(owner, start, progress)
+    submitted = _signed(owner, replace(job, version=version), start)
+    files.write(pending, submitted.to_bytes(), replace=True)
+    return _see_through(owner, submitted, progress)
 
 
-def _see_through(
-    owner: Owner,
-    start: Checkpoint,
-    progress: OnProgress,
-) -> TrainedModel:
+def _as_drafted(job: Job) -> Job:
+    """Return a job without what it gained when it was signed."""
+    return replace(job, version=0, devices=frozenset(), expires=0, key_digest=b"", start_digest=b"")
+
+
+def _see_through(owner: Owner, submitted: Checkpoint, progress: OnProgress) -> TrainedModel:
     """Follow the pending job to its end, and accept its model."""
     pending = owner.path / _PENDING
+    derivation = Derivation(owner, submitted, progress)
     try:
-        model = _follow(owner, start, progress)
+        _follow(owner, submitted, derivation, progress)
     except Unreachable as error:
         hint = "The job carries on when the cloud does. Run this again to follow it."
         raise Unreachable(error.fault, hint) from None
     except (Error, KeyboardInterrupt):
         pending.unlink(missing_ok=True)
         with contextlib.suppress(Error), owner.link() as cloud:
-            cloud.training.Stop(StopRequest(job=_job(owner, start).version), timeout=2)
+            cloud.training.Stop(StopRequest(job=derivation.job.version), timeout=2)
         raise
     try:
-        tell_of_far_devices(model, progress)
-        return _accept(owner, start, model)
+        return _accept(
+            owner, derivation.job, derivation.model(), derivation.median_gain(), progress
+        )
     finally:
         pending.unlink(missing_ok=True)
 
@@ -98,9 +96,7 @@ def through_superlink(
     if _holds_expired_job(owner, path):
         progress(Update(f"The job in {path} had expired, so a new one takes its place."))
     elif path.exists():
-        model = take_back(owner, path)
-        tell_of_far_devices(model, progress)
-        return model
+        return take_back(owner, path, progress)
     hand_over(owner, job_config, path, cloud_stage_only=cloud_stage_only)
     return None
 
@@ -109,10 +105,10 @@ def hand_over(
     owner: Owner, job_config: JobConfig, path: Path, *, cloud_stage_only: bool = False
 ) -> None:
     """Write a signed job to a file, for a SuperLink to run. It may replace only an expired job."""
-    job, weights, baseline = _draft(owner, job_config, cloud_stage_only)
+    job, start = _draft(owner, job_config, cloud_stage_only)
     version = owner.ledger.take_version("train")
-    start = _signed(owner, replace(job, version=version), weights, baseline)
-    files.write(path, start.to_bytes(), replace=_holds_expired_job(owner, path))
+    first = _signed(owner, replace(job, version=version), start, on_superlink=True)
+    files.write(path, first.to_bytes(), replace=_holds_expired_job(owner, path))
 
 
 def _holds_expired_job(owner: Owner, path: Path) -> bool:
@@ -120,19 +116,32 @@ def _holds_expired_job(owner: Owner, path: Path) -> bool:
     if not path.exists():
         return False
     checkpoint = Checkpoint.load(path)
-    return not checkpoint.model and lifetime.expired(_job(owner, checkpoint))
+    has_model = checkpoint.complete or checkpoint.unchecked_model
+    return not has_model and lifetime.expired(_job(owner, checkpoint))
 
 
-def take_back(owner: Owner, path: Path) -> TrainedModel:
-    """Accept the model that a SuperLink has left in the job's file."""
+def take_back(owner: Owner, path: Path, progress: OnProgress = ignore) -> TrainedModel:
+    """Derive the model from the history that a SuperLink has left in the job's file."""
     end = Checkpoint.load(path)
-    if not end.model:
-        raise CloudError(end.failure or f"the job in {path} has not ended")
-    return _accept(owner, end, end.model)
+    job = _job(owner, end)
+    unfinished = CloudError(end.failure or f"the job in {path} has not ended")
+    if not job.key_digest:
+        if not end.unchecked_model:
+            raise unfinished
+        progress(Update("This job is from Hushfleet 0.1.0, so its model is the SuperLink's word."))
+        scaling = job.scaling or end.unchecked_model.scaling
+        model = replace(end.unchecked_model, job_config=job.job_config, scaling=scaling)
+        return _accept(owner, job, model, None, progress)
+    derivation = Derivation(owner, end, progress)
+    for entry in end.history[1:]:
+        derivation.take(entry)
+    if not derivation.complete:
+        raise unfinished
+    return _accept(owner, job, derivation.model(), derivation.median_gain(), progress)
 
 
-def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple[Job, bytes, bytes]:
-    """Return a job with no version yet, its first weights, and its baseline model."""
+def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple[Job, Start]:
+    """Return a job with no version or key yet, and what it starts from."""
     release = releases.in_use(owner)
     baseline = b""
     if release and _comparable(release.job_config.data, job_config.data):
@@ -146,7 +155,7 @@ def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple
     job = Job(0, job_config, baseline=baseline and digest(baseline))
     if not cloud_stage_only:
         scaling = Scaling.from_ranges(job_config.data) if job_config.privacy.epsilon else None
-        return replace(job, scaling=scaling), _initial_weights(job_config), baseline
+        return job, Start(_initial_weights(job_config), scaling, baseline)
     if not release:
         raise InputError("there is no release to start from", "Train and release a whole model.")
     old, new = release.job_config.data, job_config.data
@@ -156,8 +165,8 @@ def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple
             "Keep them as they were, or train the whole model.",
         )
     job_config = replace(job_config, model=release.job_config.model)
-    job = replace(job, job_config=job_config, scaling=release.scaling, cloud_stage_only=True)
-    return job, release.weights, baseline
+    job = replace(job, job_config=job_config, cloud_stage_only=True)
+    return job, Start(release.weights, release.scaling, baseline)
 
 
 def _initial_weights(job_config: JobConfig) -> bytes:
@@ -176,8 +185,10 @@ def _comparable(old: Schema, new: Schema) -> bool:
     return same and set(old.channels) <= set(new.channels)
 
 
-def _signed(owner: Owner, job: Job, weights: bytes, baseline: bytes) -> Checkpoint:
-    job = job.for_devices(device.public_key for device in owner.ledger.active(Role.DEVICE))
+def _signed(owner: Owner, job: Job, start: Start, *, on_superlink: bool = False) -> Checkpoint:
+    """Give a job its devices, its key and its expiry, and return its first checkpoint."""
+    devices = [device.public_key for device in owner.ledger.active(Role.DEVICE)]
+    job = job.for_devices(devices)
     needed = job.job_config.training.min_devices
     enrolled = len(job.devices)
     if enrolled < needed:
@@ -185,13 +196,17 @@ def _signed(owner: Owner, job: Job, weights: bytes, baseline: bytes) -> Checkpoi
             f"the job needs {needed} devices with training data, and {enrolled} are enrolled",
             "Run `hushfleet enroll`, or train on this machine with --local.",
         )
-    job = replace(job, expires=lifetime.expiry(job))
+    job = replace(job, expires=lifetime.expiry(job, on_superlink=on_superlink))
+    recipients = [*devices, owner.admin.identity.public_key]
+    job, sealed_start, wrapped_keys = job_key.draw(job, start, recipients)
+    signed_job = owner.sign(job)
     return Checkpoint(
-        signed_job=owner.sign(job),
+        signed_job=signed_job,
         owner=owner.keys.verifying_key,
         authority=owner.keys.authority,
-        weights=weights,
-        baseline=baseline,
+        wrapped_keys=wrapped_keys,
+        heads=(extended(signed_job, sealed_start),),
+        history=(sealed_start,),
     )
 
 
@@ -200,78 +215,36 @@ def _job(owner: Owner, checkpoint: Checkpoint) -> Job:
 
 
 def _follow(
-    owner: Owner,
-    start: Checkpoint,
-    progress: OnProgress,
-) -> TrainedModel:
-    """Submit a job, and report its rounds until it gives a model, through any reconnections."""
-    request = TrainRequest()
-    job_config = _job(owner, start).job_config
+    owner: Owner, submitted: Checkpoint, derivation: Derivation, progress: OnProgress
+) -> None:
+    """Submit a job, and replay its history until that is complete, through any reconnections."""
 
-    def listen() -> TrainedModel:
-        request.checkpoint = replace(start, signed_lease=_new_lease(owner, start)).to_bytes()
+    def listen() -> None:
+        request = TrainRequest(checkpoint=submitted.to_bytes(), head=derivation.head)
         with owner.link() as cloud:
             for news in cloud.training.Train(request):
-                if news.model:
-                    return TrainedModel.from_bytes(news.model)
                 if news.joined:
                     text = f"{news.joined} devices have joined, and are reading their data"
                     progress(Update(text))
-                else:
-                    progress(of_round(RoundReport.from_bytes(news.round), job_config))
-                    request.reported += 1
+                    continue
+                derivation.take(news.entry)
+                if derivation.complete:
+                    return
         raise Unreachable("the cloud closed the stream before the job ended")
 
-    with _renewing(owner, start):
-        return persistently(listen, owner.clock)
+    persistently(listen, owner.clock)
 
 
-@contextlib.contextmanager
-def _renewing(owner: Owner, start: Checkpoint) -> Iterator[None]:
-    """Keep sending the cloud new leases. It may take several tries to reach the right replica."""
-    done = threading.Event()
-
-    def send() -> None:
-        if not done.is_set():
-            with owner.link() as cloud:
-                request = RenewRequest(lease=_new_lease(owner, start))
-                cloud.training.Renew(request, timeout=CALL_TIMEOUT_S)
-
-    def renew() -> None:
-        while not done.wait(lifetime.RENEW_S):
-            with contextlib.suppress(Error):
-                persistently(send, owner.clock)
-
-    threading.Thread(target=renew, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
-def _new_lease(owner: Owner, start: Checkpoint) -> bytes:
-    return owner.sign(lifetime.new_lease(start.signed_job))
-
-
-def _accept(owner: Owner, checkpoint: Checkpoint, model: TrainedModel) -> TrainedModel:
-    """Check a model that the cloud returned, and keep it for release.
-
-    The owner will sign it, so all that the job fixed is taken from the job and not from the cloud.
-    """
-    job = _job(owner, checkpoint)
-    model = replace(model, job_config=job.job_config, scaling=job.scaling or model.scaling)
+def _accept(
+    owner: Owner, job: Job, model: TrainedModel, median_gain: float | None, progress: OnProgress
+) -> TrainedModel:
+    """Keep a model for release, unless it is unsound or worse than the release in use."""
+    tell_of_far_devices(model, progress)
     export.network_from(job.job_config, model.weights)
-    if job.cloud_stage_only:
-        if digest(checkpoint.baseline) != job.baseline:
-            raise CloudError("the job's starting model was altered")
-        old = TrainedModel.from_bytes(checkpoint.baseline)
-        new = {k: v for k, v in safetensors.numpy.load(model.weights).items() if job.trains(k)}
-        weights = safetensors.numpy.save(safetensors.numpy.load(old.weights) | new)
-        model = replace(model, weights=weights, anomaly_threshold=old.anomaly_threshold)
     scaling = model.scaling
     if not np.isfinite([*updates.flatten(model.weights), *scaling.mean, *scaling.deviation]).all():
         raise Withheld("the model is not finite, and is not offered for release")
-    if reason := _objection(job, model):
+    if reason := _objection(job, model, median_gain):
         aside = owner.path / "withheld-model"
         files.write(aside, model.to_bytes(), replace=True)
         raise Withheld(
@@ -282,11 +255,14 @@ def _accept(owner: Owner, checkpoint: Checkpoint, model: TrainedModel) -> Traine
     return model
 
 
-def _objection(job: Job, model: TrainedModel) -> str | None:
+def _objection(job: Job, model: TrainedModel, median_gain: float | None) -> str | None:
     """Say why a model should not replace the release in use, if there is a reason."""
     new, old = model.validation, model.baseline_validation
     if job.baseline and not new and job.last_sum > job.job_config.training.rounds:
         return "it could not be validated against the current release"
+    if median_gain is not None:
+        worse = f"it validates {-median_gain:.4f} below the current release in the median bucket"
+        return worse if median_gain < 0 else None
     if new and old and new.score < old.score:
         return f"it validates at {new.score:.4f}, and the current release at {old.score:.4f}"
     return None

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhushfleet_protos/training.proto\x12\x0chushfleet.v1\"4\n\x0cTrainRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\x0c\x12\x10\n\x08reported\x18\x02 \x01(\r\"\x1d\n\x0cRenewRequest\x12\r\n\x05lease\x18\x01 \x01(\x0c\"\x1a\n\x0bStopRequest\x12\x0b\n\x03job\x18\x01 \x01(\x04\"F\n\x08Progress\x12\x0f\n\x05round\x18\x01 \x01(\x0cH\x00\x12\x0f\n\x05model\x18\x02 \x01(\x0cH\x00\x12\x10\n\x06joined\x18\x03 \x01(\rH\x00\x42\x06\n\x04news\" \n\rFlowerMessage\x12\x0f\n\x07message\x18\x01 \x01(\x0c\x32\x8b\x02\n\x08Training\x12=\n\x05Train\x12\x1a.hushfleet.v1.TrainRequest\x1a\x16.hushfleet.v1.Progress0\x01\x12;\n\x05Renew\x12\x1a.hushfleet.v1.RenewRequest\x1a\x16.hushfleet.v1.Progress\x12\x39\n\x04Stop\x12\x19.hushfleet.v1.StopRequest\x1a\x16.hushfleet.v1.Progress\x12H\n\x08\x46\x65\x64\x65rate\x12\x1b.hushfleet.v1.FlowerMessage\x1a\x1b.hushfleet.v1.FlowerMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhushfleet_protos/training.proto\x12\x0chushfleet.v1\"6\n\x0cTrainRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\x0c\x12\x0c\n\x04head\x18\x03 \x01(\x0cJ\x04\x08\x02\x10\x03\"\x1a\n\x0bStopRequest\x12\x0b\n\x03job\x18\x01 \x01(\x04\"A\n\x08Progress\x12\x10\n\x06joined\x18\x03 \x01(\rH\x00\x12\x0f\n\x05\x65ntry\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04newsJ\x04\x08\x01\x10\x02J\x04\x08\x02\x10\x03\" \n\rFlowerMessage\x12\x0f\n\x07message\x18\x01 \x01(\x0c\x32\xce\x01\n\x08Training\x12=\n\x05Train\x12\x1a.hushfleet.v1.TrainRequest\x1a\x16.hushfleet.v1.Progress0\x01\x12\x39\n\x04Stop\x12\x19.hushfleet.v1.StopRequest\x1a\x16.hushfleet.v1.Progress\x12H\n\x08\x46\x65\x64\x65rate\x12\x1b.hushfleet.v1.FlowerMessage\x1a\x1b.hushfleet.v1.FlowerMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,15 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hushfleet_protos.training_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TRAINREQUEST']._serialized_start=49
-  _globals['_TRAINREQUEST']._serialized_end=101
-  _globals['_RENEWREQUEST']._serialized_start=103
-  _globals['_RENEWREQUEST']._serialized_end=132
-  _globals['_STOPREQUEST']._serialized_start=134
-  _globals['_STOPREQUEST']._serialized_end=160
-  _globals['_PROGRESS']._serialized_start=162
-  _globals['_PROGRESS']._serialized_end=232
-  _globals['_FLOWERMESSAGE']._serialized_start=234
-  _globals['_FLOWERMESSAGE']._serialized_end=266
-  _globals['_TRAINING']._serialized_start=269
-  _globals['_TRAINING']._serialized_end=536
+  _globals['_TRAINREQUEST']._serialized_end=103
+  _globals['_STOPREQUEST']._serialized_start=105
+  _globals['_STOPREQUEST']._serialized_end=131
+  _globals['_PROGRESS']._serialized_start=133
+  _globals['_PROGRESS']._serialized_end=198
+  _globals['_FLOWERMESSAGE']._serialized_start=200
+  _globals['_FLOWERMESSAGE']._serialized_end=232
+  _globals['_TRAINING']._serialized_start=235
+  _globals['_TRAINING']._serialized_end=441
 # @@protoc_insertion_point(module_scope)

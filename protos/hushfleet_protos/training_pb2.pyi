@@ -21,44 +21,24 @@ class TrainRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHECKPOINT_FIELD_NUMBER: _builtins.int
-    REPORTED_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
     checkpoint: _builtins.bytes
-    """The job's first checkpoint: the job as the owner signed it, a lease, and the starting weights."""
-    reported: _builtins.int
-    """How many round reports the caller has had."""
+    """The job's first checkpoint: the job as the owner signed it, its wrapped keys and sealed start."""
+    head: _builtins.bytes
+    """The head of as much of the job's history as the caller has."""
     def __init__(
         self,
         *,
         checkpoint: _builtins.bytes = ...,
-        reported: _builtins.int = ...,
+        head: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "reported", b"reported"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "head", b"head"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TrainRequest: _TypeAlias = TrainRequest  # noqa: Y015
-
-@_typing.final
-class RenewRequest(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    LEASE_FIELD_NUMBER: _builtins.int
-    lease: _builtins.bytes
-    """A job lease, signed by the owner."""
-    def __init__(
-        self,
-        *,
-        lease: _builtins.bytes = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RenewRequest: _TypeAlias = RenewRequest  # noqa: Y015
 
 @_typing.final
 class StopRequest(_message.Message):
@@ -83,27 +63,23 @@ Global___StopRequest: _TypeAlias = StopRequest  # noqa: Y015
 class Progress(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    ROUND_FIELD_NUMBER: _builtins.int
-    MODEL_FIELD_NUMBER: _builtins.int
     JOINED_FIELD_NUMBER: _builtins.int
-    round: _builtins.bytes
-    """A round report."""
-    model: _builtins.bytes
-    """A trained model. It is the last message."""
+    ENTRY_FIELD_NUMBER: _builtins.int
     joined: _builtins.int
-    """How many devices have joined. It comes before the first round's report."""
+    """How many devices have joined. It comes before the first sum."""
+    entry: _builtins.bytes
+    """The next entry of the job's history, which only the owner and the devices can open."""
     def __init__(
         self,
         *,
-        round: _builtins.bytes = ...,
-        model: _builtins.bytes = ...,
         joined: _builtins.int = ...,
+        entry: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["joined", b"joined", "model", b"model", "news", b"news", "round", b"round"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "joined", b"joined", "news", b"news"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["joined", b"joined", "model", b"model", "news", b"news", "round", b"round"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entry", b"entry", "joined", b"joined", "news", b"news"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["round", "model", "joined"]  # noqa: Y015
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["joined", "entry"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
 

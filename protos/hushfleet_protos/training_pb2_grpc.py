@@ -39,11 +39,6 @@ class TrainingStub:
                 request_serializer=hushfleet__protos_dot_training__pb2.TrainRequest.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_training__pb2.Progress.FromString,
                 _registered_method=True)
-        self.Renew = channel.unary_unary(
-                '/hushfleet.v1.Training/Renew',
-                request_serializer=hushfleet__protos_dot_training__pb2.RenewRequest.SerializeToString,
-                response_deserializer=hushfleet__protos_dot_training__pb2.Progress.FromString,
-                _registered_method=True)
         self.Stop = channel.unary_unary(
                 '/hushfleet.v1.Training/Stop',
                 request_serializer=hushfleet__protos_dot_training__pb2.StopRequest.SerializeToString,
@@ -61,13 +56,6 @@ class TrainingServicer:
 
     def Train(self, request, context):
         """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Renew(self, request, context):
-        """Devices obey a job only under a current lease, so the owner sends new ones while it follows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,11 +80,6 @@ def add_TrainingServicer_to_server(servicer, server):
             'Train': grpc.unary_stream_rpc_method_handler(
                     servicer.Train,
                     request_deserializer=hushfleet__protos_dot_training__pb2.TrainRequest.FromString,
-                    response_serializer=hushfleet__protos_dot_training__pb2.Progress.SerializeToString,
-            ),
-            'Renew': grpc.unary_unary_rpc_method_handler(
-                    servicer.Renew,
-                    request_deserializer=hushfleet__protos_dot_training__pb2.RenewRequest.FromString,
                     response_serializer=hushfleet__protos_dot_training__pb2.Progress.SerializeToString,
             ),
             'Stop': grpc.unary_unary_rpc_method_handler(
@@ -136,33 +119,6 @@ class Training:
             target,
             '/hushfleet.v1.Training/Train',
             hushfleet__protos_dot_training__pb2.TrainRequest.SerializeToString,
-            hushfleet__protos_dot_training__pb2.Progress.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Renew(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/hushfleet.v1.Training/Renew',
-            hushfleet__protos_dot_training__pb2.RenewRequest.SerializeToString,
             hushfleet__protos_dot_training__pb2.Progress.FromString,
             options,
             channel_credentials,

@@ -33,8 +33,6 @@ class TrainingStub:
     def __new__(cls, channel: _aio.Channel) -> TrainingAsyncStub: ...
     Train: _grpc.UnaryStreamMultiCallable[_training_pb2.TrainRequest, _training_pb2.Progress]
     """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call."""
-    Renew: _grpc.UnaryUnaryMultiCallable[_training_pb2.RenewRequest, _training_pb2.Progress]
-    """Devices obey a job only under a current lease, so the owner sends new ones while it follows."""
     Stop: _grpc.UnaryUnaryMultiCallable[_training_pb2.StopRequest, _training_pb2.Progress]
     Federate: _grpc.StreamStreamMultiCallable[_training_pb2.FlowerMessage, _training_pb2.FlowerMessage]
     """For a device, while a job runs: the Flower ServerApp's messages, and the ClientApp's replies."""
@@ -44,8 +42,6 @@ class TrainingAsyncStub(TrainingStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Train: _aio.UnaryStreamMultiCallable[_training_pb2.TrainRequest, _training_pb2.Progress]  # type: ignore[assignment]
     """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call."""
-    Renew: _aio.UnaryUnaryMultiCallable[_training_pb2.RenewRequest, _training_pb2.Progress]  # type: ignore[assignment]
-    """Devices obey a job only under a current lease, so the owner sends new ones while it follows."""
     Stop: _aio.UnaryUnaryMultiCallable[_training_pb2.StopRequest, _training_pb2.Progress]  # type: ignore[assignment]
     Federate: _aio.StreamStreamMultiCallable[_training_pb2.FlowerMessage, _training_pb2.FlowerMessage]  # type: ignore[assignment]
     """For a device, while a job runs: the Flower ServerApp's messages, and the ClientApp's replies."""
@@ -58,14 +54,6 @@ class TrainingServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_training_pb2.Progress], _abc.AsyncIterator[_training_pb2.Progress]]:
         """For the owner. Starts a job unless it is here already, and follows it. The job outlives the call."""
-
-    @_abc_1.abstractmethod
-    def Renew(
-        self,
-        request: _training_pb2.RenewRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_training_pb2.Progress, _abc.Awaitable[_training_pb2.Progress]]:
-        """Devices obey a job only under a current lease, so the owner sends new ones while it follows."""
 
     @_abc_1.abstractmethod
     def Stop(

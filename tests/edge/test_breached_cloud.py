@@ -1,34 +1,28 @@
 """The real agent and its trainer, against a mock cloud that holds the real cloud's certificate."""
 
-import io
 import itertools
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import numpy as np
 import pytest
 import tomli_w
-from flwr.app import Array, ArrayRecord, Message
 from msgspec.structs import replace
 
 from hushfleet import records
 from hushfleet.access.abe import envelope, kem
 from hushfleet.access.bundles import Address, CloudBundle, DeviceBundle
 from hushfleet.access.member_config import Acknowledgement
-from hushfleet.access.pki import signing
-from hushfleet.data.schema import Scaling
-from hushfleet.federation import flower, messages, updates
-from hushfleet.federation.task import Task
-from hushfleet.job import STATISTICS, Checkpoint, DatasetStatistics, Fault, Job
+from hushfleet.access.pki import signing, wrapping
+from hushfleet.federation import flower, job_key
+from hushfleet.federation.messages import CatchUp
+from hushfleet.job import MAGNITUDES, STATISTICS, Fault, Start, StoredSum, extended
 from hushfleet.ml import export
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
 from hushfleet.secagg import protocol
 from hushfleet.support.errors import Error
 from hushfleet_cli.demo.machines import Machines
-from hushfleet_cloud.training.secure_sum import SecureSum
-from hushfleet_owner import training
 from hushfleet_owner.folder import Owner
 from hushfleet_protos.devices_pb2 import Notice, Stored
 from hushfleet_protos.devices_pb2_grpc import add_DevicesServicer_to_server
@@ -42,7 +36,6 @@ from support import JOB_CONFIG, SCHEMA, untrained_model, untrained_plan, weakene
 PATIENCE_S = 150  # only a failure waits this long
 # The agent is the first node. Two devices in this process make up a cohort with it.
 AGENT, NAME, NODES = 2, "pi2", (2, 3, 4)
-CENSUS = DatasetStatistics(Scaling((0,) * 3, (1,) * 3), (1,) * 3, 25)
 
 
 class Stream:
@@ -98,7 +91,7 @@ class Services:
         self.fetched.append(query.version)
         return SignedRelease(release=self.releases[query.version])
 
-    Publish = RollOut = Rescore = Train = Renew = Stop = None  # the owner's calls
+    Publish = RollOut = Rescore = Train = Stop = None  # the owner's calls
     GetRollout = None  # a direct client's
 
 
@@ -201,11 +194,6 @@ class BreachedCloud(Simulation):
         signed = (report.acknowledgement for report in self.services.reports)
         return [signing.verify(Acknowledgement, each, signer).generation for each in signed]
 
-    def new_job(self):
-        (path := self.folder / "job").unlink(missing_ok=True)
-        training.hand_over(self.owner, JOB_CONFIG, path)
-        return Checkpoint.load(path)
-
     def start_trainer(self):
         self.services.attached[-1].outgoing.put(Notice(job=1))
         self.until(lambda: self.services.federated, "the trainer")
@@ -217,21 +205,11 @@ class BreachedCloud(Simulation):
         stream.outgoing.put(FlowerMessage(message=flower.to_bytes(message)))
         return flower.from_bytes(next(stream.replies).message)
 
-    def ask(self, signed_job, node=AGENT, weights=None):
-        """Ask a device for a job's statistics or, given weights, for its first round."""
-        if weights is None:
-            task, kind = Task(signed_job, STATISTICS, len(NODES)), "query"
-        else:
-            task, kind = Task(signed_job, 1, len(NODES), CENSUS), "train"
-        content = messages.pack(task)
-        content["arrays"] = ArrayRecord({"weights": weights or Array(np.empty(0))})
-        [reply] = self.send_and_receive([Message(content, node, kind)])
-        return reply
-
-    def sum_statistics(self, signed_job):
-        """Return the number of devices in the sum."""
-        offers = [self.ask(signed_job, node) for node in NODES]
-        return SecureSum(self, self.owner.admin.authority, 3, PATIENCE_S).total(offers).devices
+    def sum_votes(self, first):
+        """Take a job's first sum, and return the number of devices in it."""
+        secure_sum = self.secure_sum(first)
+        offers = secure_sum.start(self.catch_up(first, NODES), MAGNITUDES)
+        return secure_sum.total(offers, {}).devices
 
 
 @pytest.fixture
@@ -357,11 +335,12 @@ def test_the_agent_refuses_stale_forged_and_weak_releases(cloud):
 
 
 def test_the_trainer_refuses_stale_and_forged_jobs(cloud):
-    stale, current = cloud.new_job().signed_job, cloud.new_job().signed_job
+    stale, first = cloud.new_job(JOB_CONFIG).signed_job, cloud.new_job(JOB_CONFIG)
+    current = first.signed_job
     cloud.start_trainer()
-    assert cloud.sum_statistics(current) == len(NODES)
+    assert cloud.sum_votes(first) == len(NODES)
 
-    job = cloud.owner.admin.from_owner(Job, current)
+    job = cloud.job(first)
     newer, expired = replace(job, version=10**6), cloud.owner.sign(replace(job, expires=1))
     lies = {
         "stale": stale,
@@ -374,42 +353,37 @@ def test_the_trainer_refuses_stale_and_forged_jobs(cloud):
             cloud.restart_agent()
             cloud.start_trainer()
         for name, lie in lies.items():
-            assert fault(cloud.ask(lie)) not in (None, Fault.FAILED), name
-        assert fault(cloud.ask(expired)) == Fault.EXPIRED
-        assert fault(cloud.ask(current)) == Fault.ALREADY_CONTRIBUTED
-    assert cloud.sum_statistics(cloud.new_job().signed_job) == len(NODES)
+            assert fault(cloud.send(AGENT, CatchUp(lie))) not in (None, Fault.FAILED), name
+        assert fault(cloud.send(AGENT, CatchUp(expired))) == Fault.EXPIRED
+        assert cloud.fault(first) == Fault.ALREADY_CONTRIBUTED
+    assert cloud.sum_votes(cloud.new_job(JOB_CONFIG)) == len(NODES)
 
 
-def test_the_trainer_joins_no_cohort_that_was_sent_another_model(cloud):
-    job = cloud.new_job()
-    weights = updates.flatten(job.weights)
+def test_the_trainer_takes_no_key_start_or_history_of_the_clouds_making(cloud):
+    first = cloud.new_job(JOB_CONFIG)
+    job, agent = cloud.job(first), cloud.enrolled.credentials.identity.public_key
+    true_key = first.wrapped_keys[wrapping.recipient_id(agent)]
+    _, own_start, own_keys = job_key.draw(job, Start(untrained_model().weights), [agent])
+    [own_key] = own_keys.values()
     cloud.start_trainer()
+    for key, start in ((own_key, own_start), (own_key, first.history[0]), (true_key, own_start)):
+        refusal = cloud.send(AGENT, CatchUp(first.signed_job, key, (start,)))
+        assert fault(refusal) == Fault.JOB_REFUSED
 
-    def fault_in_a_cohort(agents_weights):
-        replies = [cloud.ask(job.signed_job, AGENT, Array(agents_weights))]
-        replies += [cloud.ask(job.signed_job, node, Array(weights)) for node in NODES[1:]]
-        offers = tuple(messages.unpack(reply.content, protocol.Offer) for reply in replies)
-        cohort = Message(messages.pack(protocol.Cohort(offers)), AGENT, "train")
-        return fault(*cloud.send_and_receive([cohort]))
+    # The same true sum, in two entries that differ, makes two histories.
+    secure_sum = cloud.secure_sum(first)
+    votes = secure_sum.total(secure_sum.start(cloud.catch_up(first, NODES), MAGNITUDES), {}).sums
 
-    assert fault_in_a_cohort(weights * 2) == Fault.JOB_REFUSED
+    def fault_in_a_cohort(agents_entry):
+        offers = []
+        for node in NODES:
+            entry = (agents_entry if node == AGENT else StoredSum(votes)).to_bytes()
+            heads = first.heads[0], extended(first.heads[0], entry)
+            cloud.catch_up(replace(first, heads=heads, history=(*first.history, entry)), [node])
+            offers += secure_sum.start([node], STATISTICS).values()
+        assert len(offers) == len(NODES)
+        return fault(cloud.send(AGENT, protocol.Cohort(tuple(offers))))
+
+    assert fault_in_a_cohort(StoredSum(votes, seconds=1)) == Fault.JOB_REFUSED
     assert "another job, round or model" in cloud.log
-    assert fault_in_a_cohort(weights) is None
-
-
-def test_the_trainer_runs_no_pickle_that_is_sent_as_weights(cloud):
-    marker = cloud.folder / "the pickle ran"
-
-    class Marker:
-        def __reduce__(self):
-            return marker.touch, ()
-
-    np.save(pickled := io.BytesIO(), np.array([Marker()]), allow_pickle=True)
-    weights = Array(dtype="float32", shape=(1,), stype="numpy.ndarray", data=pickled.getvalue())
-    job = cloud.new_job()
-    cloud.start_trainer()
-    assert fault(cloud.ask(job.signed_job, weights=weights))
-    assert not marker.exists()
-
-    np.load(io.BytesIO(weights.data), allow_pickle=True)
-    assert marker.exists()
+    assert fault_in_a_cohort(StoredSum(votes)) is None

@@ -1,6 +1,7 @@
 """A member that advertises a peer's X25519 key as its own learns nothing, even with the cloud.
 
-Each recovery also runs on keys that do not name both parties, to show that it is a real one.
+A member has the job key, so it can remove the pads. Each recovery also runs on keys that do not
+name both parties, to show that it is a real one.
 """
 
 import contextlib
@@ -11,11 +12,13 @@ from msgspec.structs import replace
 
 from hushfleet.access.pki import signing
 from hushfleet.secagg import masking
+from hushfleet.secagg.padding import Padding
 from hushfleet.secagg.participant import Participant
 from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors
 from hushfleet.support.errors import IntegrityError
 
 COPIER, VICTIM = 0, 1
+KEY = bytes(32)
 
 
 class Members:
@@ -26,7 +29,13 @@ class Members:
         self.updates = np.random.default_rng(0).integers(-1000, 1000, (self.size, 50))
         self.parties = [Participant(c, (), lambda _: True, lambda: None) for c in credentials]
         self.sessions = [
-            party.begin({"update": update}, task=b"model", min_cohort=3, max_cohort=self.size)
+            party.begin(
+                {"update": update},
+                shared_key=KEY,
+                task=b"model",
+                min_cohort=3,
+                max_cohort=self.size,
+            )
             for party, update in zip(self.parties, self.updates, strict=True)
         ]
         copied = bytearray(getattr(self.sessions[of].advertised, key))
@@ -56,6 +65,13 @@ class Members:
 
     def matches(self, vector):
         """How many values of the victim's update this vector shows."""
+        names = [party.credentials.name for party in self.parties]
+        layout = self.sessions[VICTIM].advertised.layout
+        pads = Padding.of(
+            KEY, task=b"model", layout=layout, cohort=self.cohort.digest(), names=names
+        )
+        with contextlib.suppress(IntegrityError):
+            pads.unseal(vector, {VICTIM})
         return int((vector.arrays()["update"] == self.updates[VICTIM]).sum())
 
 

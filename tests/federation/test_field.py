@@ -13,12 +13,13 @@ from msgspec.structs import replace
 import hushfleet as hf
 from hushfleet import transport
 from hushfleet.federation import lifetime, messages
-from hushfleet.federation.task import Task
+from hushfleet.federation.messages import StartSum
 from hushfleet.job import Checkpoint
 from hushfleet.ml import export
 from hushfleet.ml.config import JobConfig
 from hushfleet.ml.job_file import ModelTable, TrainingTable
 from hushfleet.secagg import protocol
+from hushfleet.support import formats
 from hushfleet.support.formats import Document
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, tables
@@ -93,7 +94,7 @@ class Devices:
 def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, monkeypatch):
     devices, rounds = Devices(fleet, 51, monkeypatch), {}
     steps = (
-        Task,
+        StartSum,
         protocol.Cohort,
         protocol.Delivered,
         protocol.Survivors,
@@ -102,8 +103,9 @@ def test_fifty_devices_with_five_dead_one_slow_and_a_restart_in_round_3(fleet, m
     reached, killed = threading.Event(), threading.Event()
 
     def before(n, step):
-        if isinstance(step, Task):
+        if isinstance(step, StartSum):
             rounds[n] = step.number
+        rounds.setdefault(n, 0)
         if n < 5 and rounds[n] == 1 and isinstance(step, steps[n]):
             raise Died("unplugged")
         if n == 5 and rounds[n] == 2:
@@ -208,24 +210,6 @@ def test_ctrl_c_stops_a_job_and_a_cut_off_command_follows_it_again(fleet, monkey
     assert fleet.log("cloud").count("starts at") == 2
 
 
-def test_the_owner_renews_its_lease_while_it_follows_a_job(fleet, monkeypatch):
-    monkeypatch.setattr(lifetime, "RENEW_S", 0.1)
-    devices, leases = Devices(fleet, 3, monkeypatch), set()
-
-    def before(n, step):
-        if isinstance(step, Task):
-            leases.add(step.signed_lease)
-
-    def stop_once_renewed(report):
-        if len(leases) > 2:
-            raise KeyboardInterrupt
-
-    devices.before = before
-    with pytest.raises(KeyboardInterrupt):
-        devices.run(range(3), TrainingTable(rounds=300, steps=1).signed(), stop_once_renewed)
-    assert devices.have_left()
-
-
 def test_a_pending_job_that_has_expired_gives_way_to_a_fresh_one(fleet, monkeypatch):
     devices, settings = Devices(fleet, 3, monkeypatch), TrainingTable(rounds=1, steps=1).signed()
     with monkeypatch.context() as long_ago:
@@ -250,10 +234,11 @@ def test_a_job_with_no_expiry_is_ended_by_the_cloud_and_replaced_by_the_owner(fl
 
     signed = owner.sign(FirstJob(owner.ledger.take_version("train"), job_config))
     weights = export.initial_weights(job_config)
-    stored = Checkpoint(signed, owner.admin.owner, owner.admin.authority, weights).to_bytes()
+    fields = {"owner": owner.admin.owner, "authority": owner.admin.authority, "weights": weights}
+    stored = formats.frame("checkpoint", 1, formats.encode({"signed_job": signed} | fields))
     fleet.stop("cloud")
     (owner.path / "job").write_bytes(stored)
-    Store(fleet.data).coordination.save_checkpoint(1, stored)
+    Store(fleet.data).coordination.save_checkpoint(1, stored, {})
     fleet.start_cloud()
     fleet.wait(lambda: "job 1 has ended" in fleet.log("cloud"), "the old job's end", 60)
     assert (

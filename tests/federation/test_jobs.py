@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from flwr.app import Message
 from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.data.schema import Schema
 from hushfleet.federation import messages
 from hushfleet.federation.local_trainer import LocalTrainer
-from hushfleet.federation.task import Task
+from hushfleet.federation.messages import StartSum
 from hushfleet.job import MAGNITUDES, STATISTICS, Fault, TrainedModel
 from hushfleet.ml import export
 from hushfleet.ml.config import JobConfig
@@ -65,9 +64,8 @@ def test_each_strategy_learns_and_resumes_exactly(fleet, strategy):
     model = fleet.train(quick(strategy=strategy, rounds=5), saved.append)
     assert model.validation.edge.score > 0.9
     assert model.anomaly_threshold > 0
-    for ledger in fleet.folder.glob("*.state/training-ledger*"):
-        ledger.unlink()
-    assert server_app.run(fleet, saved[3], lambda _: None).model.weights == model.weights
+    fleet.forget_contributions()
+    assert fleet.accept(server_app.run(fleet, saved[3], lambda _: None)).weights == model.weights
 
 
 def test_sites_may_lack_a_class_or_all_labels(tmp_path):
@@ -123,18 +121,17 @@ def test_a_misspelt_column_is_named_at_the_first_attempt(fleet, mistake, epsilon
         fleet.train(replace(quick(), data=data, privacy=PrivacyTable(epsilon).signed()))
     # A site may have no labels, so it takes the statistics to show that none has.
     sums = [1] if epsilon else [MAGNITUDES, STATISTICS][: 1 + ("label" in mistake)]
-    assert [task.number for task in tasks if isinstance(task, Task)] == sorted(sums * 4)
+    assert [task.number for task in tasks if isinstance(task, StartSum)] == sorted(sums * 4)
 
 
 def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
     good, saved = write_site(tmp_path / "good", 0, 400), []
     fleet = Simulation(tmp_path, [tmp_path / "absent"] * 3 + [good] * 3)
     fleet.train(quick(rounds=1), saved.append)
-    for ledger in tmp_path.glob("*.state/training-ledger*"):
-        ledger.unlink()
+    fleet.forget_contributions()
     looks = itertools.count()
     fleet.get_node_ids = lambda: [*fleet.contexts][: 3 if next(looks) < 6 else 6]
-    assert server_app.run(fleet, saved[1], lambda _: None).model.rounds[0].devices == 3
+    assert server_app.run(fleet, saved[1], lambda _: None).contributors == (3, 3, 3, 3)
 
 
 def test_a_job_that_could_never_run_is_refused(fleet):
@@ -182,11 +179,9 @@ def test_retraining_the_cloud_stage_changes_nothing_else(fleet):
 def test_statistics_are_given_once_and_errors_are_codes(fleet):
     saved = []
     fleet.train(quick(rounds=1), saved.append)
-    for number, fault in ((0, Fault.ALREADY_CONTRIBUTED), (3, Fault.JOB_REFUSED)):
-        task = messages.pack(Task(saved[0].signed_job, number, 4))
-        [reply] = fleet.send_and_receive([Message(task, 2, "query")])
-        assert reply.error.code == fault
-        assert not reply.error.reason
+    assert fleet.fault(saved[0]) == Fault.ALREADY_CONTRIBUTED
+    assert fleet.fault(saved[-1]) == Fault.JOB_REFUSED
+    assert not fleet.send(2, StartSum(STATISTICS)).error.reason
 
 
 def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path):
@@ -199,7 +194,7 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
 
     def watch(message):
         reply = deliver(message)
-        if isinstance(messages.request(message), Task) and reply.has_content():
+        if isinstance(messages.request(message), StartSum) and reply.has_content():
             _, advertised = messages.unpack(reply.content, protocol.Offer).open(
                 fleet.owner.admin.authority
             )
@@ -208,7 +203,7 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
 
     fleet.deliver = watch
     model = fleet.train(job_config)
-    assert summed == {"update", "weight"}
+    assert summed == {"update", "weight", "length"}
     assert (model.scaling.deviation, model.validation, model.anomaly_threshold) == (
         (1, 1),
         None,

@@ -1,26 +1,23 @@
 """A device obeys a job for a bounded time, and computes each sum a bounded number of times."""
 
+import contextlib
 import shutil
 import time
 
-import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message
 from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.access.pki import signing
-from hushfleet.federation import lifetime, messages
+from hushfleet.federation import lifetime
 from hushfleet.federation.local_dataset import LocalDataset
-from hushfleet.federation.task import Task
-from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job
+from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job, extended
 from hushfleet.ml.job_file import ModelTable, TrainingTable
 from hushfleet.support import files
 from hushfleet.support.clock import Clock
 from hushfleet_cloud import server_app
-from hushfleet_cloud.training.secure_sum import SecureSum, SumFailed
+from hushfleet_cloud.training.secure_sum import SumFailed
 from hushfleet_edge.training.ledger import MAX_COMPUTATIONS, TrainingLedger
-from hushfleet_owner import training
 from hushfleet_owner.folder import Owner
 from simulation import Simulation
 from support import JOB_CONFIG, ROOT, hushfleet, write_site
@@ -46,25 +43,9 @@ class SettableClock(Clock):
 
 class Cloud(Simulation):
     def new_job(self, **changes):
-        (path := self.folder / "job").unlink(missing_ok=True)
-        training.hand_over(self.owner, TINY, path)
-        start = Checkpoint.load(path)
-        return replace(start, signed_job=self.owner.sign(replace(self.job(start), **changes)))
-
-    def job(self, start):
-        return self.owner.admin.from_owner(Job, start.signed_job)
-
-    def lease(self, start):
-        return self.owner.sign(lifetime.new_lease(start.signed_job, self.clock))
-
-    def ask(self, start, lease=b"", number=MAGNITUDES, node=2):
-        content = messages.pack(Task(start.signed_job, number, 3, signed_lease=lease))
-        content["arrays"] = ArrayRecord({"weights": Array(np.empty(0))})
-        return self.send_and_receive([Message(content, node, "query")])[0]
-
-    def fault(self, *task, **options):
-        reply = self.ask(*task, **options)
-        return reply.error.code if reply.has_error() else None
+        first = super().new_job(TINY)
+        signed = self.owner.sign(replace(self.job(first), **changes))
+        return replace(first, signed_job=signed, heads=(extended(signed, first.history[0]),))
 
 
 @pytest.fixture
@@ -93,65 +74,40 @@ def test_a_device_refuses_an_expired_job_and_allows_for_its_clock(cloud, set_clo
 
 
 def test_the_expiry_fits_the_rounds_the_timeouts_and_the_route(clock, set_clock):
-    def hours(leased=True, **settings):
-        job = Job(
-            1, replace(JOB_CONFIG, training=TrainingTable(**settings).signed()), leased=leased
-        )
-        return lifetime.expiry(job, clock) / HOUR
+    def hours(on_superlink=False, **settings):
+        job = Job(1, replace(JOB_CONFIG, training=TrainingTable(**settings).signed()))
+        return lifetime.expiry(job, clock, on_superlink=on_superlink) / HOUR
 
     set_clock(0)
     assert 30 * 600 / HOUR < hours() < 24
     assert hours(rounds=1000, round_timeout_s=HOUR) > 3000
     assert hours(rounds=1, round_timeout_s=10) < 1.1
-    assert hours(leased=False, rounds=1, round_timeout_s=10) > 48
-
-
-def test_a_job_that_its_owner_no_longer_follows_lapses(cloud, set_clock):
-    other, start = cloud.new_job(leased=True), cloud.new_job(leased=True)
-    lease = cloud.lease(start)
-    assert cloud.fault(start, lease) is None
-    set_clock(time.time() + 2 * HOUR)
-    assert cloud.fault(start, lease) == Fault.EXPIRED
-    forged = signing.sign(lifetime.new_lease(start.signed_job, cloud.clock), signing.new_key())
-    for lie in (b"", forged, cloud.lease(other)):
-        assert cloud.fault(start, lie) == Fault.JOB_REFUSED
-    assert cloud.fault(start, cloud.lease(start)) is None
-    set_clock(cloud.job(start).expires + HOUR)
-    assert cloud.fault(start, cloud.lease(start)) == Fault.EXPIRED
+    assert hours(on_superlink=True, rounds=1, round_timeout_s=10) > 48
 
 
 def test_a_sum_that_began_in_time_cannot_be_finished_later(cloud, set_clock):
-    start = cloud.new_job(leased=True)
-    lease = cloud.lease(start)
-    offers = [cloud.ask(start, lease, node=node) for node in NODES]
-    set_clock(time.time() + 2 * HOUR)
+    start = cloud.new_job()
+    secure_sum = cloud.secure_sum(start)
+    offers = secure_sum.start(cloud.catch_up(start, NODES), MAGNITUDES)
+    set_clock(cloud.job(start).expires + HOUR)
     with pytest.raises(SumFailed, match="3 found the job expired"):
-        SecureSum(cloud, cloud.owner.admin.authority, 3, 1).total(offers)
+        secure_sum.total(offers, {})
 
 
-def test_the_cloud_pauses_a_lapsed_job_until_it_is_followed_or_expires(cloud, set_clock):
-    start = cloud.new_job(leased=True)
-    lapsed = cloud.lease(start)
-    set_clock(time.time() + 2 * HOUR)
-    leases = iter([lapsed] * 3)
-    end = server_app.run(
-        cloud, start, lambda _: None, lambda: next(leases, cloud.lease(start)), cloud.clock
-    )
-    assert [report.devices for report in end.model.rounds] == [3, 3]
-
-    def never_renewed():
-        set_clock(cloud.clock.now() + 24 * HOUR)
-        return lapsed
-
-    end = server_app.run(cloud, start, lambda _: None, never_renewed, cloud.clock)
-    assert "has expired" in end.failure
+def test_a_job_needs_no_owner_until_it_expires(cloud, set_clock):
+    start = cloud.new_job()
+    set_clock(cloud.job(start).expires - 60)
+    end = server_app.run(cloud, start, lambda _: None, cloud.clock)
+    assert [report.devices for report in cloud.accept(end).rounds] == [3, 3]
+    set_clock(cloud.job(start).expires + 60)
+    assert "has expired" in server_app.run(cloud, start, lambda _: None, cloud.clock).failure
 
 
 @pytest.mark.parametrize("newer", [{}, {"expires": 1}, {"devices": frozenset()}])
 def test_a_device_that_has_only_seen_a_newer_job_refuses_older_ones(cloud, newer):
     old, new = cloud.new_job(), cloud.new_job(**newer)
     assert cloud.fault(old) is None
-    cloud.ask(new)
+    cloud.fault(new)
     assert cloud.fault(old) == Fault.JOB_REFUSED
     with pytest.raises(hf.IntegrityError, match="older"):
         TrainingLedger(cloud.folder / "pi2.state").record(cloud.job(old), MAGNITUDES)
@@ -164,7 +120,9 @@ def test_a_device_computes_one_sum_only_so_often(cloud, monkeypatch):
     for _ in range(MAX_COMPUTATIONS + 2):
         cloud.contexts[2].state.clear()  # as a restart would
         faults.append(cloud.fault(start))
-        cloud.ask(start, number=STATISTICS)  # turning to another sum does not reset the count
+        # Turning to another sum does not reset the count.
+        with contextlib.suppress(Declined):
+            TrainingLedger(cloud.folder / "pi2.state").begin(cloud.job(start), STATISTICS)
     assert faults == [None] * MAX_COMPUTATIONS + [Fault.ASKED_TOO_OFTEN] * 2
     assert len(computed) == MAX_COMPUTATIONS >= 3 * lifetime.ATTEMPTS
     assert cloud.fault(cloud.new_job()) is None
@@ -176,7 +134,7 @@ def test_a_round_that_was_asked_for_too_often_is_lost_and_the_job_goes_on(cloud)
         for _ in range(MAX_COMPUTATIONS):
             TrainingLedger(cloud.folder / f"pi{node}.state").begin(cloud.job(start), 1)
     end = server_app.run(cloud, start, lambda _: None)
-    assert [report.devices for report in end.model.rounds] == [0, 3]
+    assert [report.devices for report in cloud.accept(end).rounds] == [0, 3]
 
 
 def test_a_job_of_the_first_format_opens_and_counts_as_expired(cloud, tmp_path):
@@ -185,7 +143,7 @@ def test_a_job_of_the_first_format_opens_and_counts_as_expired(cloud, tmp_path):
         assert "has expired" in server_app.run(cloud, stored, lambda _: None).failure
         job = signing.verify(Job, stored.signed_job, stored.owner)
         with pytest.raises(Declined, match="expired"):
-            lifetime.check_on_device(job, job.expires)
+            lifetime.check_on_device(job)
 
     ledger = TrainingLedger(shutil.copytree(RELEASED / "home-1.state", tmp_path / "stored.state"))
     with pytest.raises(hf.IntegrityError, match="older"):

@@ -129,7 +129,7 @@ def test_under_differential_privacy_only_the_devices_log_is_told(tmp_path, caplo
     saved = []
     model = Simulation(tmp_path, sites(tmp_path, in_units(1000))).train(job_config, saved.append)
     assert model.far_devices is None
-    assert not any(checkpoint.magnitudes for checkpoint in saved)
+    assert len(saved[-1].contributors) == 2  # the rounds, with no vote and no statistics
     assert caplog.text.count("far from the fleet's") == 1
 
 

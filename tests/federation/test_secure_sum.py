@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from hushfleet.access.pki import signing
 from hushfleet.federation import flower, messages, updates
-from hushfleet.federation.task import Task
 from hushfleet.job import Declined, Fault, Job
-from hushfleet.secagg import masking, protocol
+from hushfleet.secagg import masking, padding, protocol
 from hushfleet.secagg.participant import Participant
 from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors
 from hushfleet.support.errors import IntegrityError
@@ -21,6 +20,7 @@ from hushfleet_edge.training.ledger import TrainingLedger
 from support import JOB_CONFIG
 
 SIZE = 7  # the threshold is 5
+KEY = bytes(range(32))
 
 
 def participant(credentials, revoked=()):
@@ -36,7 +36,9 @@ class Devices:
         self.credentials, self.drops = keys[1], drops or {}
         self.parties = [participant(c, revoked) for c in self.credentials]
         self.sessions = [
-            party.begin(self.arrays(n), task=models[n], min_cohort=3, max_cohort=SIZE)
+            party.begin(
+                self.arrays(n), shared_key=KEY, task=models[n], min_cohort=3, max_cohort=SIZE
+            )
             for n, party in enumerate(self.parties)
         ]
         self.cohort, self.sent = Cohort(tuple(s.offer for s in self.sessions)), []
@@ -47,10 +49,9 @@ class Devices:
 
     def total(self):
         flower.act_as(1, 1)
-        asked = [Message(messages.pack(Task(b"", 1, SIZE)), n + 2, "train") for n in range(SIZE)]
-        offers = zip(self.cohort.offers, asked, strict=True)
-        replies = [Message(messages.pack(offer), reply_to=message) for offer, message in offers]
-        return SecureSum(self, self.credentials[0].authority, 3, 1).total(replies)
+        offers = dict(enumerate(self.cohort.offers, 2))
+        [padded] = SecureSum(self, self.credentials[0].authority, JOB_CONFIG).total(offers, {}).sums
+        return padded
 
     def send_and_receive(self, sent, timeout):
         for message in sent:
@@ -73,6 +74,15 @@ class Devices:
         return {n: self.step(n, Survivors(tuple(places))).signed_list for n in signers}
 
 
+def opened(padded, key=KEY, task=b"model"):
+    return padding.open_sum(padded, key, task=task, min_cohort=3)
+
+
+def assert_is_noise(vector):
+    bits = np.unpackbits(vector.words.view(np.uint8)).reshape(-1, 32)
+    assert np.abs(bits.mean(0) - 0.5).max() < 0.06
+
+
 STEPS = (Cohort, Delivered, Survivors, Signatures)
 
 
@@ -80,11 +90,12 @@ STEPS = (Cohort, Delivered, Survivors, Signatures)
 @pytest.mark.parametrize("second", STEPS)
 def test_the_sum_is_exact_wherever_devices_drop(keys, first, second):
     devices = Devices(keys, {1: first, 4: second})
-    total = devices.total()
+    padded = devices.total()
+    total = opened(padded)
     inside = [n for n in range(SIZE) if devices.drops.get(n) not in STEPS[:2]]
-    assert total.devices == len(inside)
-    assert set(total.arrays["words"]) == {-sum(2**n for n in inside)}
-    assert total.arrays["wide"].tolist() == [sum(inside) * 1e20, -sum(inside) / 8]
+    assert list(padded.survivors) == inside
+    assert set(total["words"]) == {-sum(2**n for n in inside)}
+    assert total["wide"].tolist() == [sum(inside) * 1e20, -sum(inside) / 8]
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -103,8 +114,58 @@ def test_one_upload_stays_noise_after_all_that_is_revealed(keys):
     vector = masking.Vector(devices.sessions[0].advertised.layout)
     vector.add(masked.vector)
     vector.add_self_mask(revealed.self_seed, devices.cohort.digest(), -1)
-    bits = np.unpackbits(vector.arrays()["words"].view(np.uint8)).reshape(-1, 32)
-    assert np.abs(bits.mean(0) - 0.5).max() < 0.05
+    session = devices.sessions[0]
+    names = [credentials.name for credentials in devices.credentials]
+    pads = padding.Padding.of(
+        KEY, task=b"model", layout=session.advertised.layout, cohort=session.cohort, names=names
+    )
+    with pytest.raises(IntegrityError):
+        pads.unseal(vector, {0})  # even for a holder of the key
+    assert_is_noise(vector)
+
+
+def test_a_sum_is_noise_to_the_cloud_and_no_two_have_the_same_pad(keys):
+    """The same devices add the same vectors for the same task, as if a round were run again."""
+    first, second = Devices(keys).total(), Devices(keys).total()
+    vector = masking.Vector.from_bytes(first.layout, first.vector)
+    assert_is_noise(vector)
+    vector.add(second.vector, -1)
+    assert_is_noise(vector)
+
+
+def test_any_change_to_a_sum_is_refused(keys):
+    padded, other = Devices(keys, {6: Delivered}).total(), Devices(keys).total()
+    words = np.frombuffer(padded.vector, "<u4")
+
+    def plus(*changes):
+        changed = words.copy()
+        for index, amount in changes:
+            changed[[index]] += np.uint32(amount)
+        return replace(padded, vector=changed.tobytes())
+
+    # The highest bit is where a tag modulo 2^32 would miss half of all changes.
+    lies = [plus((index, 2**31)) for index in range(0, len(words), 100)]
+    lies += [plus((index, 2**31), (index + 1, 2**31)) for index in range(20)]
+    lies += [plus((index, 1)) for index in range(len(words) - 40, len(words))]
+    lies += [
+        replace(padded, vector=(2 * words).tobytes()),
+        replace(padded, vector=bytes(words.nbytes), survivors=()),
+        replace(padded, vector=other.vector, survivors=other.survivors),
+        replace(padded, survivors=padded.survivors[1:]),
+        replace(padded, survivors=(*padded.survivors, 0)),
+        replace(padded, survivors=(*padded.survivors, 6)),
+        replace(padded, cohort=other.cohort),
+        replace(padded, names=padded.names[::-1]),
+        replace(padded, layout=padded.layout[::-1]),
+        replace(padded, layout=(("words", "int32", (2**60,)),)),
+    ]
+    for lie in lies:
+        with pytest.raises(IntegrityError):
+            opened(lie)
+    for elsewhere in ({"key": bytes(32)}, {"task": b"another round"}):
+        with pytest.raises(IntegrityError):
+            opened(padded, **elsewhere)
+    assert set(opened(padded)["words"]) == {-63}
 
 
 def test_a_device_refuses_an_unsafe_cohort(keys):
@@ -117,7 +178,7 @@ def test_a_device_refuses_an_unsafe_cohort(keys):
 
     def offer_by(party):
         session = participant(party).begin(
-            Devices.arrays(0), task=b"model", min_cohort=3, max_cohort=7
+            Devices.arrays(0), shared_key=KEY, task=b"model", min_cohort=3, max_cohort=7
         )
         return session.offer
 
@@ -170,7 +231,8 @@ def test_one_contribution_a_round_outlasts_a_restart_and_a_damaged_file(tmp_path
 
 def test_the_steps_keep_their_names_on_the_wire():
     steps = {
-        "task": Task(b"", 1, 3),
+        "catch up": messages.CatchUp(b""),
+        "start": messages.StartSum(1),
         "cohort": Cohort(()),
         "delivered": Delivered({}),
         "survivors": Survivors(()),

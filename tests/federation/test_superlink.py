@@ -3,6 +3,7 @@ import runpy
 import tomli_w
 
 from hushfleet.job import Checkpoint, TrainedModel
+from hushfleet.ml import export
 from simulation import Simulation
 from support import CLASSES, ROOT, hushfleet, write_site
 
@@ -22,7 +23,6 @@ def test_the_same_apps_run_on_a_stock_superlink(tmp_path):
     path = tmp_path / "job.checkpoint"
     command = "train", "job.toml", "--epsilon", 3, "--superlink", path
     hushfleet(*command, cwd=tmp_path)
-    start = Checkpoint.load(path)
 
     runpy.run_path(str(ROOT / "bench/peers/superlink.py"))["run"](
         tmp_path / "flower",
@@ -34,4 +34,4 @@ def test_the_same_apps_run_on_a_stock_superlink(tmp_path):
     assert "epsilon 3" in hushfleet(*command, cwd=tmp_path).stdout
     model = TrainedModel.load(fleet.owner.model_path)
     assert [report.devices for report in model.rounds] == [3]
-    assert model.weights != start.weights
+    assert model.weights != export.initial_weights(model.job_config)

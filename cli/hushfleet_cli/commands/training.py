@@ -44,8 +44,9 @@ def train(
 ) -> None:
     """Train a model across the devices, as the TOML file JOB describes.
 
-    The cloud sees only sums over at least three devices. Ctrl-C stops the job. If the command
-    is cut off instead, the job goes on for up to an hour, and the same command follows it again.
+    The cloud adds up the devices' updates, and can neither read nor alter the sums. Ctrl-C stops
+    the job. If the command is cut off instead, the job goes on, and the same command follows it
+    again.
 
     \b
     Example:
@@ -107,6 +108,7 @@ def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None
             "incumbent_validation": model.baseline_validation,
             "anomaly_threshold": model.anomaly_threshold,
             "far_devices": model.far_devices,
+            "suspects": model.suspects,
             "epsilon": privacy.epsilon,
         }
         output.json_lines([fields])

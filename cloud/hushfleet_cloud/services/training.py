@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from hushfleet.access.bundles import Credentials
 from hushfleet.access.pki.certificates import Role
-from hushfleet.federation import lifetime
 from hushfleet.job import Checkpoint, Job
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import Error, InputError, Unreachable
@@ -22,7 +21,6 @@ from hushfleet_cloud.training.grid import Closed, StreamGrid
 from hushfleet_protos.training_pb2 import (
     FlowerMessage,
     Progress,
-    RenewRequest,
     StopRequest,
     TrainRequest,
 )
@@ -43,7 +41,6 @@ class _Run:
     checkpoint: Checkpoint
     grid: StreamGrid
     resumed: bool  # from the store, and not newly submitted
-    signed_lease: bytes  # the newest
     followers: int = 0  # the owner's open Train calls
     joined: int = 0  # how many devices it started with
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -51,6 +48,21 @@ class _Run:
     def wake(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+
+@dataclass(frozen=True)
+class _StoredJournal:
+    """A run's journal, for the ServerApp's thread."""
+
+    save_with: Callable[[Checkpoint, Sequence[bytes]], None]
+    store: Store
+    version: int
+
+    def save(self, checkpoint: Checkpoint, entries: Sequence[bytes] = ()) -> None:
+        self.save_with(checkpoint, entries)
+
+    def entry(self, position: int) -> bytes:
+        return self.store.coordination.history_entry(self.version, position)
 
 
 class TrainingService:
@@ -91,10 +103,11 @@ class TrainingService:
 
     @allow(Role.OWNER)
     async def train(self, request: TrainRequest, call: Call) -> None:
-        """Submit a job, and stream its progress until it ends."""
+        """Submit a job, and stream its history until it ends."""
         run = await self._submit(Checkpoint.from_bytes(request.checkpoint))
-        sent = request.reported  # rounds that the owner has already seen
-        told_joined = bool(sent)
+        sent = run.checkpoint.position_after(request.head)
+        told_joined = sent > 1
+        read_entry = self._store.coordination.history_entry
         run.followers += 1
         try:
             while True:
@@ -103,23 +116,18 @@ class TrainingService:
                 if run.joined and not told_joined:
                     await call.send(Progress(joined=run.joined))
                     told_joined = True
-                for report in checkpoint.rounds[sent:]:
-                    await call.send(Progress(round=report.to_bytes()))
-                    sent += 1
-                if checkpoint.model:
-                    return await call.send(Progress(model=checkpoint.model.to_bytes()))
+                for position in range(sent, len(checkpoint.heads)):
+                    entry = await asyncio.to_thread(read_entry, run.job.version, position)
+                    await call.send(Progress(entry=entry))
+                sent = len(checkpoint.heads)
+                if checkpoint.complete:
+                    return
                 if checkpoint.failure:
                     raise InputError(checkpoint.failure)
                 await changed.wait()
                 self._current()  # raises if another replica has taken over
         finally:
             run.followers -= 1
-
-    @allow(Role.OWNER)
-    async def renew(self, request: RenewRequest, call: Call) -> Progress:
-        if run := self._current():
-            self._take_lease(run, request.lease)
-        return Progress()
 
     @allow(Role.OWNER)
     async def stop(self, request: StopRequest, call: Call) -> Progress:
@@ -166,7 +174,7 @@ class TrainingService:
     def _open(self, checkpoint: Checkpoint, *, resumed: bool) -> _Run:
         job = self._credentials.from_owner(Job, checkpoint.signed_job)
         grid = StreamGrid(job.version, self._clock)
-        return _Run(job, checkpoint, grid, resumed=resumed, signed_lease=checkpoint.signed_lease)
+        return _Run(job, replace(checkpoint, history=()), grid, resumed=resumed)
 
     async def _submit(self, checkpoint: Checkpoint) -> _Run:
         """Return the job's run, and start it if it is new.
@@ -175,56 +183,43 @@ class TrainingService:
         """
         old = self._current()
         if old and old.checkpoint.signed_job == checkpoint.signed_job:
-            self._take_lease(old, checkpoint.signed_lease)
             return old
         run = self._open(checkpoint, resumed=False)
         server_app.refuse_expired(run.job, self._clock)
-        self._take_lease(run, checkpoint.signed_lease)
         if old and run.job.version <= old.job.version:
             raise InputError(f"job {run.job.version} is not newer than job {old.job.version}")
         if old and old.followers and not old.checkpoint.ended:
             raise InputError("another job is running", "Wait for it, or stop its command.")
         self._run = run
-        if old:
-            await self._fail(old, f"job {run.job.version} took its place")
-        await self._save(run, checkpoint)
+        # The new job is stored first. Ending the old one lets the coordinator start it.
+        try:
+            await self._save(run, run.checkpoint, checkpoint.history)
+        finally:
+            if old:
+                await self._fail(old, f"job {run.job.version} took its place")
         self._submitted.set()
         return run
-
-    def _take_lease(self, run: _Run, signed: bytes) -> None:
-        if not run.job.leased:
-            return
-        lease = lifetime.open_lease(self._credentials, signed, run.checkpoint.signed_job)
-        if self._clock.now() > lease.until:
-            raise InputError(
-                "the job's new lease has already lapsed",
-                "Check the owner's clock, and the cloud's.",
-            )
-        run.signed_lease = signed
 
     async def _run_job(self, run: _Run) -> None:
         """Announce the job, wait for its devices, and run the ServerApp in a thread."""
         loop = asyncio.get_running_loop()
 
-        def save(checkpoint: Checkpoint) -> None:
+        def save(checkpoint: Checkpoint, entries: Sequence[bytes]) -> None:
             run.grid.check_open()
-            asyncio.run_coroutine_threadsafe(self._save(run, checkpoint), loop).result()
+            asyncio.run_coroutine_threadsafe(self._save(run, checkpoint, entries), loop).result()
 
         try:
             server_app.refuse_expired(run.job, self._clock)
-            log.info("job %d starts at round %d", run.job.version, len(run.checkpoint.rounds) + 1)
+            number = run.job.first_sum + len(run.checkpoint.contributors)
+            log.info("job %d starts at round %d", run.job.version, max(number, 1))
             await self._cluster.announce_job(run.job.version)
             with contextlib.suppress(Closed):
                 await self._await_devices(run)
                 run.joined = len(run.grid.devices())
                 run.wake()
+                journal = _StoredJournal(save, self._store, run.job.version)
                 await asyncio.to_thread(
-                    server_app.run,
-                    run.grid,
-                    run.checkpoint,
-                    save,
-                    newest_lease=lambda: run.signed_lease,
-                    clock=self._clock,
+                    server_app.carry_on, run.grid, run.checkpoint, journal, self._clock
                 )
         except Error as error:
             await self._fail(run, str(error))
@@ -238,14 +233,16 @@ class TrainingService:
         await self._save(run, replace(run.checkpoint, failure=reason))
         run.grid.close()
 
-    async def _save(self, run: _Run, checkpoint: Checkpoint) -> None:
+    async def _save(self, run: _Run, checkpoint: Checkpoint, entries: Sequence[bytes] = ()) -> None:
         async with self._saving:
             if run.checkpoint.ended:
                 return
             if run is self._run and self._coordinating:
-                data = replace(checkpoint, signed_lease=run.signed_lease).to_bytes()
                 await asyncio.to_thread(
-                    self._store.coordination.save_checkpoint, run.job.version, data
+                    self._store.coordination.save_checkpoint,
+                    run.job.version,
+                    checkpoint.to_bytes(),
+                    dict(enumerate(entries, len(checkpoint.heads) - len(entries))),
                 )
             run.checkpoint = checkpoint
             run.wake()
@@ -253,8 +250,7 @@ class TrainingService:
     async def _await_devices(self, run: _Run) -> None:
         """Wait for the devices that are attached. Any others join at a later round."""
         settings = run.job.job_config.training
-        last_round = run.checkpoint.rounds[-1].devices if run.checkpoint.rounds else 0
-        expected = max(settings.min_devices, last_round)
+        expected = max((settings.min_devices, *run.checkpoint.contributors[-1:]))
         for poll in range(_POLLS_A_SECOND * JOIN_TIMEOUT_S):
             run.grid.check_open()
             waited_s = poll / _POLLS_A_SECOND

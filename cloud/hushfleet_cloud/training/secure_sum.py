@@ -1,19 +1,26 @@
-"""Running a secure sum over a Flower Grid, and telling the owner why one failed."""
+"""Running a secure sum over a Flower Grid, in buckets, and telling the owner why one failed."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from hushfleet.federation import flower, messages
+from hushfleet.federation import buckets, flower, messages
+from hushfleet.federation.lifetime import STEP_TIMEOUT_S
 from hushfleet.job import Fault
-from hushfleet.secagg.aggregator import Aggregator, FalseShare, TooFewDevices, choose_cohort
-from hushfleet.secagg.protocol import Offer, Step
-from hushfleet.support.arrays import Arrays
+from hushfleet.ml.config import JobConfig
+from hushfleet.secagg.aggregator import (
+    Aggregator,
+    CohortMember,
+    TooFewDevices,
+    choose_cohort,
+    run_together,
+)
+from hushfleet.secagg.protocol import Offer, PaddedSum, Step
 from hushfleet.support.errors import CloudError, Error
 
 T = TypeVar("T")
@@ -24,6 +31,7 @@ _LASTING: dict[int, str] = {
     Fault.DATA_UNUSABLE: "could not use their data, as a file or a class may not match the job",
     Fault.BUDGET_SPENT: "would exceed their privacy budget, which `privacy.budget` sets",
     Fault.NOT_FINITE: "have values that are too large to add up",
+    Fault.HISTORY_UNUSABLE: "could not go on from the job's earlier sums",
     Fault.EXPIRED: "found the job expired, so check their clocks",
 }
 _PASSING: dict[int, str] = {
@@ -48,45 +56,74 @@ class SumFailed(CloudError):
 
 @dataclass(frozen=True)
 class Total:
-    arrays: Arrays
-    devices: int
+    sums: tuple[PaddedSum, ...]  # one for each bucket that finished
+    buckets: dict[str, int]  # each device's, or nothing if they were too few for buckets
     upload_bytes: int
+
+    @property
+    def devices(self) -> int:
+        return sum(len(padded.survivors) for padded in self.sums)
 
 
 @dataclass
 class SecureSum:
-    """One sum on a Grid, from the point at which devices have replied to its Task."""
+    """One attempt at a sum. It counts the faults that devices report on the way."""
 
     grid: Grid
     authority: bytes
-    min_devices: int
-    timeout_s: float  # for each step
-    columns: Sequence[str] = ()  # the job's channels and label, which devices name by number
+    job_config: JobConfig
     _faults: Counter[int] = field(default_factory=Counter)
     _unable: set[int] = field(default_factory=set)
     _upload_bytes: int = 0
 
-    def total(self, replies: Iterable[Message]) -> Total:
-        """Run the remaining steps with the devices that offered, or raise SumFailed."""
-        members = choose_cohort(self._read(replies, Offer), self.authority)
+    def start(self, nodes: Iterable[int], number: int) -> dict[int, Offer]:
+        """Have the nodes compute their parts of this sum, and return their offers."""
+        settings = self.job_config.training
+        return self.ask(
+            dict.fromkeys(nodes, messages.StartSum(number)),
+            Offer,
+            timeout_s=settings.round_timeout_s,
+            message_type=messages.message_type(number, settings.rounds),
+        )
+
+    @property
+    def history_refused(self) -> bool:
+        """Whether a quorum cannot go on from the job's history. Then no other device could."""
+        return self._faults[Fault.HISTORY_UNUSABLE] >= self.job_config.training.min_devices
+
+    def total(self, offers: Mapping[int, Offer], buckets_before: Mapping[str, int]) -> Total:
+        """Run the remaining steps with the devices that offered. Raise if no bucket finishes."""
+        needed = self.job_config.training.min_devices
+        members = choose_cohort(offers, self.authority)
         # A round that most have contributed to, before a restart, is not run again on the rest.
         done = self._faults[Fault.ALREADY_CONTRIBUTED] + self._faults[Fault.ASKED_TOO_OFTEN]
         if done > len(members):
-            raise self._explained(TooFewDevices(0, self.min_devices), spent=True)
-        aggregator = Aggregator(members, self._ask, min_cohort=self.min_devices)
-        try:
-            arrays, devices = aggregator.run()
-        except TooFewDevices as error:
-            raise self._explained(error, spent=aggregator.asked_for_inputs) from None
-        except FalseShare as error:
-            raise SumFailed(error.fault, spent=True) from None
-        return Total(arrays, devices, self._upload_bytes)
+            raise self._explained(TooFewDevices(0, needed), spent=True)
+        assigned = buckets.assign([member.name for member in members], buckets_before, needed)
+        cohorts: dict[int, list[CohortMember]] = {0: []}
+        for member in members:
+            cohorts.setdefault(assigned.get(member.name, 0), []).append(member)
+        aggregators = [Aggregator(cohort, min_cohort=needed) for cohort in cohorts.values()]
+        sums, failures = run_together(aggregators, self.ask)
+        if not sums:
+            spent = any(aggregator.asked_for_inputs for aggregator in aggregators)
+            raise self._explained(failures[0], spent=spent)
+        return Total(tuple(sums), assigned, self._upload_bytes)
 
-    def _ask(self, steps: Mapping[int, Step], kind: type[T]) -> dict[int, T]:
-        sent = [
-            Message(messages.pack(step), node, MessageType.QUERY) for node, step in steps.items()
-        ]
-        return self._read(self.grid.send_and_receive(sent, timeout=self.timeout_s), kind)
+    def ask(
+        self,
+        steps: Mapping[int, Step],
+        kind: type[T],
+        *,
+        timeout_s: float | None = None,
+        message_type: str = MessageType.QUERY,
+    ) -> dict[int, T]:
+        """Send each node its step, and return the answers of this kind that come in time."""
+        timeout_s = timeout_s or min(STEP_TIMEOUT_S, self.job_config.training.round_timeout_s)
+        sent = [Message(messages.pack(step), node, message_type) for node, step in steps.items()]
+        for message in sent:
+            message.metadata.ttl = max(message.metadata.ttl, timeout_s)
+        return self._read(self.grid.send_and_receive(sent, timeout=timeout_s), kind)
 
     def _read(self, replies: Iterable[Message], kind: type[T]) -> dict[int, T]:
         """Return the well-formed answers by node, and count the faults that others report."""
@@ -104,10 +141,11 @@ class SecureSum:
                 self._upload_bytes += len(messages.body(reply.content))
         return answers
 
-    def _explained(self, error: TooFewDevices, *, spent: bool) -> SumFailed:
+    def _explained(self, error: Error, *, spent: bool) -> SumFailed:
         """Add to the error how many devices reported each fault."""
         texts = _LASTING | _PASSING
-        for code, name in enumerate(self.columns, Fault.NO_COLUMN):
+        schema = self.job_config.data
+        for code, name in enumerate((*schema.channels, schema.label), Fault.NO_COLUMN):
             texts[code] = f"lack the job's column {name!r}"
         causes = [f"{count} {texts.get(code, 'failed')}" for code, count in self._faults.items()]
         hint = _COLUMN_HINT if max(self._faults, default=0) >= Fault.NO_COLUMN else ""

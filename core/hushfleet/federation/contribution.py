@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import msgspec
 
 from hushfleet.access.pki.credentials import Credentials
-from hushfleet.federation.task import Task
 from hushfleet.job import Declined, Fault, Job
 from hushfleet.secagg.masking import Unsummable
 from hushfleet.secagg.participant import Participant, Session
@@ -21,7 +20,6 @@ class Contribution(msgspec.Struct):
     job: Job
     number: int
     session: Session
-    deadline: float = 0  # in Unix seconds, for the steps that remain
 
 
 @dataclass(frozen=True)
@@ -35,16 +33,19 @@ class Contributor:
     revoked: Collection[bytes]  # public keys
     record: Callable[[Job, int], None]  # notes a contribution durably, and refuses a second
 
-    def begin(self, job: Job, task: Task, sent: bytes, arrays: Arrays) -> Contribution:
-        """Start the sum. `sent` is a digest of all that the cloud sent with the task."""
+    def begin(
+        self, job: Job, number: int, arrays: Arrays, *, key: bytes, head: bytes
+    ) -> Contribution:
+        """Start the sum that follows the history with this head, under the job key."""
         with declining_unsummable():
-            session = self._participant(job, task.number).begin(
+            session = self._participant(job, number).begin(
                 arrays,
-                task=sent,
+                shared_key=key,
+                task=head,
                 min_cohort=job.job_config.training.min_devices,
-                max_cohort=task.devices,
+                max_cohort=job.max_cohort,
             )
-        return Contribution(job, task.number, session)
+        return Contribution(job, number, session)
 
     def advance(self, contribution: Contribution, step: Step) -> msgspec.Struct:
         """Answer the cloud's next step."""

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 
-from flwr.app import Message
+from flwr.app import Message, Metadata, RecordDict
 from flwr.app.message.message import remove_content_from_message as emptied
 from flwr.common import serde
 from flwr.common.constant import SUPERLINK_NODE_ID as SERVER_NODE
@@ -21,6 +21,7 @@ __all__ = [
     "act_as",
     "emptied",
     "from_bytes",
+    "local_reply",
     "stamp",
     "to_bytes",
 ]
@@ -37,6 +38,22 @@ def stamp(message: Message) -> str:
     """Give a message the id that its reply will quote."""
     message.metadata.__dict__["_message_id"] = secrets.token_hex(16)
     return message.metadata.message_id
+
+
+def local_reply(content: RecordDict) -> Message:
+    """Return a message to hand to a strategy in this process, which need not be part of a run."""
+    metadata = Metadata(
+        run_id=0,
+        message_id="",
+        src_node_id=0,
+        dst_node_id=0,
+        reply_to_message_id="",
+        group_id="",
+        created_at=0.0,
+        ttl=1.0,
+        message_type="train",
+    )
+    return Message(content=content, metadata=metadata)  # type: ignore[call-overload, no-any-return]
 
 
 def to_bytes(message: Message) -> bytes:

@@ -1,7 +1,7 @@
 """What one site adds to a job's rounds, and to its validation.
 
-The cloud chooses the model, and sees whether a device answers. So no model may make this fail on
-some readings and not on others.
+A cloud that has a device's key can choose the model, and it sees whether a device answers. So no
+model may make this fail on some readings and not on others.
 """
 
 import functools
@@ -42,7 +42,7 @@ class LocalTrainer:
             )
 
     def train(self, task: Task, weights: Floats) -> Arrays:
-        """Train from the cloud's weights, and return the update and their score, to be summed."""
+        """Train from the fleet's weights, and return the update and their score, to be summed."""
         job_config = self.job.job_config
         statistics = self._load(task, weights)
         sums = {}
@@ -54,12 +54,12 @@ class LocalTrainer:
             after - weights,
             weight=dataset_statistics.weight(self.data.counts, statistics),
             max_norm=job_config.training.max_update_norm,
-            devices=task.devices,
+            devices=self.job.max_cohort,
         )
         return sums | update
 
     def validate(self, task: Task, weights: Floats) -> Arrays:
-        """Return the tallies of the cloud's weights, and of the baseline model if there is one."""
+        """Return the tallies of the fleet's weights, and of the baseline model if there is one."""
         sums = self.tally(self.network, self._load(task, weights).scaling)
         if self.job.baseline:
             if digest(task.baseline) != self.job.baseline:

@@ -1,9 +1,17 @@
 """Weights as one vector, and a device's change to them as integers that cannot overflow a sum."""
 
+import secrets
+
 import numpy as np
 import safetensors.numpy
 
 from hushfleet.support.arrays import Arrays, Floats, Ints
+
+# A device votes on its update's length: one of these shares of the longest that the job allows.
+_LENGTHS = 2.0 ** (np.arange(-23, 1) / 2)
+# A vote is a random number, in a random one of its length's slots. So a liar can add votes of its
+# own to the sum, but cannot take away another's.
+_SLOTS = 64
 
 
 def flatten(weights: bytes) -> Floats:
@@ -29,9 +37,12 @@ def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Ar
     """
     change = np.nan_to_num(change.astype(np.float64), nan=0, posinf=0, neginf=0)
     norm = np.linalg.norm(change)
-    unit = round(weight * (2**31 // devices - 1))
+    unit = round(weight * _full_weight(devices))
     scaled: Ints = np.rint(change * (unit / max(float(norm), max_norm))).astype(np.int64)
-    return {"update": scaled, "weight": np.array([unit])}
+    vote = np.zeros((len(_LENGTHS), _SLOTS), np.int64)
+    length = np.searchsorted(_LENGTHS[:-1], norm / max_norm)
+    vote[length, secrets.randbelow(_SLOTS)] = 1 + secrets.randbelow(_full_weight(devices))
+    return {"update": scaled, "weight": np.array([unit]), "length": vote}
 
 
 def mean_change(total: Arrays, max_norm: float) -> Floats | None:
@@ -44,3 +55,15 @@ def mean_change(total: Arrays, max_norm: float) -> Floats | None:
         return None
     change: Floats = total["update"] * (max_norm / weight)
     return change if np.linalg.norm(change) <= 1.01 * max_norm else None
+
+
+def median_length(total: Arrays, voters: int, max_norm: float) -> float | None:
+    """Return the median length of the summed updates, rounded up. None if votes were forged."""
+    lengths, _ = np.nonzero(total["length"])
+    if not 1 <= len(lengths) <= voters:
+        return None
+    return float(max_norm * _LENGTHS[lengths[min(voters // 2, len(lengths) - 1)]])
+
+
+def _full_weight(devices: int) -> int:
+    return int(2**31 // devices - 1)

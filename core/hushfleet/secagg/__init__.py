@@ -1,5 +1,6 @@
-"""Secure aggregation: a server learns the sum of its devices' vectors, and no single one.
+"""Secure aggregation: a server adds up its devices' vectors, and learns neither one nor their sum.
 
-`protocol` has the messages and `masking` the arithmetic. `participant` is a device's end, and
-`aggregator` the server's. The caller carries the messages between them.
+`protocol` has the messages, `masking` the arithmetic that hides each vector, and `padding` what
+hides and authenticates the sum. `participant` is a device's end, and `aggregator` the server's.
+The caller carries the messages between them.
 """

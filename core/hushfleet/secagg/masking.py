@@ -1,7 +1,8 @@
-"""The arithmetic of a secure sum: its rings, its masks, and the seeds that they grow from."""
+"""The arithmetic of a secure sum: its ring, its masks, and the seeds that they grow from."""
 
 import math
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 from Crypto.Protocol.SecretSharing import Shamir
@@ -11,15 +12,20 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from hushfleet.secagg.protocol import VectorLayout
-from hushfleet.support.arrays import Arrays
+from hushfleet.support.arrays import Arrays, Floats
 from hushfleet.support.errors import Error, IntegrityError
 
 SEED_BYTES = 16
-# A float64 travels in fixed point, wide enough for sums of squares in any unit.
-_WIDE_BYTES = 40
+TAGS = 3
+# A float64 travels in fixed point, wide enough for sums of squares in any unit. It is cut into
+# limbs, a word each, with room for the carries of MAX_ADDENDS vectors.
+MAX_ADDENDS = 256
+_LIMBS = 14
+_LIMB_BITS = 23
 _FRACTION_BITS = 128
-# The size that a sum must stay below, in each ring.
-_LIMITS = {"int32": 2.0**31, "float64": 2.0 ** (8 * _WIDE_BYTES - _FRACTION_BITS - 1)}
+_WORDS_OF_A_VALUE = {"int32": 1, "float64": _LIMBS}
+# The size that a sum must stay below, for each type.
+_LIMITS = {"int32": 2.0**31, "float64": 2.0**191}
 
 
 class Unsummable(Error):
@@ -29,85 +35,98 @@ class Unsummable(Error):
 class Vector:
     """An element of the sum's ring, which starts as zero.
 
-    The int32 arrays are words modulo 2^32. The float64 arrays are the digits of one long integer.
+    It has words modulo 2^32, which hold the arrays, and then tags modulo 2^64.
     """
 
     def __init__(self, layout: VectorLayout) -> None:
-        def values_in(wanted: str) -> int:
-            return sum(math.prod(shape) for _, ring, shape in layout if ring == wanted)
-
         self._layout = layout
-        self._words = np.zeros(values_in("int32"), "<u4")
-        self._wide = 0
-        self._wide_bytes = values_in("float64") * _WIDE_BYTES
-        self._size = self._words.nbytes + self._wide_bytes
+        self.words = np.zeros(_word_count(layout), "<u4")
+        self.tags = np.zeros(TAGS, "<u8")
+        self._size = self.words.nbytes + self.tags.nbytes
+
+    @classmethod
+    def from_bytes(cls, layout: VectorLayout, data: bytes) -> Self:
+        if 4 * _word_count(layout) > len(data):  # before a false layout can fill the memory
+            raise IntegrityError("a vector does not fit its sum")
+        vector = cls(layout)
+        vector.add(data)
+        return vector
 
     def add(self, data: bytes, sign: int = 1) -> None:
         if len(data) != self._size:
             raise IntegrityError("a vector does not fit its sum")
-        words = np.frombuffer(data, "<u4", len(self._words))
-        (np.add if sign > 0 else np.subtract)(self._words, words, out=self._words)
-        self._wide += sign * int.from_bytes(data[words.nbytes :], "little")
+        operation = np.add if sign > 0 else np.subtract
+        operation(self.words, np.frombuffer(data, "<u4", len(self.words)), out=self.words)
+        operation(self.tags, np.frombuffer(data[self.words.nbytes :], "<u8"), out=self.tags)
+
+    def add_stream(self, key: bytes, sign: int) -> None:
+        self.add(stream(key, self._size), sign)
 
     def add_self_mask(self, seed: bytes, cohort: bytes, sign: int = 1) -> None:
-        self.add(self._stream(_derive(seed, b"self mask" + cohort)), sign)
+        self.add_stream(derive(seed, b"self mask" + cohort), sign)
 
     def add_pair_mask(
         self, seed: bytes, peer_key: bytes, cohort: bytes, *, place: int, peer: int
     ) -> None:
         """Add the mask that two places share. The earlier one adds it, and the later subtracts."""
         key = pair_key(seed, peer_key, cohort, place=place, peer=peer)
-        self.add(self._stream(key), 1 if place < peer else -1)
+        self.add_stream(key, 1 if place < peer else -1)
 
     def to_bytes(self) -> bytes:
-        wide = self._wide % (1 << 8 * self._wide_bytes)
-        return self._words.tobytes() + wide.to_bytes(self._wide_bytes, "little")
+        return self.words.tobytes() + self.tags.tobytes()
 
     def arrays(self) -> Arrays:
         """Decode the vector into its named arrays."""
-        data = self.to_bytes()
-        digits = []
-        borrow = 0  # a negative digit has taken one from the next
-        for start in range(self._words.nbytes, self._size, _WIDE_BYTES):
-            digit = int.from_bytes(data[start : start + _WIDE_BYTES], "little", signed=True)
-            digits.append((digit + borrow) / 2**_FRACTION_BITS)
-            borrow = digit < 0
-        rest = {"int32": self._words.view("<i4"), "float64": np.array(digits)}
-        arrays = {}
-        for name, ring, shape in self._layout:
-            values, rest[ring] = np.split(rest[ring], [math.prod(shape)])
-            arrays[name] = values.reshape(shape)
+        rest = self.words.view("<i4")
+        arrays: Arrays = {}
+        for name, kind, shape in self._layout:
+            words, rest = np.split(rest, [math.prod(shape) * _WORDS_OF_A_VALUE[kind]])
+            if kind == "int32":
+                arrays[name] = words.astype(np.int64).reshape(shape)
+            else:
+                values = map(_from_limbs, words.reshape(-1, _LIMBS).tolist())
+                arrays[name] = np.array([*values], np.float64).reshape(shape)
         return arrays
-
-    def _stream(self, key: bytes) -> bytes:
-        """Expand a key into a mask. No key is used twice, so the nonce can be fixed."""
-        cipher = Cipher(algorithms.ChaCha20(key, bytes(16)), None)
-        return cipher.encryptor().update(bytes(self._size))
 
 
 def encode(arrays: Arrays, devices: int) -> tuple[VectorLayout, bytes]:
     """Return the arrays as a vector, unless a sum over this many devices could overflow."""
+    assert devices <= MAX_ADDENDS
     layout: VectorLayout = tuple(
         (name, "float64" if array.dtype.kind == "f" else "int32", array.shape)
         for name, array in arrays.items()
     )
     words = []
-    digits: list[float] = []
-    for name, ring, _ in layout:
+    for name, kind, _ in layout:
         values = arrays[name].astype(np.float64).ravel()
-        if not (np.abs(values) < _LIMITS[ring] / devices).all():
+        if not (np.abs(values) < _LIMITS[kind] / devices).all():
             raise Unsummable(f"the {name} to be summed is not finite, or too large")
-        if ring == "int32":
-            words.append(values.astype("<i4").tobytes())
-        else:
-            digits += values.tolist()
-    wide = 0
-    for digit in reversed(digits):
-        wide = (wide << 8 * _WIDE_BYTES) + round(digit * 2**_FRACTION_BITS)
-    return layout, b"".join(words) + wide.to_bytes(len(digits) * _WIDE_BYTES, "little", signed=True)
+        words.append((values if kind == "int32" else _to_limbs(values)).astype("<i4").tobytes())
+    return layout, b"".join(words) + bytes(8 * TAGS)
 
 
-def _derive(secret: bytes, purpose: bytes) -> bytes:
+def _to_limbs(values: Floats) -> Floats:
+    """Return [value, limb], lowest limb first. Each has its value's sign. This is exact."""
+    fixed = np.rint(np.ldexp(values, _FRACTION_BITS))
+    shifted = np.trunc(np.ldexp(fixed[:, None], -_LIMB_BITS * np.arange(_LIMBS)))
+    return np.asarray(np.fmod(shifted, 2.0**_LIMB_BITS))
+
+
+def _from_limbs(limbs: list[int]) -> float:
+    fixed = sum(limb << _LIMB_BITS * index for index, limb in enumerate(limbs))
+    return math.ldexp(fixed, -_FRACTION_BITS)
+
+
+def _word_count(layout: VectorLayout) -> int:
+    return sum(math.prod(shape) * _WORDS_OF_A_VALUE[kind] for _, kind, shape in layout)
+
+
+def stream(key: bytes, size: int) -> bytes:
+    """Expand a key into this many bytes. Each key has one stream, so the nonce can be fixed."""
+    return Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor().update(bytes(size))
+
+
+def derive(secret: bytes, purpose: bytes) -> bytes:
     """Return a key that is independent of those for any other purpose."""
     return HKDF(hashes.SHA256(), 32, None, b"hushfleet secure sum v1 " + purpose).derive(secret)
 
@@ -152,8 +171,8 @@ def _agree(seed: bytes, peer_key: bytes, purpose: bytes) -> bytes:
         shared = _private_key(seed).exchange(X25519PublicKey.from_public_bytes(peer_key))
     except ValueError:
         raise IntegrityError("a peer's key is not valid") from None
-    return _derive(shared, purpose)
+    return derive(shared, purpose)
 
 
 def _private_key(seed: bytes) -> X25519PrivateKey:
-    return X25519PrivateKey.from_private_bytes(_derive(seed, b"x25519"))
+    return X25519PrivateKey.from_private_bytes(derive(seed, b"x25519"))

@@ -12,6 +12,7 @@ from hushfleet.access.pki import signing
 from hushfleet.access.pki.credentials import Credentials
 from hushfleet.secagg import masking, protocol
 from hushfleet.secagg.masking import SEED_BYTES
+from hushfleet.secagg.padding import Padding
 from hushfleet.secagg.protocol import AdvertiseKeys, Offer
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import IntegrityError
@@ -36,7 +37,8 @@ class Session(msgspec.Struct):
     max_cohort: int
     offer: Offer
     advertised: AdvertiseKeys
-    vector: bytes
+    vector: bytes  # which gets its pad once the cohort is known
+    shared_key: bytes
     channel_seed: bytes
     mask_seed: bytes
     self_seed: bytes
@@ -57,10 +59,13 @@ class Participant:
     invited: Callable[[bytes], bool]  # whether the holder of a public key may take part
     before_contributing: Callable[[], None]  # called before the vector leaves; it raises to refuse
 
-    def begin(self, arrays: Arrays, *, task: bytes, min_cohort: int, max_cohort: int) -> Session:
+    def begin(
+        self, arrays: Arrays, *, shared_key: bytes, task: bytes, min_cohort: int, max_cohort: int
+    ) -> Session:
         """Start a sum of these arrays. The session's `offer` is the first answer to send.
 
-        `task` is a digest of all that the server sent to compute the arrays from.
+        `shared_key` is the one that the server lacks. `task` is a digest of all that the arrays
+        were computed from.
         """
         layout, vector = masking.encode(arrays, max_cohort)
         channel_seed, mask_seed, self_seed = (secrets.token_bytes(SEED_BYTES) for _ in range(3))
@@ -78,6 +83,7 @@ class Participant:
             offer=Offer(self.credentials.certificate, signed_keys),
             advertised=advertised,
             vector=vector,
+            shared_key=shared_key,
             channel_seed=channel_seed,
             mask_seed=mask_seed,
             self_seed=self_seed,
@@ -113,6 +119,7 @@ class Participant:
         session.cohort = cohort.digest()
         session.place = cohort.offers.index(session.offer)
         session.needed = protocol.threshold(size, session.min_cohort)
+        _pad(session, names=[peer.name for peer, _ in opened])
         self_shares = masking.split(session.self_seed, session.needed, size)
         mask_shares = masking.split(session.mask_seed, session.needed, size)
         sealed = {}
@@ -131,8 +138,7 @@ class Participant:
     def _mask_input(self, session: Session, delivered: protocol.Delivered) -> protocol.MaskedInput:
         _check_quorum(session, delivered.shares, "dealt shares")
         session.peers = {place: session.peers[place] for place in delivered.shares}
-        vector = masking.Vector(session.advertised.layout)
-        vector.add(session.vector)
+        vector = masking.Vector.from_bytes(session.advertised.layout, session.vector)
         vector.add_self_mask(session.self_seed, session.cohort)
         for place, peer in session.peers.items():
             try:
@@ -173,6 +179,16 @@ class Participant:
             for place, peer in session.peers.items()
         }
         return protocol.Unmasking(shares, session.self_seed)
+
+
+def _pad(session: Session, names: list[str]) -> None:
+    task, layout = session.advertised.subject
+    padding = Padding.of(
+        session.shared_key, task=task, layout=layout, cohort=session.cohort, names=names
+    )
+    vector = masking.Vector.from_bytes(layout, session.vector)
+    padding.seal(vector, session.place)
+    session.vector = vector.to_bytes()
 
 
 def _check_quorum(session: Session, places: Collection[int], did: str) -> None:

@@ -3,27 +3,29 @@
     the server sends   each device answers
     (the work to do)   Offer         its certificate, and AdvertiseKeys: fresh public keys, signed
     Cohort             ShareKeys     Shamir shares of its two seeds, encrypted to each peer
-    Delivered          MaskedInput   its vector, under a self mask and a mask for each peer
+    Delivered          MaskedInput   its vector, under a pad, a self mask and pair masks
     Survivors          Signature     its signature on the list of who is in the sum
     Signatures         Unmasking     shares of survivors' self seeds, and of dropouts' mask seeds
 
 A device computes its vector before it offers, so a slow device is left out of the cohort and does
-not drop out of it. Devices are known by their place, which is their index in the cohort.
+not drop out of it. Devices are known by their place, which is their index in the cohort. The
+server ends with a PaddedSum, which only the holders of the devices' shared key can open.
 """
 
 import enum
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Identity, Role
 from hushfleet.support.errors import IntegrityError
-from hushfleet.support.formats import Document
+from hushfleet.support.formats import Document, Versioned
 from hushfleet.support.hashing import digest
 
-# The name, ring and shape of each array in a sum.
-VectorLayout = tuple[tuple[str, Literal["int32", "float64"], tuple[int, ...]], ...]
+_Shape = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+# The name, type and shape of each array in a sum.
+VectorLayout = tuple[tuple[str, Literal["int32", "float64"], _Shape], ...]
 
 
 class Tag(enum.StrEnum):
@@ -44,7 +46,7 @@ class AdvertiseKeys(Document, frozen=True):
 
     KIND = "secure sum advert"
 
-    task: bytes  # a digest of all that the server sent to compute the vector from
+    task: bytes  # a digest of all that the vector was computed from
     layout: VectorLayout
     channel_key: bytes  # for encrypting shares to this device
     mask_key: bytes  # for agreeing on pair masks
@@ -114,6 +116,16 @@ class Signatures(Step, frozen=True, tag=Tag.SIGNATURES.value):
 class Unmasking(msgspec.Struct, frozen=True):
     shares: dict[int, bytes]  # by dealer: the share of one of its two seeds, and never both
     self_seed: bytes  # the sender's own, which spares the server from rebuilding it
+
+
+class PaddedSum(Versioned, frozen=True):
+    """A cohort's sum once its masks are off. Its tags fail if any of these fields is changed."""
+
+    layout: VectorLayout
+    cohort: bytes  # its digest
+    names: tuple[str, ...]  # by place
+    survivors: tuple[int, ...]  # the places whose vectors are in the sum
+    vector: bytes
 
 
 def threshold(cohort: int, minimum: int) -> int:

@@ -1,6 +1,7 @@
 """What the Flower ClientApp does with each message of a job.
 
 The handlers return plain arrays. The mods around them let only masked sums and codes out.
+The model never comes from the cloud: a device derives it from the job's history.
 """
 
 import functools
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
 from flwr.app import (
     Array,
     ArrayRecord,
@@ -16,27 +18,31 @@ from flwr.app import (
     Context,
     Error,
     Message,
-    MessageType,
     RecordDict,
 )
 from flwr.clientapp import ClientApp
+from msgspec.structs import replace
 
 from hushfleet.access.bundles import Credentials
-from hushfleet.federation import lifetime, messages
+from hushfleet.access.pki import wrapping
+from hushfleet.data.schema import Scaling
+from hushfleet.federation import job_key, lifetime, messages, updates
 from hushfleet.federation.contribution import Contribution, Contributor
-from hushfleet.federation.task import Task
-from hushfleet.job import MAGNITUDES, STATISTICS, Declined, Fault, Job
+from hushfleet.federation.job_state import JobState
+from hushfleet.federation.messages import CatchUp, Position, StartSum
+from hushfleet.job import MAGNITUDES, Declined, Fault, Job
 from hushfleet.ml.config import MAX_DEVICES
 from hushfleet.support import files
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import InputError, IntegrityError
-from hushfleet.support.hashing import digest
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.training.ledger import TrainingLedger
 
 if TYPE_CHECKING:
     from hushfleet.federation.local_trainer import LocalTrainer
+
+_STATE = "job-state"  # its record in the context
 
 Next = Callable[[Message, Context], Message]
 
@@ -59,36 +65,36 @@ def errors_as_codes(message: Message, context: Context, call_next: Next) -> Mess
 def secure_aggregation(
     message: Message, context: Context, call_next: Next, clock: Clock = SYSTEM_CLOCK
 ) -> Message:
-    """Take one step of a secure sum.
+    """Catch up with a job, or take one step of a secure sum.
 
-    The first step is a task, which runs a handler. Its arrays stay in the context, and later steps
-    let them out only under masks.
+    A sum's first step runs a handler. Its arrays stay in the context, and later steps let them out
+    only under masks.
     """
-    # The contribution is out of the state while it is in use, so that any error ends it.
+    # The contribution is out of the context while it is in use, so that any error ends it.
     saved = context.state.pop(messages.RECORD, ConfigRecord())
     settings = files.read_settings(_settings_path(context), DeviceSettings)
     bundle = settings.current_bundle()
     ledger = TrainingLedger(settings.state_folder)
     contributor = Contributor(bundle.credentials, bundle.device_policy.revoked, ledger.record)
     step = messages.request(message)
-    if isinstance(step, Task):
-        job = bundle.credentials.from_owner(Job, step.signed_job)
-        ledger.notice(job)
-        if not job.invites(bundle.credentials.identity.public_key):
-            raise IntegrityError(f"job {job.version} was signed before this device was enrolled")
-        _check_task(job, step, message.metadata.message_type)
-        until = _valid_until(job, step, bundle.credentials)
-        lifetime.check_on_device(job, until, clock)
-        ledger.begin(job, step.number)
-        task_digest = digest(messages.body(message.content), _weights(message).data)
+    if isinstance(step, CatchUp):
+        job = _accept_job(step.signed_job, bundle.credentials, ledger, clock)
+        position = _catch_up(context, job, step, bundle.credentials)
+        return Message(messages.pack(position), reply_to=message)
+    if isinstance(step, StartSum):
+        state = _job_state(context)
+        lifetime.check_on_device(state.job, clock)
+        _check_is_next(state, step.number, message.metadata.message_type)
+        ledger.begin(state.job, step.number)
         sums = call_next(message, context).content.array_records["sums"]
         arrays = {name: array.numpy() for name, array in sums.items()}
-        contribution = contributor.begin(job, step, task_digest, arrays)
-        contribution.deadline = until + job.job_config.training.round_timeout_s
+        contribution = contributor.begin(
+            state.job, step.number, arrays, key=state.key, head=state.head
+        )
         reply = messages.pack(contribution.session.offer)
     else:
         contribution = messages.unpack(RecordDict({messages.RECORD: saved}), Contribution)
-        lifetime.check_on_device(contribution.job, contribution.deadline, clock)
+        lifetime.check_on_device(contribution.job, clock)
         reply = messages.pack(contributor.advance(contribution, step))
     if contribution.session.expected:
         context.state.update(messages.pack(contribution))
@@ -97,22 +103,24 @@ def secure_aggregation(
 
 def statistics(message: Message, context: Context) -> Message:
     """Vote on each column's order of magnitude or, once that is agreed, give dataset statistics."""
-    local = _local_job(message, context)
-    task = _task(message)
-    if task.number == MAGNITUDES:
+    state = _job_state(context)
+    local = _local_job(context, state)
+    if state.number == MAGNITUDES:
         return _reply(message, local.data.votes())
-    local.data.profile.warn_if_far(task.magnitudes, local.name)
-    return _reply(message, local.data.statistics(task.magnitudes))
+    local.data.profile.warn_if_far(state.magnitudes, local.name)
+    return _reply(message, local.data.statistics(state.magnitudes))
 
 
 def train(message: Message, context: Context) -> Message:
-    trainer = _local_job(message, context).trainer
-    return _reply(message, trainer.train(_task(message), _weights(message).numpy()))
+    state = _job_state(context)
+    trainer = _local_job(context, state).trainer
+    return _reply(message, trainer.train(state.task, updates.flatten(state.weights)))
 
 
 def evaluate(message: Message, context: Context) -> Message:
-    trainer = _local_job(message, context).trainer
-    return _reply(message, trainer.validate(_task(message), _weights(message).numpy()))
+    state = _job_state(context)
+    trainer = _local_job(context, state).trainer
+    return _reply(message, trainer.validate(state.task, updates.flatten(state.weights)))
 
 
 def build_app(clock: Clock = SYSTEM_CLOCK) -> ClientApp:
@@ -130,7 +138,7 @@ class _LocalJob:
     Most messages need neither, so their libraries load only when they are first used.
     """
 
-    def __init__(self, settings_path: Path, signed_job: bytes) -> None:
+    def __init__(self, settings_path: Path, signed_job: bytes, scaling: Scaling | None) -> None:
         from hushfleet.federation.local_dataset import LocalDataset
 
         settings = files.read_settings(settings_path, DeviceSettings)
@@ -138,7 +146,7 @@ class _LocalJob:
             raise InputError(f"{settings_path} names no training data")
         credentials = settings.current_bundle().credentials
         self.name = credentials.name
-        self._job = credentials.from_owner(Job, signed_job)
+        self._job = replace(credentials.from_owner(Job, signed_job), scaling=scaling)
         self.data = LocalDataset.read(settings.training.data, self._job.job_config)
 
     @functools.cached_property
@@ -161,36 +169,54 @@ def _fault_code(error: Exception) -> int:
     return Fault.DATA_UNUSABLE if isinstance(error, InputError) else Fault.JOB_REFUSED
 
 
-def _check_task(job: Job, task: Task, kind: str) -> None:
-    """Raise unless the job has a sum of this number and kind.
-
-    The vote, the statistics and the validation have one number each, so the ledger lets each be
-    given only once in a job.
-    """
-    rounds = job.job_config.training.rounds
-    allowed = {
-        MessageType.QUERY: job.first_sum <= task.number <= STATISTICS,
-        MessageType.TRAIN: 1 <= task.number <= rounds,
-        MessageType.EVALUATE: rounds < task.number == job.last_sum,
-    }
-    if not allowed.get(kind) or not 1 <= task.devices <= MAX_DEVICES:
-        raise IntegrityError(f"job {job.version} has no such sum")
+def _accept_job(
+    signed_job: bytes, credentials: Credentials, ledger: TrainingLedger, clock: Clock
+) -> Job:
+    """Return the job, if its owner signed it for this device and it is neither old nor expired."""
+    job = credentials.from_owner(Job, signed_job)
+    ledger.notice(job)
+    if not job.invites(credentials.identity.public_key):
+        raise IntegrityError(f"job {job.version} was signed before this device was enrolled")
+    lifetime.check_on_device(job, clock)
+    return job
 
 
-def _valid_until(job: Job, task: Task, credentials: Credentials) -> int:
-    """Return when the job expires, or when its owner's lease does if that is sooner."""
-    if not job.leased:
-        return job.expires
-    lease = lifetime.open_lease(credentials, task.signed_lease, task.signed_job)
-    return min(job.expires, lease.until)
+def _catch_up(context: Context, job: Job, step: CatchUp, credentials: Credentials) -> Position:
+    """Replay the entries, from the job's start if the key is with them."""
+    state = _job_state(context) if _STATE in context.state else None
+    context.state.pop(_STATE, None)  # an entry that is refused leaves nothing half applied
+    entries = list(step.entries)
+    if step.wrapped_key and entries:
+        key = job_key.unwrap(job, step.wrapped_key, credentials.key)
+        state = JobState.at_start(step.signed_job, job, key, sealed_start=entries.pop(0))
+    recipient = wrapping.recipient_id(credentials.identity.public_key)
+    if not state or state.signed_job != step.signed_job:
+        return Position(recipient, head=b"")
+    try:
+        for entry in entries:
+            state.advance(entry)
+    except (InputError, IntegrityError) as error:
+        raise Declined(Fault.HISTORY_UNUSABLE, error.fault, error.hint) from None
+    context.state[_STATE] = ConfigRecord({"body": msgspec.msgpack.encode(state)})
+    return Position(recipient, state.head)
 
 
-def _local_job(message: Message, context: Context) -> _LocalJob:
-    return _cached_local_job(_settings_path(context), _task(message).signed_job)
+def _check_is_next(state: JobState, number: int, message_type: str) -> None:
+    """Raise unless this sum follows the history that the device has."""
+    expected = messages.message_type(state.number, state.job.job_config.training.rounds)
+    if state.complete or (number, message_type) != (state.number, expected):
+        raise IntegrityError(f"sum {number} is not the next of job {state.job.version}")
 
 
-def _task(message: Message) -> Task:
-    return messages.unpack(message.content, Task)
+def _job_state(context: Context) -> JobState:
+    encoded = context.state.config_records.get(_STATE, ConfigRecord()).get("body")
+    if not isinstance(encoded, bytes):
+        raise IntegrityError("a sum was asked for before its job was sent")
+    return msgspec.msgpack.decode(encoded, type=JobState)
+
+
+def _local_job(context: Context, state: JobState) -> _LocalJob:
+    return _cached_local_job(_settings_path(context), state.signed_job, state.job.scaling)
 
 
 def _reply(message: Message, arrays: Arrays) -> Message:
@@ -200,8 +226,3 @@ def _reply(message: Message, arrays: Arrays) -> Message:
 
 def _settings_path(context: Context) -> Path:
     return Path(str(context.node_config["settings"]))
-
-
-def _weights(message: Message) -> Array:
-    """Return the weights. Their data is an .npy file, so its digest covers the type and shape."""
-    return message.content.array_records["arrays"]["weights"]

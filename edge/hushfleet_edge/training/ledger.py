@@ -35,8 +35,12 @@ class TrainingLedger:
         self._file = ABFile(folder / "training-ledger")
 
     def notice(self, job: Job) -> None:
-        """Remember that the owner has signed this job, which retires every older one."""
+        """Remember that the owner has signed this job, which retires every older one.
+
+        Raise if it is itself retired.
+        """
         entries = self._load()
+        _refuse_older(job, entries)
         if job.version > entries.seen:
             self._save(replace(entries, seen=job.version, computations={}))
 
@@ -65,8 +69,7 @@ class TrainingLedger:
     def _admit(self, job: Job, number: int) -> _Entries:
         """Return the entries if the device may contribute to this sum, and otherwise raise."""
         entries = self._load()
-        if job.version < max(entries.seen, entries.newest[0]):
-            raise IntegrityError(f"job {job.version} is older than one that this device has seen")
+        _refuse_older(job, entries)
         if (job.version, number) <= entries.newest:
             raise Declined(Fault.ALREADY_CONTRIBUTED, f"it has contributed to round {number}")
         privacy = job.job_config.privacy
@@ -97,3 +100,8 @@ class TrainingLedger:
                 "Delete both to train again. The device then forgets the privacy that it spent.",
             )
         return _Entries()
+
+
+def _refuse_older(job: Job, entries: _Entries) -> None:
+    if job.version < max(entries.seen, entries.newest[0]):
+        raise IntegrityError(f"job {job.version} is older than one that this device has seen")

@@ -21,15 +21,7 @@ log = logging.getLogger(__name__)
 def take_part(settings_path: Path) -> None:
     """Answer the job's messages until it ends, and reconnect if the cloud is away for a while."""
     logs.start()
-    try:
-        persistently(lambda: _serve(settings_path))
-    except Error as error:
-        log.warning("left the job: %s", error)
-
-
-def _serve(settings_path: Path) -> None:
-    """Pass each message on one stream to the ClientApp, and send back its reply."""
-    app = build_app()
+    # It outlasts a connection, so that the device need not replay the job's history after each.
     context = Context(
         run_id=0,
         node_id=0,
@@ -37,6 +29,15 @@ def _serve(settings_path: Path) -> None:
         state=RecordDict(),
         run_config={},
     )
+    try:
+        persistently(lambda: _serve(settings_path, context))
+    except Error as error:
+        log.warning("left the job: %s", error)
+
+
+def _serve(settings_path: Path, context: Context) -> None:
+    """Pass each message on one stream to the ClientApp, and send back its reply."""
+    app = build_app()
     replies: queue.SimpleQueue[FlowerMessage | None] = queue.SimpleQueue()
     bundle = files.read_settings(settings_path, DeviceSettings).current_bundle()
     try:

@@ -1,0 +1,178 @@
+"""One device lies in its sums, with the real protocol and a true tag. The rest are honest."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from hushfleet.data.schema import Schema
+from hushfleet.federation import buckets, messages, robust_step, updates
+from hushfleet.federation.buckets import Bucket
+from hushfleet.job import MAGNITUDES, STATISTICS, TrainedModel
+from hushfleet.ml import export
+from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
+from hushfleet.release import Release
+from hushfleet.rollout import Rollout
+from hushfleet.secagg import protocol
+from hushfleet.support import files
+from hushfleet_owner.training import Withheld
+from liars import LIAR, lying, reversed_update
+from simulation import Simulation
+from support import untrained_plan
+
+TABLE = Schema(("a", "b"), "y", (0, 1), window=1)
+JOB_CONFIG = job_config_for(
+    TABLE, ModelTable(filters=8, blocks=1).signed(), TrainingTable(rounds=6, steps=6).signed()
+)
+ONE_ROUND = replace(JOB_CONFIG, training=replace(JOB_CONFIG.training, rounds=1))
+
+
+def fleet_of(count, folder):
+    rng, paths = np.random.default_rng(0), [folder / f"site{n}.csv" for n in range(count)]
+    for path in paths:
+        rows = [f"{a + np.sign(a)},{b},{int(a > 0)}" for a, b in rng.normal(size=(400, 2))]
+        path.write_text("\n".join(["a,b,y", *rows]))
+    return Simulation(folder, paths)
+
+
+@pytest.fixture(scope="module")
+def nine(tmp_path_factory):
+    return fleet_of(9, tmp_path_factory.mktemp("nine"))
+
+
+@pytest.fixture(scope="module")
+def honest(nine):
+    return nine.train(JOB_CONFIG)
+
+
+def accused(model):
+    assert all(LIAR in suspect.devices and len(suspect.devices) == 3 for suspect in model.suspects)
+    return [suspect.number for suspect in model.suspects]
+
+
+def in_sum(number, change):
+    return lambda at, arrays: arrays | change(arrays) if at == number else arrays
+
+
+def test_nine_honest_devices_are_three_buckets_and_nobody_is_accused(honest):
+    assert honest.validation.edge.score > 0.9
+    assert (honest.suspects, {report.devices for report in honest.rounds}) == ((), {9})
+    assert honest.validation.windows > 9 * 55
+
+
+def test_one_liar_of_nine_cannot_spoil_the_model_and_its_bucket_is_named(nine, honest):
+    with lying(reversed_update(length=30, devices=9)):
+        model = nine.train(JOB_CONFIG)
+    assert model.validation.edge.score > honest.validation.edge.score - 0.02
+    assert accused(model) == [*range(1, 7)]
+    assert f"Round 6: the sum of {', '.join(map(repr, model.suspects[0].devices))}" in nine.told[-1]
+
+
+@pytest.mark.parametrize(
+    ("number", "change", "is_named"),
+    [
+        (MAGNITUDES, lambda own: {"votes": 100 * np.roll(own["votes"], 20, 1)}, True),
+        (STATISTICS, lambda own: {"moments": own["moments"] * [[1], [1], [1e6]]}, True),
+        (STATISTICS, lambda own: {"moments": own["moments"] * [[1e6], [0], [0]]}, True),
+        (STATISTICS, lambda own: {"classes": -own["classes"] * 100}, True),
+        (STATISTICS, lambda own: {"examples": own["examples"] * 1e12}, False),
+    ],
+    ids=["votes", "a wide deviation", "no deviation", "negative counts", "endless examples"],
+)
+def test_one_liar_of_nine_cannot_choose_the_statistics(nine, honest, number, change, is_named):
+    with lying(in_sum(number, change)):
+        model = nine.train(ONE_ROUND)
+    assert model.scaling.deviation == pytest.approx(honest.scaling.deviation, rel=0.05)
+    assert (model.far_devices, model.rounds[0].devices) == (0, 9)
+    assert accused(model) == [number] * is_named
+
+
+def test_one_liar_of_nine_cannot_pass_a_worse_model_for_a_better_one(tmp_path, honest):
+    fleet = fleet_of(9, tmp_path)
+    release = Release.of(1, honest, b"", untrained_plan())
+    files.write(fleet.owner.release_path(1), fleet.owner.sign(release))
+    fleet.owner.ledger.record("roll out", "release 1", rollout=Rollout(1, 1))
+
+    def flatter(own):
+        right = 10**5 * np.eye(2, dtype=int)
+        return {
+            "confusion": own["confusion"] + right,
+            "incumbent confusion": own["confusion"] + right[::-1],
+        }
+
+    idle = replace(ONE_ROUND, training=replace(ONE_ROUND.training, learning_rate=1e-6))
+    with lying(in_sum(2, flatter)), pytest.raises(Withheld, match="in the median bucket"):
+        fleet.train(idle)
+    withheld = TrainedModel.load(fleet.owner.path / "withheld-model")
+    assert withheld.validation.windows < 6 * 65
+    assert withheld.baseline_validation.edge.score > 0.9
+    assert accused(withheld) == [2]
+
+
+def test_a_device_that_spoils_or_leaves_its_bucket_costs_only_that_bucket(nine, monkeypatch):
+    deliver, numbers = nine.deliver, []
+
+    def sabotage(message):
+        step = messages.request(message)
+        numbers.extend([step.number] if isinstance(step, messages.StartSum) else [])
+        reply = deliver(message)
+        if message.metadata.dst_node_id == 2 and isinstance(step, protocol.Delivered):
+            if numbers[-1] == 2:
+                return None
+            vector = messages.unpack(reply.content, protocol.MaskedInput).vector
+            reply.content = messages.pack(
+                protocol.MaskedInput(vector[::-1] if numbers[-1] == 1 else vector)
+            )
+        return reply
+
+    monkeypatch.setattr(nine, "deliver", sabotage)
+    model = nine.train(replace(JOB_CONFIG, training=replace(JOB_CONFIG.training, rounds=3)))
+    assert [report.devices for report in model.rounds] == [6, 6, 9]
+    assert accused(model) == [1]
+
+
+def test_below_nine_devices_a_step_follows_the_honest_ones(tmp_path):
+    fleet = fleet_of(4, tmp_path)
+    first = updates.flatten(export.initial_weights(ONE_ROUND))
+    usual = np.linalg.norm(updates.flatten(fleet.train(ONE_ROUND).weights) - first)
+    with lying(reversed_update(length=30, devices=4)):
+        model = fleet.train(ONE_ROUND)
+    assert np.linalg.norm(updates.flatten(model.weights) - first) < 5 * usual < 5
+    assert len(model.suspects) == 1
+
+
+def test_a_liar_cannot_outvote_the_honest_lengths():
+    """It fills the longest length's slots, and takes a guess at cancelling an honest vote."""
+    honest = updates.quantise(np.ones(4), weight=1, max_norm=32, devices=3)
+    length, slot = (int(index[0]) for index in np.nonzero(honest["length"]))
+    total = {name: 2 * array for name, array in honest.items()}
+    total["length"][length] = np.roll(honest["length"][length], 1) + honest["length"][length]
+    total["length"][-1, 0] = 1
+    assert updates.median_length(total, voters=3, max_norm=32) == 2
+    total["length"][length, slot] += 1
+    total["length"][-1, 1] = 1
+    assert updates.median_length(total, voters=3, max_norm=32) is None
+
+
+@pytest.mark.parametrize("weight", [1e-3, 0.25, 1, 2.4])
+@pytest.mark.parametrize("length", [0.1, 0.5, 1, 2, 5, 30])
+def test_no_length_or_claimed_weight_moves_a_step_far(length, weight):
+    rng = np.random.default_rng(0)
+    one, other, direction = rng.normal(size=(3, 1000)) / np.sqrt(1000)
+
+    def bucket(change, weight):
+        return Bucket(("a", "b", "c"), updates.quantise(change, weight, max_norm=32, devices=9))
+
+    three = [bucket(one, 0.25), bucket(other, 0.25), bucket(length * direction, weight)]
+    step = robust_step.combine(three, max_norm=32, last_limit=32)
+    assert np.linalg.norm(step.change - (one + other) / 2) < np.linalg.norm(one - other)
+
+
+def test_devices_stay_in_their_buckets_unless_one_is_short():
+    names = [f"pi{n:02}" for n in range(12)]
+    assert buckets.assign(names[:8], {}, 3) == buckets.assign(names, {}, 5) == {}
+    first = buckets.assign(names, {}, 3)
+    assert buckets.assign(names[1:], first, 3).items() <= first.items()
+    left = [name for name in names if name not in ("pi00", "pi03")]
+    second = buckets.assign(left, first, 3)
+    assert sum(second[name] != first[name] for name in left) == 1
+    assert sorted(np.bincount([*second.values()])) == [3, 3, 4]

@@ -1,0 +1,46 @@
+"""A device of a Simulation that adds whatever it likes to its sums."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from hushfleet.federation.contribution import Contribution, Contributor
+from hushfleet.job import Job
+from hushfleet.secagg import masking
+from hushfleet.support.arrays import Arrays
+
+LIAR = "pi2"
+Lie = Callable[[int, Arrays], Arrays]  # from a sum's number and the true arrays
+
+
+@contextmanager
+def lying(lie: Lie) -> Iterator[None]:
+    """The liar also skips the check that keeps an honest device from overflowing a sum."""
+    begin, encode = Contributor.begin, masking.encode
+
+    def begin_falsely(
+        device: Contributor, job: Job, number: int, arrays: Arrays, **rest: Any
+    ) -> Contribution:
+        if device.credentials.name != LIAR:
+            return begin(device, job, number, arrays, **rest)
+        with mock.patch.object(masking, "encode", lambda arrays, _: encode(arrays, 1)):
+            return begin(device, job, number, lie(number, arrays), **rest)
+
+    with mock.patch.object(Contributor, "begin", begin_falsely):
+        yield
+
+
+def reversed_update(length: float, devices: int, max_norm: float = 32) -> Lie:
+    """Push against the liar's true update, so that a mean of this many would have this length."""
+
+    def lie(number: int, arrays: Arrays) -> Arrays:
+        if "update" not in arrays:
+            return arrays
+        direction = -arrays["update"] / np.linalg.norm(arrays["update"])
+        size = length / max_norm * devices * arrays["weight"][0]
+        return arrays | {"update": np.rint(size * direction).astype(np.int64)}
+
+    return lie
