@@ -84,7 +84,7 @@ def hand_picked(task: compilation.Compilation) -> hf.Plan:
         special, first, *middle = taken
         primes = {depth: [middle.pop() for _ in range(count)] for depth, count in drops.items()}
         primes[depths[-1]].insert(0, first)
-        for packed in planner.packings(problem, task.packer, degree):
+        for packed in planner.packings(problem, task.router, degree):
             scales = [2.0 ** (40 * power) for power in powers]
             chain = Chain(degree, primes, special if packed.needs_keys else None, scales)
             with contextlib.suppress(hf.InputError, Infeasible):  # insecure at this degree

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.sparse import csr_array
-from tenseal import sealapi as seal
 
 from hushfleet.ckks import circuit, wire
 from hushfleet.ckks.client.secret_key import SecretKey
-from hushfleet.ckks.compiler.planning import costs, design, planner, precision
+from hushfleet.ckks.compiler.planning import costs, design, precision
 from hushfleet.ckks.compiler.planning.chain import Chain
 from hushfleet.ckks.compiler.planning.costs import Costs, LinearCost
 from hushfleet.ckks.compiler.planning.problem import Problem
@@ -20,11 +20,15 @@ from hushfleet.ckks.layout import InputPacking, Layout, OutputPacking
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring import bits, modulus_switching
 from hushfleet.ckks.ring.parameters import next_prime
-from hushfleet.ckks.ring.seal import Ciphertext, Ring
+from hushfleet.ckks.rotations import KeySet
+from hushfleet.ckks.routing import Router
+from hushfleet.ckks.runtime import kernels
+from hushfleet.ckks.runtime.key_switching import EvaluationKeys
 from hushfleet.ckks.runtime.layers import Evaluation
-from hushfleet.ckks.runtime.runner import Program
+from hushfleet.ckks.runtime.program import Program
+from hushfleet.ckks.runtime.rns import Ciphertext, Rns
 
-_LEVELS = {4096: (2, 4), 8192: (2, 5), 16384: (2, 7), 32768: (3, 7)}
+_LEVELS = {4096: (2, 3), 8192: (2, 5), 16384: (2, 7), 32768: (3, 7)}
 _PRIME_BITS = 26
 _ROUNDS = 5
 # A layer reads each of its weights once, so they come from memory and not from the cache.
@@ -69,37 +73,34 @@ def _costs(degree: int) -> Costs:
 def _operations(degree: int, level: int) -> dict[str, tuple[Operation, int]]:
     """Each piece of work, and how many times it does its operation."""
     plan = _dense_plan(degree, level, 1, 1)
+    plan = replace(plan, contract=replace(plan.contract, lanes=1, rotations=(1,)))
     key = SecretKey.generate(plan)
-    primes = plan.contract.parameters.primes
-    body = wire.parse(wire.MessageKind.REQUEST, plan.contract, key.encrypt([[0.5]])).body
-    ring = Ring(degree, primes)
-    rotation_keys = seal.GaloisKeys()
-    evaluator = ring.evaluator
-    element = ring.galois_element(1)
-    seal.KeyGenerator(ring.context).create_galois_keys([element], rotation_keys)
+    contract = plan.contract
+    primes = contract.parameters.primes
+    body = wire.parse(wire.MessageKind.REQUEST, contract, key.encrypt([[0.5]])).body
+    rns = Rns(contract.parameters)
+    keys = _evaluation_keys(key, rns)
 
     def unpack() -> Ciphertext:
-        ciphertext = ring.blank(2, level)
-        wire.unpack_fresh(body, 0, primes, ring.view(ciphertext))
-        return ciphertext
+        residues = rns.empty(2, level)
+        wire.unpack_fresh(body, 0, primes, residues)
+        return Ciphertext(residues)
 
     x = unpack()
-    total = unpack()
-    one = ring.encode(np.linspace(0, 1, degree // 2), 2**20, level)
-    weights = [seal.Plaintext(one) for _ in range(_WEIGHT_BYTES // (8 * degree * level))]
-    streamed = itertools.cycle(weights)
-    batch = len(weights) // _ROUNDS
+    extended = rns.extended(x, level)
+    terms = _WEIGHT_BYTES // (8 * degree * level)
+    weights = np.ones((level, degree // kernels.BLOCK, terms, kernels.BLOCK), np.uint64)
 
     def plain_products() -> None:
-        for plaintext in itertools.islice(streamed, batch):
-            term = seal.Ciphertext()
-            evaluator.multiply_plain(x, plaintext, term)
-            evaluator.add_inplace(total, term)
+        sums = np.zeros((1, 2, level, degree), np.uint64)
+        factors = np.zeros(terms, np.int64)
+        runs = np.array([[0, 0, terms]])
+        for row, prime in enumerate(rns.primes(level)):
+            table = x.residues[None]
+            kernels.add_weighted(prime.number, sums, row, table, row, weights[row], factors, runs)
 
     def reply(kept: int) -> None:
-        coefficients = seal.Ciphertext()
-        evaluator.transform_from_ntt(x, coefficients)
-        for part in ring.view(coefficients):
+        for part in rns.coefficients(x):
             limbs = modulus_switching.to_limbs(
                 modulus_switching.from_residues(part, primes, kept), kept
             )
@@ -109,16 +110,19 @@ def _operations(degree: int, level: int) -> dict[str, tuple[Operation, int]]:
     return {
         "encrypt": (lambda: key.encrypt([[0.5]]), 1),
         "unpack": (unpack, 1),
-        "key_switch": (
-            lambda: evaluator.apply_galois(x, element, rotation_keys, seal.Ciphertext()),
-            1,
-        ),
-        "plain_product": (plain_products, batch),
-        "product": (lambda: evaluator.square(x, seal.Ciphertext()), 1),
-        "rescale": (lambda: evaluator.rescale_to_next(x, seal.Ciphertext()), 1),
+        "key_switch": (lambda: keys.rotated(extended, 1), 1),
+        "plain_product": (plain_products, terms),
+        "product": (lambda: rns.product(x, x, level), 1),
+        "rescale": (lambda: rns.rescaled(x, drops=1), 1),
         "reply": (functools.partial(reply, 32), 2),
         "long_reply": (functools.partial(reply, 64), 2),
     }
+
+
+def _evaluation_keys(key: SecretKey, rns: Rns) -> EvaluationKeys:
+    keys = EvaluationKeys(rns, key.contract)
+    keys.load(wire.parse(wire.MessageKind.KEYS, key.contract, key.evaluation_keys()))
+    return keys
 
 
 def _matrix_lines(degree: int) -> list[LinearCost]:
@@ -129,8 +133,9 @@ def _matrix_lines(degree: int) -> list[LinearCost]:
 
     def layer(inputs: int, outputs: int) -> tuple[Operation, int]:
         program = Program(_dense_plan(degree, 1, inputs, outputs))
-        values = {0: [program.ring.zero(1, 0) for _ in range(inputs)]}
-        return lambda: program.layers[1](Evaluation(values, lambda same, _: same)), 2
+        keys = EvaluationKeys(program.rns, program.plan.contract)
+        values = {0: [Ciphertext(np.ones((2, 1, degree), np.uint64)) for _ in range(inputs)]}
+        return lambda: program.evaluator(0).layers[1](Evaluation(keys, values)), 2
 
     spent = _time({str(shape): layer(*shape) for shape in _MATRIX_SHAPES})
     sizes = [(inputs, inputs * outputs, outputs) for inputs, outputs in _MATRIX_SHAPES]
@@ -163,14 +168,12 @@ def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
         headroom_bits=0,
     )
     primes: list[int] = []
-    while len(primes) < level:
+    while len(primes) <= level:
         primes.append(next_prime(degree, _PRIME_BITS, primes))
-    packed = planner.PackingSearch(nodes).pack(
-        1, InputPacking(first, 1, 1), OutputPacking(last, 1, 1)
-    )
-    made = design.assemble(
-        problem, packed, Chain(degree=degree, drops={1: primes}, special=None, scales=[2**8, 2**16])
-    )
+    request, reply = InputPacking(first, 1, 1), OutputPacking(last, 1, 1)
+    packed = Router(nodes).pack(KeySet(frozenset(), 1), request, reply, problem.key_price)
+    chain = Chain(degree=degree, drops={1: primes[1:]}, special=primes[0], scales=[2**8, 2**16])
+    made = design.assemble(problem, packed, chain)
     return Plan(
         contract=made.contract,
         stages=made.stages,

@@ -56,11 +56,11 @@ def test_keys_and_encryptions_are_fresh(plan, key):
 def test_a_request_carries_the_noise_that_makes_it_secure(plan, key):
     """Swapping in the seeded part must leave SEAL's error as it was."""
     keyed = key._ring_key(plan.contract.parameters.primes)
-    ring, level = keyed.ring, len(keyed.ring.primes)
+    ring = keyed.ring
     message = wire.parse(wire.MessageKind.REQUEST, plan.contract, key.encrypt(np.zeros((1, 32))))
-    ciphertext, q = ring.blank(2, level), ring.primes[0]
-    wire.unpack_fresh(message.body, 0, ring.primes[:level], ring.view(ciphertext))
-    error = ring.to_coefficients(keyed.decrypted(ciphertext))[0].astype(np.int64)
+    ciphertext, q = ring.blank(2), ring.primes[0]
+    wire.unpack_fresh(message.body, 0, ring.primes, ring.view(ciphertext))
+    error = ring.from_ntt(keyed.decrypted(ciphertext)[None])[0, 0].astype(np.int64)
     assert np.where(error > q // 2, error - q, error).std() == pytest.approx(3.2, abs=0.2)
     assert np.mean(ring.view(ciphertext)[:, 0] / q, axis=1) == pytest.approx([0.5, 0.5], abs=0.03)
 
@@ -133,6 +133,9 @@ def test_damaged_bytes_raise_nothing_but_our_errors(plan, key, runner, messages,
         ("contract request scale", math.nan),
         ("contract request spread run", 0),
         ("contract request spread layout steps", 2),
+        ("contract request period", 3),
+        ("contract request period", 2),
+        ("contract request halvings", 1),
         ("contract reply level", 9),
         ("contract reply shape", [5]),
         ("contract reply bits", [0, 0]),

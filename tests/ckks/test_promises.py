@@ -12,6 +12,7 @@ from hushfleet.ckks import circuit, wire
 from hushfleet.ckks.compiler import compilation, trial
 from hushfleet.ckks.compiler.tracing import builder
 from hushfleet.ckks.layout import Layout
+from hushfleet.ckks.runtime.key_switching import EvaluationKeys
 from hushfleet.ml.acc_dtcn.network import CloudBlock, Network
 from support import JOB_CONFIG
 
@@ -105,15 +106,17 @@ def test_layers_share_baby_steps_as_the_planner_counts_on(monkeypatch):
     torch.manual_seed(0)
     module, shape = nn.Sequential(CloudBlock(4, 4, 1), CloudBlock(4, 4, 4)), (4, 1024)
     task = compilation.prepare(module, uniform(8, *shape), 1, 0.01, None, 128, 0)
-    plan, rotate, steps = task.solution.plan, hf.Runner._rotate, []
-    monkeypatch.setattr(hf.Runner, "_rotate", lambda *args: steps.append(args[2]) or rotate(*args))
+    plan, switched, elements = task.solution.plan, EvaluationKeys._switched, []
+    monkeypatch.setattr(
+        EvaluationKeys, "_switched", lambda *args: elements.append(args[2]) or switched(*args)
+    )
     encrypted(plan, uniform(1, *shape))
-    contract = plan.contract
-    packed = task.packer.pack(contract.positions, contract.request.packing, contract.reply.packing)
-    bsgs_plans = [bsgs for bsgs, _ in packed.bsgs_plans.values()]
-    apart = sum(len(chain) - 1 for r in bsgs_plans for chain in (r.giants, *r.babies.values()))
-    apart += sum(len(bsgs.folds) for bsgs in bsgs_plans)
-    assert len(steps) == sum(work.rotations for _, work in packed.bsgs_plans.values()) < apart
+    degree = plan.contract.parameters.degree
+    rotations = [element for element in elements if element not in (1, 2 * degree - 1)]
+    bsgs_plans = [stage.bsgs for stage in plan.stages if stage.bsgs]
+    giants = sum(len(bsgs.giants) - 1 + len(bsgs.folds) for bsgs in bsgs_plans)
+    babies = [(s, b) for bsgs in bsgs_plans for s, steps in bsgs.babies.items() for b in steps[1:]]
+    assert len(rotations) == giants + len(set(babies)) < giants + len(babies)
 
 
 def test_a_stream_gives_the_same_results_wherever_it_is_cut():

@@ -2,21 +2,19 @@
 
 import ctypes
 import gc
-import struct
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tenseal
-import zstandard
-from tenseal import sealapi as seal
 
 import hushfleet as hf
 from circuits import head, in_torch, uniform
 from hushfleet.ckks.ring import seal as rings
+from hushfleet.ckks.ring.automorphisms import slot_roots
 from hushfleet.ckks.ring.parameters import next_prime
-from hushfleet.ckks.ring.seal import Ring, slot_roots
+from hushfleet.ckks.ring.seal import Ring
+from hushfleet.ckks.runtime.program import Evaluator
 
 DEGREE = 4096
 PRIMES = [next_prime(DEGREE, bits, ()) for bits in (40, 30)]
@@ -33,7 +31,7 @@ def plan():
 
 
 def test_a_view_is_seals_array_by_part_prime_and_coefficient(ring):
-    ciphertext = ring.blank(3, 2)
+    ciphertext = ring.blank(3)
     ring.view(ciphertext)[:] = np.arange(6 * DEGREE).reshape(3, 2, DEGREE)
     assert (ciphertext.is_ntt_form(), ciphertext.scale) == (True, 1)
     assert ciphertext.parms_id() == ring.context.first_parms_id()
@@ -46,45 +44,30 @@ def test_a_view_is_seals_array_by_part_prime_and_coefficient(ring):
 
 
 def test_a_view_keeps_its_memory_from_seals_pool(ring):
-    view = ring.view(ring.blank(2, 2))[1]
+    view = ring.view(ring.blank(2))[1]
     view[:] = 7
     gc.collect()
-    for other in [ring.blank(2, 2) for _ in range(20)]:
+    for other in [ring.blank(2) for _ in range(20)]:
         ring.view(other)[:] = 9
     assert (view == 7).all()
 
 
 def test_slots_are_values_at_the_roots_that_rotations_step_through(ring):
     slots = uniform(DEGREE // 2)
-    [residues] = ring.to_coefficients(ring.view(ring.encode(slots, 2**30, 1))[0]).astype(float)
+    [[residues, _]] = ring.from_ntt(ring.view(ring.encode(slots, 2**30))).astype(float)
     centred = np.where(residues > PRIMES[0] / 2, residues - PRIMES[0], residues)
     values = np.fft.fft(centred / 2**30, 2 * DEGREE)[slot_roots(DEGREE)]
     np.testing.assert_allclose(values, slots, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", [seal.RelinKeys, seal.GaloisKeys])
-def test_blank_keys_differ_from_seals_own_only_in_their_residues(ring, kind, tmp_path):
-    generator, made, steps = seal.KeyGenerator(ring.context), kind(), [64, 1]
-    if kind is seal.RelinKeys:
-        generator.create_relin_keys(made)
-        blank, digits = ring.blank_keys(kind, [2]), ring.key_digits([], made, None)
-    else:
-        generator.create_galois_keys(elements := [*map(ring.galois_element, steps)], made)
-        blank, digits = (
-            ring.blank_keys(kind, elements),
-            ring.key_digits(steps, seal.RelinKeys(), made),
-        )
-    for digit in digits:
-        ring.view(digit)[:] = 0
-
-    def saved(keys):
-        keys.save(str(tmp_path / "keys"))
-        data = (tmp_path / "keys").read_bytes()
-        assert data[:5] == rings._framed(b"", 0)[:5]  # the magic, header size and version
-        body = zstandard.ZstdDecompressor().decompressobj().decompress(data[16:])
-        return body[:32], body[40:].rstrip(b"\0")  # SEAL's table of keys ends in empty slots
-
-    assert saved(blank) == saved(made)
+@pytest.mark.parametrize("count", [1, 2, 37])
+def test_any_number_of_polynomials_is_transformed_and_zero_too(ring, count):
+    """The NTT of a constant is that constant at every root."""
+    constants = np.zeros((count, 2, DEGREE), np.uint64)
+    constants[:, :, 0] = np.arange(count)[::-1, None]
+    transformed = ring.to_ntt(constants)
+    assert (transformed == constants[:, :, :1]).all()
+    np.testing.assert_equal(ring.from_ntt(transformed), constants)
 
 
 @pytest.mark.parametrize("order", ["pool data capacity count size", "data count capacity size"])
@@ -94,23 +77,13 @@ def test_another_layout_is_refused_before_anything_is_written(monkeypatch, ring,
     layout = type("Layout", (ctypes.Structure,), {"_fields_": fields})
     monkeypatch.setattr(rings, "_DynArray", layout)
     with pytest.raises(hf.Error, match="TenSEAL is not supported"):
-        ring.view(ring.blank(2, 1))
+        ring.view(ring.blank(2))
 
 
-def test_another_version_or_format_is_refused(monkeypatch, ring):
-    framed = rings._framed
-    monkeypatch.setattr(rings, "_framed", lambda *parts: struct.pack("<H", 1) + framed(*parts)[2:])
-    with pytest.raises(hf.Error, match="TenSEAL is not supported"):
-        ring.blank_keys(seal.RelinKeys, [2])
+def test_another_version_is_refused(monkeypatch):
     monkeypatch.setattr(tenseal, "__version__", "0.4.0")
     with pytest.raises(hf.Error, match="TenSEAL is not supported"):
         Ring(DEGREE, PRIMES)
-
-
-def test_no_folder_for_temporary_files_is_named(monkeypatch, ring, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    with pytest.raises(hf.Error, match="TMPDIR"):
-        ring.blank_keys(seal.RelinKeys, [2])
 
 
 def test_rekeying_from_another_thread_waits_for_a_run(plan, monkeypatch):
@@ -120,7 +93,7 @@ def test_rekeying_from_another_thread_waits_for_a_run(plan, monkeypatch):
         uniform(1, 32),
         second.evaluation_keys(),
     )
-    evaluate, rekeying = runner._evaluate, []
+    evaluate, rekeying = Evaluator.answers, []
     with ThreadPoolExecutor() as pool:
 
         def interrupted(*arguments):
@@ -129,7 +102,7 @@ def test_rekeying_from_another_thread_waits_for_a_run(plan, monkeypatch):
                 rekeying[0].result(0.2)
             return evaluate(*arguments)
 
-        monkeypatch.setattr(runner, "_evaluate", interrupted)
+        monkeypatch.setattr(Evaluator, "answers", interrupted)
         reply = runner.run(first.encrypt(x))
     assert runner.key_id == second.id
     np.testing.assert_allclose(first.decrypt(reply), in_torch(head(), x), atol=1e-3)

@@ -6,8 +6,8 @@ import hushfleet as hf
 from circuits import head, uniform
 
 
-def test_what_seal_parses_is_the_same_whatever_a_peer_sends(monkeypatch):
-    """`load` is the binding's only parser. Two peers' keys and messages share no random bytes."""
+def test_seal_parses_nothing(monkeypatch, tmp_path):
+    """`load` is the binding's only parser."""
     parsed = []
 
     def recording(load):
@@ -22,12 +22,12 @@ def test_what_seal_parses_is_the_same_whatever_a_peer_sends(monkeypatch):
         if isinstance(kind, type) and hasattr(kind, "load"):
             monkeypatch.setattr(kind, "load", recording(kind.load))
 
-    def parsed_for_a_peer(seed):
-        parsed.clear()
-        key = hf.SecretKey.from_bytes(hf.SecretKey.generate(plan).to_bytes())
-        runner = hf.Runner(plan, key.evaluation_keys())
-        key.decrypt(runner.run(key.encrypt(uniform(1, 32, seed=seed))))
-        return set(parsed)
+    key = hf.SecretKey.from_bytes(hf.SecretKey.generate(plan).to_bytes())
+    runner = hf.Runner(plan, key.evaluation_keys())
+    key.decrypt(runner.run(key.encrypt(uniform(1, 32))))
+    assert not parsed
 
-    first, second = parsed_for_a_peer(1), parsed_for_a_peer(2)
-    assert len(first) == len(first | second) == len(second) > 0
+    settings, path = seal.EncryptionParameters(seal.SCHEME_TYPE.CKKS), str(tmp_path / "settings")
+    settings.save(path)
+    settings.load(path)
+    assert parsed  # so a parse would have been seen

@@ -11,7 +11,8 @@ from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity
 from hushfleet.ckks import wire
-from hushfleet.ckks.runtime.runner import Program, Runner
+from hushfleet.ckks.runtime.program import Program
+from hushfleet.ckks.runtime.runner import Runner
 from hushfleet.release import Release
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import AccessDenied, Error, UnknownKey

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import msgspec
@@ -63,6 +63,34 @@ def depths_of(circuit: Sequence[Node]) -> list[int]:
     for node in circuit:
         depths.append(max((depths[s] for s in sources(node)), default=0) + isinstance(node, Affine))
     return depths
+
+
+def shortened(circuit: Circuit, halvings: int) -> Circuit:
+    """Return the circuit for an input whose pitch is halved so many times, and has fewer steps.
+
+    Every node loses as many of its last steps as the input does. What is left is a part of the
+    same circuit, so each bound on its values or its noise still holds. That works for convolutions
+    with a stride of one. For anything else, this raises ValueError.
+    """
+    first = circuit[0].layout
+    cut = first.steps - (first.pitch >> halvings)
+    kept = [np.arange(n.layout.size) % n.layout.steps < n.layout.steps - cut for n in circuit]
+
+    def restricted(matrix: Matrix, index: int, source: int) -> Matrix:
+        rows = matrix[kept[index]]
+        result = rows[:, kept[source]]
+        if result.nnz < rows.nnz:
+            raise ValueError("its early outputs read its last steps")
+        return result
+
+    def shorter(index: int, node: Node) -> Node:
+        node = replace(node, layout=node.layout.shortened(halvings, cut))
+        if not isinstance(node, Affine):
+            return node
+        terms = {source: restricted(m, index, source) for source, m in node.terms.items()}
+        return replace(node, terms=terms, bias=node.bias[kept[index]])
+
+    return tuple(shorter(index, node) for index, node in enumerate(circuit))
 
 
 def evaluate(circuit: Circuit, x: Floats) -> list[Floats]:

@@ -1,12 +1,15 @@
 """The contract between a key's holder and a runner: parameters, and the form of their messages."""
 
+import functools
 import hashlib
 import math
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from hushfleet.ckks.layout import MAX_VALUES, Count, InputPacking, Layout, OutputPacking
+from hushfleet.ckks.ring import automorphisms
 from hushfleet.ckks.ring.parameters import Parameters
 from hushfleet.support.formats import Verbatim, Versioned
 
@@ -26,6 +29,11 @@ class InputSpec(Versioned, frozen=True):
     high: float
     packing: InputPacking = msgspec.field(name="spread")
     scale: Positive
+    # Each ciphertext's slots repeat after this many, and only that many residues travel for each
+    # prime: see `wire`. With 0, all of its first part travels.
+    period: Annotated[int, msgspec.Meta(ge=0)] = 0
+    # A request may be shorter: its last axis may be halved up to this many times.
+    halvings: Annotated[int, msgspec.Meta(ge=0, le=15)] = 0
 
 
 class ReplySpec(Versioned, frozen=True):
@@ -71,16 +79,58 @@ class Contract(Verbatim, frozen=True):
         modulus = math.prod(self.parameters.primes[: self.reply.level])
         return modulus / self.reply.scale / REPLY_ROOM
 
+    @property
+    def automorphisms(self) -> list[int]:
+        """The Galois elements that have keys, in the order in which those travel."""
+        degree = self.parameters.degree
+        elements = [automorphisms.rotation(degree, step) for step in self.rotations]
+        return [*elements, automorphisms.conjugation(degree)] if self.request.period else elements
+
+    @functools.cached_property
+    def forms(self) -> tuple["Contract", ...]:
+        """The contract for each length of request: this one, and then each halving of it.
+
+        They share their keys. Messages in every form name this contract, and say which form.
+        """
+        return (self, *map(self._shortened, range(1, self.request.halvings + 1)))
+
+    def form_holding(self, outputs: int) -> "Contract":
+        """Return the shortest form whose reply has this many steps, or else the longest."""
+        return next((f for f in reversed(self.forms) if f.reply.shape[-1] >= outputs), self)
+
+    def _shortened(self, halvings: int) -> "Contract":
+        request, reply = self.request, self.reply
+        cut = request.shape[-1] - (request.packing.layout.pitch >> halvings)
+        inputs = request.packing.layout.shortened(halvings, cut)
+        outputs = reply.packing.layout.shortened(halvings, cut)
+        block = max(1, reply.packing.block >> halvings)
+        shorter_request = replace(
+            request,
+            shape=(*request.shape[:-1], inputs.steps),
+            packing=InputPacking(inputs, run=1, block=1),
+            period=min(inputs.width * self.lanes, self.parameters.slots),
+            halvings=0,
+        )
+        shorter_reply = replace(
+            reply,
+            shape=(*reply.shape[:-1], outputs.steps),
+            packing=replace(reply.packing, layout=outputs, block=block),
+        )
+        return replace(self, request=shorter_request, reply=shorter_reply)
+
     def check(self) -> None:
         """Raise ValueError if its parts do not fit together. On loading, that counts as damage."""
         request, reply = self.request, self.reply
         inputs, outputs = request.packing, reply.packing
         sizes = self.lanes, inputs.run, inputs.block, outputs.block, outputs.stack
+        repeats_after = min(inputs.width, self.positions) * self.lanes
         if not (
             all(size.bit_count() == 1 for size in sizes)
             and 1 <= reply.level <= len(self.parameters.primes)
             and len(reply.bits) in (2, 3)
-            and (self.parameters.special or not (self.rotations or self.relinearizes))
+            and (self.parameters.special or not (self.automorphisms or self.relinearizes))
+            and (request.period.bit_count() == 1 or request.period == request.halvings == 0)
+            and (not request.period or repeats_after <= request.period <= self.parameters.slots)
             and math.prod(request.shape) <= MAX_VALUES
             and inputs.layout == Layout.dense(request.shape)
             and inputs.run <= min(inputs.block, inputs.layout.width)
@@ -88,3 +138,5 @@ class Contract(Verbatim, frozen=True):
             and max(inputs.block, outputs.block * outputs.stack) <= self.positions
         ):
             raise ValueError("its shapes do not fit its ciphertexts")
+        for form in self.forms[1:]:
+            form.check()

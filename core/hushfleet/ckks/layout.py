@@ -57,6 +57,13 @@ class Layout(Versioned, frozen=True):
         channel, step = np.divmod(np.arange(self.size), self.steps)
         return np.asarray(channel * self.pitch + step * self.gap)
 
+    def shortened(self, halvings: int, cut: int) -> "Layout":
+        """Return the layout without its last `cut` steps, at a pitch halved so many times."""
+        steps, pitch = self.steps - cut, self.pitch >> halvings
+        if not (self.gap == 1 and 1 <= steps <= pitch):
+            raise ValueError("its steps cannot be cut short")
+        return Layout(self.channels, steps, pitch, 1)
+
 
 class InputPacking(Versioned, frozen=True):
     """A layout cut into runs of `run` places, each repeated to fill a block of `block` positions.

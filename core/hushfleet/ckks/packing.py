@@ -5,16 +5,17 @@ c to output place r lies on diagonal (c - r) mod D. A diagonal is one rotation o
 one plaintext. Each run leaves partial sums in a block of its own, and folding adds the blocks up.
 
 Baby-step giant-step (BSGS) writes each diagonal as a giant step plus a baby step. The source is
-rotated once for each baby step, and a sum once for each giant step.
+rotated once for each baby step, and a sum once for each giant step. Baby steps are the cheaper
+(see `rotations`), and take either the low bits of a diagonal or the high ones. In a convolution the
+high bits count channels, so that every layer's baby steps take the same keys.
 """
 
 import functools
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from hushfleet.ckks.circuit import Affine, Circuit, Matrix, Product, depths_of, sources
+from hushfleet.ckks.circuit import Affine, Circuit, Matrix
 from hushfleet.ckks.layout import InputPacking, OutputPacking
 from hushfleet.ckks.plan import BsgsPlan
 from hushfleet.support.arrays import Floats, Ints
@@ -32,73 +33,36 @@ class Entries:
     weight: Floats
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a BSGS plan costs, for one group of lanes."""
+@dataclass(frozen=True, eq=False)
+class Diagonals:
+    """The diagonals on which an affine node has weights, for one group of lanes."""
 
-    rotations: int
-    products: int
-    diagonals: dict[int, int]  # for each source, the products that add into one output ciphertext
+    output_packing: OutputPacking
+    span: int  # positions that hold partial sums of the same outputs
+    folds: tuple[int, ...]
+    offsets: dict[int, Ints]  # for each source
+    products: dict[int, int]  # with plaintexts, for each source
     ciphertexts: dict[int, int]  # of each source
 
-    def spared(self, bsgs: BsgsPlan, made: dict[int, set[int]]) -> int:
-        """The rotations that are saved where earlier nodes have made these baby steps."""
-        return sum(
-            n * len(made[s].intersection(bsgs.babies[s][1:])) for s, n in self.ciphertexts.items()
+    @functools.cached_property
+    def ladders(self) -> tuple[list[BsgsPlan], list[BsgsPlan]]:
+        """The splits whose baby steps take more and more low bits, and those for high bits."""
+        used = int(np.bitwise_or.reduce(np.concatenate([[0], *self.offsets.values()])))
+        bits = [1 << k for k in range(used.bit_length()) if used >> k & 1]
+        counts = range(len(bits) + 1)
+        low = [self._split(sum(bits[:count])) for count in counts]
+        high = [self._split(sum(bits[len(bits) - count :])) for count in counts]
+        return low, high
+
+    def _split(self, baby_bits: int) -> BsgsPlan:
+        return BsgsPlan(
+            output_packing=self.output_packing,
+            span=self.span,
+            babies={s: _steps(offsets & baby_bits) for s, offsets in self.offsets.items()},
+            giants=_steps(np.concatenate([*self.offsets.values()]) & ~baby_bits),
+            folds=self.folds,
+            folds_last=bool(self.folds),
         )
-
-
-@dataclass(frozen=True, eq=False)
-class CircuitPacking:
-    """The choices that fix every rotation, and what follows from them alone."""
-
-    circuit: Circuit
-    positions: int
-    request: InputPacking
-    bsgs_plans: dict[int, tuple[BsgsPlan, Work]]  # for each affine node
-
-    @functools.cached_property
-    def depths(self) -> list[int]:
-        return depths_of(self.circuit)
-
-    @functools.cached_property
-    def key_steps(self) -> list[int]:
-        """The rotations that need a key, in positions."""
-        return sorted(set().union(*(_key_steps(bsgs) for bsgs, _ in self.bsgs_plans.values())))
-
-    @functools.cached_property
-    def parts(self) -> list[int]:
-        """For each node, the polynomials in one of its ciphertexts.
-
-        A product has three parts. It keeps them if it goes straight into an unrotated reply.
-        """
-        rotated = _key_steps(self.bsgs_plans[len(self.circuit) - 1][0])
-        read_earlier = {s for node in self.circuit[:-1] for s in sources(node)}
-        parts = [
-            3 if isinstance(node, Product) and i not in read_earlier and not rotated else 2
-            for i, node in enumerate(self.circuit[:-1])
-        ]
-        return [*parts, max(parts)]
-
-    @functools.cached_property
-    def relinearizes(self) -> bool:
-        return any(map(self._is_relinearized, range(len(self.circuit))))
-
-    @property
-    def needs_keys(self) -> bool:
-        return self.relinearizes or bool(self.key_steps)
-
-    @functools.cached_property
-    def switches(self) -> list[int]:
-        """For each node, the most key switches that its value goes through before it is read."""
-        steps: list[set[int]] = [{0} for _ in self.circuit]
-        for bsgs, _ in self.bsgs_plans.values():
-            for source, babies in bsgs.babies.items():
-                steps[source].update(babies)
-        return [max(len(s) - 1, int(self._is_relinearized(i))) for i, s in enumerate(steps)]
-
-    def _is_relinearized(self, index: int) -> bool:
-        return isinstance(self.circuit[index], Product) and self.parts[index] == 2
 
 
 def input_packing_of(
@@ -134,14 +98,14 @@ def entries(
     )
 
 
-def bsgs_options(
+def diagonals_of(
     circuit: Circuit,
     index: int,
     request: InputPacking,
     output_packing: OutputPacking,
     positions: int,
-) -> list[tuple[BsgsPlan, Work]]:
-    """Each way to split the node's diagonals into baby and giant steps, from no baby steps up."""
+) -> Diagonals:
+    """Find the diagonals of an affine node, under these packings of the request and its output."""
     node = circuit[index]
     assert isinstance(node, Affine)
     input_packings = {
@@ -158,26 +122,20 @@ def bsgs_options(
     counts = {
         s: input_packing.ciphertexts(positions) for s, input_packing in input_packings.items()
     }
-    diagonals, products = {}, {}
+    offsets, products = {}, {}
     for s, matrix in node.terms.items():
         e = entries(matrix, input_packings[s], output_packing, positions)
-        diagonals[s] = np.flatnonzero(np.bincount(e.diagonal))
+        offsets[s] = np.flatnonzero(np.bincount(e.diagonal))
         pair = e.target * counts[s] + e.source
         products[s] = len(_distinct(pair * output_packing.block + e.diagonal))
-
-    def split(stride: int) -> tuple[BsgsPlan, Work]:
-        babies = {s: _steps(d % stride) for s, d in diagonals.items()}
-        giants = _steps(np.concatenate([d - d % stride for d in diagonals.values()]))
-        rotations = (len(giants) - 1 + len(folds)) * output_packing.ciphertexts + sum(
-            (len(babies[s]) - 1) * counts[s] for s in input_packings
-        )
-        each = {s: -(-count // output_packing.ciphertexts) for s, count in products.items()}
-        work = Work(
-            rotations=rotations, products=sum(products.values()), diagonals=each, ciphertexts=counts
-        )
-        return BsgsPlan(output_packing, span, stride, babies, giants, folds), work
-
-    return [split(1 << k) for k in range(_log(output_packing.block) + 1)]
+    return Diagonals(
+        output_packing=output_packing,
+        span=span,
+        folds=folds,
+        offsets=offsets,
+        products=products,
+        ciphertexts=counts,
+    )
 
 
 def fits(
@@ -195,15 +153,6 @@ def fits(
     return node.layout == bsgs.output_packing.layout and all(
         source in bsgs.babies and reaches(source, matrix) for source, matrix in node.terms.items()
     )
-
-
-def _key_steps(bsgs: BsgsPlan) -> set[int]:
-    """Return the rotations that need keys.
-
-    Each baby or giant step is reached from the one before, so only differences need keys.
-    """
-    chains = (*bsgs.babies.values(), bsgs.giants)
-    return {b - a for chain in chains for a, b in itertools.pairwise(chain)} | set(bsgs.folds)
 
 
 def _steps(values: Ints) -> tuple[int, ...]:

@@ -1,8 +1,11 @@
 """A compiled model. Loading one needs neither torch nor SciPy."""
 
+import functools
+import itertools
 import math
+import operator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -17,12 +20,24 @@ from hushfleet.support.formats import Document, Versioned
 class BsgsPlan(Versioned, frozen=True):
     """The baby-step giant-step rotations of one affine layer, in positions. See `packing`."""
 
+    VERSION = 2
+
     output_packing: OutputPacking = msgspec.field(name="sheets")
     span: Count  # positions that hold partial sums of the same outputs
-    stride: Count  # giant steps are multiples of this, and baby steps are less
     babies: dict[int, tuple[int, ...]]  # for each source
-    giants: tuple[int, ...]
+    giants: tuple[int, ...]  # which share no bit with any baby step
     folds: tuple[int, ...]
+    folds_last: bool = False  # after rescaling, where they are quicker and add more noise
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        """Version 1 also held a stride, since its baby steps were always the low bits."""
+        return {name: fields[name] for name in fields.keys() - {"stride"}}
+
+    @property
+    def baby_bits(self) -> int:
+        """The bits of a diagonal that make its baby step. The rest make its giant step."""
+        return functools.reduce(operator.or_, itertools.chain(*self.babies.values()), 0)
 
 
 class Stage(Versioned, frozen=True):

@@ -1,15 +1,26 @@
 """Requests, replies and evaluation keys as bytes. All checking happens here, before SEAL.
 
     header   "HFCK", version, kind, the contract's digest, the key's id, rows
-    flag     one byte: whether the message is verified, as `CkksMessage` defines it
-    request  seed, then each ciphertext's first part, bit-packed prime by prime
-    keys     the same, for each digit of each key
+    flags    one byte: twice the form's number, plus one if it is verified. See `CkksMessage`.
+    request  seed, then each ciphertext's first part or its mean, bit-packed prime by prime
+    keys     seed, then the first part of each digit of each key
     reply    for each part, every ciphertext's fractions; of the first part, only the answers
     checksum a CRC-32 of all that comes before. Later versions must end in the same way.
 
-Version 1 has no flag and no checksum. It is read, and never written.
+Version 1 has no flags and no checksum. It is read, and never written.
 
 The second part of a fresh ciphertext is uniform, so it travels as a seed for AES in counter mode.
+
+A request with a period sends less of its first part too. Its slots are real and repeat, so its
+plaintext m is fixed by a group G of automorphisms: conjugation, and rotations by the period. The
+sender encrypts m / |G| as (b, a), and sends the mean of b's images under G. That has only as many
+distinct residues as the period has slots. The runner adds up the images of (mean, a) under G.
+
+- It is correct, because the images of the mean add up to the same as those of b. So the runner has
+  the sum of the images of (b, a), which decrypts to m and a sum of |G| errors.
+- It is as secure as (b, a), because anyone who had (b, a) could work out what is sent. The secret,
+  the error and a are still drawn from the whole ring, and nothing is encrypted in the subring.
+  The keys for G are evaluation keys like any other.
 """
 
 import enum
@@ -23,7 +34,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from hushfleet.ckks.contract import Contract
-from hushfleet.ckks.ring import bits, modulus_switching
+from hushfleet.ckks.ring import automorphisms, bits, modulus_switching
 from hushfleet.support.arrays import Words
 from hushfleet.support.errors import InputError, IntegrityError, UpgradeNeeded
 
@@ -54,6 +65,7 @@ class CkksMessage:
     rows: int
     body: memoryview
     verified: bool  # checksums covered it, and every message that it was computed from
+    form: int  # an index into the contract's `forms`
 
 
 def frame(
@@ -63,10 +75,11 @@ def frame(
     rows: int,
     *body: bytes,
     verified: bool = True,
+    form: int = 0,
 ) -> bytes:
     """Put a header and a checksum around the parts of a body."""
     header = _HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows)
-    parts = [header, bytes([verified]), *body]
+    parts = [header, bytes([2 * form + verified]), *body]
     return b"".join([*parts, _checksum(parts)])
 
 
@@ -80,33 +93,38 @@ def parse(
     if len(data) < _HEADER.size or data[:4] != MAGIC or data[5] != kind:
         raise IntegrityError(f"these bytes are not a {what}")
     _, version, _, digest, found_id, rows = _HEADER.unpack_from(data)
+    flags = data[_HEADER.size] if version != 1 and len(data) > _HEADER.size else 0
+    form, verified = divmod(flags, 2)
+    sized = contract.forms[min(form, contract.request.halvings)]
     size = {
-        MessageKind.REQUEST: request_size(contract, rows),
-        MessageKind.REPLY: reply_size(contract, rows),
+        MessageKind.REQUEST: request_size(sized, rows),
+        MessageKind.REPLY: reply_size(sized, rows),
         MessageKind.KEYS: keys_size(contract),
     }[kind]
-    body, verified = _unframed(memoryview(data), version, what, size)
+    body = _unframed(memoryview(data), version, what, size)
     if digest != contract.digest:
         raise IntegrityError(f"the {what} was made for another plan")
     if key_id not in (None, found_id):
         raise IntegrityError(f"the {what} is for key {found_id.hex()}, not {key_id.hex()}")
     if not (rows == 0 if kind is MessageKind.KEYS else 1 <= rows <= contract.batch):
         raise IntegrityError(f"the {what} claims {rows} rows, with a batch of {contract.batch}")
+    if form > contract.request.halvings:
+        raise IntegrityError(f"the {what} claims a length that its plan does not take")
     if missing := size - _FRAME_BYTES - len(body):
         raise IntegrityError(
             f"the {what} has {len(data):,} bytes, and should have {len(data) + missing:,}"
         )
-    return CkksMessage(key_id=found_id, rows=rows, body=body, verified=verified)
+    return CkksMessage(key_id=found_id, rows=rows, body=body, verified=bool(verified), form=form)
 
 
-def _unframed(data: memoryview, version: int, what: str, size: int) -> tuple[memoryview, bool]:
-    """Return the body, and whether it is verified. Only this knows of version 1.
+def _unframed(data: memoryview, version: int, what: str, size: int) -> memoryview:
+    """Return the body, once its version and its checksum are seen to be right.
 
     Damage cannot make version 2 pass for version 1: the numbers differ in two bits, and the
     message would be five bytes too long.
     """
     if version == 1:
-        return data[_HEADER.size :], False
+        return data[_HEADER.size :]
     if _checksum([data[:-_CHECKSUM_BYTES]]) != data[-_CHECKSUM_BYTES:]:
         length = f", and it has {len(data):,} bytes where it should have {size:,}"
         raise IntegrityError(
@@ -116,9 +134,7 @@ def _unframed(data: memoryview, version: int, what: str, size: int) -> tuple[mem
         raise UpgradeNeeded(
             f"the {what} has format {version}, and this Hushfleet reads up to {VERSION}"
         )
-    flag = data[_HEADER.size : _HEADER.size + 1]
-    body = data[_HEADER.size + 1 : -_CHECKSUM_BYTES]
-    return body, any(flag)
+    return data[_HEADER.size + 1 : -_CHECKSUM_BYTES]
 
 
 def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
@@ -146,13 +162,14 @@ def polynomial_size(degree: int, primes: Sequence[int]) -> int:
 
 def request_size(contract: Contract, rows: int) -> int:
     count = groups(contract, rows) * contract.request_ciphertexts
-    each = polynomial_size(contract.parameters.degree, contract.parameters.primes)
+    parameters = contract.parameters
+    each = polynomial_size(contract.request.period or parameters.degree, parameters.primes)
     return _FRAME_BYTES + SEED_BYTES + count * each
 
 
 def keys_size(contract: Contract) -> int:
     parameters = contract.parameters
-    count = (len(contract.rotations) + contract.relinearizes) * len(parameters.primes)
+    count = (len(contract.automorphisms) + contract.relinearizes) * len(parameters.primes)
     each = polynomial_size(parameters.degree, parameters.key_primes)
     return _FRAME_BYTES + SEED_BYTES + count * each
 
@@ -165,20 +182,28 @@ def reply_size(contract: Contract, rows: int) -> int:
     )
 
 
-def pack_polynomial(residues: Words, primes: Sequence[int]) -> bytes:
-    return b"".join(bits.pack(r, q.bit_length()) for r, q in zip(residues, primes, strict=True))
+def pack_fresh(first_part: Words, primes: Sequence[int], period: int = 0) -> bytes:
+    """Return what travels of a request's or a key set's ciphertext, from [prime, degree]."""
+    rows = automorphisms.to_subring(first_part, primes, period) if period else first_part
+    return b"".join(bits.pack(row, q.bit_length()) for row, q in zip(rows, primes, strict=True))
 
 
-def unpack_fresh(body: memoryview, index: int, primes: Sequence[int], out: Words) -> None:
+def unpack_fresh(
+    body: memoryview, index: int, primes: Sequence[int], out: Words, period: int = 0
+) -> None:
     """Fill [part, prime, degree] with a request's or a key set's ciphertext of this index."""
     degree = out.shape[2]
-    start = SEED_BYTES + index * polynomial_size(degree, primes)
-    for row, q in zip(out[0], primes, strict=True):
-        end = start + bits.packed_size(degree, q.bit_length())
-        row[:] = bits.unpack(body[start:end], degree, q.bit_length())
+    count = period or degree
+    start = SEED_BYTES + index * polynomial_size(count, primes)
+    sent = out[0, :, :count]
+    for row, q in zip(sent, primes, strict=True):
+        end = start + bits.packed_size(count, q.bit_length())
+        row[:] = bits.unpack(body[start:end], count, q.bit_length())
         start = end
         if row.max() >= q:
             raise IntegrityError("a ciphertext is damaged: a residue exceeds its prime")
+    if period:
+        out[0] = automorphisms.from_subring(sent, degree)
     expand(bytes(body[:SEED_BYTES]), index, primes, out[1])
 
 
@@ -214,7 +239,7 @@ def unpack_reply(contract: Contract, message: CkksMessage) -> list[modulus_switc
     """Return [ciphertext, fraction] for each part."""
     body = message.body
     parts = []
-    for shape, kept in _reply_parts(contract, message.rows):
+    for shape, kept in _reply_parts(contract.forms[message.form], message.rows):
         limbs = []
         for width in modulus_switching.limb_widths(kept):
             size = bits.packed_size(math.prod(shape), width)

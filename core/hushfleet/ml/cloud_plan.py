@@ -21,6 +21,8 @@ _RETRAINING_BITS = 2
 _RETRAINING_BITS_OF_A_TABLE = 7
 # Latent values in one request: a full ciphertext at degree 8192.
 _REQUEST_VALUES = 4096
+# Each halving of a request takes one more key, and half a bit of every request's modulus.
+_MOST_HALVINGS = 3
 
 
 def compile_like(earlier: Plan, network: Network) -> Plan:
@@ -55,7 +57,17 @@ def prepare(
         security=security,
         headroom_bits=bits,
     )
-    return dataclasses.replace(task, summing_bits=SPARE_BITS - bits)
+    halvings = _halvings(network.job_config, windows)
+    return dataclasses.replace(
+        task, summing_bits=SPARE_BITS - bits, streams=True, halvings=halvings
+    )
+
+
+def _halvings(job_config: JobConfig, windows: int) -> int:
+    """Return how many times a request may be halved, and still be at most half context."""
+    pitch = ceil_power(job_config.context + windows)
+    shortest = max(ceil_power(2 * job_config.context + 2), pitch >> _MOST_HALVINGS)
+    return max(0, (pitch // shortest).bit_length() - 1)
 
 
 def usual_windows(job_config: JobConfig) -> int:

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from hushfleet.ckks import wire
 from hushfleet.ckks.circuit import Affine, depths_of
 from hushfleet.ckks.compiler.compilation import Compilation
-from hushfleet.ckks.compiler.planning import planner, precision
+from hushfleet.ckks.compiler.planning import planner, precision, subring
 from hushfleet.ckks.compiler.planning.chain import Moduli, chain_for
 from hushfleet.ckks.compiler.planning.costs import Costs
 from hushfleet.ckks.compiler.planning.design import Design, assemble, design
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MAX_PRIME_BITS, MIN_PRIME_BITS
+from hushfleet.ckks.ring.parameters import FAST_PRIME_BITS, MAX_MODULUS_BITS, MIN_PRIME_BITS
 from hushfleet_optim.spaces import Choice, Integer, Space
 from hushfleet_optim.tuner.goal import Figures
 
@@ -33,6 +33,8 @@ _MOST_TOLERANCE = 2  # times an equal share. The bound on overflow is worked out
 # Doublings of the baby steps, from the split with the fewest rotations. Baby steps add noise at a
 # low scale, so having none can save a prime.
 _SPLITS = (-math.inf, -2, -1, 0, 1, 2)
+# Doublings of the price of a key. A lower one gives more keys, and fewer whole rotations.
+_KEY_PRICES = (-4, -2, -1, 0, 1, 3)
 _PACKING_OPTIONS = 8
 # A modulus is worked out up to this many times the secure size, while its scales fit in a float.
 _FARTHEST = 3
@@ -84,8 +86,9 @@ class Choices:
             "variant": Integer(0, len(variants) - 1),
             "degree": Choice(degrees),
             **self._packing_variables(degrees),
-            "prime_bits": Integer(MIN_PRIME_BITS + 2, MAX_PRIME_BITS),
-            "special_bits": Integer(MIN_PRIME_BITS, MAX_PRIME_BITS),
+            "prime_bits": Integer(MIN_PRIME_BITS + 2, FAST_PRIME_BITS),
+            "special_bits": Integer(MIN_PRIME_BITS, FAST_PRIME_BITS),
+            "key_price": Choice(_KEY_PRICES),
             "noise_0": Choice(_SHARES),  # sets the input's scale
         }
         for depth in self._depths:
@@ -108,13 +111,17 @@ class Choices:
 
         problem = prepared.with_noise_shares(by_depth("noise"), by_depth("weights"), caution)
         positions = _pick(planner.position_options(problem, degree), point.get("positions", 0))
-        request = _pick(planner.request_options(problem.circuit, positions), point["request"])
+        request = _pick(planner.request_options(problem, positions), point["request"])
         reply = _pick(planner.reply_options(problem.circuit, positions), point["reply"])
         if not planner.is_compact(positions, request, reply):
             return Refusal()
         splits = by_depth("split")
-        packed = prepared.packer.pack(
-            positions, request, reply, tuple(splits[d] for d in prepared.depths)
+        packed = prepared.router.pack(
+            subring.offered_keys(problem, positions),
+            request,
+            reply,
+            problem.key_price * 2 ** point.get("key_price", 0),
+            tuple(splits[d] for d in prepared.depths),
         )
         trims = tuple(by_depth("trim")[1:])
         moduli = Moduli(
@@ -160,7 +167,7 @@ class Choices:
         positions = contract.positions
         indices = {
             "positions": planner.position_options(problem, moduli.degree).index(positions),
-            "request": planner.request_options(circuit, positions).index(contract.request.packing),
+            "request": planner.request_options(problem, positions).index(contract.request.packing),
             "reply": planner.reply_options(circuit, positions).index(contract.reply.packing),
         }
         point = (
@@ -170,7 +177,10 @@ class Choices:
             | {"degree": moduli.degree}
             | {"prime_bits": moduli.prime_bits, "special_bits": moduli.special_bits}
         )
-        packed = prepared.packer.pack(positions, contract.request.packing, contract.reply.packing)
+        keys = subring.offered_keys(problem, positions)
+        packed = prepared.router.pack(
+            keys, contract.request.packing, contract.reply.packing, problem.key_price
+        )
         return self.costed(prepared.variant, problem, design(problem, packed, moduli)), point
 
     def valleys(self, most_degree: int) -> list[dict[str, int]]:
@@ -196,7 +206,7 @@ class Choices:
         counts = [
             (
                 len(options),
-                len(planner.request_options(prepared.problem.circuit, positions)),
+                len(planner.request_options(prepared.problem, positions)),
                 len(planner.reply_options(prepared.problem.circuit, positions)),
             )
             for prepared in self._prepared
@@ -215,7 +225,7 @@ class _PreparedVariant:
 
     def __init__(self, variant: Variant, costs: Mapping[int, Costs]) -> None:
         self.variant = variant
-        self.packer = variant.task.packer
+        self.router = variant.task.router
         self.problem = replace(variant.task.problem, costs=costs)
         circuit, needs = self.problem.circuit, self.problem.needs
         self.depths = depths_of(circuit)

@@ -201,7 +201,7 @@ def _nearest(make_variants: VariantMaker, max_error: float, security: int) -> Un
     def compiles(error: float, security: int) -> bool:
         try:
             task = next(make_variants(error, security)).task
-            return bool(planner.best_design(task.problem, task.packer))
+            return bool(planner.best_design(task.problem, task.router))
         except CompileError:
             return False
 

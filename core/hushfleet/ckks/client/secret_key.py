@@ -1,7 +1,6 @@
 """The side that holds the key: it encrypts requests and decrypts replies."""
 
 import functools
-import math
 import secrets
 from collections.abc import Iterable
 from typing import Any, Self
@@ -12,10 +11,10 @@ from tenseal import sealapi as seal
 
 from hushfleet.ckks import wire
 from hushfleet.ckks.client.plausibility import ReplyLimits
-from hushfleet.ckks.contract import REPLY_ROOM, Contract
+from hushfleet.ckks.contract import REPLY_ROOM, Contract, ReplySpec
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.ring import modulus_switching
-from hushfleet.ckks.ring.seal import Ciphertext, Ring, slot_roots
+from hushfleet.ckks.ring import automorphisms, modulus_switching
+from hushfleet.ckks.ring.seal import Ciphertext, Ring
 from hushfleet.support.arrays import Floats, Words
 from hushfleet.support.errors import InputError, IntegrityError
 from hushfleet.support.formats import Document
@@ -42,14 +41,13 @@ class SecretKey:
         self.id = saved.id
         self.contract = saved.contract
         self._ring_key = functools.cache(functools.partial(_RingKey, saved.coefficients))
-        self._contents = self.contract.request.packing.contents(self.contract.positions)
 
     @classmethod
     def generate(cls, plan: Plan) -> Self:
         parameters = plan.contract.parameters
         ring = Ring(parameters.degree, parameters.primes[:1])
         key = seal.KeyGenerator(ring.context).secret_key()
-        [residues] = ring.to_coefficients(ring.view(key.data())[0, :1])
+        [[residues]] = ring.from_ntt(ring.view(key.data())[:, :1])
         ternary = np.where(residues > 1, -1, residues.astype(np.int8))
         return cls(
             _StoredKey(plan.contract, secrets.token_bytes(wire.KEY_ID_BYTES), ternary.tobytes())
@@ -73,7 +71,7 @@ class SecretKey:
     def evaluation_keys(self) -> bytes:
         """What a `Runner` needs: only the keys that the plan uses. They decrypt nothing."""
         parameters = self.contract.parameters
-        ring = Ring(parameters.degree, parameters.primes, parameters.special, levels=False)
+        ring = Ring(parameters.degree, parameters.primes, parameters.special)
         # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
         ring_key = _RingKey(self._saved.coefficients, parameters.key_primes)
         generator = seal.KeyGenerator(ring.context, ring_key.key_in(ring))
@@ -81,24 +79,35 @@ class SecretKey:
         rotation = seal.GaloisKeys()
         if self.contract.relinearizes:
             generator.create_relin_keys(relinearization)
-        if elements := [ring.galois_element(step) for step in self.contract.rotations]:
+        if elements := self.contract.automorphisms:
             generator.create_galois_keys(elements, rotation)
-        digits = ring.key_digits(self.contract.rotations, relinearization, rotation)
-        return self._seeded_message(wire.MessageKind.KEYS, 0, ring_key, digits)
+        # `data` gives references, which live as long as the keys do. `key` would give copies.
+        keys = [relinearization.data(0)] if self.contract.relinearizes else []
+        keys += [rotation.data(rotation.get_index(element)) for element in elements]
+        body = ring_key.packed(digit.data() for key in keys for digit in key)
+        return wire.frame(wire.MessageKind.KEYS, self.contract, self.id, 0, *body)
 
     def encrypt(self, x: ArrayLike) -> bytes:
-        """Encrypt up to `batch` rows, each shaped like one of the plan's samples."""
-        contract = self.contract
-        rows = self._checked(x)
+        """Encrypt up to `batch` rows, each shaped like one of the plan's samples.
+
+        A release's plan also takes the shorter shapes of `contract.forms`, in fewer bytes.
+        The request's size shows which shape it has, and nothing else of x.
+        """
+        rows, form = self._checked(x)
+        contract = self.contract.forms[form]
+        request = contract.request
         # Spare lanes repeat rows, which keeps them in range. Index -1, a spare position, is zero.
         lanes = np.resize(rows, (wire.groups(contract, len(rows)), contract.lanes, rows.shape[1]))
         padded = np.pad(lanes, ((0, 0), (0, 0), (0, 1)))
+        contents = request.packing.contents(contract.positions)
+        slots = (group.T[held].ravel() for group in padded for held in contents)
 
         ring_key = self._ring_key(contract.parameters.primes)
-        scale = contract.request.scale
-        slots = (group.T[held].ravel() for group in padded for held in self._contents)
-        ciphertexts = (ring_key.encrypted(vector, scale) for vector in slots)
-        return self._seeded_message(wire.MessageKind.REQUEST, len(rows), ring_key, ciphertexts)
+        images = contract.parameters.degree // request.period if request.period else 1
+        ciphertexts = (ring_key.encrypted(vector, request.scale / images) for vector in slots)
+        body = ring_key.packed(ciphertexts, request.period)
+        kind = wire.MessageKind.REQUEST
+        return wire.frame(kind, self.contract, self.id, len(rows), *body, form=form)
 
     def decrypt(self, reply: bytes, *, limits: ReplyLimits | None = None) -> Floats:
         """Return the outputs, rounded to the plan's precision, or raise if the reply is damaged.
@@ -107,12 +116,14 @@ class SecretKey:
 
         Whoever chose the reply can learn the key from the result. Never pass it back to the cloud.
         """
-        contract, reply_spec = self.contract, self.contract.reply
-        message = wire.parse(wire.MessageKind.REPLY, contract, reply, self.id)
-        coefficients = np.array([*map(self._decrypt_parts, *wire.unpack_reply(contract, message))])
+        message = wire.parse(wire.MessageKind.REPLY, self.contract, reply, self.id)
+        contract = self.contract.forms[message.form]
+        reply_spec = contract.reply
+        ciphertexts = zip(*wire.unpack_reply(self.contract, message), strict=True)
+        coefficients = np.array([self._decrypt_parts(reply_spec, *parts) for parts in ciphertexts])
         degree = 2 * coefficients.shape[-1]  # of the small ring that a block lives in
         spectrum = np.fft.rfft(coefficients, 2 * degree).real
-        roots = slot_roots(degree)
+        roots = automorphisms.slot_roots(degree)
         slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
         by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
         by_place = by_place * (REPLY_ROOM * contract.capacity)
@@ -124,18 +135,19 @@ class SecretKey:
         values = answers.swapaxes(1, 2).reshape(-1, *reply_spec.shape)[: message.rows]
         return np.asarray(np.rint(values / reply_spec.step) * reply_spec.step)
 
-    def _checked(self, x: ArrayLike) -> Floats:
-        """Return the input as [row, value], or raise if its type, shape or range is wrong."""
+    def _checked(self, x: ArrayLike) -> tuple[Floats, int]:
+        """Return the input as [row, value], and its form. Raise if the plan does not take it."""
+        shapes = [form.request.shape for form in self.contract.forms]
         request, batch = self.contract.request, self.contract.batch
         try:
             x = x.detach() if hasattr(x, "detach") else x  # a torch tensor may carry a gradient
             rows = np.asarray(x).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError, RuntimeError):
             raise InputError("the input is not an array of real numbers") from None
-        if rows.ndim == 0 or rows.shape[1:] != request.shape or not 1 <= len(rows) <= batch:
+        if rows.ndim == 0 or rows.shape[1:] not in shapes or not 1 <= len(rows) <= batch:
             raise InputError(
                 f"the input has shape {rows.shape}, but the plan takes 1 to {batch} rows of "
-                f"shape {request.shape}"
+                f"shape {' or '.join(map(str, shapes))}"
             )
         if (outside := ~((rows >= request.low) & (rows <= request.high))).any():
             # The position and not the value, since errors end up in logs.
@@ -144,23 +156,10 @@ class SecretKey:
                 f"plan's range [{request.low:g}, {request.high:g}]",
                 "Clip it, or compile with a wider input_range.",
             )
-        return rows.reshape(len(rows), math.prod(request.shape))
+        return rows.reshape(len(rows), -1), shapes.index(rows.shape[1:])
 
-    def _seeded_message(
-        self,
-        kind: wire.MessageKind,
-        rows: int,
-        ring_key: "_RingKey",
-        ciphertexts: Iterable[Ciphertext],
-    ) -> bytes:
-        """Frame fresh ciphertexts as a message, with one seed in place of their uniform parts."""
-        seed = secrets.token_bytes(wire.SEED_BYTES)
-        parts = (ring_key.seeded(c, seed, index) for index, c in enumerate(ciphertexts))
-        return wire.frame(kind, self.contract, self.id, rows, seed, *parts)
-
-    def _decrypt_parts(self, *parts: modulus_switching.Fractions) -> Floats:
+    def _decrypt_parts(self, reply_spec: ReplySpec, *parts: modulus_switching.Fractions) -> Floats:
         """One ciphertext of a reply -> [block, coefficient], as fractions of the modulus."""
-        reply_spec = self.contract.reply
         primes = self.contract.parameters.primes[: reply_spec.level]
         finest = max(reply_spec.bits)
         ring_key = self._ring_key(primes)
@@ -170,14 +169,14 @@ class SecretKey:
             for part, bits in zip(parts, reply_spec.bits, strict=True)
         )
         powers = reply_spec.packing.powers(ring.degree, self.contract.lanes)
-        ciphertext = ring.blank(len(parts), reply_spec.level, transformed=False)
+        ciphertext = ring.blank(len(parts), transformed=False)
         view = ring.view(ciphertext)
         view[0][:, powers[:, : powers.shape[1] // 2].ravel()] = first
         view[1:] = others
         coefficients = view[0]
         if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
             ring.evaluator.transform_to_ntt_inplace(ciphertext)
-            coefficients = ring.to_coefficients(ring_key.decrypted(ciphertext))
+            [coefficients] = ring.from_ntt(ring_key.decrypted(ciphertext)[None])
         return modulus_switching.to_signed(
             modulus_switching.real_half(coefficients[:, powers], primes), primes, finest
         )
@@ -187,11 +186,9 @@ class _RingKey:
     """The secret key in SEAL, under one list of primes."""
 
     def __init__(self, coefficients: bytes, primes: tuple[int, ...]) -> None:
-        self.ring = ring = Ring(len(coefficients), primes, levels=False)
-        carrier = ring.blank(2, len(primes), transformed=False)
-        ring.view(carrier)[:] = np.frombuffer(coefficients, np.int8) % np.c_[[*primes]]
-        ring.evaluator.transform_to_ntt_inplace(carrier)
-        self._residues = ring.view(carrier)[0]
+        self.ring = ring = Ring(len(coefficients), primes)
+        residues = np.frombuffer(coefficients, np.int8) % np.c_[[*primes]]
+        [self._residues] = ring.to_ntt(residues[None].astype(np.uint64))
         key = self.key_in(ring)
         self._encryptor = seal.Encryptor(ring.context, key)
         self._decryptor = seal.Decryptor(ring.context, key)
@@ -203,7 +200,7 @@ class _RingKey:
         return key
 
     def encrypted(self, slots: Floats, scale: float) -> Ciphertext:
-        plaintext = self.ring.encode(slots, scale, len(self.ring.primes))
+        plaintext = self.ring.encode(slots, scale)
         ciphertext = seal.Ciphertext()
         self._encryptor.encrypt_symmetric(plaintext, ciphertext)
         return ciphertext
@@ -214,8 +211,14 @@ class _RingKey:
         residues: Words = self.ring.view(plaintext)[0]
         return residues
 
-    def seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> bytes:
-        """Swap SEAL's uniform part a for the seed's a', and pack the part that goes with it.
+    def packed(self, ciphertexts: Iterable[Ciphertext], period: int = 0) -> list[bytes]:
+        """Return a message's body: fresh ciphertexts, with a seed for their uniform parts."""
+        seed = secrets.token_bytes(wire.SEED_BYTES)
+        firsts = (self._seeded(c, seed, index) for index, c in enumerate(ciphertexts))
+        return [seed, *(wire.pack_fresh(first, self.ring.primes, period) for first in firsts)]
+
+    def _seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> Words:
+        """Swap SEAL's uniform part a for the seed's a', and return the part that goes with it.
 
         SEAL gives (m + e - a s, a). Decrypting (m + e - a s, a - a') leaves m + e - a' s.
         """
@@ -225,4 +228,4 @@ class _RingKey:
         wire.expand(seed, index, primes, seeded)
         uniform -= seeded
         np.minimum(uniform, uniform + np.array(primes, np.uint64)[:, None], out=uniform)
-        return wire.pack_polynomial(self.decrypted(ciphertext), primes)
+        return self.decrypted(ciphertext)

@@ -21,6 +21,7 @@ from hushfleet.ckks.compiler.planning.problem import Problem
 from hushfleet.ckks.compiler.tracing import fidelity, trace
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
+from hushfleet.ckks.routing import Router
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError, InputError
 
@@ -55,6 +56,8 @@ class Compilation:
     traced: trace.Traced
     noise_limit: float  # the error that is left for noise
     summing_bits: float = 0  # more headroom, in range alone, for adding replies together
+    streams: bool = False  # see `Problem`
+    halvings: int = 0
 
     @property
     def target(self) -> float:
@@ -65,8 +68,8 @@ class Compilation:
         return float(self.noise_limit / 2 ** (self.headroom_bits / 2))
 
     @functools.cached_property
-    def packer(self) -> planner.PackingSearch:
-        return planner.PackingSearch(self.traced.circuit)
+    def router(self) -> Router:
+        return Router(self.traced.circuit)
 
     @functools.cached_property
     def problem(self) -> Problem:
@@ -77,7 +80,7 @@ class Compilation:
         """The planner's choice, made more precise until it passes a trial."""
         problem, target = self.problem, self.target
         for _ in range(4):
-            design, moduli = planner.best_design(problem, self.packer)
+            design, moduli = planner.best_design(problem, self.router)
             plan = self.plan(problem, design)
             error = trial.run(plan, problem.circuit, self.samples).error
             if (excess := error / (TRIAL_SHARE * self.target)) <= 1:
@@ -121,6 +124,8 @@ class Compilation:
             step=2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * self.max_error)),
             security=self.security,
             headroom_bits=self.headroom_bits + self.summing_bits,
+            streams=self.streams,
+            halvings=self.halvings,
         )
 
 

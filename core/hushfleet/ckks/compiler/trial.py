@@ -10,7 +10,8 @@ from hushfleet.ckks import circuit, wire
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.compiler.planning import precision
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.runtime.runner import Program, Runner
+from hushfleet.ckks.runtime.program import Program
+from hushfleet.ckks.runtime.runner import Runner
 from hushfleet.support.arrays import Floats
 
 
@@ -23,7 +24,10 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 def run(plan: Plan, nodes: circuit.Circuit, x: Floats, keys: int = 1, requests: int = 3) -> Trial:
-    """Send some requests under each of some fresh keys. Each fills one group of lanes."""
+    """Send some requests under each of some fresh keys. Each fills one group of lanes.
+
+    If the plan takes shorter requests, the shortest is tried too, since it has the most noise.
+    """
     rows = min(plan.contract.batch, plan.contract.lanes)
     chunks = circuit.chunks(precision.hardest(nodes, x, rows * requests), rows)
     replace = msgspec.structs.replace
@@ -41,9 +45,14 @@ def run(plan: Plan, nodes: circuit.Circuit, x: Floats, keys: int = 1, requests: 
             reply = runner.run(request)
             running.append(time.process_time() - sent)
             encrypting.append(sent - began)
-            y = key.decrypt(reply).reshape(len(chunk), -1)
-            errors.append(np.abs(y - circuit.evaluate(nodes, chunk)[-1].T).max())
+            errors.append(_error(key.decrypt(reply), nodes, chunk))
+        if halvings := plan.contract.request.halvings:
+            start = chunks[0][..., : plan.contract.forms[-1].request.shape[-1]]
+            found = key.decrypt(runner.run(key.encrypt(start)))
+            errors.append(_error(found, circuit.shortened(nodes, halvings), start))
     ms = 1e3 * wire.groups(plan.contract, plan.contract.batch)
-    return Trial(
-        float(max(errors)), ms * statistics.median(encrypting), ms * statistics.median(running)
-    )
+    return Trial(max(errors), ms * statistics.median(encrypting), ms * statistics.median(running))
+
+
+def _error(found: Floats, nodes: circuit.Circuit, x: Floats) -> float:
+    return float(np.abs(found.reshape(len(x), -1) - circuit.evaluate(nodes, x)[-1].T).max())

@@ -17,6 +17,8 @@ MAX_MODULUS_BITS = {
     256: {4096: 56, 8192: 114, 16384: 230, 32768: 462},
 }
 MIN_PRIME_BITS, MAX_PRIME_BITS = 20, 60
+# Evaluation is several times as fast under primes this small, so the compiler chooses no others.
+FAST_PRIME_BITS = 50
 
 
 class Parameters(Versioned, frozen=True):

@@ -1,14 +1,11 @@
-"""SEAL's ring arithmetic, with its polynomials visible to NumPy.
+"""SEAL's encoder and NTTs, with its polynomials visible to NumPy.
 
 SEAL's own notion of scale is not used: every object carries 1, and the plan holds the true scales.
 """
 
+import contextlib
 import ctypes
-import math
-import os
-import struct
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,15 +23,13 @@ Plaintext: TypeAlias = Any
 # `_words` follows pointers, which is safe only in the version whose layout is known.
 _VERSION = "0.3.18"
 _UNSUPPORTED = "this build of TenSEAL is not supported", f"Install the tenseal {_VERSION} wheel."
+_MOST_PARTS = 16  # in one of SEAL's ciphertexts, which has at least two
 
 
 class Ring:
-    """Polynomials modulo X^degree + 1 and the first `level` of the primes."""
+    """Polynomials modulo X^degree + 1 and some primes."""
 
-    def __init__(
-        self, degree: int, primes: Sequence[int], special: int | None = None, *, levels: bool = True
-    ) -> None:
-        """Without `levels` it has only the one with every prime, which takes far less memory."""
+    def __init__(self, degree: int, primes: Sequence[int], special: int | None = None) -> None:
         if tenseal.__version__ != _VERSION:
             raise Error(*_UNSUPPORTED)
         self.degree = degree
@@ -45,26 +40,21 @@ class Ring:
         settings.set_poly_modulus_degree(degree)
         settings.set_coeff_modulus([seal.Modulus(q) for q in (*primes, last)])
         # `Parameters` enforces a stricter limit than SEAL's, which would also count that spare.
-        self.context = seal.SEALContext(settings, levels, seal.SEC_LEVEL_TYPE.NONE)
+        self.context = seal.SEALContext(settings, False, seal.SEC_LEVEL_TYPE.NONE)
         self.evaluator = seal.Evaluator(self.context)
         self._encoder = seal.CKKSEncoder(self.context)
+        self._id = self.context.first_parms_id()
 
-        self.level_ids = {}
-        data = self.context.first_context_data()
-        for level in range(len(primes), 0, -1) if levels else [len(primes)]:
-            self.level_ids[level] = data.parms_id()
-            data = data.next_context_data()
-
-        self._transformed = self.blank(2, min(self.level_ids), transformed=False)
+        self._transformed = self.blank(2, transformed=False)
         self.view(self._transformed)[:] = 1
         self.evaluator.transform_to_ntt_inplace(self._transformed)
 
-    def blank(self, parts: int, level: int, *, transformed: bool = True) -> Ciphertext:
+    def blank(self, parts: int, *, transformed: bool = True) -> Ciphertext:
         """A ciphertext to be filled through its view, in NTT form or as coefficients."""
         ciphertext = seal.Ciphertext()
         if transformed:  # the binding cannot set that flag, so copy it
             self.evaluator.negate(self._transformed, ciphertext)
-        ciphertext.resize(self.context, self.level_ids[level], parts)
+        ciphertext.resize(self.context, self._id, parts)
         return ciphertext
 
     def view(self, polynomials: Ciphertext | Plaintext) -> Words:
@@ -72,97 +62,38 @@ class Ring:
         parts = polynomials.size() if isinstance(polynomials, seal.Ciphertext) else 1
         return _words(polynomials).reshape(parts, -1, self.degree)
 
-    def encode(self, slots: NDArray[Any], scale: float, level: int) -> Plaintext:
+    def encode(self, slots: NDArray[Any], scale: float) -> Plaintext:
         plaintext = seal.Plaintext()
-        self._encoder.encode((slots * scale).tolist(), self.level_ids[level], 1.0, plaintext)
+        self._encoder.encode((slots * scale).tolist(), self._id, 1.0, plaintext)
         return plaintext
 
-    def zero(self, level: int, drops: int) -> Ciphertext:
-        """Zero, up to a rounding error, even after `drops` rescalings. SEAL refuses a true zero."""
-        ciphertext = self.blank(2, level)
-        divisor = math.prod(self.primes[level - drops : level])
-        first, second = self.view(ciphertext)
-        first[:] = 0
-        second[:] = [[divisor % q] for q in self.primes[:level]]
-        return ciphertext
+    def to_ntt(self, polynomials: Words) -> Words:
+        """Return the NTTs of polynomials given as [polynomial, prime, coefficient]."""
+        return self._transform(polynomials, self.evaluator.transform_to_ntt_inplace, forward=True)
 
-    def lowered(self, ciphertext: Ciphertext, level: int) -> Ciphertext:
-        """The same value under fewer primes."""
-        if ciphertext.coeff_modulus_size() == level:
-            return ciphertext
-        result = seal.Ciphertext()
-        self.evaluator.mod_switch_to(ciphertext, self.level_ids[level], result)
-        return result
+    def from_ntt(self, polynomials: Words) -> Words:
+        """Return the coefficients of polynomials given as [polynomial, prime, entry]."""
+        undo = self.evaluator.transform_from_ntt_inplace
+        return self._transform(polynomials, undo, forward=False)
 
-    def to_coefficients(self, residues: Words) -> Words:
-        """Undo the NTT of one polynomial, given as [prime, degree]."""
-        carrier = self.blank(2, len(residues))
-        self.view(carrier)[0] = residues
-        self.view(carrier)[1] = 1
-        self.evaluator.transform_from_ntt_inplace(carrier)
-        return np.asarray(self.view(carrier)[0])
-
-    def galois_element(self, step: int) -> int:
-        """The automorphism X -> X^element that rotates the slots left by `step`."""
-        return pow(3, step, 2 * self.degree)
-
-    def blank_keys(self, kind: Any, names: Sequence[int]) -> Any:
-        """RelinKeys for these powers, or GaloisKeys for these elements, to fill by `key_digits`.
-
-        The binding can only load such an object, so this writes SEAL's format around zeros.
-        """
-        keys = kind()
-        present = {kind.get_index(name) for name in names}
-        if not present:
-            return keys
-        key_id = struct.pack("<4Q", *self.context.key_parms_id())
-        rows = len(self.primes) + 1
-        words = 2 * rows * self.degree
-        slots = max(present) + 1
-        # In NTT form, its parts, degree and primes, a scale of 1, and no correction factor.
-        shape = struct.pack("<?QQQdQ", True, 2, self.degree, rows, 1.0, 1)
-        zeros = 8 * words
-        digit = _framed(key_id + shape + _framed(struct.pack("<Q", words), zeros), zeros)
-        size = 8 * slots + len(present) * len(self.primes) * (len(digit) + zeros)
-        try:
-            with tempfile.NamedTemporaryFile() as file:
-                file.write(_framed(key_id + struct.pack("<Q", slots), size))
-                for digits in (len(self.primes) * (slot in present) for slot in range(slots)):
-                    file.write(struct.pack("<Q", digits))
-                    for _ in range(digits):
-                        file.write(digit)
-                        file.seek(zeros, os.SEEK_CUR)  # a hole, which takes no room
-                file.truncate()
-                keys.load(self.context, file.name)
-        except OSError as error:
-            raise Error(
-                f"cannot make room for evaluation keys: {error}", "Set TMPDIR to a writable folder."
-            ) from None
-        except (RuntimeError, ValueError):
-            raise Error(*_UNSUPPORTED) from None
-        return keys
-
-    def key_digits(
-        self, steps: Sequence[int], relinearization: Any, rotation: Any
-    ) -> list[Ciphertext]:
-        """The ciphertexts that the keys are made of, in the order in which they travel."""
-        # `data` gives references, which live as long as the keys do. `key` would give copies.
-        keys = [relinearization.data(0)] if relinearization.size() else []
-        keys += [rotation.data(rotation.get_index(self.galois_element(step))) for step in steps]
-        return [digit.data() for key in keys for digit in key]
-
-
-def slot_roots(degree: int) -> NDArray[np.int64]:
-    """For each slot, the k such that it holds the polynomial's value at exp(i pi k / degree)."""
-    powers = np.ones(1, np.int64)
-    while len(powers) < degree // 2:
-        powers = np.concatenate([powers, powers * pow(3, len(powers), 2 * degree) % (2 * degree)])
-    return powers
-
-
-def _framed(start: bytes, more: int) -> bytes:
-    """SEAL 4's header, and the start of an uncompressed object that has `more` bytes to come."""
-    return struct.pack("<HBBBBHQ", 0xA15E, 16, 4, 3, 0, 0, 16 + len(start) + more) + start
+    def _transform(
+        self, polynomials: Words, transform: Callable[[Ciphertext], None], *, forward: bool
+    ) -> Words:
+        """The binding transforms only ciphertexts, so the polynomials go as the parts of one."""
+        count = len(polynomials)
+        if count > _MOST_PARTS:
+            halves = np.array_split(polynomials, 2)
+            return np.concatenate([self._transform(h, transform, forward=forward) for h in halves])
+        carrier = self.blank(max(count, 2), transformed=not forward)
+        view = self.view(carrier)
+        view[:count] = polynomials
+        view[count:, 0, 0] = 1
+        # When its work is done, SEAL complains of a ciphertext whose later parts are all zero.
+        with contextlib.suppress(RuntimeError):
+            transform(carrier)
+        if carrier.is_ntt_form() != forward:
+            raise Error(*_UNSUPPORTED)
+        return view[:count]
 
 
 class _DynArray(ctypes.Structure):

@@ -13,7 +13,7 @@ def most_addends(plan: Plan) -> int:
 
 
 def add_replies(plan: Plan, replies: Sequence[bytes]) -> bytes:
-    """Return the sum of replies that are for one key, and have as many rows as each other.
+    """Return the sum of replies that are for one key, and have the same shape.
 
     The sum is verified only if every addend is, so that its own checksum hides no damage.
     """
@@ -23,13 +23,19 @@ def add_replies(plan: Plan, replies: Sequence[bytes]) -> bytes:
     verified = first.verified
     for reply in replies[1:]:
         message = wire.parse(wire.MessageKind.REPLY, contract, reply, first.key_id)
-        if message.rows != first.rows:
-            raise InputError("replies with different numbers of rows cannot be added")
+        if (message.rows, message.form) != (first.rows, first.form):
+            raise InputError("replies with different numbers of rows or steps cannot be added")
         verified &= message.verified
         for total, part in zip(totals, wire.unpack_reply(contract, message), strict=True):
             total += part
     wrapped = (total & 2**bits - 1 for total, bits in zip(totals, contract.reply.bits, strict=True))
     body = wire.pack_reply(contract, wrapped)
     return wire.frame(
-        wire.MessageKind.REPLY, contract, first.key_id, first.rows, *body, verified=verified
+        wire.MessageKind.REPLY,
+        contract,
+        first.key_id,
+        first.rows,
+        *body,
+        verified=verified,
+        form=first.form,
     )

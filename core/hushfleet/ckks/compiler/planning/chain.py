@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from hushfleet.ckks.circuit import Affine, Circuit, Product, sources
-from hushfleet.ckks.compiler.planning import noise
+from hushfleet.ckks.compiler.planning import noise, subring
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
 from hushfleet.ckks.contract import REPLY_ROOM
-from hushfleet.ckks.packing import CircuitPacking
 from hushfleet.ckks.ring.parameters import MIN_PRIME_BITS, next_prime
+from hushfleet.ckks.routing import CircuitPacking
 
 # A reply's spare slots have weights of zero, but rounded: they hold a trace of the hidden values.
 # It is kept this many times below the reply's own noise.
@@ -110,38 +110,50 @@ def _scales(
     switch = noise.key_switch(degree, moduli.prime_bits, moduli.special_bits)
 
     # The scale that each node needs for the key switches that are applied to it.
-    floor = [switch * n**0.5 / t for n, t in zip(packed.switches, needs.tolerance, strict=True)]
+    # Restoring a request adds up the noise of its copies, of which the shortest has the most.
+    copies = subring.copies(problem, packed, degree, problem.halvings)
+    switches: list[float] = [packed.switches[0] + copies, *packed.switches[1:]]
+    # Folding comes after rescaling, and adds up the noise of every block.
+    folding = {i: noise.folding(2 ** len(bsgs.folds)) for i, bsgs in packed.bsgs_plans.items()}
+    for index, bsgs in packed.bsgs_plans.items():
+        switches[index] += bool(bsgs.folds) * (1 + folding[index] ** 2)
+    floor = [switch * n**0.5 / t for n, t in zip(switches, needs.tolerance, strict=True)]
     for index, node in reversed(list(enumerate(circuit))):
         if isinstance(node, Product):
             for factor in sources(node):
                 floor[factor] = max(floor[factor], floor[index] ** 0.5)
 
     def before_rescale(index: int) -> float:
-        bsgs, work = packed.bsgs_plans[index]
+        bsgs = packed.bsgs_plans[index]
+        outputs = bsgs.output_packing.ciphertexts
+        each = {s: -(-n // outputs) for s, n in packed.diagonals[index].products.items()}
         blocks = bsgs.span // bsgs.output_packing.block
         rounding = noise.encoding(bsgs.span * lanes if packed.positions > 1 else 1)
         weights = max(
             scales[s] * max(1, rounding * needs.magnitude[s] * (max(count, 1) * blocks) ** 0.5)
-            for s, count in work.diagonals.items()
+            for s, count in each.items()
         )
         tolerance = needs.weight_tolerance[index]
         if index == last and bsgs.output_packing.has_spare_places and packed.positions > 1:
             weights *= max(1, DROWNING * tolerance / needs.tolerance[index])
-        rotations = switch * (blocks * (len(bsgs.giants) - 1 + bool(bsgs.folds))) ** 0.5
+        rotations = switch * (blocks * (len(bsgs.giants) - 1)) ** 0.5
         needed = math.hypot(weights, rotations) / tolerance
         return max(needed / (blocks if index == last else 1), 2.0**MIN_PRIME_BITS)
 
     scales = [1.0] * len(circuit)
-    scales[0] = math.hypot(noise.fresh(degree) / needs.tolerance[0], floor[0])
+    fresh = noise.fresh(degree) * max(1, 2 * copies**0.5)
+    scales[0] = math.hypot(fresh / needs.tolerance[0], floor[0])
     rescaling = noise.rounding(degree, 1, degree // 2)
     for depth in range(depths[last] + 1):
         here = [index for index in range(1, len(circuit)) if depths[index] == depth]
         before = {index: before_rescale(index) for index in here if index in packed.bsgs_plans}
-        after = {index: max(floor[index], rescaling / needs.tolerance[index]) for index in before}
+        after = {i: max(floor[i], rescaling * folding[i] / needs.tolerance[i]) for i in before}
         excess = max((before[index] / after[index] for index in before), default=1)
         excess /= 2 ** (moduli.trims[depth - 1] if 0 < depth <= len(moduli.trims) else 0)
         divisor = 1
-        if 0 < depth < depths[last] and excess > 2 ** (MIN_PRIME_BITS - 4):
+        # A prime much larger than the excess wastes bits, but it may still make folding quicker.
+        worthwhile = 1 if any(folding[i] > 1 for i in before) else 2 ** (MIN_PRIME_BITS - 4)
+        if 0 < depth < depths[last] and excess > worthwhile:
             divisor = primes.take(depth, math.log2(excess) - 1, here[0])
         for index in here:
             node = circuit[index]

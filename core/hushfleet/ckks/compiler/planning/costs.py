@@ -11,6 +11,11 @@ from hushfleet.support.formats import Versioned
 # What a byte is worth in computing time: a request or reply crosses a network, and keys do so once.
 MS_PER_BYTE = 1 / 40_000
 MS_PER_KEY_BYTE = 1 / 4_000_000
+# A stream's bytes also use up a device's data plan, and are stored for good.
+MS_PER_STREAMED_BYTE = 1 / 1_000
+# What one more key must save, in rotations. Loading it takes about as long as one, and a worker
+# that serves many streams loads a device's keys for most of its requests.
+KEY_PRICE, STREAM_KEY_PRICE = 0.45, 0.8
 
 
 class LinearCost(Versioned, frozen=True):
@@ -51,9 +56,9 @@ def _nominal(degree: int) -> Costs:
     return Costs(
         encrypt=LinearCost(0, 0.5 * size),
         unpack=LinearCost(0, 0.02 + 0.025 * size),
-        key_switch=LinearCost(0, 1.38 * transform),
-        plain_product=LinearCost(0, 0.025 * size),
-        product=LinearCost(0, 0.06 * size),
+        key_switch=LinearCost(0, 1.25 * transform),
+        plain_product=LinearCost(0, 0.0035 * size),
+        product=LinearCost(0, 0.012 * size),
         rescale=LinearCost(0, 2.4 * transform),
         reply=LinearCost(0, 1.5 * transform),
         long_reply=LinearCost(1.2 * size, 0.42 * size),

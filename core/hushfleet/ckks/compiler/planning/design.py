@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from hushfleet.ckks import wire
 from hushfleet.ckks.circuit import Affine, Product
-from hushfleet.ckks.compiler.planning import costs, noise
+from hushfleet.ckks.compiler.planning import costs, noise, subring
 from hushfleet.ckks.compiler.planning.chain import Chain, Moduli, chain_for
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
 from hushfleet.ckks.contract import Contract, InputSpec, ReplySpec
-from hushfleet.ckks.packing import CircuitPacking
 from hushfleet.ckks.plan import Stage
 from hushfleet.ckks.ring import modulus_switching
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MIN_PRIME_BITS, Parameters
+from hushfleet.ckks.routing import CircuitPacking, fold_effort
 from hushfleet.ckks.runtime.layers import digit_bits
 
 MAX_MEMORY_BYTES = 4 * 2**30
@@ -26,6 +26,7 @@ class Design:
     contract: Contract
     stages: tuple[Stage, ...]
     memory_bytes: int  # of weights, keys and ciphertexts, while a request runs
+    ms_per_byte: float  # what its traffic is worth
 
     @property
     def estimated_ms(self) -> float:
@@ -38,7 +39,7 @@ class Design:
         traffic = wire.request_size(contract, batch) + wire.reply_size(contract, batch)
         return (
             self.estimated_ms
-            + costs.MS_PER_BYTE * traffic
+            + self.ms_per_byte * traffic
             + costs.MS_PER_KEY_BYTE * wire.keys_size(contract)
         )
 
@@ -62,7 +63,7 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     base = math.prod(chain.drops[depths[last]])
 
     lanes = degree // 2 // packed.positions
-    output_packing = packed.bsgs_plans[last][0].output_packing
+    output_packing = packed.bsgs_plans[last].output_packing
     steps = base / scales[last] / needs.tolerance[last] * parts[last] ** 0.5
     roundings = (
         noise.rounding(degree, part, output_packing.block * lanes) for part in range(parts[last])
@@ -75,7 +76,13 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
         batch=problem.batch,
         lanes=lanes,
         request=InputSpec(
-            shape=problem.input_shape, low=low, high=high, packing=packed.request, scale=scales[0]
+            shape=problem.input_shape,
+            low=low,
+            high=high,
+            packing=packed.request,
+            scale=scales[0],
+            period=subring.period(problem, packed, degree),
+            halvings=problem.halvings,
         ),
         reply=ReplySpec(
             shape=problem.output_shape,
@@ -85,11 +92,11 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
             bits=bits,
             step=problem.step,
         ),
-        rotations=tuple(step * lanes for step in packed.key_steps),
+        rotations=tuple(step * lanes for step in sorted(packed.keys.steps)),
         relinearizes=packed.relinearizes,
     )
 
-    keys = len(contract.rotations) + contract.relinearizes
+    keys = len(contract.automorphisms) + contract.relinearizes
     stages = []
     memory = 8 * degree * keys * 2 * len(primes) * (len(primes) + 1)
     for index, node in enumerate(circuit):
@@ -97,8 +104,7 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
         drops = len(chain.drops.get(depths[index], ())) if isinstance(node, Affine) else 0
         level, drops = (drops, 0) if index == last else (left + drops, drops)
         ms, polynomials = _node_cost(problem, index, packed, contract, level, drops, scales)
-        memory += 8 * degree * level * polynomials
-        bsgs = packed.bsgs_plans[index][0] if isinstance(node, Affine) else None
+        memory += 8 * degree * (level + bool(keys)) * polynomials
         precision = -math.log2(max(needs.tolerance[index], needs.weight_tolerance[index]))
         ms *= wire.groups(contract, problem.batch)
         stages.append(
@@ -108,7 +114,7 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
                 drops=drops,
                 scale=scales[index],
                 parts=parts[index],
-                bsgs=bsgs,
+                bsgs=packed.bsgs_plans.get(index),
                 precision_bits=precision,
                 magnitude=needs.magnitude[index],
                 estimated_ms=ms,
@@ -116,7 +122,7 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
         )
     if memory > MAX_MEMORY_BYTES:
         raise Infeasible(None)
-    return Design(contract, tuple(stages), memory)
+    return Design(contract, tuple(stages), memory, problem.ms_per_byte)
 
 
 def least_cost(problem: Problem, packed: CircuitPacking, degree: int) -> float:
@@ -124,16 +130,17 @@ def least_cost(problem: Problem, packed: CircuitPacking, degree: int) -> float:
     depths = packed.depths
     cost = problem.costs[degree]
     levels = {index: max(1, depths[-1] - depths[index]) for index in packed.bsgs_plans}
-    ms = sum(
-        work.rotations * cost.key_switch(costs.transforms(levels[index]))
-        + work.products * cost.plain_product(2 * levels[index]) * (packed.positions > 1)
-        for index, (_, work) in packed.bsgs_plans.items()
-    )
-    request = packed.request.ciphertexts(packed.positions) * depths[-1]
-    reply = packed.bsgs_plans[len(depths) - 1][0].output_packing.ciphertexts
-    traffic = (request + reply) * degree * MIN_PRIME_BITS / 8
+    ms = 0.0
+    for index, level in levels.items():
+        products = sum(packed.diagonals[index].products.values()) * (packed.positions > 1)
+        ms += packed.efforts[index] * cost.key_switch(costs.transforms(level))
+        ms += products * cost.plain_product(2 * level)
+    sent = subring.period(problem, packed, degree) or degree
+    request = packed.request.ciphertexts(packed.positions) * depths[-1] * sent
+    reply = packed.bsgs_plans[len(depths) - 1].output_packing.ciphertexts * degree
+    traffic = (request + reply) * MIN_PRIME_BITS / 8
     groups = -(-problem.batch * packed.positions // (degree // 2))
-    return groups * (ms + costs.MS_PER_BYTE * traffic)
+    return groups * (ms + problem.ms_per_byte * traffic)
 
 
 def _node_cost(
@@ -152,18 +159,21 @@ def _node_cost(
     parts = packed.parts
     key_switch = cost.key_switch(costs.transforms(level))
     count = -(-node.layout.extent // packed.positions)
+    babies = 2 * len(packed.hops.get(index, ()))  # polynomials, for each of its ciphertexts
     if isinstance(node, Product):
-        return count * (cost.product(level) + key_switch * (parts[index] == 2)), 3 * count
+        ms = cost.product(level) + key_switch * (parts[index] == 2)
+        return count * ms, count * (3 + babies)
     if not isinstance(node, Affine):
         count = packed.request.ciphertexts(packed.positions)
-        return count * cost.unpack(level), 2 * count
+        halvings = subring.copies(problem, packed, contract.parameters.degree).bit_length()
+        return count * (cost.unpack(level) + halvings * key_switch), count * (2 + babies)
 
-    bsgs, work = packed.bsgs_plans[index]
+    bsgs = packed.bsgs_plans[index]
     count = bsgs.output_packing.ciphertexts
-    plaintexts = 0
     if packed.positions > 1:
-        ms = work.products * cost.plain_product(level * parts[index])
-        plaintexts = work.products
+        plaintexts = sum(packed.diagonals[index].products.values())
+        rows = level + bool(packed.efforts[index])
+        ms = plaintexts * cost.plain_product(rows * parts[index])
     else:
         inputs = sum(matrix.shape[1] for matrix in node.terms.values())
         if digit_bits(max(primes[:level]).bit_length(), inputs) < 4:
@@ -175,9 +185,11 @@ def _node_cost(
         each = cost.matrix_product(inputs * count) + cost.matrix_reduce(count)
         ms = parts[index] * (level * cost.matrix_read(inputs) + digits * each)
         plaintexts = digits * inputs * count // (contract.parameters.degree * level)  # as dense
-    ms += work.rotations * key_switch
+    folds = fold_effort(bsgs, packed.keys)
+    ms += (packed.efforts[index] - folds) * key_switch
+    ms += folds * cost.key_switch(costs.transforms(level - drops))
     ms += count * sum(cost.rescale(level - dropped) for dropped in range(drops))
     if index == len(problem.circuit) - 1:
         long = (bits > modulus_switching.WORD_BITS for bits in contract.reply.bits)
         ms += count * sum((cost.long_reply if part else cost.reply)(level) for part in long)
-    return ms, plaintexts + count * (1 + parts[index] * len(bsgs.giants))
+    return ms, plaintexts + count * (1 + parts[index] * len(bsgs.giants) + babies)

@@ -6,6 +6,8 @@ SIGMA = 3.24  # of SEAL's centred binomial errors
 # The secret's value at a slot is about normal, and the largest over all slots is this many times
 # the typical one. Noise that is multiplied by it is worst at that slot.
 PEAK = 3.0
+# The same for a key's errors, with the few digits under the largest primes added up.
+_DIGITS_PEAK = 4.0
 
 
 def fresh(degree: int) -> float:
@@ -26,14 +28,22 @@ def rounding(degree: int, part: int, slots: int) -> float:
 
     A reply with fewer slots than the ring holds means of many, which evens out the peaks.
     """
-    peak = 1.25 + (PEAK - 1.25) * math.sqrt(2 * slots / degree)
-    return math.sqrt((peak**2 * 2 / 3 * degree) ** part * slots / 12)
+    return math.sqrt((_peak(degree / 2 / slots) ** 2 * 2 / 3 * degree) ** part * slots / 12)
+
+
+def folding(blocks: int) -> float:
+    """The factor by which adding up blocks of slots multiplies the noise of rounding them."""
+    return math.sqrt(blocks) * _peak(blocks) / PEAK
+
+
+def _peak(blocks: float) -> float:
+    return 1.25 + (PEAK - 1.25) / math.sqrt(blocks)
 
 
 def key_switch(degree: int, prime_bits: int, special_bits: int) -> float:
     """The noise of a rotation or a relinearization.
 
-    SEAL's digits are not centred. Their mean, q / 2, piles up as q N / pi in the first slot.
+    Each digit is uniform about zero and multiplies a key's error, and the sum is then rounded.
     """
-    digits = 2.0 ** (prime_bits - special_bits) * degree / math.pi * fresh(degree)
-    return math.hypot(digits, rounding(degree, 1, degree // 2))
+    digits = 2.0 ** (prime_bits - special_bits) * math.sqrt(degree / 12) * fresh(degree)
+    return math.hypot(_DIGITS_PEAK * digits, rounding(degree, 1, degree // 2))

@@ -23,6 +23,18 @@ class Problem:
     security: int
     headroom_bits: float
     costs: Mapping[int, Costs] = field(default_factory=lambda: costs.NOMINAL)  # by degree
+    # Whether devices send its requests without end, and the cloud keeps them and their replies.
+    # Bytes then cost far more than time.
+    streams: bool = False
+    halvings: int = 0  # of the length of a stream's requests. See `InputSpec`.
+
+    @property
+    def ms_per_byte(self) -> float:
+        return costs.MS_PER_STREAMED_BYTE if self.streams else costs.MS_PER_BYTE
+
+    @property
+    def key_price(self) -> float:
+        return costs.STREAM_KEY_PRICE if self.streams else costs.KEY_PRICE
 
 
 class Infeasible(Exception):

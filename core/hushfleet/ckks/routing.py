@@ -1,0 +1,234 @@
+"""Choosing each affine node's baby and giant steps, and the keys that they take."""
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from hushfleet.ckks import rotations
+from hushfleet.ckks.circuit import Affine, Circuit, Product, depths_of, sources
+from hushfleet.ckks.contract import Contract
+from hushfleet.ckks.layout import InputPacking, OutputPacking
+from hushfleet.ckks.packing import Diagonals, diagonals_of
+from hushfleet.ckks.plan import BsgsPlan
+from hushfleet.ckks.rotations import Hop, KeySet
+
+# The baby steps that may leave from one origin, each with a key of its own.
+_REACHES = (2, 4, 8, 16)
+
+
+@dataclass(frozen=True, eq=False)
+class CircuitPacking:
+    """The choices that fix every rotation, and what follows from them alone."""
+
+    circuit: Circuit
+    request: InputPacking
+    diagonals: dict[int, Diagonals]  # for each affine node
+    bsgs_plans: dict[int, BsgsPlan]
+    keys: KeySet
+
+    @property
+    def positions(self) -> int:
+        return self.keys.positions
+
+    @functools.cached_property
+    def depths(self) -> list[int]:
+        return depths_of(self.circuit)
+
+    @functools.cached_property
+    def hops(self) -> dict[int, list[Hop]]:
+        return baby_hops(self.bsgs_plans.values(), self.keys)
+
+    @functools.cached_property
+    def efforts(self) -> dict[int, float]:
+        """For each affine node, its time spent rotating, counted in whole rotations.
+
+        A source's baby steps are made once, and count for its shallowest reader.
+        """
+        efforts = {}
+        unmade = dict(self.hops)
+        for index in sorted(self.bsgs_plans, key=self.depths.__getitem__):
+            counts = self.diagonals[index].ciphertexts
+            babies = sum(n * rotations.effort(unmade.pop(s, ())) for s, n in counts.items())
+            efforts[index] = babies + _giant_effort(self.bsgs_plans[index], self.keys)
+        return efforts
+
+    @functools.cached_property
+    def parts(self) -> list[int]:
+        """For each node, the polynomials in one of its ciphertexts.
+
+        A product has three parts. It keeps them if it goes straight into an unrotated reply.
+        """
+        last = self.bsgs_plans[len(self.circuit) - 1]
+        rotated = any(map(any, (last.giants, *last.babies.values())))
+        read_earlier = {s for node in self.circuit[:-1] for s in sources(node)}
+        parts = [
+            3 if isinstance(node, Product) and i not in read_earlier and not rotated else 2
+            for i, node in enumerate(self.circuit[:-1])
+        ]
+        return [*parts, max(parts)]
+
+    @functools.cached_property
+    def relinearizes(self) -> bool:
+        return any(map(self._is_relinearized, range(len(self.circuit))))
+
+    @property
+    def needs_keys(self) -> bool:
+        return self.relinearizes or bool(self.keys.steps)
+
+    @functools.cached_property
+    def switches(self) -> list[int]:
+        """For each node, the most key switches that its value goes through before it is read."""
+        return [
+            rotations.longest_chain(self.hops.get(index, ())) + self._is_relinearized(index)
+            for index in range(len(self.circuit))
+        ]
+
+    def _is_relinearized(self, index: int) -> bool:
+        return isinstance(self.circuit[index], Product) and self.parts[index] == 2
+
+
+class Router:
+    """Makes one circuit's packings. It caches diagonals, which are slow to find and shared."""
+
+    def __init__(self, circuit: Circuit) -> None:
+        self._circuit = circuit
+        self._diagonals = functools.cache(functools.partial(diagonals_of, circuit))
+        self.pack = functools.lru_cache(4096)(self._pack)
+
+    def within(self, contract: Contract) -> CircuitPacking:
+        """Return the quickest packing that takes the contract's messages, and only its keys."""
+        request, reply = contract.request.packing, contract.reply.packing
+        return self._routed(keys_of(contract), request, reply, _Policy(reach=0))
+
+    def _pack(
+        self,
+        keys: KeySet,
+        request: InputPacking,
+        reply: OutputPacking,
+        key_price: float,
+        splits: tuple[float, ...] = (),
+    ) -> CircuitPacking:
+        """Choose each affine node's BSGS plan and the keys, given the packings of the messages.
+
+        keys: those that there will be in any case.
+        key_price: what each one more must save, in rotations.
+        splits: for each node, doublings of its baby steps from the number that is quickest.
+        """
+        options = (
+            self._routed(keys, request, reply, _Policy(reach, high_bits, key_price, splits))
+            for reach, high_bits in itertools.product(_REACHES, (False, True))
+        )
+        return min(options, key=lambda p: sum(p.efforts.values()) + key_price * len(p.keys.steps))
+
+    def _routed(
+        self, keys: KeySet, request: InputPacking, reply: OutputPacking, policy: "_Policy"
+    ) -> CircuitPacking:
+        """Go node by node. Each uses for free the keys and baby steps of those before it."""
+        circuit = self._circuit
+        all_diagonals = {}
+        bsgs_plans = {}
+        made: dict[int, set[int]] = defaultdict(set)
+        for index, node in enumerate(circuit):
+            if not isinstance(node, Affine):
+                continue
+            input_packing = request if 0 in node.terms else InputPacking(request.layout, 1, 1)
+            plain = OutputPacking(node.layout, min(node.layout.width, keys.positions), 1)
+            output_packing = reply if node is circuit[-1] else plain
+            diagonals = self._diagonals(index, input_packing, output_packing, keys.positions)
+            choice = _Choice(diagonals, keys, made, policy)
+            low, high = diagonals.ladders
+            bsgs, keys = choice.cheapest(high if policy.high_bits else low + high)
+            if policy.splits and policy.splits[index]:
+                ladder = high if policy.high_bits or bsgs not in low else low
+                rung = min(max(ladder.index(bsgs) + policy.splits[index], 0), len(ladder) - 1)
+                bsgs, keys = choice.cheapest([ladder[int(rung)]])
+            for source, babies in bsgs.babies.items():
+                made[source].update(babies)
+            all_diagonals[index] = diagonals
+            bsgs_plans[index] = bsgs
+        return CircuitPacking(circuit, request, all_diagonals, bsgs_plans, keys)
+
+
+def keys_of(contract: Contract) -> KeySet:
+    steps = (step // contract.lanes for step in contract.rotations)
+    return KeySet(frozenset(steps), contract.positions)
+
+
+def baby_hops(bsgs_plans: Iterable[BsgsPlan], keys: KeySet) -> dict[int, list[Hop]]:
+    """For each source, the hops to the baby steps of all the layers that read it."""
+    steps: dict[int, set[int]] = defaultdict(set)
+    for bsgs in bsgs_plans:
+        for source, babies in bsgs.babies.items():
+            steps[source].update(babies)
+    return {source: keys.hops(wanted) for source, wanted in steps.items()}
+
+
+@dataclass(frozen=True)
+class _Policy:
+    """How every node of a circuit chooses. Each alone would not see what the others can share."""
+
+    reach: int  # or 0, if no key may be added
+    high_bits: bool = False  # whether baby steps must take those
+    key_price: float = 0
+    splits: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """One node's choice of a BSGS plan, after those before it have made theirs."""
+
+    diagonals: Diagonals
+    keys: KeySet
+    made: Mapping[int, Collection[int]]  # baby steps, by source
+    policy: _Policy
+
+    def cheapest(self, options: list[BsgsPlan]) -> tuple[BsgsPlan, KeySet]:
+        """Return the option of least cost, and the keys that there are once it has its own."""
+        best = options[0], self.keys
+        least = math.inf
+        for bsgs in sorted(options, key=self._least_cost):
+            if self._least_cost(bsgs) >= least:
+                break
+            keys = self._keys_for(bsgs)
+            if (cost := self._cost(bsgs, keys)) < least:
+                best, least = (bsgs, keys), cost
+        return best
+
+    def _keys_for(self, bsgs: BsgsPlan) -> KeySet:
+        if not self.policy.reach:
+            return self.keys
+        babies = (rotations.keys_for(steps, self.policy.reach) for steps in bsgs.babies.values())
+        giants = rotations.keys_for(bsgs.giants, reach=1)
+        folds = rotations.keys_for_folds(bsgs.folds, self.policy.reach)
+        return self.keys.with_steps(giants.union(folds, *babies))
+
+    def _cost(self, bsgs: BsgsPlan, keys: KeySet) -> float:
+        added = len(keys.steps) - len(self.keys.steps)
+        cost = _giant_effort(bsgs, keys) + added * self.policy.key_price
+        for source, count in self.diagonals.ciphertexts.items():
+            before = self.keys.hops(self.made[source])
+            after = keys.hops({*self.made[source], *bsgs.babies[source]})
+            cost += count * (rotations.effort(after) - rotations.effort(before))
+        return cost
+
+    def _least_cost(self, bsgs: BsgsPlan) -> float:
+        """Return the cost if every step had a key, and keys were free."""
+        babies = sum(
+            count * len(set(bsgs.babies[source][1:]).difference(self.made[source]))
+            for source, count in self.diagonals.ciphertexts.items()
+        )
+        giants = (len(bsgs.giants) - 1 + len(bsgs.folds) / 2) * bsgs.output_packing.ciphertexts
+        return giants + rotations.HOISTED_SHARE * babies
+
+
+def fold_effort(bsgs: BsgsPlan, keys: KeySet) -> float:
+    rounds = keys.fold_rounds(bsgs.folds)
+    return sum(map(rotations.effort, rounds)) * bsgs.output_packing.ciphertexts
+
+
+def _giant_effort(bsgs: BsgsPlan, keys: KeySet) -> float:
+    """Return the time of the giant steps and the folds, counted in whole rotations."""
+    return keys.horner(bsgs.giants) * bsgs.output_packing.ciphertexts + fold_effort(bsgs, keys)

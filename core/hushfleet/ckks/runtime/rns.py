@@ -1,0 +1,191 @@
+"""Ciphertexts as arrays of residues, and the arithmetic on them that needs no key.
+
+A key switch gives its result times the special prime P, with a row of residues for P too. Such a
+ciphertext is called extended. Dividing by P takes NTTs, so it is put off for as long as possible:
+sums and products with plaintexts stay extended, and a layer divides once, as it rescales
+(Bossuat et al., Eurocrypt 2021).
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hushfleet.ckks.ring.parameters import Parameters
+from hushfleet.ckks.ring.seal import Ring
+from hushfleet.ckks.runtime import kernels
+from hushfleet.support.arrays import Words
+
+
+@dataclass(frozen=True)
+class Ciphertext:
+    residues: Words  # [part, prime, entry], in NTT form
+    extended: bool = False
+
+    @property
+    def level(self) -> int:
+        """How many primes it has, besides the special one."""
+        return int(self.residues.shape[1] - self.extended)
+
+
+class Prime:
+    """Arithmetic on rows of residues modulo one prime."""
+
+    def __init__(self, degree: int, q: int) -> None:
+        self.q = q
+        self.number = kernels.number_type(q)(q)  # q, as the kernels take it
+        self._ring = Ring(degree, [q])
+
+    def to_ntt(self, rows: Words) -> Words:
+        return self._ring.to_ntt(rows[:, None])[:, 0]
+
+    def from_ntt(self, rows: Words) -> Words:
+        return self._ring.from_ntt(rows[:, None])[:, 0]
+
+    def multiply(self, out: Words, row: Words, factor: int) -> None:
+        self.combine(out, row, factor, row, 0)
+
+    def combine(
+        self, out: Words, x: Words, a: int, y: Words, b: int, modulo: "Prime | None" = None
+    ) -> None:
+        """out = a x + b y, for rows x and y. A y `modulo` another prime is centred first."""
+        q, modulus = self.q, (modulo or self).q
+        number = kernels.number_type(q, modulus)
+        kernels.combine(number(q), out, x, number(a % q), y, number(b % q), number(modulus))
+
+    def spread(self, digits: Words, moduli: Sequence["Prime"]) -> Words:
+        """Return the NTTs under this prime of [digit, coefficient], each under its own modulus."""
+        others = [modulus.q for modulus in moduli]
+        number = kernels.number_type(self.q, *others)
+        rows = np.empty_like(digits)
+        kernels.spread(number(self.q), rows, digits, np.array(others, number))
+        return self.to_ntt(rows)
+
+
+_prime = functools.lru_cache(64)(Prime)
+
+
+class Rns:
+    """The residue number system of one set of parameters."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.degree = parameters.degree
+        self.special = parameters.special or 1
+        self._primes = [_prime(self.degree, q) for q in parameters.primes]
+        self._special = [_prime(self.degree, q) for q in parameters.key_primes[len(self._primes) :]]
+
+    def primes(self, level: int, extended: bool = False) -> list[Prime]:
+        """Return the prime of each row of a ciphertext."""
+        if not 1 <= level <= len(self._primes):
+            raise ValueError(f"it has no level {level}")
+        return self._primes[:level] + (self._special if extended else [])
+
+    def empty(self, *shape: int) -> Words:
+        return np.empty((*shape, self.degree), np.uint64)
+
+    def encode(self, slots: NDArray[Any], scale: float, level: int, extended: bool) -> Words:
+        """Return [prime, entry]: the plaintext whose slots are these, times the scale."""
+        ring = _ring(self.degree, tuple(prime.q for prime in self.primes(level, extended)))
+        return np.asarray(ring.view(ring.encode(slots, scale))[0])
+
+    def extended(self, ciphertext: Ciphertext, level: int) -> Ciphertext:
+        """Return the same value in extended form, under the first `level` primes."""
+        if ciphertext.extended and ciphertext.level == level:
+            return ciphertext
+        if ciphertext.extended:
+            return Ciphertext(ciphertext.residues.take([*range(level), -1], axis=1), extended=True)
+        residues = self.empty(len(ciphertext.residues), level + 1)
+        residues[:, -1] = 0
+        for out, part in zip(residues, ciphertext.residues, strict=True):
+            for row, prime in enumerate(self.primes(level)):
+                prime.multiply(out[row], part[row], self.special)
+        return Ciphertext(residues, extended=True)
+
+    def add_to(self, total: Ciphertext, term: Ciphertext) -> None:
+        """Add a ciphertext of the same form, in place."""
+        if total.residues.shape != term.residues.shape:  # the kernel checks no index
+            raise ValueError("two terms do not have the same parts and primes")
+        for row, prime in enumerate(self.primes(total.level, total.extended)):
+            kernels.add(prime.number, total.residues, term.residues, row)
+
+    def add_plaintext_to(self, total: Ciphertext, plaintext: Words) -> None:
+        factor = self.special if total.extended else 1
+        first = total.residues[0]
+        for row, prime in enumerate(self.primes(total.level)):
+            prime.combine(first[row], first[row], 1, plaintext[row], factor)
+
+    def product(self, left: Ciphertext, right: Ciphertext, level: int) -> Ciphertext:
+        """Return the three parts of the product of two ciphertexts that are not extended."""
+        for factor in (left, right):  # the kernel checks no index
+            if len(factor.residues) != 2 or factor.level < level:
+                raise ValueError("a factor does not have the parts or primes of its product")
+        residues = self.empty(3, level)
+        for row, prime in enumerate(self.primes(level)):
+            kernels.multiply(prime.number, residues, left.residues, right.residues, row)
+        return Ciphertext(residues)
+
+    def rescaled(self, ciphertext: Ciphertext, drops: int = 0) -> Ciphertext:
+        """Divide by the special prime if it is extended, and by `drops` more, rounding each time.
+
+        Subtracting the remainder makes the division exact. That takes the dropped rows'
+        coefficients, and one NTT for each row that is left, however many primes are dropped.
+        """
+        primes = self.primes(ciphertext.level, ciphertext.extended)
+        level = ciphertext.level - drops
+        if level == len(primes):
+            return ciphertext
+        kept, dropped = self.primes(level), primes[level:]
+        parts = len(ciphertext.residues)
+        remainders = _remainders(ciphertext.residues[:, level:], dropped)
+        divisor = math.prod(prime.q for prime in dropped)
+        residues = self.empty(parts, level)
+        zeros = np.zeros((parts, self.degree), np.uint64)
+        for row, prime in enumerate(kept):
+            inverse = pow(divisor, -1, prime.q)
+            corrections = prime.to_ntt(_divided(prime, zeros, remainders))
+            for part, correction in enumerate(corrections):
+                dividend = ciphertext.residues[part, row]
+                prime.combine(residues[part, row], dividend, inverse, correction, 1)
+        return Ciphertext(residues)
+
+    def coefficients(self, ciphertext: Ciphertext) -> Words:
+        """Return [part, prime, coefficient], divided by the special prime if it is extended."""
+        level = ciphertext.level
+        special = self._special if ciphertext.extended else []
+        remainders = _remainders(ciphertext.residues[:, level:], special)
+        coefficients = self.empty(len(ciphertext.residues), level)
+        for row, prime in enumerate(self.primes(level)):
+            rows = prime.from_ntt(ciphertext.residues[:, row])
+            coefficients[:, row] = _divided(prime, rows, remainders)
+        return coefficients
+
+
+# The remainder of a division by several primes, one after another: each prime, and the
+# coefficients [part, coefficient] of what it left. They are its digits, lowest first.
+_Remainders = Sequence[tuple[Prime, Words]]
+
+
+def _remainders(residues: Words, primes: Sequence[Prime]) -> _Remainders:
+    """Return the remainder of dividing by these primes, from the last to the first."""
+    remainders: list[tuple[Prime, Words]] = []
+    for row, prime in reversed(list(enumerate(primes))):
+        remainders.append((prime, _divided(prime, prime.from_ntt(residues[:, row]), remainders)))
+    return remainders
+
+
+def _divided(prime: Prime, rows: Words, remainders: _Remainders) -> Words:
+    """Return rows of coefficients less the remainder, and divided by its primes."""
+    for divisor, digits in remainders:
+        inverse = pow(divisor.q, -1, prime.q)
+        quotients = np.empty(rows.shape, np.uint64)
+        for out, row, digit in zip(quotients, rows, digits, strict=True):
+            prime.combine(out, row, inverse, digit, -inverse, modulo=divisor)
+        rows = quotients
+    return rows
+
+
+_ring = functools.lru_cache(4)(Ring)
