@@ -4,6 +4,7 @@ from tenseal import sealapi as seal
 
 import hushfleet as hf
 from circuits import head, uniform
+from hushfleet.ckks.ring.seal import Ring
 
 
 def test_seal_parses_nothing(monkeypatch, tmp_path):
@@ -27,7 +28,7 @@ def test_seal_parses_nothing(monkeypatch, tmp_path):
     key.decrypt(runner.run(key.encrypt(uniform(1, 32))))
     assert not parsed
 
-    settings, path = seal.EncryptionParameters(seal.SCHEME_TYPE.CKKS), str(tmp_path / "settings")
-    settings.save(path)
-    settings.load(path)
+    ring, path = Ring(4096, plan.contract.parameters.primes[:1]), str(tmp_path / "plaintext")
+    ring.encode(uniform(4), 1).save(path)
+    seal.Plaintext().load(ring.context, path)
     assert parsed  # so a parse would have been seen

@@ -1,4 +1,7 @@
-"""Requests that send only a subring: half of each ciphertext, and less for fewer windows."""
+"""Requests that send only a subring: half of each ciphertext, and less for fewer windows.
+
+And replies that do, under a secret of their own.
+"""
 
 import zlib
 
@@ -54,7 +57,7 @@ def test_a_release_is_within_its_bytes(stream):
     contract = stream.contract
     assert wire.request_size(contract, 1) < 90_000
     assert wire.request_size(contract.form_holding(8), 1) < 11_000
-    assert contract.reply.packing.ciphertexts == 1
+    assert wire.reply_size(contract, 1) < 45_000
     assert wire.keys_size(contract) < 16_000_000
 
 
@@ -115,6 +118,32 @@ def test_a_short_reply_holds_no_answer_that_wraps_around(stream):
     [seen] = snoop.decrypt(wire.frame(wire.MessageKind.REPLY, greedy, snoop.id, 1, body))
     assert np.abs(seen[packing.layout.places]).max() > 10 * stream.plan.max_error
     assert np.abs(np.delete(seen, packing.layout.places)).max() < stream.plan.max_error
+
+
+def test_the_secret_for_replies_is_drawn_apart_and_its_key_has_noise(stream):
+    saved, parameters = stream.key._saved, stream.contract.parameters
+    s, t = (np.frombuffer(c, np.int8) for c in (saved.coefficients, saved.half_ring_coefficients))
+    assert (len(t), set(t)) == (len(s) // 2, {-1, 0, 1})
+    for part in (s[::2], s[1::2], s[: len(t)]):
+        assert 0.28 < (part == t).mean() < 0.39
+
+    q, special = primes = parameters.reply_key_primes
+    keyed = stream.key._reply_key(primes)
+    keys = wire.parse(wire.MessageKind.KEYS, stream.contract, stream.key.evaluation_keys())
+    ciphertext, body = keyed.ring.blank(2), keys.body[wire.reply_key_start(stream.contract) :]
+    wire.unpack_fresh(body, 0, primes, keyed.ring.view(ciphertext))
+    found = keyed.ring.from_ntt(keyed.decrypted(ciphertext)[None])[0, 0].astype(np.int64)
+    error = (found - s * np.int64(special) + q // 2) % q - q // 2
+    assert (error[::2].std(), error[1::2].std()) == pytest.approx((3.2, 3.2), abs=0.3)
+
+
+def test_a_half_ring_that_is_weaker_than_the_whole_is_refused(stream):
+    degree = stream.contract.parameters.degree
+    primes = [next_prime(degree, bits, ()) for bits in (57, 40, 41, 22)]
+    weak = replace(stream.contract.parameters, primes=tuple(primes))
+    assert weak.special.bit_length() + 57 > 106
+    with pytest.raises(ValueError, match="do not fit"):
+        replace(stream.contract, parameters=weak).check()
 
 
 def test_replies_add_up_only_within_one_length(stream):

@@ -5,8 +5,9 @@
 
 The stack, lowest first:
 
-- `ring`: checked parameters, and SEAL's arithmetic.
-- `layout`, `circuit`, `contract`, `wire`, `plan` and `packing`: what both sides must agree on.
+- `ring`: checked parameters, automorphisms, and SEAL's NTTs.
+- `layout`, `circuit`, `contract`, `wire` and `plan`: what both sides must agree on.
+- `packing`, `rotations` and `routing`: a layer as diagonals, and the key switches that reach them.
 - `client` holds the secret key, and `runtime` runs a plan without it.
 - `compiler` makes plans. Only its `tracing` knows torch's layers, and a new type of layer starts
   in `compiler/tracing/operations.py`.

@@ -45,6 +45,8 @@ class ReplySpec(Versioned, frozen=True):
     level: int  # primes that are left
     bits: tuple[BitCount, ...]  # kept of each coefficient, for each part
     step: Positive  # decrypted values are rounded to a multiple of this
+    # Whether it is switched to a second secret, in X^2, which halves its second part: see `wire`.
+    half_ring: bool = False
 
 
 class Contract(Verbatim, frozen=True):
@@ -85,6 +87,14 @@ class Contract(Verbatim, frozen=True):
         degree = self.parameters.degree
         elements = [automorphisms.rotation(degree, step) for step in self.rotations]
         return [*elements, automorphisms.conjugation(degree)] if self.request.period else elements
+
+    @property
+    def can_halve_reply(self) -> bool:
+        """Whether a secret in X^2 would be secure, and could decrypt all of a reply's answers."""
+        parameters = self.parameters
+        powers = self.reply.packing.powers(parameters.degree, self.lanes)
+        has_key = parameters.special and parameters.has_secure_half_ring
+        return bool(has_key and len(self.reply.bits) == 2 and not (powers % 2).any())
 
     @functools.cached_property
     def forms(self) -> tuple["Contract", ...]:
@@ -131,6 +141,7 @@ class Contract(Verbatim, frozen=True):
             and (self.parameters.special or not (self.automorphisms or self.relinearizes))
             and (request.period.bit_count() == 1 or request.period == request.halvings == 0)
             and (not request.period or repeats_after <= request.period <= self.parameters.slots)
+            and (not reply.half_ring or self.can_halve_reply)
             and math.prod(request.shape) <= MAX_VALUES
             and inputs.layout == Layout.dense(request.shape)
             and inputs.run <= min(inputs.block, inputs.layout.width)

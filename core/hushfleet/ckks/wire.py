@@ -4,6 +4,7 @@
     flags    one byte: twice the form's number, plus one if it is verified. See `CkksMessage`.
     request  seed, then each ciphertext's first part or its mean, bit-packed prime by prime
     keys     seed, then the first part of each digit of each key
+             and, for replies in the half ring, the same again for their key
     reply    for each part, every ciphertext's fractions; of the first part, only the answers
     checksum a CRC-32 of all that comes before. Later versions must end in the same way.
 
@@ -21,6 +22,17 @@ distinct residues as the period has slots. The runner adds up the images of (mea
 - It is as secure as (b, a), because anyone who had (b, a) could work out what is sent. The secret,
   the error and a are still drawn from the whole ring, and nothing is encrypted in the subring.
   The keys for G are evaluation keys like any other.
+
+A reply in the half ring sends only the even coefficients of its second part. The runner rescales
+it to the first prime, and switches it from the secret s to a second one, t(X^2), that has half as
+many coefficients (Gentry, Halevi, Peikert and Smart, SCN 2012).
+
+- It is correct, because its answers lie at even powers of X, and the even coefficients of
+  c0 + c1 t(X^2) depend on no odd one of c1.
+- Its key encrypts s under t(X^2), modulo the first and special primes alone. Its even and its odd
+  coefficients are two ordinary samples under t, in the ring of half the degree. A contract is
+  refused unless those two primes are as secure at that degree as its parameters are at theirs.
+  The secret t is drawn apart from s, and nothing else is encrypted under it.
 """
 
 import enum
@@ -169,9 +181,17 @@ def request_size(contract: Contract, rows: int) -> int:
 
 def keys_size(contract: Contract) -> int:
     parameters = contract.parameters
+    size = _FRAME_BYTES + reply_key_start(contract)
+    if contract.reply.half_ring:
+        size += SEED_BYTES + polynomial_size(parameters.degree, parameters.reply_key_primes)
+    return size
+
+
+def reply_key_start(contract: Contract) -> int:
+    """Return where, in the body of a key set, the keys for the whole ring end."""
+    parameters = contract.parameters
     count = (len(contract.automorphisms) + contract.relinearizes) * len(parameters.primes)
-    each = polynomial_size(parameters.degree, parameters.key_primes)
-    return _FRAME_BYTES + SEED_BYTES + count * each
+    return SEED_BYTES + count * polynomial_size(parameters.degree, parameters.key_primes)
 
 
 def reply_size(contract: Contract, rows: int) -> int:
@@ -252,7 +272,7 @@ def unpack_reply(contract: Contract, message: CkksMessage) -> list[modulus_switc
 def _reply_parts(contract: Contract, rows: int) -> list[tuple[tuple[int, int], int]]:
     """For each part of a reply: its shape as [ciphertext, fraction], and a fraction's bits."""
     output_packing = contract.reply.packing
-    degree = contract.parameters.degree
+    degree = contract.parameters.degree >> contract.reply.half_ring
     answers = (
         min(output_packing.stack, output_packing.count) * output_packing.block * contract.lanes
     )

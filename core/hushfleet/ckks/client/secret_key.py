@@ -14,7 +14,7 @@ from hushfleet.ckks.client.plausibility import ReplyLimits
 from hushfleet.ckks.contract import REPLY_ROOM, Contract, ReplySpec
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring import automorphisms, modulus_switching
-from hushfleet.ckks.ring.seal import Ciphertext, Ring
+from hushfleet.ckks.ring.seal import Ciphertext, Plaintext, Ring
 from hushfleet.support.arrays import Floats, Words
 from hushfleet.support.errors import InputError, IntegrityError
 from hushfleet.support.formats import Document
@@ -26,10 +26,13 @@ class _StoredKey(Document, frozen=True):
     contract: Contract
     id: bytes
     coefficients: bytes  # each -1, 0 or 1
+    half_ring_coefficients: bytes = b""  # of the secret that decrypts replies, if that is another
 
     def __post_init__(self) -> None:
         self.contract.check()
-        if len(self.coefficients) != self.contract.parameters.degree:
+        degree = self.contract.parameters.degree
+        half = degree // 2 if self.contract.reply.half_ring else 0
+        if (len(self.coefficients), len(self.half_ring_coefficients)) != (degree, half):
             raise ValueError("it does not fit its own parameters")
 
 
@@ -41,17 +44,25 @@ class SecretKey:
         self.id = saved.id
         self.contract = saved.contract
         self._ring_key = functools.cache(functools.partial(_RingKey, saved.coefficients))
+        self._reply_key = self._ring_key
+        if self.contract.reply.half_ring:
+            in_x_squared = bytearray(len(saved.coefficients))
+            in_x_squared[::2] = saved.half_ring_coefficients
+            self._reply_key = functools.cache(functools.partial(_RingKey, bytes(in_x_squared)))
 
     @classmethod
     def generate(cls, plan: Plan) -> Self:
-        parameters = plan.contract.parameters
-        ring = Ring(parameters.degree, parameters.primes[:1])
-        key = seal.KeyGenerator(ring.context).secret_key()
-        [[residues]] = ring.from_ntt(ring.view(key.data())[:, :1])
-        ternary = np.where(residues > 1, -1, residues.astype(np.int8))
-        return cls(
-            _StoredKey(plan.contract, secrets.token_bytes(wire.KEY_ID_BYTES), ternary.tobytes())
+        contract = plan.contract
+        degree, prime = contract.parameters.degree, contract.parameters.primes[0]
+        saved = _StoredKey(
+            contract=contract,
+            id=secrets.token_bytes(wire.KEY_ID_BYTES),
+            coefficients=_new_secret(degree, prime),
+            half_ring_coefficients=(
+                _new_secret(degree // 2, prime) if contract.reply.half_ring else b""
+            ),
         )
+        return cls(saved)
 
     @classmethod
     def from_bytes(cls, data: bytes, contract: Contract | None = None) -> Self:
@@ -85,6 +96,9 @@ class SecretKey:
         keys = [relinearization.data(0)] if self.contract.relinearizes else []
         keys += [rotation.data(rotation.get_index(element)) for element in elements]
         body = ring_key.packed(digit.data() for key in keys for digit in key)
+        if self.contract.reply.half_ring:
+            reply_key = self._reply_key(parameters.reply_key_primes)
+            body += reply_key.packed([reply_key.switching_key(self._saved.coefficients)])
         return wire.frame(wire.MessageKind.KEYS, self.contract, self.id, 0, *body)
 
     def encrypt(self, x: ArrayLike) -> bytes:
@@ -162,7 +176,7 @@ class SecretKey:
         """One ciphertext of a reply -> [block, coefficient], as fractions of the modulus."""
         primes = self.contract.parameters.primes[: reply_spec.level]
         finest = max(reply_spec.bits)
-        ring_key = self._ring_key(primes)
+        ring_key = self._reply_key(primes)
         ring = ring_key.ring
         first, *others = (
             modulus_switching.to_residues(part, primes, bits, finest)
@@ -172,7 +186,7 @@ class SecretKey:
         ciphertext = ring.blank(len(parts), transformed=False)
         view = ring.view(ciphertext)
         view[0][:, powers[:, : powers.shape[1] // 2].ravel()] = first
-        view[1:] = others
+        view[1:, :, :: 1 + reply_spec.half_ring] = others
         coefficients = view[0]
         if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
             ring.evaluator.transform_to_ntt_inplace(ciphertext)
@@ -180,6 +194,14 @@ class SecretKey:
         return modulus_switching.to_signed(
             modulus_switching.real_half(coefficients[:, powers], primes), primes, finest
         )
+
+
+def _new_secret(degree: int, prime: int) -> bytes:
+    """Have SEAL draw a secret, and return its coefficients."""
+    ring = Ring(degree, [prime])
+    key = seal.KeyGenerator(ring.context).secret_key()
+    [[residues]] = ring.from_ntt(ring.view(key.data())[:, :1])
+    return np.where(residues > 1, -1, residues.astype(np.int8)).tobytes()
 
 
 class _RingKey:
@@ -200,7 +222,18 @@ class _RingKey:
         return key
 
     def encrypted(self, slots: Floats, scale: float) -> Ciphertext:
-        plaintext = self.ring.encode(slots, scale)
+        return self._encrypted(self.ring.encode(slots, scale))
+
+    def switching_key(self, other: bytes) -> Ciphertext:
+        """Encrypt another secret times the last of two primes, which is zero modulo that one."""
+        prime, special = self.ring.primes
+        residues = np.zeros((1, 2, len(other)), np.uint64)
+        residues[0, 0] = np.frombuffer(other, np.int8) * np.int64(special) % prime
+        plaintext = self.ring.encode(np.zeros(1), scale=1)
+        self.ring.view(plaintext)[:] = self.ring.to_ntt(residues)
+        return self._encrypted(plaintext)
+
+    def _encrypted(self, plaintext: Plaintext) -> Ciphertext:
         ciphertext = seal.Ciphertext()
         self._encryptor.encrypt_symmetric(plaintext, ciphertext)
         return ciphertext

@@ -1,1 +1,1 @@
-"""The polynomial ring: its checked parameters, SEAL's arithmetic, and packing its numbers."""
+"""The polynomial ring: its checked parameters, SEAL's NTTs, and packing its numbers."""

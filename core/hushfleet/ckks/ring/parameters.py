@@ -52,6 +52,16 @@ class Parameters(Versioned, frozen=True):
         return math.prod(self.key_primes).bit_length()
 
     @property
+    def reply_key_primes(self) -> tuple[int, ...]:
+        """The primes of the key that switches a reply to the ring of half the degree."""
+        return self.primes[0], *self.key_primes[len(self.primes) :]
+
+    @property
+    def has_secure_half_ring(self) -> bool:
+        limit = MAX_MODULUS_BITS[self.security].get(self.degree // 2, 0)
+        return math.prod(self.reply_key_primes).bit_length() <= limit
+
+    @property
     def slots(self) -> int:
         return self.degree // 2
 

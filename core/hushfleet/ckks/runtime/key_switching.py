@@ -45,6 +45,7 @@ class EvaluationKeys:
         # Each is [prime, digit, part, entry].
         self._keys = [(element, rns.empty(level + 1, level, 2)) for element in elements]
         self._by_element = dict(self._keys)
+        self._reply_key = rns.empty(2, 1, 2)
 
     def load(self, message: wire.CkksMessage) -> None:
         """Take a message's keys, each under the inverse of its own automorphism.
@@ -59,6 +60,10 @@ class EvaluationKeys:
             for digit in range(key.shape[1]):
                 wire.unpack_fresh(message.body, number * key.shape[1] + digit, primes, fresh)
                 key[:, digit] = fresh.take(order, axis=2).swapaxes(0, 1)
+        if self._contract.reply.half_ring:
+            rest = message.body[wire.reply_key_start(self._contract) :]
+            out = self._reply_key[:, 0].swapaxes(0, 1)
+            wire.unpack_fresh(rest, 0, self._contract.parameters.reply_key_primes, out)
 
     def relinearized(self, product: Ciphertext) -> Ciphertext:
         """Return a product of three parts as an extended ciphertext of two."""
@@ -116,6 +121,11 @@ class EvaluationKeys:
             ciphertext = image
         return ciphertext
 
+    def in_half_ring(self, ciphertext: Ciphertext) -> Ciphertext:
+        """Return the same fraction of the modulus, under one prime and the replies' secret."""
+        rescaled = self._rns.rescaled(ciphertext, drops=ciphertext.level - 1)
+        return self._switched(self._decomposed(rescaled), _IDENTITY, key=self._reply_key)
+
     def _element(self, positions: int) -> int:
         step = positions % self._contract.positions * self._contract.lanes
         return automorphisms.rotation(self._rns.degree, step)
@@ -140,10 +150,12 @@ class EvaluationKeys:
                 digits.append(np.insert(spread, row, part.residues[0, row], axis=0))
         return digits
 
-    def _switched(self, source: _Decomposed, element: int, out: Words | None = None) -> Ciphertext:
+    def _switched(
+        self, source: _Decomposed, element: int, out: Words | None = None, key: Words | None = None
+    ) -> Ciphertext:
         level = len(source.first) - 1
         out = self._rns.empty(2, level + 1) if out is None else out
-        key = self._by_element[element]
+        key = self._by_element[element] if key is None else key
         order = automorphisms.permutation(self._rns.degree, element)
         for row, prime in enumerate(self._rns.primes(level, extended=True)):
             under_prime = key[row if row < level else -1]

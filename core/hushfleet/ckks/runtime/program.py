@@ -76,7 +76,7 @@ class Evaluator:
                 values[index] = [self._product(keys, index, *pair) for pair in pairs]
             for spent in {source for source in read if self._last_use[source] == index}:
                 del values[spent]
-        return [*map(self._fractions, values[len(self._sources) - 1])]
+        return [self._fractions(keys, output) for output in values[len(self._sources) - 1]]
 
     def _inputs(
         self, keys: EvaluationKeys, request: wire.CkksMessage, group: int
@@ -100,15 +100,20 @@ class Evaluator:
         """Return a node's ciphertext in the form that its readers take."""
         return extended if index in self._stays_extended else self._rns.rescaled(extended)
 
-    def _fractions(self, output: Ciphertext) -> list[modulus_switching.Fractions]:
+    def _fractions(
+        self, keys: EvaluationKeys, output: Ciphertext
+    ) -> list[modulus_switching.Fractions]:
         """Return each part of an output ciphertext, as fractions of the modulus.
 
         Of the first part, only the coefficients that hold answers are kept. Without the others, the
         key's holder cannot decrypt the partial sums.
         """
         reply_spec = self._contract.reply
-        primes = self._contract.parameters.primes[: reply_spec.level]
-        first, *others = self._rns.coefficients(output)
+        if reply_spec.half_ring:
+            output = keys.in_half_ring(output)
+        primes = self._contract.parameters.primes[: output.level]
+        coefficients = self._rns.coefficients(output)
+        first, others = coefficients[0], coefficients[1:, :, :: 1 + reply_spec.half_ring]
         answers = modulus_switching.real_half(first[:, self._answer_powers], primes)
         parts = zip([answers, *others], reply_spec.bits, strict=True)
         return [modulus_switching.from_residues(part, primes, bits) for part, bits in parts]

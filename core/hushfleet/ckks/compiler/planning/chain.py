@@ -52,7 +52,9 @@ def chain_for(problem: Problem, packed: CircuitPacking, moduli: Moduli, limit_bi
     scales = _scales(problem, packed, moduli, primes)
     capacity = required_capacity(circuit, problem.needs.output_bound)
     room = REPLY_ROOM * capacity * 2**problem.headroom_bits
-    primes.take(packed.depths[last], math.log2(scales[last] * room), last)
+    # A reply in the half ring has only the first prime, and is switched under the special one.
+    first_bits = min(moduli.prime_bits, moduli.special_bits - 2) if packed.positions > 1 else 0
+    primes.take(packed.depths[last], math.log2(scales[last] * room), last, first_bits)
     return Chain(moduli.degree, primes.drops, primes.special, scales)
 
 
@@ -77,13 +79,18 @@ class _Primes:
         self.taken = [self.special] if self.special else []
         self.drops: dict[int, list[int]] = {}
 
-    def take(self, depth: int, bits: float, node: int) -> int:
-        """Take primes whose product is at least 2^bits, and return it."""
+    def take(self, depth: int, bits: float, node: int, first_bits: int = 0) -> int:
+        """Take primes whose product is at least 2^bits, and return it.
+
+        They are of equal size, except that the first has `first_bits` if the others can spare them.
+        """
         self.check(bits, node)
         primes = self.drops[depth] = []
         while bits > 0 or not primes:
             count = max(1, math.ceil(bits / self.moduli.prime_bits))
             size = max(MIN_PRIME_BITS, math.ceil(bits / count))
+            if not primes:
+                size = max(size, min(first_bits, math.floor(bits) - MIN_PRIME_BITS * (count - 1)))
             primes.append(next_prime(self.moduli.degree, size, self.taken))
             if count == 1 and primes[-1] < 2**bits and size < self.moduli.prime_bits:
                 primes[-1] = next_prime(self.moduli.degree, size + 1, self.taken)

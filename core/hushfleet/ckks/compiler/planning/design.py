@@ -4,6 +4,8 @@ import functools
 import math
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from hushfleet.ckks import wire
 from hushfleet.ckks.circuit import Affine, Product
 from hushfleet.ckks.compiler.planning import costs, noise, subring
@@ -96,6 +98,10 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
         relinearizes=packed.relinearizes,
     )
 
+    second_bits = math.log2(steps * noise.rounding(degree, 1, output_packing.block * lanes))
+    if contract.can_halve_reply and _has_bits_to_halve(contract.parameters, second_bits):
+        contract = replace(contract, reply=replace(contract.reply, half_ring=True))
+
     keys = len(contract.automorphisms) + contract.relinearizes
     stages = []
     memory = 8 * degree * keys * 2 * len(primes) * (len(primes) + 1)
@@ -125,6 +131,19 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     return Design(contract, tuple(stages), memory, problem.ms_per_byte)
 
 
+def _has_bits_to_halve(parameters: Parameters, needed_bits: float) -> bool:
+    """Whether the first prime is enough for a reply whose second part needs this many bits.
+
+    A secret in the half ring halves the variance of rounding that part. The other half is left for
+    rescaling to the first prime, and for switching keys there.
+    """
+    degree = parameters.degree
+    prime_bits, special_bits = (q.bit_length() for q in parameters.reply_key_primes)
+    rounding = noise.rounding(degree, 1, degree // 2)
+    added = math.hypot(rounding, noise.key_switch(degree, prime_bits, special_bits))
+    return bool(added / parameters.primes[0] <= rounding / 2**needed_bits / 2**0.5)
+
+
 def least_cost(problem: Problem, packed: CircuitPacking, degree: int) -> float:
     """A floor under the cost of any design: the fewest primes that its depth could leave."""
     depths = packed.depths
@@ -137,7 +156,7 @@ def least_cost(problem: Problem, packed: CircuitPacking, degree: int) -> float:
         ms += products * cost.plain_product(2 * level)
     sent = subring.period(problem, packed, degree) or degree
     request = packed.request.ciphertexts(packed.positions) * depths[-1] * sent
-    reply = packed.bsgs_plans[len(depths) - 1].output_packing.ciphertexts * degree
+    reply = packed.bsgs_plans[len(depths) - 1].output_packing.ciphertexts * degree // 2
     traffic = (request + reply) * MIN_PRIME_BITS / 8
     groups = -(-problem.batch * packed.positions // (degree // 2))
     return groups * (ms + problem.ms_per_byte * traffic)
