@@ -108,7 +108,9 @@ def test_layers_share_baby_steps_as_the_planner_counts_on(monkeypatch):
     task = compilation.prepare(module, uniform(8, *shape), 1, 0.01, None, 128, 0)
     plan, switched, elements = task.solution.plan, EvaluationKeys._switched, []
     monkeypatch.setattr(
-        EvaluationKeys, "_switched", lambda *args: elements.append(args[2]) or switched(*args)
+        EvaluationKeys,
+        "_switched",
+        lambda *args, **key: elements.append(args[2]) or switched(*args, **key),
     )
     encrypted(plan, uniform(1, *shape))
     degree = plan.contract.parameters.degree

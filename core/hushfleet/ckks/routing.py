@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hushfleet.ckks import rotations
 from hushfleet.ckks.circuit import Affine, Circuit, Product, depths_of, sources
@@ -96,14 +96,14 @@ class Router:
     def __init__(self, circuit: Circuit) -> None:
         self._circuit = circuit
         self._diagonals = functools.cache(functools.partial(diagonals_of, circuit))
-        self.pack = functools.lru_cache(4096)(self._pack)
+        self._routed = functools.lru_cache(4096)(self._route)
 
     def within(self, contract: Contract) -> CircuitPacking:
         """Return the quickest packing that takes the contract's messages, and only its keys."""
         request, reply = contract.request.packing, contract.reply.packing
-        return self._routed(keys_of(contract), request, reply, _Policy(reach=0))
+        return self._route(keys_of(contract), request, reply, _Policy(reach=0))
 
-    def _pack(
+    def pack(
         self,
         keys: KeySet,
         request: InputPacking,
@@ -117,13 +117,16 @@ class Router:
         key_price: what each one more must save, in rotations.
         splits: for each node, doublings of its baby steps from the number that is quickest.
         """
-        options = (
-            self._routed(keys, request, reply, _Policy(reach, high_bits, key_price, splits))
-            for reach, high_bits in itertools.product(_REACHES, (False, True))
-        )
-        return min(options, key=lambda p: sum(p.efforts.values()) + key_price * len(p.keys.steps))
 
-    def _routed(
+        def cost(policy: _Policy) -> float:
+            packed = self._routed(keys, request, reply, policy)
+            return sum(packed.efforts.values()) + key_price * len(packed.keys.steps)
+
+        kinds = itertools.product(_REACHES, (False, True))
+        best = min((_Policy(reach, high_bits, key_price) for reach, high_bits in kinds), key=cost)
+        return self._routed(keys, request, reply, replace(best, splits=splits))
+
+    def _route(
         self, keys: KeySet, request: InputPacking, reply: OutputPacking, policy: "_Policy"
     ) -> CircuitPacking:
         """Go node by node. Each uses for free the keys and baby steps of those before it."""
