@@ -105,4 +105,4 @@ def probe(broker: Broker, timeout_s: float = 10) -> str:
             fault = InputError(f"the broker at {broker.address} is silent", "Check host and port.")
     if fault:
         raise fault
-    return f"{broker.topic} at {broker.address}"
+    return f"{broker.topic or 'the broker'} at {broker.address}"

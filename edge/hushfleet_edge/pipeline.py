@@ -15,7 +15,7 @@ from hushfleet_edge.inference.predictor import LocalAnswer, WindowPredictor
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
 from hushfleet_edge.sources.factory import open_source
-from hushfleet_edge.sources.readings import Cursor, Readings
+from hushfleet_edge.sources.readings import Cursor, Readings, SavedCursors
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.training.recorder import Recorder
 from hushfleet_edge.uplink import batcher
@@ -65,7 +65,7 @@ class Pipeline:
         self._counts = Counter[str]()  # for the log
         self._summary_due = clock.monotonic() + SUMMARY_S
         self._timeline = Timeline(self._counts, settings.source.gap)
-        self._recorder = Recorder(settings.record, clock) if settings.record else None
+        self._recorder = Recorder(settings.record, clock, outbox) if settings.record else None
         # These two come with the first release.
         self._predictor: WindowPredictor | None = None
         self._requests: RequestBuilder | None = None
@@ -84,8 +84,12 @@ class Pipeline:
             cursors.append(self._archive_cursors)
             log.info("%s", self._archiver.describe_cost())
 
-        self._source = source or open_source(
+        if self._recorder:
+            cursors.append(self._recorder.progress.cursors)
+        self._source = open_source(
             settings.source,
+            pushes=source,
+            state_folder=settings.state_folder,
             device=control.bundle.credentials.name,
             cursors=cursors,
             counts=self._counts,
@@ -156,6 +160,16 @@ class Pipeline:
             log.info("%s", self._archiver.summary())
             if self._archiver.spooled:
                 log.info("the spool will leave at its fixed rate, while the agent runs")
+        self._source.close(all_stored=not (self._requests and self._requests.waiting))
+
+    def _saved_cursors(self) -> SavedCursors:
+        """Return how far each consumer has stored its rows."""
+        saved = [self._recorder.progress.cursors] if self._recorder else []
+        if self._requests or not saved:
+            saved.append((self._outbox.load(Progress) or Progress()).cursors)
+        if self._requests and self._archiver:
+            saved.append(self._archiver.progress.cursors)
+        return saved
 
     def _take(self, parts: list[Readings]) -> None:
         """Give the readings to each consumer that did not have them before a restart."""
@@ -191,6 +205,7 @@ class Pipeline:
             if ended:
                 self._archiver.cut()
             self._archiver.compress_due(now)
+        self._source.trim(self._saved_cursors)
         if now >= self._summary_due:
             self._summary_due = now + SUMMARY_S
             archive = f"; {self._archiver.summary()}" if self._archiver else ""

@@ -1,11 +1,12 @@
 """A device's TOML file."""
 
 import contextlib
+import functools
 import re
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.access.pki.credentials import Address
@@ -23,20 +24,36 @@ _FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
 
 
+def topic_matches(subscription: str, topic: str) -> bool:
+    """Return whether a subscription gets a topic. A shared one, $share/GROUP/..., does too."""
+    return _topic_pattern(subscription).fullmatch(topic) is not None
+
+
+@functools.cache
+def _topic_pattern(subscription: str) -> re.Pattern[str]:
+    levels = re.escape(re.sub(r"^\$share/[^/]+/", "", subscription))
+    return re.compile(levels.replace(r"\+", "[^/]*").replace(r"/\#", "(/.*)?").replace(r"\#", ".*"))
+
+
+def _check_topic(topic: str) -> None:
+    if not _FILTER.fullmatch(topic) or not topic.isprintable():
+        raise ValueError("in a topic, + stands for one whole level, and # for all the last")
+
+
 class Broker(TomlTable, frozen=True):
     """An MQTT broker, and the topic to use there."""
 
-    topic: Annotated[str, Meta(min_length=1, max_length=1024)]
+    topic: Annotated[str, Meta(max_length=1024)] = ""
     host: Annotated[str, Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
     tls: bool | None = None
     authority: Path | None = None  # the broker's CA, if the system does not know it
     username: str | None = None
     password: str | None = None
+    in_flight: Annotated[int, Meta(ge=1, le=4096)] = 20  # readings that it sends unacknowledged
 
     def __post_init__(self) -> None:
-        if not _FILTER.fullmatch(self.topic) or not self.topic.isprintable():
-            raise ValueError("in a topic, + stands for one whole level, and # for all the last")
+        _check_topic(self.topic)
         if not _HOST.fullmatch(self.host):
             raise ValueError("host is a name or an IP address, with no scheme and no port")
         if self.password and not self.username:
@@ -53,14 +70,20 @@ class Broker(TomlTable, frozen=True):
     def address(self) -> Address:
         return Address(self.host, self.port or (8883 if self.secure else 1883))
 
-    def hears(self, other: "Broker") -> bool:
-        """Return whether a subscriber with these settings gets what the other publishes."""
-        from paho.mqtt.client import topic_matches_sub
-
+    def is_same_server(self, other: "Broker") -> bool:
         ours, theirs = self.address, other.address
         same_host = ours.host == theirs.host or (ours.is_loopback and theirs.is_loopback)
-        same_broker = same_host and ours.port == theirs.port
-        return same_broker and topic_matches_sub(self.topic, other.topic)
+        return same_host and ours.port == theirs.port
+
+
+class ChannelTopic(TomlTable, frozen=True):
+    """Where on a broker one channel's readings are."""
+
+    topic: Annotated[str, Meta(min_length=1, max_length=1024)]
+    field: str | None = None  # of a JSON object. By default the channel's name, or else "value".
+
+    def __post_init__(self) -> None:
+        _check_topic(self.topic)
 
 
 class Serial(TomlTable, frozen=True):
@@ -77,23 +100,42 @@ class SourceSettings(TomlTable, frozen=True):
     read: ReadOptions | None = None  # by default, as the release's training data was read
     gap: Seconds | None = None  # a longer step between rows is a gap
     hold: Seconds | None = None  # take the sensor's latest row this often
+    topics: dict[str, ChannelTopic] = field(default_factory=dict, name="channels")
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.files, self.follow, self.stdin, self.mqtt, self.serial))) != 1:
+        if sum(map(bool, (self.files, self.follow, self.stdin, self.broker, self.serial))) != 1:
             raise ValueError("give exactly one of files, follow, stdin, mqtt and serial")
+        if self.broker and not self.subscriptions:
+            raise ValueError("give mqtt a topic, or each channel one under [source.channels]")
         if self.hold and self.on_disk:
             raise ValueError("hold is for stdin, mqtt and serial")
 
     @property
+    def broker(self) -> Broker | None:
+        """The broker to read from. Channels with topics imply this machine's."""
+        return self.mqtt or (Broker() if self.topics else None)
+
+    @property
+    def subscriptions(self) -> tuple[str, ...]:
+        topics = [each.topic for each in (self.mqtt, *self.topics.values()) if each]
+        return tuple(dict.fromkeys(filter(None, topics)))
+
+    @property
     def on_disk(self) -> bool:
         return bool(self.files or self.follow)
+
+    def hearing(self, publisher: Broker) -> str | None:
+        """Return a subscription that would get what is published with these settings, if any."""
+        if not (self.broker and self.broker.is_same_server(publisher)):
+            return None
+        return next((s for s in self.subscriptions if topic_matches(s, publisher.topic)), None)
 
     def waits_for_queue(self, *, once: bool) -> bool:
         """Return whether the source waits while the queue is full, and drops no old record.
 
         Rows that come on a sensor's own beat cannot be made to wait.
         """
-        real_time = self.serial or self.mqtt or self.hold
+        real_time = self.serial or self.broker or self.hold
         return bool(self.files) or (once and not real_time)
 
     def waits_for_archive(self, *, once: bool) -> bool:
@@ -105,6 +147,7 @@ class PushSettings(SourceSettings, frozen=True):
     """The source of an `hf.Agent`: rows that its program pushes. No TOML file can choose it."""
 
     channels: Channels | None = None  # the columns of its arrays
+    topics: dict[str, ChannelTopic] = field(default_factory=dict, name="topics")  # it has none
     release_timeout: Annotated[float, Meta(ge=0)] = 60
 
     def __post_init__(self) -> None:
@@ -118,7 +161,7 @@ class AnswerSettings(TomlTable, frozen=True):
     mqtt: Broker | None = None  # in place of standard output
 
     def __post_init__(self) -> None:
-        if self.mqtt and {"+", "#"} & set(self.mqtt.topic):
+        if self.mqtt and (not self.mqtt.topic or {"+", "#"} & set(self.mqtt.topic)):
             raise ValueError("answers go to one topic, which cannot hold + or #")
 
 
@@ -169,9 +212,7 @@ class DeviceSettings(TomlTable, frozen=True):
     def __post_init__(self) -> None:
         if self.archive and not self.source:
             raise ValueError("[archive] needs a [source]")
-        incoming = self.source and self.source.mqtt
-        if incoming and self.answers.mqtt and incoming.hears(self.answers.mqtt):
-            topic = incoming.topic
+        if self.source and self.answers.mqtt and (topic := self.source.hearing(self.answers.mqtt)):
             raise ValueError(f"answers would come back as readings. Move them out of {topic}")
         if self.record and (not self.source or self.source.on_disk):
             raise ValueError(

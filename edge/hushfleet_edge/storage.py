@@ -71,17 +71,17 @@ class ABFile:
 
     def write(self, data: bytes) -> None:
         """Make the value durable in both copies, or raise StorageError."""
-        framed = _framed(data)
+        frame = framed(data)
         # The copy that `read` would use goes last.
         for path in reversed(self.copies) if _read(self.path) else self.copies:
             try:
                 if not path.exists():  # whole from the start, so that an empty one means damage
-                    files.write(path, framed + bytes(_ROOM))
+                    files.write(path, frame + bytes(_ROOM))
                     continue
                 with path.open("r+b") as file:
-                    if os.fstat(file.fileno()).st_size < len(framed):
-                        os.posix_fallocate(file.fileno(), 0, len(framed) + _ROOM)
-                    file.write(framed)
+                    if os.fstat(file.fileno()).st_size < len(frame):
+                        os.posix_fallocate(file.fileno(), 0, len(frame) + _ROOM)
+                    file.write(frame)
                     file.flush()
                     os.fdatasync(file.fileno())
             except OSError as error:
@@ -122,7 +122,7 @@ class Spool:
 
     def put(self, number: int, data: bytes) -> None:
         try:
-            files.write(self._path(number), _framed(data), replace=True)
+            files.write(self._path(number), framed(data), replace=True)
         except StorageError as error:
             self._memory[number] = data
             # The warning names no file, so that the log has it once and not for each value.
@@ -169,7 +169,7 @@ class Spool:
         """Move what memory holds to the disk, as far as it has room again."""
         with contextlib.suppress(StorageError):
             for number, data in list(self._memory.items()):
-                files.write(self._path(number), _framed(data), replace=True)
+                files.write(self._path(number), framed(data), replace=True)
                 del self._memory[number]
 
     def _path(self, number: int) -> Path:
@@ -182,16 +182,31 @@ def _clear_drafts(folder: Path) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _framed(data: bytes) -> bytes:
+def sync_data(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk. Its times need not be."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fdatasync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def framed(data: bytes) -> bytes:
     return _FRAME.pack(_FORMAT, len(data), zlib.crc32(data)) + data
+
+
+def frames(path: Path) -> Iterator[bytes]:
+    """Yield the framed values in a file, up to the first that is torn or damaged."""
+    with contextlib.suppress(OSError, struct.error), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while True:
+            form, length, check = _FRAME.unpack(file.read(_FRAME.size))
+            data = file.read(min(length, size))
+            if (form, length, check) != (_FORMAT, len(data), zlib.crc32(data)):
+                return
+            yield data
 
 
 def _read(path: Path) -> bytes | None:
     """Return the value in a framed file, or None if the file is missing or damaged."""
-    try:
-        with path.open("rb") as file:
-            form, length, check = _FRAME.unpack(file.read(_FRAME.size))
-            data = file.read(min(length, os.fstat(file.fileno()).st_size))
-    except (OSError, struct.error):
-        return None
-    return data if (form, length, check) == (_FORMAT, len(data), zlib.crc32(data)) else None
+    return next(frames(path), None)

@@ -1,6 +1,8 @@
 """From downloaded archive cells to the signal."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 
 import polars as pl
 
@@ -8,9 +10,12 @@ from hushfleet import records
 from hushfleet.codecs.cells import CELL_NUMBERS, Unpacker, number_of
 from hushfleet.codecs.segments import Segment
 from hushfleet.support.errors import Error
+from hushfleet_protos.reading_pb2 import ReadQuery
 from hushfleet_reader.answers import TIME, overlaps, wants_everything, within
 from hushfleet_reader.download import Download
 from hushfleet_reader.sequences import Sequences
+
+_MOMENT = "%Y-%m-%dT%H:%M:%SZ"
 
 
 def by_row(download: Download) -> pl.DataFrame:
@@ -34,20 +39,25 @@ def by_row(download: Download) -> pl.DataFrame:
     frames = [pl.DataFrame(schema={"device": pl.String, "time": TIME})]
     for device, own in cells.items():
         try:
-            blocks = _blocks(own)
-            if not blocks:
+            streams = _blocks(own)
+            if not any(streams):
                 raise Error(
                     f"its {len(own)} cells hold no whole stretch of signal yet",
                     "A device sends its signal a cell at a time, for as long as its agent runs.",
                 )
-            frames += [within(_frame(device, Segment.from_bytes(b)), query) for b in blocks]
+            for blocks in streams:
+                segments = list(map(Segment.from_bytes, blocks))
+                whole = [_frame(device, segment) for segment in segments]
+                frames += [within(frame, query) for frame in whole]
+                for loss in _losses(segments, whole, query):
+                    download.note(device, loss)
         except Error as error:
             download.note(device, error)
     return pl.concat(frames, how="diagonal")
 
 
-def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[bytes]:
-    """Unpack each run of the agent by itself, and keep each block once.
+def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[list[bytes]]:
+    """Return each stream's blocks. Unpack each run of the agent by itself, and keep a block once.
 
     A card that was restored from an older image uses record numbers again, and sends again the
     blocks that the image held. Within one run, a cell's own number keeps step with its record's.
@@ -56,12 +66,34 @@ def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[bytes]:
     for metadata, cell in cells:
         offset = (number_of(cell) - metadata.sequence) % CELL_NUMBERS
         runs[metadata.stream, offset][metadata.sequence] = cell
-    blocks = (
-        block
-        for run in runs.values()
-        for block in Unpacker().blocks(run[sequence] for sequence in sorted(run))
-    )
-    return list(dict.fromkeys(blocks))
+    streams = defaultdict[bytes, list[bytes]](list)
+    seen = set[bytes]()
+    for (stream, _), run in runs.items():
+        for block in Unpacker().blocks(run[sequence] for sequence in sorted(run)):
+            if block not in seen:
+                seen.add(block)
+                streams[stream].append(block)
+    return list(streams.values())
+
+
+def _losses(
+    segments: list[Segment], frames: list[pl.DataFrame], query: ReadQuery
+) -> Iterator[Error]:
+    """Yield an error for each place in the query's range where a segment's number is left out."""
+    times = {s.number: f["time"] for s, f in zip(segments, frames, strict=True)}
+    numbers = sorted(number for number in times if number is not None)
+    hint = "The device lost power or its sensor, its spool was full, or cells are missing."
+    # The first segments of an old archive have no numbers.
+    if numbers and numbers[0] > 0 and None not in times and wants_everything(query):
+        yield Error(f"signal is missing before {times[numbers[0]][0]:{_MOMENT}}", hint)
+    for earlier, later in itertools.pairwise(numbers):
+        start, end = times[earlier][-1], times[later][0]
+        # After a power cut, a broker may have sent all that the device had missed.
+        seamless = start < end <= start + 1.5 * (start - times[earlier].tail(2)[0])
+        too_early = query.HasField("start") and end.timestamp() <= query.start
+        too_late = query.HasField("end") and start.timestamp() >= query.end
+        if later > earlier + 1 and not (seamless or too_early or too_late):
+            yield Error(f"signal is missing between {start:{_MOMENT}} and {end:{_MOMENT}}", hint)
 
 
 def _frame(device: str, segment: Segment) -> pl.DataFrame:

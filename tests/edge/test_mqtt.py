@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import shutil
+import signal
 import subprocess
 import time
 from collections import Counter
@@ -13,14 +14,16 @@ import pytest
 from paho.mqtt import client as paho
 
 from hushfleet.data.options import DEFAULTS
+from hushfleet.data.tables import read_table
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import InputError
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_edge.broker import probe
 from hushfleet_edge.inference import publisher
-from hushfleet_edge.settings import Broker
-from hushfleet_edge.sources import live
+from hushfleet_edge.settings import Broker, SourceSettings
+from hushfleet_edge.sources import journal, journalled, live
 from hushfleet_edge.sources.base import ColumnSelection
-from hushfleet_edge.sources.mqtt import open_mqtt
+from hushfleet_edge.sources.factory import open_source
 
 MOSQUITTO = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not MOSQUITTO, reason="mosquitto is not installed")
@@ -85,14 +88,27 @@ def hub(tmp_path):
     server.stop()
 
 
-@contextlib.contextmanager
-def subscribed(port, topic="sensor"):
-    source = open_mqtt(Broker(topic, port=port), "pi", Counter())
-    source.select(ColumnSelection(("x",), DEFAULTS))
-    try:
-        yield source
-    finally:
-        list(source.drain())
+@pytest.fixture
+def subscribed(tmp_path):
+    @contextlib.contextmanager
+    def subscribe(port, topic="sensor", **broker):
+        source = open_source(
+            SourceSettings(mqtt=Broker(topic, port=port, **broker)),
+            device="pi",
+            state_folder=tmp_path,
+            cursors=[{}],
+            counts=Counter(),
+            once=False,
+            clock=SYSTEM_CLOCK,
+        )
+        source.select(ColumnSelection(("x",), DEFAULTS))
+        try:
+            yield source
+        finally:
+            list(source.drain())
+            source.close(all_stored=True)
+
+    return subscribe
 
 
 def readings(*values):
@@ -135,7 +151,7 @@ def test_an_agent_under_tls_waits_for_its_broker_and_misses_nothing_in_a_restart
     assert first["anomaly"] == second["anomaly"]
 
 
-def test_a_retained_reading_and_an_earlier_topic_are_ignored(hub):
+def test_a_retained_reading_and_an_earlier_topic_are_ignored(hub, subscribed):
     hub.start()
     hub.send(*readings(-1), topic="sensor/new", retain=True)
     with subscribed(hub.port, "sensor/#"):
@@ -147,7 +163,7 @@ def test_a_retained_reading_and_an_earlier_topic_are_ignored(hub):
         assert read_through(source, 2) == {0: 1, 1: 2}
 
 
-def test_a_reading_whose_acknowledgement_is_lost_counts_once(hub, cable_to):
+def test_a_reading_whose_acknowledgement_is_lost_counts_once(hub, subscribed, cable_to):
     hub.start()
     cable = cable_to(Broker("t", port=hub.port).address)
     with subscribed(cable.address.port) as source:
@@ -162,7 +178,7 @@ def test_a_reading_whose_acknowledgement_is_lost_counts_once(hub, cable_to):
     hub.logs("Sending PUBLISH to hushfleet-pi-in (d1")
 
 
-def test_it_subscribes_again_at_a_broker_that_has_forgotten_it(hub):
+def test_it_subscribes_again_at_a_broker_that_has_forgotten_it(hub, subscribed):
     hub.start()
     with subscribed(hub.port) as source:
         for value, row in ((1, 0), (2, 2)):
@@ -173,7 +189,9 @@ def test_it_subscribes_again_at_a_broker_that_has_forgotten_it(hub):
             hub.start()
 
 
-def test_what_was_acknowledged_is_read_despite_a_full_buffer_and_a_stop(hub, monkeypatch):
+def test_what_was_acknowledged_is_read_despite_a_full_buffer_and_a_stop(
+    hub, subscribed, monkeypatch
+):
     monkeypatch.setattr(live.BoundedBuffer.__init__, "__defaults__", (2000,))
     hub.start()
     with subscribed(hub.port) as source:
@@ -183,6 +201,63 @@ def test_what_was_acknowledged_is_read_despite_a_full_buffer_and_a_stop(hub, mon
         hub.send(*readings(100, 101))
         hub.logs("PUBACK from hushfleet", 102)
         assert [value for piece in source.drain() for [value] in piece.values] == [100, 101]
+
+
+def test_messages_are_acknowledged_once_synced_and_many_share_a_sync(hub, subscribed, monkeypatch):
+    def sync(self):
+        acknowledged.append((hub.folder / "log").read_text().count("PUBACK from hushfleet"))
+        synced.append(len(self.marks))
+
+    acknowledged, synced = [], [0]
+    monkeypatch.setattr(journal.Journal, "sync", sync)
+    monkeypatch.setattr(journalled, "SYNC_S", 1000)
+    hub.start()
+    with subscribed(hub.port) as source:
+        hub.logs("SUBACK to hushfleet")
+        hub.send(*readings(*range(200)))
+        assert read_through(source, 199) == {n: n for n in range(200)}
+        assert 1 <= len(acknowledged) <= 200 / 20
+    assert all(count <= safe for count, safe in zip(acknowledged, synced, strict=False))
+
+
+def test_a_shared_subscription_gives_readings(hub, subscribed):
+    hub.start()
+    with subscribed(hub.port, "$share/pumps/sensor/+") as source:
+        hub.logs("SUBACK to hushfleet")
+        hub.send(*readings(1, 2), topic="sensor/a")
+        assert read_through(source, 2) == {0: 1, 1: 2}
+
+
+def test_channels_on_topics_of_their_own_are_joined_and_a_kill_loses_and_repeats_none(pi, hub):
+    def send(lines):
+        for line in lines:
+            x, y, z = json.loads(f"[{line}]")
+            hub.send(json.dumps({"reading": {"value": x}}), topic="plant/flow")
+            hub.send(str(y), topic="plant/temp")
+            hub.send(json.dumps({"z": z}), topic="rest/1")
+
+    channels = {"x": {"topic": "plant/flow", "field": "reading.value"}, "y": {"topic": "+/temp"}}
+    source = {"mqtt": {"port": hub.port, "topic": "rest/#"}, "channels": channels, "gap": 3600}
+    record = {"folder": f"{pi.name}-kept", "channels": ["x", "y", "z"]}
+    pi.configure(source=source, record=record)
+    lines = pi.lines(48).splitlines()
+    hub.start()
+    pi.start()
+    hub.logs("SUBACK to hushfleet")
+    pi.until(lambda: "using release" in pi.log)
+    pi.stop()
+    send(lines[:24])
+    pi.start()
+    pi.until(lambda: len(pi.answers) == 2)
+    pi.stop(signal.SIGKILL)
+    send(lines[24:])
+    pi.configure(source=source, record=record, uplink={"max_delay": 0.2})
+    pi.start()
+    pi.until(lambda: len(pi.read()) == 4)
+    pi.stop()
+    files = sorted((pi.stem.parent / f"{pi.name}-kept").iterdir())
+    kept = [row for file in files for row in read_table(file).numbers(["x", "y", "z"]).tolist()]
+    assert kept == [json.loads(f"[{line}]") for line in lines]
 
 
 def test_answers_queue_up_to_a_limit_for_an_absent_broker_and_wait_for_a_slow_one(

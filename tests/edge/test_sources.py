@@ -6,14 +6,17 @@ import shutil
 import socket
 import subprocess
 import sys
-import tty
 
 import numpy as np
+from msgspec.structs import replace
 
 from hushfleet.data.recordings import read_recordings
+from hushfleet.data.tables import read_table
+from hushfleet.support import files
 from hushfleet_edge import doctor
 from hushfleet_optim.profile import Profile
-from support import SCHEMA, Fleet, hushfleet, json_lines
+from serial_line import Port
+from support import SCHEMA, Fleet, hushfleet, json_lines, untrained_model
 
 
 def piped(pi, text, *, code=0, command=("-m", "hushfleet_cli"), **options):
@@ -92,28 +95,6 @@ def test_a_followed_file_may_be_late_torn_rotated_and_emptied(pi):
     assert pi.read()["window"].to_list() == list(range(5))
 
 
-class Port:
-    """A pseudo-terminal behind a link, as udev makes for a USB adapter."""
-
-    def __init__(self, link):
-        self.link = link
-        self.sensor, self._agent = os.openpty()
-        tty.setraw(self._agent)
-        link.unlink(missing_ok=True)
-        link.symlink_to(os.ttyname(self._agent))
-
-    def wait_for(self, pi, times=1):
-        pi.until(lambda: pi.log.count("listening to") == times)
-
-    def send(self, text):
-        os.write(self.sensor, text.replace("\n", "\r\n").encode())
-
-    def unplug(self):
-        self.link.unlink()
-        os.close(self.sensor)
-        os.close(self._agent)
-
-
 def test_a_serial_port_may_be_unplugged_and_no_window_spans_that(pi):
     port = Port(pi.path(".tty"))
     pi.configure(source={"serial": {"port": port.link.name, "baud": 9600}, "gap": 3600})
@@ -165,6 +146,28 @@ def test_before_the_first_release_it_records_and_waits(pi, tmp_path):
     [recording] = read_recordings(tmp_path / "kept", SCHEMA)
     assert recording.labels.tolist() == [1] * 40 + [2] * 16
     assert recording.rows[0].tolist() == json.loads(f"[{pi.lines(1)}]")
+
+
+def test_a_pipe_at_twice_the_releases_rate_is_resampled_and_recorded_as_it_came(pi, tmp_path):
+    def run(rate):
+        seconds = np.arange(2 * rate) / rate
+        lines = [f"{1_700_000_000 + t:.2f},{2 * np.sin(6 * t):.4f},1,0\n" for t in seconds]
+        return json_lines(piped(device, "time,x,y,z\n" + "".join(lines)).stdout)
+
+    with Fleet(tmp_path) as fleet:
+        model = untrained_model()
+        model = replace(model, scaling=replace(model.scaling, rate=50))
+        files.write(fleet.owner.model_path, model.to_bytes(), replace=True)
+        fleet.release_model()
+        device = type(pi)(fleet, source={"stdin": True})
+        native = run(50)
+        device.configure(source={"stdin": True}, record={"folder": "kept", "channels": ["x"]})
+        doubled = run(100)
+    assert [answer["row"] for answer in doubled] == list(range(1, 162, 16))
+    assert [answer["time"] for answer in doubled] == [answer["time"] for answer in native]
+    anomalies = [[answer["anomaly"] for answer in each] for each in (native, doubled)]
+    np.testing.assert_allclose(*anomalies, atol=0.01)
+    assert len(read_table(tmp_path / "kept/signal-000000001.csv")) == 200
 
 
 def test_the_log_counts_this_run_apart_from_earlier_ones(pi):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hushfleet.data.recordings import stretches
 from hushfleet.data.stream import Rows
 from hushfleet.support.errors import InputError
+from hushfleet_edge.sources.pace import Pace
 from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.sources.windows import Windower
@@ -175,3 +176,38 @@ def test_training_reads_a_recording_as_the_agent_does(tmp_path):
     write(np.arange(100))
     with pytest.raises(InputError, match="too slowly for rate = 50"):
         stretches(path, schema)
+
+
+def wrong_rates(seconds, size=1, busy=0.0):
+    """Whether each window is flagged, if rows without stamps arrive at these times."""
+    pace, timeline, windower = Pace(), Timeline(Counter()), Windower(SCHEMA, 5)
+    origin, flags, ready = Origin("stdin"), [], 0
+    for number, now in enumerate(seconds):
+        readings = Readings.of(
+            Rows(np.zeros((size, 3)), None),
+            origin=origin,
+            first_row=number * size,
+            channels=SCHEMA.channels,
+            arrival=Arrival(T0 + now, now),
+        )
+        rate = pace.measure(readings, asked=round(ready * 1e6))
+        ready = max(ready, now) + busy
+        [part] = timeline.split(replace(readings, arrival_rate=rate))
+        if windows := windower.cut(part):
+            flags += [windows.wrong_rate] * len(windows)
+    return flags
+
+
+@pytest.mark.parametrize("given", [1, 2.5, 10, 20])
+def test_rows_without_stamps_that_come_live_at_another_rate_are_flagged(given):
+    assert all(wrong_rates(np.arange(200) / given)[1:])
+
+
+def test_jitter_bursts_a_stall_a_backlog_and_a_replay_are_no_wrong_rate():
+    steady = np.arange(400) / 5
+    assert not any(wrong_rates(steady + np.random.default_rng(0).uniform(0, 0.15, 400)))
+    assert not any(wrong_rates(steady * 10, size=10))
+    assert not any(wrong_rates(np.where((steady > 20) & (steady < 30), 30, steady)))
+    assert not any(wrong_rates(steady / 2, busy=0.1))  # as fast as the agent takes them
+    assert not any(wrong_rates(steady / 20))
+    assert not any(wrong_rates(steady, size=WINDOW))

@@ -18,6 +18,8 @@ class Segment(Document, frozen=True):
     bounds: tuple[float, ...]
     model: bytes | None  # the digest of the one that it needs
     blocks: tuple[bytes, ...]
+    number: int | None = None  # in a device's archive, where a number left out is a loss
+    clock_step: int = 0  # to add to its times, since they were taken before the clock was set
 
     @classmethod
     def of(
@@ -54,4 +56,5 @@ class Segment(Document, frozen=True):
         times = [block.times for block in blocks if block.times is not None]
         if len(times) < len(blocks):
             raise IntegrityError("a segment has no times")
-        return np.concatenate([block.values for block in blocks]), np.concatenate(times)
+        values = np.concatenate([block.values for block in blocks])
+        return values, np.concatenate(times) + self.clock_step

@@ -146,6 +146,14 @@ class LineParser:
             header, *fresh = fresh[end:]
             self._take_header(header)
 
+    def parse_fields(self, fields: Fields) -> Rows:
+        """Return the row of a message that is split already. The first shows where the time is."""
+        if not self._found:
+            self._time_reader = timestamps.find_time_reader(fields, self._options)
+            self._labelled = self._label in fields
+            self._found = True
+        return self._rows(lambda name: [fields.get(name, "")])
+
     def start_table(self, header: str) -> None:
         """Read the next lines under this header, whatever came before."""
         self.new_header = header
@@ -272,7 +280,7 @@ class LineParser:
         """Return a line's cells by column, or None for a damaged line or a repeated header."""
         try:
             if not self._separator:
-                return dict(_json_cells(layout.json_object(line), self._options))
+                return json_fields(layout.json_object(line), self._options)
             cells = layout.split(line, self._separator, len(self._names))
         except InputError:
             cells = []
@@ -374,10 +382,14 @@ def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) 
     return None
 
 
+def json_fields(value: dict[str, object], options: ReadOptions) -> Fields:
+    """Return a JSON object's values as cells. The field x of an object acc is the column acc.x."""
+    return dict(_json_cells(value, options))
+
+
 def _json_cells(
     value: dict[str, object], options: ReadOptions, prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
-    """A JSON object's values as cells. The field x of an object acc is the column acc.x."""
     for name, field in value.items():
         column = prefix + key(name)
         if isinstance(field, dict) and column.count(".") < _MAX_DEPTH:

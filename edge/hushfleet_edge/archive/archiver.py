@@ -1,7 +1,8 @@
 """The signal's way to the cloud: rows -> segments -> a spool on disk -> cells on a fixed beat.
 
 How well a signal compresses tells what it shows. So nothing here changes when a cell leaves, and
-what the spool holds or drops is told only to the device's own log.
+what the spool holds or drops is told only to the device's own log and, sealed, to readers: each
+segment has a number, and every loss leaves one out.
 """
 
 import secrets
@@ -15,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfleet.codecs import cells
+from hushfleet.codecs.segments import Segment
 from hushfleet.release import Release
 from hushfleet.support import processes
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
@@ -22,6 +24,7 @@ from hushfleet.support.formats import Document
 from hushfleet_edge.archive.compressor import RawSegment, compress
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import ArchiveSettings
+from hushfleet_edge.sources.files import FileOrigin
 from hushfleet_edge.sources.readings import Cursor, Origin, Readings, cursors_at
 from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.outbox import Outbox
@@ -43,7 +46,7 @@ class ArchiveProgress(Document, frozen=True):
 
     stream: bytes = msgspec.field(default_factory=lambda: secrets.token_bytes(16))
     cells: int = 0
-    segments: int = 0  # ever spooled, so also the next one's number
+    segments: int = 0  # the next one's number
     sent: int = 0  # segments below this number are in queued cells, or were dropped
     cursors: dict[str, Cursor] = msgspec.field(default_factory=dict)
     raw_bytes: int = 0  # as float32
@@ -59,6 +62,12 @@ class _Batch:
     segments: list[RawSegment] = field(default_factory=list)
     next_rows: dict[Origin, int] = field(default_factory=dict)
     values: int = 0
+    losses: set[int] = field(default_factory=set)  # the indices of the segments that follow one
+    predating_clock: dict[int, Readings] = field(default_factory=dict)  # by index, a row of each
+
+    def number(self, index: int, first: int) -> int:
+        """Return a segment's number in the archive, if the batch's begin at `first`."""
+        return first + index + sum(loss <= index for loss in self.losses)
 
 
 class Archiver:
@@ -90,7 +99,7 @@ class Archiver:
         self._gathered = list[Readings]()
         self._gathered_rows = 0
         self._gathered_seconds = 0.0
-        self._last_time = 0
+        self._last: Readings | None = None
         self._cut_due = 0.0
 
         # Segments on their way to the spool
@@ -99,6 +108,7 @@ class Archiver:
         self._compressing: tuple[_Batch, Future[list[bytes]]] | None = None
         self._child: processes.Child | None = None  # the last one
         self._recent = deque[tuple[int, float]](maxlen=_RECENT_SEGMENTS)  # bytes, and seconds
+        self._predating_clock = dict[int, Readings]()  # spooled segments, with a row of each
 
         # Cells on their way to the outbox
         self._packer = cells.Packer(settings.cell_bytes)
@@ -128,15 +138,22 @@ class Archiver:
         if self._batch.values > 2 * BATCH_VALUES:
             self._counts["rows_not_archived"] += len(readings)
             warn("compression is behind the sensor, and the archive misses rows")
+            self._note_loss()
             return
+        last = self._last
+        if last and _lost_between(last, readings):
+            self._note_loss()
+        elif last and last.predates_clock != readings.predates_clock:
+            self.cut()
+        self._last = readings
         if not self._gathered:
             self._cut_due = self._clock.monotonic() + max(self._settings.every, _GATHER_S)
         times = readings.times
-        # A file without timestamps does not show the sensor's rate.
-        if readings.timestamped or not readings.origin.cursor(0):
-            before = self._last_time if readings.continues else times[0]
+        if readings.timestamped:
+            before = last.times[-1] if last and readings.continues else times[0]
             self._gathered_seconds += max(0, times[-1] - before) / 1e6
-        self._last_time = times[-1]
+        elif last and readings.continues and not isinstance(readings.origin, FileOrigin):
+            self._gathered_seconds += (readings.monotonic - last.monotonic) / 1e6
         latest = max(self.progress.latest, int(times.max()) / 1e6)
         self.progress = replace(self.progress, latest=latest)
         self._gathered.append(readings)
@@ -152,6 +169,9 @@ class Archiver:
         times = np.concatenate([each.times for each in self._gathered])
         count = max(1, len(times) // self._segment_rows)
         parts = zip(np.array_split(values, count), np.array_split(times, count), strict=True)
+        if self._gathered[0].predates_clock:
+            indices = range(len(self._batch.segments), len(self._batch.segments) + count)
+            self._batch.predating_clock |= dict.fromkeys(indices, self._gathered[0].part(0, 1))
         self._batch.segments += [
             RawSegment(some_values, some_times, self._bounds, self._gathered_seconds / count)
             for some_values, some_times in parts
@@ -168,6 +188,7 @@ class Archiver:
             self.cut()
         if self._compressing and self._compressing[1].done():
             self._spool_compressed()
+        self._correct_times()
         if self._batch.segments and not self._compressing:
             self._start_compressing()
 
@@ -190,6 +211,9 @@ class Archiver:
                 self._spool_compressed()
             else:
                 self._start_compressing()
+        self._correct_times()
+        if self._batch.losses or (self._last and self._last.origin.recovered):
+            self._skip_number()
         if self._child:
             self._child.wait()
 
@@ -212,6 +236,25 @@ class Archiver:
             )
             text += f". Suggested: every = {max(every, 0.1):.3g}"
         return text
+
+    def _note_loss(self) -> None:
+        self.cut()
+        self._batch.losses.add(len(self._batch.segments))
+
+    def _skip_number(self) -> None:
+        self.progress = replace(self.progress, segments=self.progress.segments + 1)
+        self._outbox.save(self.progress)
+
+    def _correct_times(self) -> None:
+        """Once the clock is set, add its step to the segments that were spooled before."""
+        for number, row in list(self._predating_clock.items()):
+            if (step := row.clock_step(self._clock)) is None:
+                return
+            del self._predating_clock[number]
+            if data := self._spool.get(number):
+                self._spool.put(
+                    number, replace(Segment.from_bytes(data), clock_step=step).to_bytes()
+                )
 
     def _start_compressing(self) -> None:
         batch = self._batch
@@ -236,14 +279,17 @@ class Archiver:
         before = self.progress
         self._spool.retry_writes()
         for index, (raw, data) in enumerate(zip(batch.segments, segments, strict=True)):
-            self._spool.put(before.segments + index, data)
+            number = batch.number(index, first=before.segments)
+            self._spool.put(number, replace(Segment.from_bytes(data), number=number).to_bytes())
+            if index in batch.predating_clock:
+                self._predating_clock[number] = batch.predating_clock[index]
             self._recent.append((len(data), raw.seconds))
         if dropped := self._spool.trim(self._settings.spool_mb * 1e6):
             self._counts["archive_segments_dropped"] += dropped
             warn("the archive's spool is full, and its oldest signal goes. Lower `every`.")
         self.progress = replace(
             before,
-            segments=before.segments + len(segments),
+            segments=batch.number(len(segments), first=before.segments),
             cursors=before.cursors | cursors_at(batch.next_rows),
             raw_bytes=before.raw_bytes + 4 * batch.values,
             compressed_bytes=before.compressed_bytes + sum(map(len, segments)),
@@ -253,12 +299,14 @@ class Archiver:
     def _count_lost(self, batch: _Batch, cause: BaseException) -> None:
         self._counts["rows_not_archived"] += sum(len(raw.times) for raw in batch.segments)
         warn(f"compression failed, and the archive misses rows: {cause}")
+        self._skip_number()
 
     def _pack_cell(self) -> tuple[bytes, int]:
         """Return the next cell, and how many segments a reader will have whole once it has that."""
         last_packed = self._packed[-1] if self._packed else -1
         for number in [n for n in self._spool.sizes if n > last_packed]:
-            if self._packer.backlog_bytes >= self._settings.cell_bytes:
+            full = self._packer.backlog_bytes >= self._settings.cell_bytes
+            if full or number in self._predating_clock:
                 break
             if data := self._spool.get(number):
                 self._packer.add(data)
@@ -283,3 +331,10 @@ class Archiver:
         self._outbox.add(record, self.progress)
         for number in completed:
             self._spool.remove(number)
+
+
+def _lost_between(earlier: Readings, later: Readings) -> bool:
+    """Whether a sensor was cut off between them, or the agent was, as by a power cut."""
+    if earlier.origin is later.origin:
+        return earlier.next_row != later.first_row
+    return earlier.origin.recovered

@@ -1,15 +1,28 @@
 """Parsing one stream of text, whose columns can be chosen again when a release needs others."""
 
 from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hushfleet.data import layout
 from hushfleet.data.stream import LineParser, Rows
-from hushfleet_edge.sources.base import ColumnSelection
+from hushfleet_edge.sources.base import ColumnSelection, Receipt
 from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 
 _MAX_HEAD_LINES = 20_000  # more than any title has, so the rest is blank or noise
+
+
+class Chunk(NamedTuple):
+    """Some bytes as they came from a live sensor."""
+
+    data: bytes
+    arrival: Arrival
+    topic: str = ""
+    receipt: Receipt | None = None
+    after_loss: bool = False  # whether bytes were lost just before it
+    is_end: bool = False  # whether it marks the end of the stream
 
 
 class Feed:
@@ -48,12 +61,15 @@ class Feed:
 
     def take(self, data: bytes, arrival: Arrival) -> Readings | None:
         """Return the rows of the lines that these bytes complete."""
-        data = self._unfinished_line + data
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        lines = data[:end]
-        self._unfinished_line = data[end : end + layout.MAX_LINE + 1]
-        parts = [self._parser.feed(lines)] if self.table_found else self._find_table(lines)
-        return self._readings(parts, arrival)
+        return self._readings(self._parse(data), arrival)
+
+    def take_burst(self, chunks: Sequence[Chunk]) -> Readings | None:
+        """Do the same for chunks that came together."""
+        return self.take(b"".join(chunk.data for chunk in chunks), chunks[0].arrival)
+
+    def flush(self, arrival: Arrival) -> Readings | None:
+        """At a stop, return the rows that wait only for what might have come next."""
+        return None
 
     def finish(self, arrival: Arrival) -> Readings | None:
         """Return the last rows, when the stream has ended."""
@@ -67,6 +83,13 @@ class Feed:
             self._parser.start_table(header)
         self._unfinished_line = b""
         self.next_row = row
+
+    def _parse(self, data: bytes) -> list[Rows]:
+        data = self._unfinished_line + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        lines = data[:end]
+        self._unfinished_line = data[end : end + layout.MAX_LINE + 1]
+        return [self._parser.feed(lines)] if self.table_found else self._find_table(lines)
 
     def _find_table(self, lines: bytes) -> list[Rows]:
         """Parse line by line, keeping each, until one gives a row. Then parse the rest at once."""

@@ -1,12 +1,18 @@
 """Files, replayed or followed. After a restart, both carry on from their cursors."""
 
 import contextlib
+import gzip
 import hashlib
 import itertools
 import logging
 import os
+import re
+import shutil
+import sys
+import tempfile
+import zlib
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -43,6 +49,7 @@ class FileOrigin(Origin):
         super().__init__(str(path.absolute()))
         self.start = os.pread(file.fileno(), _START_BYTES, 0)
         self.landmarks = deque([_Landmark()], maxlen=4096)
+        self._first_unread = dict[Cursor, int]()  # for the saved cursors that concern it
 
     def cursor(self, row: int) -> Cursor:
         earlier = (landmark for landmark in reversed(self.landmarks) if landmark.row <= row)
@@ -56,12 +63,19 @@ class FileOrigin(Origin):
             header=landmark.header,
         )
 
-    def resume(self, consumers: SavedCursors) -> Cursor:
-        """Note which saved cursors fit the file, and return that of the consumer most behind."""
-        saved = [cursors[self.name] for cursors in consumers if self.name in cursors]
-        self.valid_cursors = [c for c in saved if _digest(self.start[: c.length]) == c.digest]
-        if self.valid_cursors and len(self.valid_cursors) == len(consumers):
-            return min(self.valid_cursors, key=lambda cursor: cursor.row)
+    def first_unread(self, cursor: Cursor) -> int:
+        return self._first_unread.get(cursor, 0)
+
+    def resume(self, consumers: SavedCursors, past: Collection[Cursor] = ()) -> Cursor:
+        """Note which saved cursors fit the file, and return that of the consumer most behind.
+
+        The cursors in `past` are in files that came after this one.
+        """
+        saved = [cursors.get(self.name) for cursors in consumers]
+        fitting = [cursor for cursor in saved if cursor and _fits(cursor, self.start)]
+        self._first_unread = dict.fromkeys(past, sys.maxsize) | {c: c.row for c in fitting}
+        if fitting and all(cursor in self._first_unread for cursor in saved):
+            return min(fitting, key=lambda cursor: cursor.row)
         return self.cursor(0)
 
 
@@ -124,6 +138,7 @@ class _OpenFile(NamedTuple):
     origin: FileOrigin
     feed: Feed
     first_row: int  # the rows before it were read before a restart
+    rotated: bool  # whether it had lost its name before the restart
 
 
 class Follow(Source):
@@ -143,6 +158,7 @@ class Follow(Source):
         self._clock = clock
         self._backoff = Backoff(first_s=READ_TIMEOUT_S, longest_s=1)
         self._open: _OpenFile | None = None
+        self._rotated = self._find_rotated()  # still to be read, oldest first
 
     def check(self, selection: ColumnSelection) -> None:
         if self._open:
@@ -173,11 +189,15 @@ class Follow(Source):
 
     def _read(self) -> Readings | None:
         self._open = self._open or self._begin()
-        file, origin, feed, first_row = self._open
+        file, origin, feed, first_row, rotated = self._open
         if os.pread(file.fileno(), len(origin.start), 0) != origin.start:
             self._start_again()
             return None
         data = file.read(_FOLLOW_BYTES)
+        if not data and rotated:
+            self._close()
+            last_rows = feed.finish(Arrival.at(self._clock))
+            return last_rows and last_rows.since(first_row)
         if not data:
             self._at_end_of(file)
             return None
@@ -205,11 +225,16 @@ class Follow(Source):
             self._clock.sleep(READ_TIMEOUT_S)
 
     def _begin(self) -> _OpenFile:
+        rotated = self._rotated.pop(0) if self._rotated else None
+        if rotated:
+            log.info("reading the end of %s, which was rotated meanwhile", rotated)
         with contextlib.ExitStack() as on_failure:
-            file = on_failure.enter_context(self._path.open("rb", buffering=0))
+            file = _open_unpacked(rotated) if rotated else self._path.open("rb", buffering=0)
+            on_failure.enter_context(file)
             origin = FileOrigin(self._path, file)
             feed = Feed(origin, self._selection, self._counts)
-            cursor = origin.resume(self._cursors)
+            past = self._cursors_in([*self._rotated, self._path]) if rotated else []
+            cursor = origin.resume(self._cursors, past)
             if cursor.offset > os.fstat(file.fileno()).st_size:
                 cursor = origin.resume(())
             if cursor.offset:  # read the header, and then go straight to the cursor
@@ -219,7 +244,37 @@ class Follow(Source):
                 feed.resume(cursor.offset_row, cursor.header)
                 origin.landmarks.append(_Landmark(cursor.offset_row, cursor.offset, cursor.header))
             on_failure.pop_all()
-        return _OpenFile(file, origin, feed, first_row=cursor.row)
+        return _OpenFile(file, origin, feed, first_row=cursor.row, rotated=bool(rotated))
+
+    def _find_rotated(self) -> list[Path]:
+        """Return the file that a saved cursor is in, if that was rotated, and those rotated since.
+
+        They are beside the followed file, with names such as log.csv.1 or log-20240313.csv.gz.
+        """
+        path = self._path
+        lost = {*self._saved_cursors()} - {*self._cursors_in([path])}
+        with contextlib.suppress(OSError):
+            named = re.compile(rf"{re.escape(path.stem)}[-_.].*")
+            beside = [p for p in path.parent.iterdir() if named.fullmatch(p.name) and p != path]
+            beside = sorted(filter(Path.is_file, beside), key=lambda p: p.stat().st_mtime_ns)
+            for index, old in enumerate(beside if lost else ()):
+                if lost & {*self._cursors_in([old])}:
+                    return [later for later in beside[index:] if _form(later) == _form(old)]
+        return []
+
+    def _saved_cursors(self) -> list[Cursor]:
+        name = str(self._path.absolute())
+        return [cursors[name] for cursors in self._cursors if name in cursors]
+
+    def _cursors_in(self, paths: list[Path]) -> list[Cursor]:
+        """Return the saved cursors that fit any of these files."""
+        found = []
+        for path in paths:
+            opener = gzip.open if path.suffix == ".gz" else open
+            with contextlib.suppress(OSError, EOFError, zlib.error), opener(path, "rb") as file:
+                start = file.read(_START_BYTES)
+                found += [cursor for cursor in self._saved_cursors() if _fits(cursor, start)]
+        return found
 
     def _start_again(self) -> None:
         log.info("%s was replaced, and is read from its start", self._path)
@@ -256,6 +311,26 @@ def _parse_file(path: Path, selection: ColumnSelection) -> Iterator[tuple[int, R
     for rows in read_rows(path, selection.channels, selection.options):
         yield row, rows
         row += len(rows)
+
+
+def _open_unpacked(path: Path) -> BinaryIO:
+    """Open a file or, if it is gzipped, a nameless copy of as much as can be unpacked."""
+    if path.suffix != ".gz":
+        return path.open("rb", buffering=0)
+    copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    with contextlib.suppress(EOFError, zlib.error), gzip.open(path) as packed:
+        shutil.copyfileobj(packed, copy)
+    copy.seek(0)
+    return copy
+
+
+def _form(rotated: Path) -> str:
+    """Return what the names of one file's rotations share."""
+    return re.sub(r"\d+", "0", rotated.name.removesuffix(".gz"))
+
+
+def _fits(cursor: Cursor, start: bytes) -> bool:
+    return _digest(start[: cursor.length]) == cursor.digest
 
 
 def _digest(start: bytes) -> bytes:

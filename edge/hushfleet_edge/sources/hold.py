@@ -8,7 +8,7 @@ import numpy as np
 
 from hushfleet.data.stream import Rows
 from hushfleet.support.clock import Clock
-from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
+from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Receipt, Source
 from hushfleet_edge.sources.live import LiveSource
 from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 
@@ -52,6 +52,12 @@ class SampleAndHold(Source):
         self._next_row += count
         self._due += count * self._period_s
         return readings
+
+    def take_receipts(self) -> list[Receipt]:
+        return self._sensor.take_receipts()
+
+    def close(self, *, all_stored: bool) -> None:
+        self._sensor.close(all_stored=all_stored)
 
     def _listen(self) -> None:
         """Take in what the sensor says before the next row is due."""

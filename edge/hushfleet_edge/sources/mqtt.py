@@ -1,75 +1,129 @@
 """Readings from an MQTT broker, at QoS 1."""
 
 import contextlib
-from collections import Counter, deque
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from paho.mqtt import client as paho
 from paho.mqtt.reasoncodes import ReasonCode
 
-from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError
 from hushfleet_edge.broker import BrokerConnection
 from hushfleet_edge.health import warn
-from hushfleet_edge.settings import Broker
+from hushfleet_edge.settings import SourceSettings, topic_matches
+from hushfleet_edge.sources.base import MAX_IN_FLIGHT, Receipt
 from hushfleet_edge.sources.live import BoundedBuffer, LiveSource
+from hushfleet_edge.sources.messages import MessageFeed
 from hushfleet_edge.sources.readings import Origin
 
-_MAX_IN_FLIGHT = 4096  # messages that a broker may send again. Mosquitto's default is 20.
 _ROOM_TIMEOUT_S = 30  # that a reading may wait for room, unacknowledged. The keepalive is 60.
 
 
 def open_mqtt(
-    broker: Broker, device: str, counts: Counter[str], clock: Clock = SYSTEM_CLOCK
+    settings: SourceSettings,
+    *,
+    device: str,
+    counts: Counter[str],
+    marks: Iterable[bytes],
+    clock: Clock,
 ) -> LiveSource:
+    """Subscribe. `marks` are those of the messages that an earlier run has journalled."""
     buffer = BoundedBuffer(clock)
-    subscriber = _Subscriber(broker, device, buffer)
-    origin = Origin(broker.topic, real_time=True)
-    return LiveSource(origin, buffer, counts, disconnect=subscriber.close)
+    subscriber = _Subscriber(settings, device, buffer, marks)
+    return LiveSource(
+        Origin(settings.subscriptions[0], real_time=True),
+        buffer,
+        counts,
+        new_feed=functools.partial(MessageFeed, topics=settings.topics, join=not settings.hold),
+        pause=subscriber.pause,
+        disconnect=subscriber.close,
+    )
 
 
 class _Subscriber:
-    """Puts each message into the buffer. The broker keeps the session while the agent restarts.
+    """Puts each message into the buffer, with a receipt by which it is acknowledged once safe.
 
-    paho acknowledges a message when its callback returns, so by then it must be in the buffer.
+    The broker keeps the session, and all that is not acknowledged, while the agent restarts.
     """
 
-    def __init__(self, broker: Broker, device: str, buffer: BoundedBuffer) -> None:
-        self._broker = broker
+    def __init__(
+        self, settings: SourceSettings, device: str, buffer: BoundedBuffer, marks: Iterable[bytes]
+    ) -> None:
+        assert settings.broker
+        self._broker = settings.broker
+        self._filters = settings.subscriptions
         self._buffer = buffer
-        self._recent = deque[int](maxlen=_MAX_IN_FLIGHT)  # hashes of the last messages
-        self._connection = BrokerConnection(broker, f"hushfleet-{device}-in", keep_session=True)
+        self._recent = dict.fromkeys(marks)  # of the last messages, oldest first
+        self._breaks = 0  # in the connection
+        self._paused = False
+        self._connection = BrokerConnection(
+            self._broker, f"hushfleet-{device}-in", keep_session=True
+        )
         client = self._connection.client
         # A broker that has restarted may have forgotten the session, so each connection subscribes.
-        self._connection.on_accepted = lambda: client.subscribe(broker.topic, qos=1)
-        self._connection.on_lost = buffer.mark_loss
-        # Not on_message: the session may still hold the topic of earlier settings.
-        client.message_callback_add(broker.topic, self._on_message)
+        self._connection.on_accepted = lambda: client.subscribe([(f, 1) for f in self._filters])
+        self._connection.on_lost = self._on_lost
+        client.manual_ack_set(True)
+        client.on_message = self._on_message
         client.on_subscribe = self._on_subscribe
         client.loop_start()
+
+    def pause(self) -> None:
+        """Leave all later messages to the broker."""
+        self._paused = True
 
     def close(self) -> None:
         self._connection.close()
 
+    def _on_lost(self) -> None:
+        self._breaks += 1
+        self._buffer.mark_loss()
+
     def _on_subscribe(
         self, _client: paho.Client, _data: None, _id: int, granted: list[ReasonCode], *_: Any
     ) -> None:
-        if granted[0].is_failure:
-            fault = f"the broker at {self._broker.address} refuses the topic {self._broker.topic}"
-            warn(InputError(fault, "Let the agent's user subscribe to it."))
+        for topic, reason in zip(self._filters, granted, strict=False):
+            if reason.is_failure:
+                fault = f"the broker at {self._broker.address} refuses the topic {topic}"
+                warn(InputError(fault, "Let the agent's user subscribe to it."))
 
     def _on_message(self, _client: paho.Client, _data: None, message: paho.MQTTMessage) -> None:
+        if self._paused:
+            return
+        topic = message.topic
         payload = bytes(message.payload)
-        mark = hash((message.mid, payload))
+        identity = f"{message.mid} {topic} ".encode() + payload
+        mark = hashlib.blake2b(identity, digest_size=8).digest()
         repeated = message.dup and mark in self._recent  # its acknowledgement was lost
-        if not message.retain and not repeated:  # a retained message is an old reading
-            self._recent.append(mark)
-            self._buffer.put(_as_lines(payload), timeout_s=_ROOM_TIMEOUT_S)
+        # A retained message is an old reading, and the session may hold an earlier topic.
+        wanted = not message.retain and any(topic_matches(f, topic) for f in self._filters)
+        self._recent.pop(mark, None)
+        self._recent[mark] = None
+        if len(self._recent) > MAX_IN_FLIGHT:
+            del self._recent[next(iter(self._recent))]
+        acknowledge = functools.partial(self._acknowledge, message.mid, self._breaks)
+        taken = self._buffer.put(
+            _as_lines(payload) if wanted and not repeated else b"",
+            timeout_s=_ROOM_TIMEOUT_S,
+            topic=topic,
+            receipt=Receipt(mark, acknowledge) if message.qos else None,
+        )
+        if message.qos and not taken:
+            acknowledge()
+
+    def _acknowledge(self, number: int, breaks: int) -> None:
+        if breaks == self._breaks:  # after a break, the number may be another message's
+            self._connection.client.ack(number, qos=1)
 
 
 def _as_lines(payload: bytes) -> bytes:
     """End the message's last line, and put a JSON object of several lines on one."""
+    payload = payload.removeprefix(b"\xef\xbb\xbf")
     if payload.lstrip().startswith(b"{") and b"\n" in payload:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):
             payload = msgspec.json.format(payload, indent=-1)

@@ -1,7 +1,7 @@
 """Rows of readings, in the one form that they have from a source to the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from hushfleet.data.stream import Rows
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.clock import Clock
+
+CLOCK_SET_US = 946_684_800 * 10**6  # a device's clock that says a year before 2000 is not set
 
 
 class Arrival(NamedTuple):
@@ -39,7 +41,7 @@ class Cursor(msgspec.Struct, frozen=True, array_like=True):
     header: str = ""  # the one in force there, if it is not the file's first
 
 
-# For each consumer of readings (the requests and the archive), its cursor in each file.
+# For each consumer of readings (requests, archive and recorder), its cursor in each file.
 SavedCursors = Sequence[Mapping[str, Cursor]]
 
 
@@ -49,16 +51,25 @@ class Origin:
 
     name: str
     real_time: bool = False  # whether rows are read as they are measured
-    valid_cursors: list[Cursor] = field(default_factory=list)  # the saved ones that fit it
+    recovered: bool = False  # whether they are an earlier run's, read back from the journal
+
+    @property
+    def key(self) -> str:
+        """The name under which its cursor is saved."""
+        return self.name
 
     def cursor(self, row: int) -> Cursor | None:
         """Return how to come back to a row after a restart, or None if that is not possible."""
         return None
 
+    def first_unread(self, cursor: Cursor) -> int:
+        """Return the row at which a consumer with this saved cursor carries on."""
+        return 0
+
 
 def cursors_at(next_rows: Mapping[Origin, int]) -> dict[str, Cursor]:
     """Return, by name, a cursor for each origin that can be read again from the given row."""
-    cursors = {origin.name: origin.cursor(row) for origin, row in next_rows.items()}
+    cursors = {origin.key: origin.cursor(row) for origin, row in next_rows.items()}
     return {name: cursor for name, cursor in cursors.items() if cursor}
 
 
@@ -137,7 +148,17 @@ class Readings(msgspec.Struct, frozen=True):
 
     def after(self, cursors: Mapping[str, Cursor]) -> "Readings | None":
         """Return the rows that a consumer with these cursors did not have before a restart."""
-        cursor = cursors.get(self.origin.name)
-        if cursor and cursor in self.origin.valid_cursors:
-            return self.since(cursor.row)
-        return self
+        cursor = cursors.get(self.origin.key)
+        return self.since(self.origin.first_unread(cursor)) if cursor else self
+
+    @property
+    def predates_clock(self) -> bool:
+        """Whether their times are by this run's clock, from before it was set."""
+        unset = self.arrived < CLOCK_SET_US and not self.origin.recovered
+        return unset and abs(int(self.times[-1]) - self.arrived) < 86_400e6
+
+    def clock_step(self, clock: Clock) -> int | None:
+        """Return the microseconds by which the clock has been set since, or None if it has not."""
+        now = Arrival.at(clock)
+        step = round((now.now - now.monotonic) * 1e6) - (self.arrived - self.monotonic)
+        return step if now.now * 1e6 >= CLOCK_SET_US else None

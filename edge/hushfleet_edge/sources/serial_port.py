@@ -1,6 +1,7 @@
 """Readings from a serial port, which may be unplugged and plugged in again."""
 
 import logging
+import termios
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ def _receive(settings: Serial, buffer: BoundedBuffer, clock: Clock) -> None:
             for lines in _whole_lines(settings):
                 buffer.put(lines)
                 backoff.reset()
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, termios.error) as error:
             hint = "Check the cable, and that the agent's user is in the group dialout."
             warn(InputError(f"cannot read {settings.port}: {error}", hint))
             buffer.mark_loss()

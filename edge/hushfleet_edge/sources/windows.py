@@ -11,7 +11,7 @@ from hushfleet_edge.sources.readings import Origin, Readings
 
 # Rows without timestamps are at a wrong rate if they arrive this many times too fast or too slow,
 _WRONG_PACE = 1.4
-_REPLAY_PACE = 25  # unless they are so fast that they must be a replay or a backlog.
+_REPLAY_PACE = 8.5  # unless they are so fast that they must be a replay or a backlog.
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ class Windower:
                 self._resampler = Resampler(rate, self._schema.window, readings.first_row)
             return self._resampler.add(rows, readings.times)
         ratio = readings.arrival_rate / rate if rate and readings.arrival_rate else 1
-        wrong_rate = not 1 / _WRONG_PACE < ratio < _WRONG_PACE and ratio < _REPLAY_PACE
+        live = ratio < _REPLAY_PACE and len(readings) < self._schema.window
+        wrong_rate = live and not 1 / _WRONG_PACE < ratio < _WRONG_PACE
         sources = np.arange(readings.first_row, readings.next_row)
         return Resampled(rows, readings.times, sources, wrong_rate)

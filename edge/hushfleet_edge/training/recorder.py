@@ -6,15 +6,19 @@ import io
 import os
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from hushfleet.support import files
+from hushfleet.support.arrays import Ints
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import StorageError
+from hushfleet.support.formats import Document
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import RecordingSettings
-from hushfleet_edge.sources.readings import Readings
+from hushfleet_edge.sources.readings import Cursor, Origin, Readings, cursors_at
 from hushfleet_edge.storage import on_disk
+from hushfleet_edge.uplink.outbox import Outbox
 
 # Lines are written after this long or at this size, whichever comes first.
 WRITE_S = 300
@@ -24,13 +28,29 @@ _PARTS = 16  # so that the oldest file is a small share of the whole
 _PATTERN = "signal-" + "[0-9]" * 9 + ".csv"
 
 
+class RecorderProgress(Document, frozen=True):
+    """How far the recordings are on disk."""
+
+    KIND = "recorder progress"
+
+    cursors: dict[str, Cursor] = msgspec.field(default_factory=dict)
+
+
 class Recorder:
     """Writes readings to numbered files, and starts a new one at each gap.
 
     Beyond `max_mb` the oldest files go, unless someone has put a label file beside them.
+    With an `outbox` to keep its progress in, it records no row twice.
     """
 
-    def __init__(self, settings: RecordingSettings, clock: Clock = SYSTEM_CLOCK) -> None:
+    def __init__(
+        self, settings: RecordingSettings, clock: Clock = SYSTEM_CLOCK, outbox: Outbox | None = None
+    ) -> None:
+        self.progress = (outbox and outbox.load(RecorderProgress)) or RecorderProgress()
+        self._earlier_cursors = self.progress.cursors
+        self._next_rows = dict[Origin, int]()  # after the lines that wait
+        self._predating_clock = dict[Path, Readings]()  # files, each with some of its readings
+        self._outbox = outbox
         self._settings = settings
         self._clock = clock
         self._limit = settings.max_mb * 1e6
@@ -51,12 +71,11 @@ class Recorder:
         self._unwritten = 0
         self._due = self._clock.monotonic() + WRITE_S
 
-    def add(self, readings: Readings) -> None:
-        if readings.timestamped:
-            stamps = readings.times.view("datetime64[us]")
-            times = np.datetime_as_string(stamps, timezone="UTC").tolist()
-        else:
-            times = (readings.times / 1e6).tolist()
+    def add(self, given: Readings) -> None:
+        if not (readings := given.after(self._earlier_cursors)):
+            return
+        self._next_rows[readings.origin] = readings.next_row
+        times = _time_cells(readings.times, readings.timestamped)
         columns = [times, *readings.columns(self._settings.channels).T.tolist()]
         if self._settings.label:
             columns.append(map(_inert, readings.labels or [None] * len(readings)))
@@ -67,7 +86,9 @@ class Recorder:
         self._unwritten += lines.tell() - before + _CALL_BYTES
 
     def write_due(self, now: float) -> None:
-        if now >= self._due or self._unwritten >= min(WRITE_BYTES, self._limit / _PARTS):
+        full = self._unwritten >= min(WRITE_BYTES, self._limit / _PARTS)
+        first = next(iter(self._predating_clock.values()), None)
+        if now >= self._due or full or (first and first.clock_step(self._clock) is not None):
             self.flush()
 
     def flush(self) -> None:
@@ -75,6 +96,11 @@ class Recorder:
         for path, lines in self._waiting.items():
             self._append(path, lines.getvalue().encode())
         self._waiting.clear()
+        self._correct_times()
+        if self._outbox and (cursors := cursors_at(self._next_rows)):
+            self.progress = RecorderProgress(cursors)
+            self._outbox.save(self.progress)
+        self._next_rows.clear()
         self._unwritten = 0
         self._due = self._clock.monotonic() + WRITE_S
         total = sum(map(on_disk, self._sizes.values()))
@@ -87,18 +113,41 @@ class Recorder:
     def _lines_for(self, readings: Readings) -> io.StringIO:
         """Return the waiting lines of the file that these readings belong in."""
         settings = self._settings
-        if readings.continues and self._path and self._size < self._limit / _PARTS:
+        same_clock = readings.predates_clock == (self._path in self._predating_clock)
+        if readings.continues and same_clock and self._path and self._size < self._limit / _PARTS:
             return self._waiting.setdefault(self._path, io.StringIO())
         self._number += 1
         self._size = 0
         self._path = settings.folder / f"signal-{self._number:09}.csv"
         lines = self._waiting[self._path] = io.StringIO()
+        if readings.predates_clock:
+            self._predating_clock[self._path] = readings.part(0, 1)
         # Times of arrival are uneven, and under the name "time" training would see gaps in them.
         header = ["time" if readings.timestamped else "arrival", *settings.channels]
         if settings.label:
             header.append(settings.label)
         csv.writer(lines, lineterminator="\n").writerow(header)
         return lines
+
+    def _correct_times(self) -> None:
+        """Once the clock is set, rewrite the files that were recorded before it was."""
+        for path, first in list(self._predating_clock.items()):
+            if (step := first.clock_step(self._clock)) is None:
+                return
+            del self._predating_clock[path]
+            if path == self._path:
+                self._path = None
+            if path not in self._sizes:
+                continue
+            try:
+                header, *lines = path.read_bytes().splitlines(keepends=True)
+                old, rests = zip(*(line.split(b",", 1) for line in lines), strict=True)
+                new = _time_cells(_times(old, first.timestamped) + step, first.timestamped)
+                lines = [f"{time},".encode() + rest for time, rest in zip(new, rests, strict=True)]
+                files.write(path, b"".join([header, *lines]), replace=True)
+                self._sizes[path] = path.stat().st_size
+            except (OSError, ValueError, StorageError) as error:
+                warn(f"cannot correct the times in {path}: {error}")
 
     def _append(self, path: Path, data: bytes) -> None:
         size = self._sizes.get(path, 0)
@@ -125,6 +174,19 @@ class Recorder:
         if not path.with_suffix(".labels.csv").exists():
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def _time_cells(times: Ints, timestamped: bool) -> list[object]:
+    if timestamped:
+        return list(np.datetime_as_string(times.view("datetime64[us]"), timezone="UTC").tolist())
+    return list((times / 1e6).tolist())
+
+
+def _times(cells: tuple[bytes, ...], timestamped: bool) -> Ints:
+    """Read back what `_time_cells` gave."""
+    if timestamped:
+        return np.array([cell[:-1].decode() for cell in cells], "datetime64[us]").view(np.int64)
+    return np.array([round(float(cell) * 1e6) for cell in cells])
 
 
 def _inert(label: str | None) -> str | None:
