@@ -29,6 +29,7 @@ from hushfleet_edge.sources.readings import CLOCK_SET_US, Cursor, Origin, Readin
 LIMIT_BYTES = 64 * 10**6
 FILE_BYTES = 2**16
 FILE_S = 300  # after which a file is ended, full or not, so that it can go
+_PAGE = bytes(4096)
 _KEY = "journal"  # of its cursor. A file's is an absolute path.
 
 
@@ -215,8 +216,10 @@ class Journal:
             path, descriptor, _ = writing
             file = self._files[path]
             try:
-                padded = data if file.size else data.ljust(FILE_BYTES + 4096, b"\0")
-                if os.pwrite(descriptor, padded, file.size) < len(data):
+                if not file.size:  # page by page, or Linux may cache and flush them as one
+                    for offset in range(0, FILE_BYTES + 1, len(_PAGE)):
+                        os.pwrite(descriptor, _PAGE, offset)
+                if os.pwrite(descriptor, data, file.size) < len(data):
                     raise OSError(0, "No space left on device")
             except OSError:
                 os.close(descriptor)
