@@ -1,4 +1,4 @@
-"""Federated training: its accuracy beside pooling, its upload, and a round's overhead.
+"""Federated training: its accuracy beside pooling and with a liar, its upload, and its cost.
 
 Accuracy runs the real apps and secure sum in one thread, with default settings, on sites that
 never train or validate. Each figure is the mean of three seeds. The runs share the cores.
@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -38,9 +39,10 @@ from hushfleet_cli.demo.study import SHOULDER
 from hushfleet_owner import members
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.training import train
+from liars import Lie, lying, reversed_update, sign_flip
 from peers import superlink
 from simulation import Simulation
-from support import devices
+from support import ROOT, devices
 
 Split = tuple[
     JobConfig, list[Path], list[Path]
@@ -61,6 +63,15 @@ HEART = Schema(
     read=ReadOptions(missing=("5=0",)),  # cholesterol
     aliases=dict.fromkeys("234", 1),
 )
+RECORDING = SHOULDER / "s01" / "pen_left.csv.gz"
+RELEASED_COMMIT = "5435260"
+# Each of these fleets has nine devices. With `min_devices` at 4 they are too few for buckets.
+LIAR_TRIALS: dict[str, tuple[int, Lie]] = {
+    "one sum": (4, lambda number, arrays: arrays),
+    "buckets": (3, lambda number, arrays: arrays),
+    "a step of length 30": (3, reversed_update(length=30, devices=9)),
+    "its update, reversed and doubled": (3, sign_flip(2)),
+}
 # About 100,000 parameters, and as little training as a job can ask for.
 IDLE = job_config_for(
     EXERCISES,
@@ -72,6 +83,7 @@ IDLE = job_config_for(
 def measure(data: Path | None) -> Iterator[Row]:
     logs.start()
     yield from overhead()  # by the clock, so before anything else runs
+    yield from round_costs()
     with (
         tempfile.TemporaryDirectory() as scratch,
         ThreadPoolExecutor(os.cpu_count()) as pool,
@@ -88,11 +100,17 @@ def measure(data: Path | None) -> Iterator[Row]:
             ]
             for name, splits in studies.items()
         }
+        lied_to = {
+            name: [pool.submit(in_own_process, liar_trial, data, name, seed) for seed in SEEDS]
+            for name in (LIAR_TRIALS if data else ())
+        }
         yield from sent.result()
         for name, runs in queued.items():
             fleet, local = zip(*([run.result() for run in pair] for pair in runs), strict=True)
             print(f"{name}, each run: {fleet}; pooled: {local}", file=sys.stderr, flush=True)
             yield from summary(name, *np.mean(fleet, 0), np.mean(local, 0)[1])
+        if lied_to:
+            yield from liar_summary({n: [r.result() for r in runs] for n, runs in lied_to.items()})
 
 
 def in_own_process(work: Callable[..., T], *arguments: object) -> T:
@@ -112,6 +130,29 @@ def trial(job_config: JobConfig, seen: list[Path], unseen: list[Path], local: bo
             model = Simulation(Path(folder), seen).train(job_config)
     test = [read_recordings(site, job_config.data) for site in unseen]
     return accuracies(model, test, encrypted=not local and job_config.data.window > 1)
+
+
+def liar_trial(data: Path, name: str, seed: int) -> list[float]:
+    """Train on nine people of motionsense, and return the cloud's accuracy and the suspect sums."""
+    min_devices, lie = LIAR_TRIALS[name]
+    people = sorted(path for path in (data / "motionsense").iterdir() if path.is_dir())
+    settings = TrainingTable(seed=seed, min_devices=min_devices).signed()
+    with tempfile.TemporaryDirectory() as folder, lying(lie):
+        fleet = Simulation(Path(folder), people[:9])
+        model = fleet.train(job_config_for(ACTIVITIES, training=settings))
+    test = [read_recordings(site, ACTIVITIES) for site in people[-6:]]
+    return [accuracies(model, test, encrypted=False)[1], len(model.suspects)]
+
+
+def liar_summary(runs: dict[str, list[list[float]]]) -> Iterator[Row]:
+    print(f"nine devices, each run: {runs}", file=sys.stderr, flush=True)
+    accuracy, suspects = ({n: np.mean(r, 0)[i] for n, r in runs.items()} for i in range(2))
+    yield Row("nine honest devices in buckets: the cloud's accuracy", accuracy["buckets"])
+    yield at_most("points behind one sum", 100 * (accuracy["one sum"] - accuracy["buckets"]), 1)
+    yield Row("sums in which an honest bucket is named", suspects["buckets"])
+    for name in list(runs)[2:]:
+        yield at_most(f"points lost to {name}", 100 * (accuracy["buckets"] - accuracy[name]), 2)
+        yield Row("sums in which a bucket is named", suspects[name])
 
 
 def accuracies(model: TrainedModel, sites: list[list[Recording]], encrypted: bool) -> list[float]:
@@ -183,17 +224,47 @@ def summary(name: str, edge: float, cloud: float, local: float) -> Iterator[Row]
 
 
 def upload() -> list[Row]:
-    """All five of a device's messages in a round, as Flower serialises them."""
+    """All six of a device's messages in a round, as Flower serialises them."""
     job_config, marks = replace(IDLE, training=replace(IDLE.training, rounds=1)), []
     with tempfile.TemporaryDirectory() as folder:
-        fleet = Simulation(Path(folder), [SHOULDER / "s01" / "pen_left.csv.gz"] * 50)
+        fleet = Simulation(Path(folder), [RECORDING] * 50)
         model = fleet.train(job_config, lambda _: marks.append(fleet.upload_bytes))
     parameters = len(updates.flatten(model.weights))
     each = (marks[2] - marks[1]) / model.rounds[0].devices / parameters
     return [
         Row("parameters", parameters),
-        at_most("upload with 50 devices, bytes a parameter", each, 4.2),
+        at_most("upload with 50 devices, bytes a parameter", each, 4.3),
     ]
+
+
+def round_costs() -> Iterator[Row]:
+    """A round's processor time, the cloud's and every device's, beside Hushfleet 0.1.0's.
+
+    Devices train on one window, so nearly all of the time is the protocol's.
+    """
+    script = Path(superlink.__file__).with_name("released_round.py")
+    packages = "protos", "core", "edge", "cloud", "cli"
+    with tempfile.TemporaryDirectory() as code:
+        archive = subprocess.check_output(
+            ["git", "-C", ROOT, "archive", RELEASED_COMMIT, *packages]
+        )
+        subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
+        released = os.environ | {"PYTHONPATH": os.pathsep.join(f"{code}/{p}" for p in packages)}
+        for count in (10, 50):
+            command = [sys.executable, str(script), str(count), str(RECORDING)]
+            before = float(subprocess.check_output(command, env=released))
+            now = in_own_process(round_seconds, count)
+            yield Row(f"a round of {count} devices, processor seconds", now)
+            yield at_most("as a share of version 0.1.0's", now / before, 2)
+
+
+def round_seconds(count: int) -> float:
+    marks: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        fleet = Simulation(Path(folder), [RECORDING] * count)
+        job_config = replace(IDLE, training=replace(IDLE.training, rounds=4))
+        fleet.train(job_config, lambda _: marks.append(time.process_time()))
+    return float(np.median(np.diff(marks)[-3:]))  # rounds 2 to 4
 
 
 def overhead() -> Iterator[Row]:
@@ -206,7 +277,7 @@ def overhead() -> Iterator[Row]:
         machines.start("cloud", "cloud", "serve", *places, "--workers", 1)
         for name in "abc":
             members.enroll(owner, name, "role:reader", None, folder / f"{name}.bundle")
-            data = {"data": str(SHOULDER / "s01" / "pen_left.csv.gz")}
+            data = {"data": str(RECORDING)}
             settings = folder / f"{name}.toml"
             settings.write_text(tomli_w.dumps({"bundle": f"{name}.bundle", "training": data}))
             machines.start(name, "edge", "run", settings)

@@ -33,6 +33,15 @@ def lying(lie: Lie) -> Iterator[None]:
         yield
 
 
+def sign_flip(factor: int) -> Lie:
+    """Push against the liar's true update, this many times as hard."""
+
+    def lie(number: int, arrays: Arrays) -> Arrays:
+        return arrays | {"update": -factor * arrays["update"]} if "update" in arrays else arrays
+
+    return lie
+
+
 def reversed_update(length: float, devices: int, max_norm: float = 32) -> Lie:
     """Push against the liar's true update, so that a mean of this many would have this length."""
 
