@@ -262,9 +262,9 @@ def round_seconds(count: int) -> float:
     marks: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         fleet = Simulation(Path(folder), [RECORDING] * count)
-        job_config = replace(IDLE, training=replace(IDLE.training, rounds=4))
+        job_config = replace(IDLE, training=replace(IDLE.training, rounds=6))
         fleet.train(job_config, lambda _: marks.append(time.process_time()))
-    return float(np.median(np.diff(marks)[-3:]))  # rounds 2 to 4
+    return float(np.median(np.diff(marks)[2:5]))  # rounds 2 to 4, before the cloud stage trains
 
 
 def overhead() -> Iterator[Row]:

@@ -81,6 +81,14 @@ def renew_by_hand(owner: Owner, folder: Path, address: Address | None = None) ->
         files.write(folder / f"{member.name}.terms", owner.config_for(member))
 
 
+def publish_release_keys(owner: Owner, cloud: Link) -> None:
+    """See that the cloud can pass every member the key of a release that is sealed now."""
+    if not any(action.issues_release_keys for action in owner.ledger.actions):
+        owner.ledger.record("issue", "release keys", issues_release_keys=True)
+        owner.sync(cloud)
+    _publish_configs(owner, cloud)
+
+
 def erase(owner: Owner, name: str) -> int:
     """Delete all that the cloud holds from a device, and return the number of records."""
     with owner.link() as cloud:
@@ -122,9 +130,12 @@ def _publish(owner: Owner, cloud: Link) -> None:
         admitted=frozenset(member.public_key for member in ledger.active()),
         revoked=frozenset(ledger.revoked),
     )
-    updates = [Update(roster=owner.sign(revocation_list))]
-    updates += (Update(terms=owner.config_for(member)) for member in ledger.active())
-    cloud.members.PublishTerms(iter(updates), timeout=BULK_TIMEOUT_S)
+    _publish_configs(owner, cloud, Update(roster=owner.sign(revocation_list)))
+
+
+def _publish_configs(owner: Owner, cloud: Link, *first: Update) -> None:
+    configs = [Update(terms=owner.config_for(member)) for member in owner.ledger.active()]
+    cloud.members.PublishTerms(iter([*first, *configs]), timeout=BULK_TIMEOUT_S)
 
 
 def _recertify(owner: Owner, address: Address | None) -> None:

@@ -31,7 +31,7 @@ from hushfleet.transport import (
     fetch_release,
     mutual_tls,
 )
-from hushfleet_owner import issued
+from hushfleet_owner import issued, release_keys
 from hushfleet_owner import keys as key_file
 from hushfleet_owner.keys import Keys
 from hushfleet_owner.ledger import Ledger, Member
@@ -73,7 +73,14 @@ class Owner:
         files.write(cloud_bundle, b"")  # a path that cannot be used fails before anything is made
         key_file.save(keys, path / key_file.FILE, passphrase)
         first = kem.Authority.create()
-        owner.ledger.record("init", str(cloud), members=(member,), generation=first, cloud=cloud)
+        owner.ledger.record(
+            "init",
+            str(cloud),
+            members=(member,),
+            generation=first,
+            cloud=cloud,
+            issues_release_keys=True,
+        )
         bundle = CloudBundle(credentials, owner.config_for(member), inbox_key)
         files.write(cloud_bundle, bundle.to_bytes(), replace=True)
         return owner
@@ -145,6 +152,10 @@ class Owner:
         """Open a document that this owner has signed."""
         return signing.verify(kind, signed, self.keys.verifying_key)
 
+    def release_keys(self, role: Role) -> tuple[bytes, ...]:
+        """Return the keys, by epoch, that open a device's or a reader's part of releases."""
+        return release_keys.through(self.ledger.release_epoch, role, self.keys.ledger_key)
+
     def config_for(self, member: Member) -> bytes:
         """Return a member's current config, signed: a device's policy, or another's keys."""
         ledger = self.ledger
@@ -154,6 +165,9 @@ class Owner:
             "certificate": member.certificate,
             "cloud": ledger.cloud,
         }
+        if member.role is not Role.CLOUD:
+            own = self.release_keys(member.role)
+            common["wrapped_release_keys"] = member_config.wrap_release_keys(own, member.public_key)
         if member.access:
             policy = member_config.DevicePolicy(
                 public=ledger.generations[-1].public,

@@ -52,6 +52,7 @@ class Action(Document, frozen=True):
     cloud: Address | None = None
     rollout: Rollout | None = None
     erasure: Erasure | None = None
+    issues_release_keys: bool = False  # members of a fleet from Hushfleet 0.1.0 have none till then
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
@@ -82,6 +83,7 @@ class Ledger:
         self.changed_at: dict[str, int] = {}  # the action that last changed each one's config
         self.revoked: set[bytes] = set()
         self.generations: list[kem.Authority] = []  # of ABE master keys: a revocation adds one
+        self.release_epoch = 0  # of the keys that releases are sealed under
         self.cloud = Address(host="", port=0)
         self.rollout = Rollout(version=0, release=0)
 
@@ -160,10 +162,13 @@ class Ledger:
         self.actions.append(action)
         self.members |= {member.name: member for member in action.members}
         self.revoked.update(action.revoked)
+        self.release_epoch += bool(action.revoked)
         if action.generation:
             self.generations.append(action.generation)
         self.cloud = action.cloud or self.cloud
         self.rollout = action.rollout or self.rollout
-        affects_all = action.revoked or action.generation or action.cloud
+        affects_all = (
+            action.revoked or action.generation or action.cloud or action.issues_release_keys
+        )
         changed = self.members if affects_all else (member.name for member in action.members)
         self.changed_at |= dict.fromkeys(changed, len(self.entries))

@@ -14,6 +14,7 @@ from hushfleet.rollout import Rollout
 from hushfleet.support import files
 from hushfleet.support.errors import CompileError, InputError
 from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
+from hushfleet_owner import changes
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.members import find
 from hushfleet_owner.progress import OnProgress, Update, ignore
@@ -60,7 +61,8 @@ def release(
             what = f"re-score the records of release {last.version}"
             reason = misfit(made, last)
             note(f"It cannot {what}: {reason}." if reason else f"It can {what}.")
-        signed = owner.sign(made)
+        changes.publish_release_keys(owner, cloud)
+        signed = sealed(owner, made)
         files.write(owner.release_path(version), signed)
         cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=BULK_TIMEOUT_S)
         if trial_devices:
@@ -68,6 +70,16 @@ def release(
         else:
             _roll_out(owner, cloud, version)
     return made
+
+
+def sealed(owner: Owner, whole: Release) -> bytes:
+    """Return a release as it is published, under the newest keys."""
+    return whole.published(
+        owner.sign,
+        epoch=owner.ledger.release_epoch,
+        device_key=owner.release_keys(Role.DEVICE)[-1],
+        reader_key=owner.release_keys(Role.READER)[-1],
+    )
 
 
 def trained(owner: Owner) -> TrainedModel:
@@ -154,7 +166,8 @@ def in_use(owner: Owner) -> Release | None:
         with owner.link() as cloud:
             owner.fetch_releases(cloud)
         owner.require_release(version)
-    return owner.verify(Release, owner.release_path(version).read_bytes())
+    published = owner.verify(Release, owner.release_path(version).read_bytes())
+    return published.opened(owner.release_keys(Role.DEVICE))
 
 
 def _roll_out(

@@ -38,6 +38,7 @@ class ReleasesStub:
     Rescore: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]
     """For the owner. Queues stored latents for a release that they fit."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]
+    """A reader is sent the release that has no weights."""
     GetRollout: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RolloutQuery, _releases_pb2.SignedRollout]
     """Which release each device should run. Empty if nothing is released."""
 
@@ -51,6 +52,7 @@ class ReleasesAsyncStub(ReleasesStub):
     Rescore: _aio.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]  # type: ignore[assignment]
     """For the owner. Queues stored latents for a release that they fit."""
     Fetch: _aio.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]  # type: ignore[assignment]
+    """A reader is sent the release that has no weights."""
     GetRollout: _aio.UnaryUnaryMultiCallable[_releases_pb2.RolloutQuery, _releases_pb2.SignedRollout]  # type: ignore[assignment]
     """Which release each device should run. Empty if nothing is released."""
 
@@ -84,7 +86,8 @@ class ReleasesServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _releases_pb2.ReleaseQuery,
         context: _ServicerContext,
-    ) -> _typing.Union[_releases_pb2.SignedRelease, _abc.Awaitable[_releases_pb2.SignedRelease]]: ...
+    ) -> _typing.Union[_releases_pb2.SignedRelease, _abc.Awaitable[_releases_pb2.SignedRelease]]:
+        """A reader is sent the release that has no weights."""
 
     @_abc_1.abstractmethod
     def GetRollout(

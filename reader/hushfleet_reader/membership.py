@@ -52,5 +52,6 @@ class Membership(Generic[B]):
         """Return a release that the owner has signed, downloading it the first time."""
         if version not in self._releases:
             signed = fetch_release(cloud, version)
-            self._releases[version] = release.verified(signed, self.bundle.credentials, version)
+            published = release.verified(signed, self.bundle.credentials, version)
+            self._releases[version] = published.opened(self.bundle.release_keys)
         return self._releases[version]

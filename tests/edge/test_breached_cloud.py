@@ -23,6 +23,7 @@ from hushfleet.rollout import Rollout
 from hushfleet.secagg import protocol
 from hushfleet.support.errors import Error
 from hushfleet_cli.demo.machines import Machines
+from hushfleet_owner import releases
 from hushfleet_owner.folder import Owner
 from hushfleet_protos.devices_pb2 import Notice, Stored
 from hushfleet_protos.devices_pb2_grpc import add_DevicesServicer_to_server
@@ -163,7 +164,7 @@ class BreachedCloud(Simulation):
         model = untrained_model()
         stage = export.device_stage(export.network_from(model.job_config, model.weights))
         release = Release.of(version, model, stage, plan or untrained_plan())
-        self.services.releases[version] = (signer or self.owner).sign(release)
+        self.services.releases[version] = releases.sealed(signer or self.owner, release)
 
     def roll_out(self, version, release):
         """Send a true rollout, wait until the agent runs its release, and return it as signed."""

@@ -4,7 +4,9 @@ import itertools
 import time
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
+import safetensors.numpy
 import sqlalchemy as sa
 from google.protobuf.message_factory import GetMessageClass
 from msgspec.structs import replace
@@ -14,11 +16,12 @@ from hushfleet import records
 from hushfleet.access.abe import envelope
 from hushfleet.access.bundles import CloudBundle, ReaderBundle
 from hushfleet.access.pki import signing
+from hushfleet.data.schema import Scaling
 from hushfleet.release import Release
 from hushfleet.support.errors import Refused, UnknownKey
 from hushfleet.transport import PROTOCOL, Link
 from hushfleet_cloud.store import Store, tables
-from hushfleet_owner import changes, members
+from hushfleet_owner import changes, members, releases
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.status import cloud_events, status
 from hushfleet_protos import (
@@ -329,6 +332,57 @@ def test_a_device_takes_only_its_owners_newer_word(fleet, tmp_path):
             device.bundle.updated(signed)
     with pytest.raises(hf.IntegrityError):
         first.credentials.from_owner(Release, stranger.sign(fleet.release))
+
+
+def fetched(bundle, version=0):
+    with Link(bundle.credentials) as cloud:
+        return cloud.releases.Fetch(releases_pb2.ReleaseQuery(version=version)).release
+
+
+def test_each_role_opens_only_its_own_part_of_a_release(fleet):
+    marked = Scaling((0.123456789,) * 3, (1,) * 3, label_mean=7.654321)
+    whole = replace(fleet.release, scaling=marked)
+    with fleet.owner.link() as cloud:
+        whole = replace(whole, version=fleet.owner.next_version(cloud, "release"))
+        signed = releases.sealed(fleet.owner, whole)
+        cloud.releases.Publish(releases_pb2.SignedRelease(release=signed))
+    device, reader = new_device(fleet).bundle, ReaderBundle.load(fleet.folder / "physio.bundle")
+    with Link(reader.credentials) as cloud:
+        reader = reader.updated(cloud.members.GetTerms(members_pb2.TermsQuery()).terms)
+    in_cloud = fleet.store.published.release(whole.version)
+    cloud_stage = whole.plan.circuit[-2000:]
+    encoder = safetensors.numpy.load(whole.weights)
+    secrets = [a.tobytes()[:32] for n, a in encoder.items() if n.startswith("encoder") and a.std()]
+    secrets.append(msgspec.msgpack.encode(marked.mean[0]))
+    assert len(secrets) > 3
+    assert all(secret in whole.to_bytes() for secret in secrets)
+
+    assert cloud_stage in in_cloud
+    assert not any(part in in_cloud for part in [*secrets, msgspec.msgpack.encode(7.654321)])
+    assert CloudBundle.load(fleet.folder / "cloud.bundle").release_keys == ()
+
+    for_device = device.credentials.from_owner(Release, fetched(device))
+    assert for_device.plan == whole.plan
+    assert for_device.opened(device.release_keys) == whole
+
+    for_reader = reader.credentials.from_owner(Release, fetched(reader)).opened(reader.release_keys)
+    known = fetched(reader) + for_reader.to_bytes()
+    assert not any(part in known for part in [*secrets, cloud_stage])
+    assert (for_reader.scaling.label_mean, for_reader.weights) == (7.654321, b"")
+    with pytest.raises(hf.IntegrityError):  # if the cloud sent it the devices' part
+        for_device.opened(reader.release_keys)
+
+
+def test_a_revoked_device_opens_no_later_release_and_a_new_one_opens_all(fleet):
+    stolen, stays = new_device(fleet), new_device(fleet)
+    changes.revoke(fleet.owner, stolen.name)
+    later = fleet.owner.verify(Release, releases.sealed(fleet.owner, fleet.release))
+    with pytest.raises(hf.AccessDenied, match="no key"):
+        later.opened(stolen.bundle.release_keys)
+    stays.catch_up()
+    for bundle in (stays.bundle, new_device(fleet).bundle):
+        first = bundle.credentials.from_owner(Release, fetched(bundle, version=1))
+        assert first.opened(bundle.release_keys) == later.opened(bundle.release_keys)
 
 
 def test_a_device_refuses_weak_parameters_even_from_its_owner(fleet):

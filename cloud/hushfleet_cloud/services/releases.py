@@ -53,7 +53,10 @@ class ReleasesService:
     async def fetch(self, query: pb.ReleaseQuery, call: Call) -> pb.SignedRelease:
         published = self.store.published
         version = query.version or await to_thread(published.newest_release)
-        return pb.SignedRelease(release=await to_thread(published.release, version))
+        signed = await to_thread(published.release, version)
+        if call.caller.role is Role.READER:
+            signed = self.credentials.from_owner(Release, signed).for_readers or signed
+        return pb.SignedRelease(release=signed)
 
     @allow(Role.OWNER, Role.DEVICE, Role.READER)
     async def get_rollout(self, query: pb.RolloutQuery, call: Call) -> pb.SignedRollout:

@@ -36,6 +36,10 @@ class Bundle(Document, frozen=True):
     def config(self) -> MemberConfig:
         return self.credentials.from_owner(self.CONFIG, self.signed_config)
 
+    @property
+    def release_keys(self) -> tuple[bytes, ...]:
+        return self.config.release_keys(self.credentials.key)
+
     def updated(self, signed: bytes) -> Self:
         """Return this bundle with the given config if that is newer, and otherwise itself."""
         if not signed or signed == self.signed_config:

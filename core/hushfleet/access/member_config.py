@@ -5,6 +5,7 @@ from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric import x25519
 
 from hushfleet.access.abe import attributes, kem, policy
+from hushfleet.access.pki import wrapping
 from hushfleet.access.pki.certificates import Identity, Role
 from hushfleet.access.pki.credentials import Address
 from hushfleet.support import formats
@@ -13,15 +14,25 @@ from hushfleet.support.formats import Document, Versioned
 
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _PURPOSE = b"hushfleet keys v1"
+_RELEASE_PURPOSE = b"hushfleet release keys v1"
 
 
-class MemberConfig(Document, frozen=True):
+class MemberConfig(Document, frozen=True, kw_only=True):
     """A member adopts a config only if it has a higher version, and certifies its own key."""
 
     version: int
     generation: int
     certificate: bytes
     cloud: Address
+    # The keys that open its role's part of each release, wrapped to its certificate's key.
+    wrapped_release_keys: bytes = b""
+
+    def release_keys(self, private_key: bytes) -> tuple[bytes, ...]:
+        """Return the member's release keys, by epoch."""
+        if not self.wrapped_release_keys:
+            return ()
+        keys = wrapping.unwrap(self.wrapped_release_keys, private_key, purpose=_RELEASE_PURPOSE)
+        return formats.decode(keys, tuple[bytes, ...])
 
 
 class Access(Versioned, frozen=True):
@@ -116,6 +127,10 @@ def new_inbox() -> tuple[bytes, bytes]:
     """Return a private key that ABE keys can be sent to, and its public half."""
     key = x25519.X25519PrivateKey.generate()
     return key.private_bytes_raw(), key.public_key().public_bytes_raw()
+
+
+def wrap_release_keys(keys: tuple[bytes, ...], public_key: bytes) -> bytes:
+    return wrapping.wrap(formats.encode(keys), public_key, purpose=_RELEASE_PURPOSE)
 
 
 def seal_keys(keys: list[kem.Key], inbox: bytes) -> bytes:

@@ -220,7 +220,7 @@ class ControlPlane:
         if signed := self._release_file.read():
             try:
                 stored = self.bundle.credentials.from_owner(Release, signed)
-                return _Candidate(stored, download=None)
+                return _Candidate(stored.opened(self.bundle.release_keys), download=None)
             except Error as error:
                 log.warning("the stored release will be fetched again: %s", error)
         return None
@@ -236,7 +236,8 @@ class ControlPlane:
         if wanted in (0, held) or self._refused == (wanted, self._rollout.version):
             return
         signed = fetch_release(cloud, wanted)
-        fetched = release.verified(signed, self.bundle.credentials, wanted)
+        published = release.verified(signed, self.bundle.credentials, wanted)
+        fetched = published.opened(self.bundle.release_keys)
         # The stored release goes first, so that it is there to fall back on.
         while (candidate := self._candidate) and not candidate.download:
             if self._stopped.wait(0.05):
