@@ -52,17 +52,16 @@ class Simulation(StreamGrid):
         self,
         job_config: JobConfig,
         seen: Callable[[Checkpoint], None] = lambda checkpoint: None,
-        *,
-        cloud_stage_only: bool = False,
+        **options: bool,
     ) -> TrainedModel:
-        first = self.new_job(job_config, cloud_stage_only=cloud_stage_only)
+        first = self.new_job(job_config, **options)
         return self.accept(server_app.run(self, first, seen, clock=self.clock))
 
-    def new_job(self, job_config: JobConfig, *, cloud_stage_only: bool = False) -> Checkpoint:
+    def new_job(self, job_config: JobConfig, **options: bool) -> Checkpoint:
         """The first checkpoint of a job that the owner signs."""
         path = self.folder / "job"
         path.unlink(missing_ok=True)
-        training.hand_over(self.owner, job_config, path, cloud_stage_only=cloud_stage_only)
+        training.hand_over(self.owner, job_config, path, **options)
         return Checkpoint.load(path)
 
     def accept(self, last: Checkpoint) -> TrainedModel:

@@ -62,13 +62,15 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
 
     pool = Pool(bundle, store, clock)
     devices = DevicesService(store, cluster, pool, Limits(clock), clock)
+    members = MembersService(credentials, store, cluster, pool)
+    await members.publish_from(bundle)
     training = TrainingService(credentials, store, cluster, clock)
     coordinator = Coordinator(store, training.coordinate, clock)
     checks = health.aio.HealthServicer()
     handlers = [
         auth.handlers(devices_pb2, devices),
         auth.handlers(inference_pb2, devices),
-        auth.handlers(members_pb2, MembersService(credentials, store, cluster, pool)),
+        auth.handlers(members_pb2, members),
         auth.handlers(reading_pb2, ReadingService(credentials, store, cluster)),
         auth.handlers(releases_pb2, ReleasesService(credentials, store, cluster, pool)),
         auth.handlers(training_pb2, training, active=coordinator.leads),

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hushfleet.access.pki.wrapping import recipient_id
 from hushfleet.data.schema import Scaling
+from hushfleet.ml.charge import Charge
 from hushfleet.ml.config import MAX_DEVICES, JobConfig
 from hushfleet.ml.metrics import Validation
 from hushfleet.secagg.protocol import PaddedSum
@@ -43,6 +44,7 @@ class Job(Document, frozen=True):
     expires: int = 0  # in Unix seconds. A job of version 1 has none, and so counts as expired.
     key_digest: bytes = b""  # of the job key, which the devices and the owner have
     start_digest: bytes = b""  # of the sealed Start
+    account: tuple[Charge, ...] = ()  # for a private job, what the earlier ones have cost
 
     def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
         """Return a copy that invites the devices with these keys."""
@@ -50,6 +52,10 @@ class Job(Document, frozen=True):
 
     def invites(self, public_key: bytes) -> bool:
         return recipient_id(public_key) in self.devices
+
+    def charges_to(self, public_key: bytes) -> list[Charge]:
+        """Return what the owner's account says that earlier jobs have cost one device."""
+        return [charge for charge in self.account if recipient_id(public_key) not in charge.exempt]
 
     @property
     def max_cohort(self) -> int:

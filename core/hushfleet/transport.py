@@ -9,7 +9,7 @@ from typing import Self
 
 import grpc
 
-from hushfleet.access.pki.certificates import CLOUD_NAME
+from hushfleet.access.pki.certificates import cloud_name
 from hushfleet.access.pki.credentials import Credentials
 from hushfleet.support.errors import (
     CloudError,
@@ -71,7 +71,8 @@ def mutual_tls(credentials: Credentials, *, narrow: bool = True) -> grpc.Channel
         private_key=credentials.key,
         certificate_chain=credentials.certificate,
     )
-    options = [*OPTIONS, ("grpc.ssl_target_name_override", CLOUD_NAME)]
+    name = cloud_name(credentials.cloud_serial)
+    options = [*OPTIONS, ("grpc.ssl_target_name_override", name)]
     if narrow:
         options.append(NARROW)
     return grpc.secure_channel(f"dns:///{credentials.cloud}", tls, options)
@@ -127,6 +128,11 @@ class Link:
             return Unreachable(
                 f"the cloud at {self._address} is another fleet's, or its certificate has expired",
                 "Check that this bundle and the cloud's come from one `init`, and the clock.",
+            )
+        if re.search("Hostname Verification|is not in peer certificate", details or ""):
+            return Unreachable(
+                f"the cloud at {self._address} has keys that the owner has replaced",
+                "Start it with the bundle that `hushfleet rekey-cloud` wrote.",
             )
         cause = re.sub(r"^.*last error: \w+: \S+ ", "", details or "")  # less gRPC's preamble
         return Unreachable(

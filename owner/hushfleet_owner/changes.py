@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from hushfleet.access import member_config
 from hushfleet.access.abe import kem
+from hushfleet.access.bundles import CloudBundle
+from hushfleet.access.pki import signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Address
 from hushfleet.support import files
@@ -53,6 +55,37 @@ def replace_device(owner: Owner, name: str, access: member_config.Access, out: P
         old = members.find(owner, name, Role.DEVICE)
         device = members.NewDevice(old.name, access, out)
         members.enroll_all(owner, [device], revoking=old.public_key)
+
+
+def rekey_cloud(owner: Owner, out: Path) -> None:
+    """Give the cloud a new TLS key and inbox, and move the fleet to new ABE keys.
+
+    It makes no call, so a breached cloud cannot hold it up.
+    """
+    ledger = owner.ledger
+    [old] = ledger.active(Role.CLOUD)
+    key = signing.new_key()
+    public_key = signing.public_half(key)
+    inbox_key, inbox = member_config.new_inbox()
+    certificate = owner.certify(old.name, Role.CLOUD, public_key, ledger.cloud_serial + 1)
+    new = replace(old, public_key=public_key, certificate=certificate, inbox=inbox)
+    with members.reserving([out]):
+        ledger.record(
+            "rekey",
+            old.name,
+            f"starting generation {len(ledger.generations) + 1}",
+            members=(new,),
+            revoked=(old.public_key,),
+            generation=kem.Authority.create(),
+        )
+    bundle = CloudBundle(
+        credentials=owner.credentials(new.name, Role.CLOUD, key),
+        signed_config=owner.config_for(new),
+        inbox_key=inbox_key,
+        revocation_list=_revocation_list(owner),
+        member_configs=tuple(owner.config_for(member) for member in ledger.active()),
+    )
+    files.write(out, bundle.to_bytes(), replace=True)
 
 
 def renew(owner: Owner, address: Address | None = None) -> None:
@@ -123,6 +156,10 @@ def _recording(owner: Owner, *retry: str) -> Iterator[None]:
 def _publish(owner: Owner, cloud: Link) -> None:
     """Send the cloud the revocation list, and every member's current config."""
     owner.sync(cloud)
+    _publish_configs(owner, cloud, Update(roster=_revocation_list(owner)))
+
+
+def _revocation_list(owner: Owner) -> bytes:
     ledger = owner.ledger
     revocation_list = member_config.RevocationList(
         version=len(ledger.entries),
@@ -130,7 +167,7 @@ def _publish(owner: Owner, cloud: Link) -> None:
         admitted=frozenset(member.public_key for member in ledger.active()),
         revoked=frozenset(ledger.revoked),
     )
-    _publish_configs(owner, cloud, Update(roster=owner.sign(revocation_list)))
+    return owner.sign(revocation_list)
 
 
 def _publish_configs(owner: Owner, cloud: Link, *first: Update) -> None:

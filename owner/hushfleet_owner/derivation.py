@@ -47,6 +47,11 @@ class Derivation:
     def complete(self) -> bool:
         return self._state.complete
 
+    @property
+    def rounds_seen(self) -> int:
+        """The most rounds that the cloud has shown, lost ones included."""
+        return max(0, self._told_through)
+
     def take(self, entry: bytes) -> None:
         """Take the next entry. A cloud restored from a backup starts again at the first."""
         if job_key.is_start(self.job, entry):

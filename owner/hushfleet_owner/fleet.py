@@ -176,6 +176,16 @@ class Fleet:
             changes.renew(self._owner, address)
         return [member.name for member in self._owner.ledger.active()]
 
+    def rekey_cloud(self, out: Location | None = None) -> Path:
+        """Give the cloud new keys after a breach, and return the path of its new bundle.
+
+        This needs no cloud. Once one serves with the bundle, members refuse the old keys.
+        """
+        serial = self._owner.ledger.cloud_serial + 1
+        bundle = _bundle_path(self.folder, f"cloud-{serial + 1}", out)
+        changes.rekey_cloud(self._owner, bundle)
+        return bundle
+
     def erase(self, name: str) -> int:
         """Delete a device's records, results and keys from the cloud. Return how many records."""
         return changes.erase(self._owner, name)
@@ -195,17 +205,23 @@ class Fleet:
         *,
         epsilon: float | None = None,
         cloud_stage_only: bool = False,
+        give_up_privacy: bool = False,
         progress: OnProgress | None = None,
     ) -> TrainedModel:
         """Train a model across the devices. `job` is a TOML file, or its tables as a dict.
 
-        The model is kept in the folder until it is released. An interrupt stops the job.
+        The model is kept in the folder until it is released. An interrupt stops the job. After a
+        private job, one with no epsilon needs `give_up_privacy`.
         """
         job_config = _job_config(job, epsilon)
         from hushfleet_owner import training
 
         return training.train(
-            self._owner, job_config, progress or self._progress, cloud_stage_only=cloud_stage_only
+            self._owner,
+            job_config,
+            progress or self._progress,
+            cloud_stage_only=cloud_stage_only,
+            give_up_privacy=give_up_privacy,
         )
 
     def train_on_superlink(
@@ -215,6 +231,7 @@ class Fleet:
         *,
         epsilon: float | None = None,
         cloud_stage_only: bool = False,
+        give_up_privacy: bool = False,
     ) -> TrainedModel | None:
         """Write the job to a file for a stock Flower SuperLink, and return None.
 
@@ -224,7 +241,12 @@ class Fleet:
         from hushfleet_owner import training
 
         return training.through_superlink(
-            self._owner, job_config, Path(file), self._progress, cloud_stage_only=cloud_stage_only
+            self._owner,
+            job_config,
+            Path(file),
+            self._progress,
+            cloud_stage_only=cloud_stage_only,
+            give_up_privacy=give_up_privacy,
         )
 
     @staticmethod

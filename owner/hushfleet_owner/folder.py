@@ -104,11 +104,19 @@ class Owner:
         ledger.load()
         return cls(path, keys, ledger, clock, transport)
 
-    def certify(self, name: str, role: Role, public_key: bytes) -> bytes:
-        """Issue a certificate that is valid from now."""
-        keys = self.keys
-        now = self.clock.now()
-        return certificates.issue(keys.authority, keys.authority_key, name, role, public_key, now)
+    def certify(
+        self, name: str, role: Role, public_key: bytes, cloud_serial: int | None = None
+    ) -> bytes:
+        """Issue a certificate that is valid from now. The cloud's is for its keys in use."""
+        return certificates.issue(
+            self.keys.authority,
+            self.keys.authority_key,
+            name,
+            role,
+            public_key,
+            self.clock.now(),
+            cloud_serial=self.ledger.cloud_serial if cloud_serial is None else cloud_serial,
+        )
 
     def credentials(
         self, name: str, role: Role, key: bytes, cloud: Address | None = None
@@ -121,6 +129,7 @@ class Owner:
             certificate=self.certify(name, role, signing.public_half(key)),
             key=key,
             owner=self.keys.verifying_key,
+            cloud_serial=self.ledger.cloud_serial,
         )
 
     @property
@@ -164,6 +173,7 @@ class Owner:
             "generation": len(ledger.generations),
             "certificate": member.certificate,
             "cloud": ledger.cloud,
+            "cloud_serial": ledger.cloud_serial,
         }
         if member.role is not Role.CLOUD:
             own = self.release_keys(member.role)

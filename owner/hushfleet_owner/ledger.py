@@ -9,6 +9,7 @@ from hushfleet.access.member_config import Access
 from hushfleet.access.pki import signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.access.pki.credentials import Address
+from hushfleet.ml.charge import Charge
 from hushfleet.rollout import Rollout
 from hushfleet.support import files
 from hushfleet.support.clock import Clock
@@ -52,6 +53,8 @@ class Action(Document, frozen=True):
     cloud: Address | None = None
     rollout: Rollout | None = None
     erasure: Erasure | None = None
+    charge: Charge | None = None  # in place of any earlier one for the same job
+    gives_up_privacy_before: int = 0  # the version of a plain job that follows private ones
     issues_release_keys: bool = False  # members of a fleet from Hushfleet 0.1.0 have none till then
 
     @classmethod
@@ -84,6 +87,7 @@ class Ledger:
         self.revoked: set[bytes] = set()
         self.generations: list[kem.Authority] = []  # of ABE master keys: a revocation adds one
         self.release_epoch = 0  # of the keys that releases are sealed under
+        self.cloud_serial = 0  # how often the cloud's keys have been replaced
         self.cloud = Address(host="", port=0)
         self.rollout = Rollout(version=0, release=0)
 
@@ -160,6 +164,8 @@ class Ledger:
     def _apply(self, entry: bytes, action: Action) -> None:
         self.entries.append(entry)
         self.actions.append(action)
+        if action.revoked and any(member.role is Role.CLOUD for member in action.members):
+            self.cloud_serial += 1
         self.members |= {member.name: member for member in action.members}
         self.revoked.update(action.revoked)
         self.release_epoch += bool(action.revoked)

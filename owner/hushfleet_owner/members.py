@@ -74,7 +74,7 @@ def enroll_all(owner: Owner, devices: Sequence[NewDevice], *, revoking: bytes = 
         _check_names(owner, [device.name for device in devices])
     issued = [owner.credentials(device.name, Role.DEVICE, signing.new_key()) for device in devices]
     members = tuple(member_for(c, access=d.access) for c, d in zip(issued, devices, strict=True))
-    with _reserving([device.out for device in devices]):
+    with reserving([device.out for device in devices]):
         owner.ledger.record(
             "replace" if revoking else "enroll",
             ", ".join(device.name for device in devices),
@@ -135,7 +135,7 @@ def _admit_reader(owner: Owner, name: str, out: Path, detail: str, **rights: obj
     credentials = owner.credentials(name, Role.READER, signing.new_key())
     inbox_key, inbox = member_config.new_inbox()
     member = member_for(credentials, inbox=inbox, **rights)
-    with _reserving([out]):
+    with reserving([out]):
         owner.ledger.record("grant", name, detail, members=(member,))
     bundle = ReaderBundle(credentials, owner.config_for(member), inbox_key)
     files.write(out, bundle.to_bytes(), replace=True)
@@ -163,7 +163,7 @@ def _check_names(owner: Owner, names: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def _reserving(paths: list[Path]) -> Iterator[None]:
+def reserving(paths: list[Path]) -> Iterator[None]:
     """Claim the bundles' paths before the ledger changes, so that no member is left without one."""
     with contextlib.ExitStack() as undo:
         for path in paths:

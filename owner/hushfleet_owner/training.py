@@ -16,7 +16,7 @@ from hushfleet.support import files
 from hushfleet.support.errors import CloudError, Error, InputError, Rejected, Unreachable
 from hushfleet.support.hashing import digest
 from hushfleet.support.retry import persistently
-from hushfleet_owner import releases
+from hushfleet_owner import privacy_account, releases
 from hushfleet_owner.derivation import Derivation
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.progress import OnProgress, Update, ignore, tell_of_far_devices
@@ -37,6 +37,7 @@ def train(
     progress: OnProgress = ignore,
     *,
     cloud_stage_only: bool = False,
+    give_up_privacy: bool = False,
 ) -> TrainedModel:
     """Run a job, and keep its model in the owner's folder until it is released.
 
@@ -56,15 +57,20 @@ def train(
                 if not lifetime.expired(earlier):
                     raise
     with owner.link() as cloud:
+        owner.sync(cloud)  # a restored folder may lack private jobs
+        _check_can_be_signed(owner, job, give_up_privacy=give_up_privacy)
         version = owner.next_version(cloud, "train")
-    submitted = _signed(owner, replace(job, version=version), start)
-    files.write(pending, submitted.to_bytes(), replace=True)
+        submitted = _signed(owner, replace(job, version=version), start)
+        files.write(pending, submitted.to_bytes(), replace=True)
+        owner.sync(cloud)
     return _see_through(owner, submitted, progress)
 
 
 def _as_drafted(job: Job) -> Job:
     """Return a job without what it gained when it was signed."""
-    return replace(job, version=0, devices=frozenset(), expires=0, key_digest=b"", start_digest=b"")
+    return replace(
+        job, version=0, devices=frozenset(), expires=0, key_digest=b"", start_digest=b"", account=()
+    )
 
 
 def _see_through(owner: Owner, submitted: Checkpoint, progress: OnProgress) -> TrainedModel:
@@ -78,6 +84,8 @@ def _see_through(owner: Owner, submitted: Checkpoint, progress: OnProgress) -> T
         raise Unreachable(error.fault, hint) from None
     except (Error, KeyboardInterrupt):
         pending.unlink(missing_ok=True)
+        owner.ledger.catch_up()
+        privacy_account.end_early(owner.ledger, derivation.job, derivation.rounds_seen)
         with contextlib.suppress(Error), owner.link() as cloud:
             cloud.training.Stop(StopRequest(job=derivation.job.version), timeout=2)
         raise
@@ -90,22 +98,36 @@ def _see_through(owner: Owner, submitted: Checkpoint, progress: OnProgress) -> T
 
 
 def through_superlink(
-    owner: Owner, job_config: JobConfig, path: Path, progress: OnProgress, *, cloud_stage_only: bool
+    owner: Owner,
+    job_config: JobConfig,
+    path: Path,
+    progress: OnProgress,
+    *,
+    cloud_stage_only: bool,
+    give_up_privacy: bool,
 ) -> TrainedModel | None:
     """Take the model from a SuperLink's file, or if there is no job in it yet, write one."""
     if _holds_expired_job(owner, path):
         progress(Update(f"The job in {path} had expired, so a new one takes its place."))
     elif path.exists():
         return take_back(owner, path, progress)
-    hand_over(owner, job_config, path, cloud_stage_only=cloud_stage_only)
+    hand_over(
+        owner, job_config, path, cloud_stage_only=cloud_stage_only, give_up_privacy=give_up_privacy
+    )
     return None
 
 
 def hand_over(
-    owner: Owner, job_config: JobConfig, path: Path, *, cloud_stage_only: bool = False
+    owner: Owner,
+    job_config: JobConfig,
+    path: Path,
+    *,
+    cloud_stage_only: bool = False,
+    give_up_privacy: bool = False,
 ) -> None:
     """Write a signed job to a file, for a SuperLink to run. It may replace only an expired job."""
     job, start = _draft(owner, job_config, cloud_stage_only)
+    _check_can_be_signed(owner, job, give_up_privacy=give_up_privacy)
     version = owner.ledger.take_version("train")
     first = _signed(owner, replace(job, version=version), start, on_superlink=True)
     files.write(path, first.to_bytes(), replace=_holds_expired_job(owner, path))
@@ -136,6 +158,8 @@ def take_back(owner: Owner, path: Path, progress: OnProgress = ignore) -> Traine
     for entry in end.history[1:]:
         derivation.take(entry)
     if not derivation.complete:
+        if end.failure:
+            privacy_account.end_early(owner.ledger, job, derivation.rounds_seen)
         raise unfinished
     return _accept(owner, job, derivation.model(), derivation.median_gain(), progress)
 
@@ -185,17 +209,24 @@ def _comparable(old: Schema, new: Schema) -> bool:
     return same and set(old.channels) <= set(new.channels)
 
 
-def _signed(owner: Owner, job: Job, start: Start, *, on_superlink: bool = False) -> Checkpoint:
-    """Give a job its devices, its key and its expiry, and return its first checkpoint."""
-    devices = [device.public_key for device in owner.ledger.active(Role.DEVICE)]
-    job = job.for_devices(devices)
+def _check_can_be_signed(owner: Owner, job: Job, *, give_up_privacy: bool) -> None:
     needed = job.job_config.training.min_devices
-    enrolled = len(job.devices)
-    if enrolled < needed:
+    if (enrolled := len(owner.ledger.active(Role.DEVICE))) < needed:
         raise InputError(
             f"the job needs {needed} devices with training data, and {enrolled} are enrolled",
             "Run `hushfleet enroll`, or train on this machine with --local.",
         )
+    if not job.job_config.privacy.epsilon:
+        privacy_account.check_plain_job(owner.ledger, give_up_privacy=give_up_privacy)
+
+
+def _signed(owner: Owner, job: Job, start: Start, *, on_superlink: bool = False) -> Checkpoint:
+    """Give a job its devices, account, key and expiry, and return its first checkpoint."""
+    devices = [device.public_key for device in owner.ledger.active(Role.DEVICE)]
+    job = job.for_devices(devices)
+    if job.job_config.privacy.epsilon:
+        job = replace(job, account=privacy_account.charges(owner.ledger))
+    privacy_account.open_job(owner.ledger, job)
     job = replace(job, expires=lifetime.expiry(job, on_superlink=on_superlink))
     recipients = [*devices, owner.admin.identity.public_key]
     job, sealed_start, wrapped_keys = job_key.draw(job, start, recipients)

@@ -1,16 +1,23 @@
 """A fleet's life, from the owner's side."""
 
+import os
+import pty
 import shutil
 import socket
 import ssl
+import subprocess
+import sys
+import termios
 import time
 from datetime import timedelta
 
 import pytest
 
 import hushfleet as hf
-from hushfleet.access.bundles import DeviceBundle, ReaderBundle
-from hushfleet.access.pki import certificates
+from hushfleet import records
+from hushfleet.access.abe import envelope
+from hushfleet.access.bundles import CloudBundle, DeviceBundle, ReaderBundle
+from hushfleet.access.pki import certificates, signing
 from hushfleet.support.errors import Refused, Unreachable
 from hushfleet.transport import Link
 from hushfleet_cli.demo.machines import free_address
@@ -20,7 +27,7 @@ from hushfleet_owner import backup, changes, members, releases
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.status import status
 from simulated import Device
-from support import Fleet, hushfleet, json_lines
+from support import POLICY, Fleet, hushfleet, json_lines
 
 
 def test_fifty_devices_at_once_or_none(tmp_path):
@@ -74,6 +81,77 @@ def test_a_passphrase_locks_the_folder_and_its_backups(tmp_path, monkeypatch):
         Owner.open(owner.path)
     monkeypatch.setenv("HUSHFLEET_PASSPHRASE", "horse")
     assert backup.restore(tmp_path / "backup", tmp_path / "again").keys == owner.keys
+
+
+def at_a_terminal(*arguments, typed, cwd):
+    """Run a command on a terminal of its own, and type a line at each prompt."""
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "hushfleet_cli", *arguments]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen(command, cwd=cwd, start_new_session=True, **streams) as running:
+        os.close(theirs)
+        for line in typed:
+            shown = b""
+            # What is typed before the echo goes off is thrown away.
+            while not shown.rstrip().endswith(b":"):
+                shown += os.read(ours, 1000)
+            while termios.tcgetattr(ours)[3] & termios.ECHO:
+                time.sleep(0.01)
+            os.write(ours, line.encode() + b"\n")
+        assert running.wait(120) == 0
+    os.close(ours)
+
+
+def test_at_a_terminal_init_asks_for_a_passphrase(tmp_path, monkeypatch):
+    monkeypatch.delenv("HUSHFLEET_PASSPHRASE", raising=False)
+    at_a_terminal("init", typed=["sesame"] * 2, cwd=tmp_path)
+    with pytest.raises(hf.InputError, match="passphrase"):
+        hf.Fleet(tmp_path / "owner")
+    hf.Fleet(tmp_path / "owner", passphrase="sesame")
+
+    at_a_terminal("init", "--owner", "a", "-o", "a.bundle", typed=[""], cwd=tmp_path)
+    at_a_terminal(
+        "init", "--owner", "b", "-o", "b.bundle", "--no-passphrase", typed=[], cwd=tmp_path
+    )
+    hf.Fleet(tmp_path / "a"), hf.Fleet(tmp_path / "b")
+
+
+def test_one_command_replaces_the_clouds_keys_and_members_refuse_the_old(fleet):
+    release = fleet.release_untrained()
+    device, reader = (
+        Device(fleet.enroll("pi"), release),
+        fleet.grant("physio", *POLICY.split(" and ")),
+    )
+    device.send()
+    fleet.settle()
+    waiting = device.seal()  # for the old keys, and still in the device's queue
+    stolen = CloudBundle.load(fleet.folder / "cloud.bundle")
+
+    hushfleet("rekey-cloud", cwd=fleet.folder)
+    fleet.owner.ledger.catch_up()
+    with pytest.raises(Unreachable, match="keys that the owner has replaced"):
+        status(fleet.owner)
+    fleet.stop("cloud")
+    fleet.start_cloud("--bundle", fleet.folder / "cloud-2.bundle")
+    assert [each.lagging for each in fleet.devices()] == [True]
+    device.catch_up()
+    device.send(waiting, device.seal())
+    fleet.settle()
+    assert len(reader.answers()) == 9
+    assert [each.lagging for each in fleet.devices()] == [False]
+    newest = records.WrappedKeys.from_bytes(signing.Signed.from_bytes(device.keys[-1].note).payload)
+    with pytest.raises(hf.AccessDenied):
+        envelope.unseal_any(newest.requests, stolen.keys)
+
+    # A thief serves at the same address, with the old bundle.
+    changes.renew(fleet.owner)
+    fleet.stop("cloud")
+    places = "--bundle", fleet.folder / "cloud.bundle", "--data", fleet.folder / "thief"
+    fleet.start("thief", "cloud", "serve", *places, "--workers", 1)
+    fleet.wait(lambda: "listening" in fleet.log("thief"), "the thief", 60)
+    for call in (device.send, reader.answers, hf.Reader(fleet.folder / "physio.bundle").answers):
+        with pytest.raises(Unreachable, match="keys that the owner has replaced"):
+            call()
 
 
 def test_an_old_backup_catches_up_and_a_forked_one_is_stopped(fleet):

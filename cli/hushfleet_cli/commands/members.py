@@ -134,6 +134,25 @@ def renew(cloud: str | None, carry: Path | None, folder: Path, as_json: bool) ->
     output.result(text, {"renewed": renewed, "carry": carry}, as_json)
 
 
+@click.command("rekey-cloud")
+@click.option("-o", "--out", type=options.PATH, help="The new bundle. The first is cloud-2.bundle.")
+@options.owner
+@options.as_json
+def rekey_cloud(out: Path | None, folder: Path, as_json: bool) -> None:
+    """Replace the cloud's keys after a breach. Members then refuse the old ones.
+
+    \b
+    Example:
+      hushfleet rekey-cloud
+    """
+    bundle = opening.fleet(folder).rekey_cloud(out)
+    text = (
+        f"Restart every replica with --bundle {bundle}. `hushfleet status` then shows which "
+        "devices have yet to hear of it."
+    )
+    output.result(text, {"bundle": bundle}, as_json)
+
+
 @click.command()
 @click.argument("name")
 @click.confirmation_option(prompt="This cannot be undone. Go on?")
@@ -151,4 +170,4 @@ def erase(name: str, folder: Path, as_json: bool) -> None:
     output.result(text, {"device": name, "records": records}, as_json)
 
 
-COMMANDS = (enroll, grant, revoke, renew, erase)
+COMMANDS = (enroll, grant, revoke, renew, rekey_cloud, erase)

@@ -1,6 +1,7 @@
 """Making a fleet, keeping its keys, and looking at it."""
 
 import os
+import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -15,20 +16,29 @@ from hushfleet_cli import opening, options, output
     "--cloud", metavar="HOST:PORT", default="127.0.0.1:7450", help="Where devices find the cloud."
 )
 @click.option("-o", "--out", type=options.PATH, default="cloud.bundle", help="The cloud's bundle.")
-@click.option("--passphrase", "locked", is_flag=True, help="Lock the keys with a passphrase.")
+@click.option(
+    "--passphrase/--no-passphrase",
+    "locked",
+    default=None,
+    help="Lock the keys, or do not. By default it asks, if it is run at a terminal.",
+)
 @options.owner
 @options.as_json
-def init(cloud: str, out: Path, locked: bool, folder: Path, as_json: bool) -> None:
+def init(cloud: str, out: Path, locked: bool | None, folder: Path, as_json: bool) -> None:
     """Create a fleet: the owner's keys, and the cloud's bundle.
 
     \b
     Example:
-      hushfleet init --cloud cloud.example.org:7450 --passphrase
+      hushfleet init --cloud cloud.example.org:7450
     """
     from hushfleet_owner.fleet import Fleet
     from hushfleet_owner.keys import PASSPHRASE_VARIABLE
 
-    secret = (os.environ.get(PASSPHRASE_VARIABLE) or _new_passphrase()) if locked else None
+    secret = None
+    if locked:
+        secret = os.environ.get(PASSPHRASE_VARIABLE) or _new_passphrase()
+    elif locked is None and _someone_can_answer():
+        secret = os.environ.get(PASSPHRASE_VARIABLE) or _optional_passphrase()
     Fleet.create(folder, cloud=cloud, out=out, passphrase=secret)
     text = f"Created {folder}, which opens everything: keep it safe. {out} is for the cloud."
     output.result(text, {"owner": folder, "bundle": out}, as_json)
@@ -151,8 +161,24 @@ def audit(offline: bool, folder: Path, as_json: bool) -> None:
         output.table(["time", "source", "who", "what"], ([*vars(e).values()] for e in events))
 
 
+def _someone_can_answer() -> bool:
+    """Whether a person is watching. A script that redirects any of these is not asked."""
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+
+
 def _new_passphrase() -> str:
     return str(click.prompt("New passphrase", hide_input=True, confirmation_prompt=True, err=True))
+
+
+def _optional_passphrase() -> str:
+    def ask(question: str) -> str:
+        return str(
+            click.prompt(question, default="", show_default=False, hide_input=True, err=True)
+        )
+
+    while (typed := ask("New passphrase, or Enter for none")) and typed != ask("Repeat it"):
+        output.progress("The two differ.")
+    return typed
 
 
 COMMANDS = (init, passphrase, backup, restore, status, audit)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @click.option(
     "--epsilon", type=click.FloatRange(0.2, 100), help="Train with DP-SGD, to this bound."
 )
+@click.option("--give-up-privacy", is_flag=True, help="Allow no epsilon after a private job.")
 @click.option("--cloud-stage-only", is_flag=True, help="Retrain the fleet's release's cloud stage.")
 @click.option("--local", is_flag=True, help="Pool the files in --data on this machine instead.")
 @click.option("--data", type=options.PATH, help="With --local: a folder or a file for each site.")
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 def train(
     job: Path,
     epsilon: float | None,
+    give_up_privacy: bool,
     cloud_stage_only: bool,
     local: bool,
     data: Path | None,
@@ -71,14 +73,23 @@ def train(
     fleet = opening.fleet(folder)
     if superlink:
         model = fleet.train_on_superlink(
-            job, superlink, epsilon=epsilon, cloud_stage_only=cloud_stage_only
+            job,
+            superlink,
+            epsilon=epsilon,
+            cloud_stage_only=cloud_stage_only,
+            give_up_privacy=give_up_privacy,
         )
         if model is None:
             text = f"Wrote {superlink}. Run it on the SuperLink, then repeat this command."
             return output.result(text, {"job": superlink}, as_json)
     else:
         try:
-            model = fleet.train(job, epsilon=epsilon, cloud_stage_only=cloud_stage_only)
+            model = fleet.train(
+                job,
+                epsilon=epsilon,
+                cloud_stage_only=cloud_stage_only,
+                give_up_privacy=give_up_privacy,
+            )
         except KeyboardInterrupt:
             output.progress("\nThe cloud was asked to stop the job. No model was kept.")
             raise

@@ -1,9 +1,10 @@
 """Member configs, the revocation list, the ledger's copy, the audit trail, and erasure."""
 
 from asyncio import to_thread
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.member_config import DevicePolicy, Grant, MemberConfig, RevocationList
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Role
@@ -26,25 +27,20 @@ class MembersService:
 
     @allow(Role.OWNER)
     async def publish_terms(self, updates: AsyncIterator[pb.Update], call: Call) -> pb.Done:
-        published = self.store.published
-        by_key = {}
+        configs = []
         async for update in updates:
             if update.HasField("roster"):
-                version = self.credentials.from_owner(RevocationList, update.roster).version
-                await to_thread(published.announce, Topic.REVOCATION_LIST, version, update.roster)
-                await self.cluster.refresh()
+                await self._announce_revocations(update.roster)
             else:
-                config = self._checked(update.terms)
-                holder = certificates.identify(config.certificate, self.credentials.authority)
-                by_key[holder.public_key] = SignedMemberConfig(
-                    holder.public_key, config.version, update.terms
-                )
-        if by_key:  # in one transaction, so that no device is ahead of the cloud or its readers
-            await to_thread(published.add_member_configs, by_key.values())
-            await self.cluster.refresh()
-            await to_thread(self.store.tasks.retry, FailureCode.NO_KEY)
-            self.pool.wake()
+                configs.append(update.terms)
+        await self._add_configs(configs)
         return pb.Done()
+
+    async def publish_from(self, bundle: CloudBundle) -> None:
+        """Publish the news in a bundle of new keys. Anything newer in the store stays."""
+        if bundle.revocation_list:
+            await self._announce_revocations(bundle.revocation_list)
+            await self._add_configs(bundle.member_configs)
 
     @allow(Role.READER, Role.DEVICE)
     async def get_terms(self, query: pb.TermsQuery, call: Call) -> pb.Update:
@@ -76,6 +72,29 @@ class MembersService:
             device.stored_until if device.HasField("stored_until") else await to_thread(history.now)
         )
         return pb.Erased(records=await to_thread(history.erase, device.name, until, device.action))
+
+    async def _announce_revocations(self, signed: bytes) -> None:
+        version = self.credentials.from_owner(RevocationList, signed).version
+        await to_thread(self.store.published.announce, Topic.REVOCATION_LIST, version, signed)
+        await self.cluster.refresh()
+
+    async def _add_configs(self, configs: Sequence[bytes]) -> None:
+        """Store them in one transaction, so that no device is ahead of the cloud or its readers."""
+        if not configs:
+            return
+        by_key = {each.public_key: each for each in await to_thread(self._keyed, configs)}
+        await to_thread(self.store.published.add_member_configs, by_key.values())
+        await self.cluster.refresh()
+        await to_thread(self.store.tasks.retry, FailureCode.NO_KEY)
+        self.pool.wake()
+
+    def _keyed(self, configs: Sequence[bytes]) -> list[SignedMemberConfig]:
+        keyed = []
+        for signed in configs:
+            config = self._checked(signed)
+            holder = certificates.identify(config.certificate, self.credentials.authority)
+            keyed.append(SignedMemberConfig(holder.public_key, config.version, signed))
+        return keyed
 
     def _checked(self, signed: bytes) -> MemberConfig:
         """Open a device policy or a grant, whichever the owner signed."""

@@ -51,7 +51,12 @@ class Bundle(Document, frozen=True):
             raise IntegrityError(f"the {self.CONFIG.KIND} is for another member, {holder.name!r}")
         if offered.version <= self.config.version:
             return self
-        renewed = replace(mine, certificate=offered.certificate, cloud=offered.cloud)
+        renewed = replace(
+            mine,
+            certificate=offered.certificate,
+            cloud=offered.cloud,
+            cloud_serial=offered.cloud_serial,
+        )
         return replace(self, credentials=renewed, signed_config=signed)
 
 
@@ -82,3 +87,8 @@ class ReaderBundle(_KeyHolder, frozen=True):
 
 class CloudBundle(_KeyHolder, frozen=True):
     KIND = "cloud bundle"
+
+    # A bundle that replaces the cloud's keys brings the news itself, signed by the owner, since the
+    # owner cannot publish through a cloud that it no longer trusts.
+    revocation_list: bytes = b""
+    member_configs: tuple[bytes, ...] = ()

@@ -24,6 +24,7 @@ class MemberConfig(Document, frozen=True, kw_only=True):
     generation: int
     certificate: bytes
     cloud: Address
+    cloud_serial: int = 0  # how often the cloud's keys have been replaced
     # The keys that open its role's part of each release, wrapped to its certificate's key.
     wrapped_release_keys: bytes = b""
 

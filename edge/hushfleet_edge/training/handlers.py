@@ -74,7 +74,7 @@ def secure_aggregation(
     saved = context.state.pop(messages.RECORD, ConfigRecord())
     settings = files.read_settings(_settings_path(context), DeviceSettings)
     bundle = settings.current_bundle()
-    ledger = TrainingLedger(settings.state_folder)
+    ledger = TrainingLedger(settings.state_folder, bundle.credentials.identity.public_key)
     contributor = Contributor(bundle.credentials, bundle.device_policy.revoked, ledger.record)
     step = messages.request(message)
     if isinstance(step, CatchUp):

@@ -31,7 +31,8 @@ class TrainingLedger:
     Both copies of its file are written before anything is sent, so either alone is up to date.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, public_key: bytes = b"") -> None:
+        self._public_key = public_key  # by which the owner's account knows this device
         self._file = ABFile(folder / "training-ledger")
 
     def notice(self, job: Job) -> None:
@@ -73,17 +74,25 @@ class TrainingLedger:
         if (job.version, number) <= entries.newest:
             raise Declined(Fault.ALREADY_CONTRIBUTED, f"it has contributed to round {number}")
         privacy = job.job_config.privacy
-        if privacy.epsilon and (earlier := entries.spent.keys() - {job.version}):
+        if privacy.epsilon and (earlier := self._spent_before(job, entries)):
             from hushfleet.ml import dp_sgd
 
             whole = dp_sgd.spending(job.job_config, job.job_config.training.rounds)
-            total = dp_sgd.epsilon([*(entries.spent[v] for v in earlier), whole], privacy.delta)
+            total = dp_sgd.epsilon([*earlier, whole], privacy.delta)
             if total > (budget := privacy.budget or privacy.epsilon):
                 raise Declined(
                     Fault.BUDGET_SPENT,
                     f"this job would bring epsilon to {total:.2f}, and the budget is {budget:g}",
                 )
         return entries
+
+    def _spent_before(self, job: Job, entries: _Entries) -> list[tuple[float, float, int]]:
+        """Return each earlier job's cost by this device's count or its owner's, if that is more."""
+        spent = {version: cost for version, cost in entries.spent.items() if version != job.version}
+        for charge in job.charges_to(self._public_key):
+            if charge.job not in spent or spent[charge.job][2] < charge.steps:
+                spent[charge.job] = charge.noise, charge.rate, charge.steps
+        return list(spent.values())
 
     def _save(self, entries: _Entries) -> None:
         self._file.write(entries.to_bytes())
@@ -97,7 +106,7 @@ class TrainingLedger:
         if self._file.lost:
             raise IntegrityError(
                 f"{self._file.path} and its copy are damaged",
-                "Delete both to train again. The device then forgets the privacy that it spent.",
+                "Delete both to train again. The owner's account then says what privacy it spent.",
             )
         return _Entries()
 

@@ -56,8 +56,24 @@ def create_authority(key: bytes, now: float) -> bytes:
     return _signed(draft.add_extension(x509.BasicConstraints(True, 0), critical=True), key)
 
 
+def cloud_name(serial: int) -> str:
+    """Return the name that only the cloud's keys of this serial number, and later ones, can show.
+
+    gRPC's clients take no list of revoked certificates, but they do check a name. So a member that
+    has heard of new keys asks for the new name, and the old certificate fails the handshake.
+    """
+    return f"{CLOUD_NAME}-{serial + 1}" if serial else CLOUD_NAME
+
+
 def issue(
-    authority: bytes, authority_key: bytes, name: str, role: Role, public_key: bytes, now: float
+    authority: bytes,
+    authority_key: bytes,
+    name: str,
+    role: Role,
+    public_key: bytes,
+    now: float,
+    *,
+    cloud_serial: int = 0,
 ) -> bytes:
     """Return a member's certificate. Only the cloud's can serve: all others can only call."""
     subject = x509.Name(
@@ -73,9 +89,9 @@ def issue(
     usage = ExtendedKeyUsageOID.CLIENT_AUTH
     if role is Role.CLOUD:
         usage = ExtendedKeyUsageOID.SERVER_AUTH
-        draft = draft.add_extension(
-            x509.SubjectAlternativeName([x509.DNSName(CLOUD_NAME)]), critical=False
-        )
+        # It has the earlier names too, for members that have yet to hear of its keys.
+        names = [x509.DNSName(cloud_name(serial)) for serial in range(cloud_serial + 1)]
+        draft = draft.add_extension(x509.SubjectAlternativeName(names), critical=False)
     return _signed(draft.add_extension(x509.ExtendedKeyUsage([usage]), True), authority_key)
 
 

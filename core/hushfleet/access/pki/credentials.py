@@ -44,6 +44,7 @@ class Credentials(Document, frozen=True):
     certificate: bytes
     key: bytes
     owner: bytes  # the public key that checks the owner's signature
+    cloud_serial: int = 0  # how often the cloud's keys have been replaced
 
     @property
     def identity(self) -> certificates.Identity:
