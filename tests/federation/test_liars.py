@@ -140,6 +140,14 @@ def test_below_nine_devices_a_step_follows_the_honest_ones(tmp_path):
     assert len(model.suspects) == 1
 
 
+def test_two_small_sites_do_not_hold_back_a_large_one():
+    parts = [(0.01, 0.02), (0.01, 0.02), (1, 0.7)]
+    each = [updates.quantise(np.full(4, size), weight, 32, devices=3) for size, weight in parts]
+    total = buckets.total([Bucket((), arrays) for arrays in each])
+    step = robust_step.combine([Bucket(("a", "b", "c"), total)], max_norm=32, last_limit=32)
+    assert (step.change, step.suspects) == (pytest.approx([0.946] * 4, abs=0.001), [])
+
+
 def test_a_liar_cannot_outvote_the_honest_lengths():
     """It fills the longest length's slots, and takes a guess at cancelling an honest vote."""
     honest = updates.quantise(np.ones(4), weight=1, max_norm=32, devices=3)

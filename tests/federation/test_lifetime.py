@@ -9,10 +9,12 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.access.pki import signing
-from hushfleet.federation import lifetime
+from hushfleet.federation import lifetime, messages
 from hushfleet.federation.local_dataset import LocalDataset
+from hushfleet.federation.messages import CatchUp, StartSum
 from hushfleet.job import MAGNITUDES, STATISTICS, Checkpoint, Declined, Fault, Job, extended
 from hushfleet.ml.job_file import ModelTable, TrainingTable
+from hushfleet.secagg.protocol import Cohort, Delivered, Signatures, Survivors
 from hushfleet.support import files
 from hushfleet.support.clock import Clock
 from hushfleet_cloud import server_app
@@ -101,6 +103,27 @@ def test_a_job_needs_no_owner_until_it_expires(cloud, set_clock):
     assert [report.devices for report in cloud.accept(end).rounds] == [3, 3]
     set_clock(cloud.job(start).expires + 60)
     assert "has expired" in server_app.run(cloud, start, lambda _: None, cloud.clock).failure
+
+
+def test_a_device_that_dies_in_any_step_or_is_away_for_a_week_catches_up(tmp_path, clock):
+    fleet = Simulation(tmp_path, [write_site(tmp_path / "site", 0, 120)] * 4, clock)
+    steps = CatchUp, StartSum, Cohort, Delivered, Survivors, Signatures
+    dies_at = dict(enumerate(steps, 1)) | {8: CatchUp, 9: CatchUp}  # by round
+    saved, deliver = [], fleet.deliver
+
+    def deliver_unless_dead(message):
+        number = len(saved) + MAGNITUDES
+        if number == 9:
+            clock.moment = time.time() + 7 * 24 * HOUR
+        dies = type(messages.request(message)) is dies_at.get(number)
+        if dies and message.metadata.dst_node_id == 2:
+            return fleet.contexts[2].state.clear()  # all that a restart loses
+        return deliver(message)
+
+    fleet.deliver = deliver_unless_dead
+    slow = TrainingTable(rounds=10, steps=1, round_timeout_s=5 * HOUR).signed()
+    model = fleet.train(replace(TINY, training=slow), saved.append)
+    assert [report.devices for report in model.rounds] == [3, 3, 3, 3, 4, 4, 4, 3, 3, 4]
 
 
 @pytest.mark.parametrize("newer", [{}, {"expires": 1}, {"devices": frozenset()}])

@@ -53,7 +53,7 @@ class Positions:
                 position = checkpoint.position_after(answer.head)
                 if position == len(checkpoint.heads):
                     ready.append(node)
-                elif position > firsts.get(node, -1):  # one that gets no further is left out
+                elif position != firsts.get(node):  # one that stays where it was is left out
                     behind.append(node)
         return ready
 

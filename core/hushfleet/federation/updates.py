@@ -5,6 +5,7 @@ import secrets
 import numpy as np
 import safetensors.numpy
 
+from hushfleet.federation.dataset_statistics import MAX_DEVICE_WEIGHT
 from hushfleet.support.arrays import Arrays, Floats, Ints
 
 # A device votes on its update's length: one of these shares of the longest that the job allows.
@@ -12,6 +13,9 @@ _LENGTHS = 2.0 ** (np.arange(-23, 1) / 2)
 # A vote is a random number, in a random one of its length's slots. So a liar can add votes of its
 # own to the sum, but cannot take away another's.
 _SLOTS = 64
+# A device with under half of the average weight may take far shorter steps than those that carry
+# the job. So it votes for the longest length, and does not hold them back.
+_LEAST_VOTING_WEIGHT = 0.5 / MAX_DEVICE_WEIGHT
 
 
 def flatten(weights: bytes) -> Floats:
@@ -40,7 +44,9 @@ def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Ar
     unit = round(weight * _full_weight(devices))
     scaled: Ints = np.rint(change * (unit / max(float(norm), max_norm))).astype(np.int64)
     vote = np.zeros((len(_LENGTHS), _SLOTS), np.int64)
-    length = np.searchsorted(_LENGTHS[:-1], norm / max_norm)
+    length = np.searchsorted(
+        _LENGTHS[:-1], norm / max_norm if weight >= _LEAST_VOTING_WEIGHT else 1
+    )
     vote[length, secrets.randbelow(_SLOTS)] = 1 + secrets.randbelow(_full_weight(devices))
     return {"update": scaled, "weight": np.array([unit]), "length": vote}
 
