@@ -7,11 +7,12 @@ from pathlib import Path
 from harness import Row, at_most, cpu_ms, main
 
 # isort: split
-import numpy as np
 from py_arkworks_bls12381 import GT, G1Point, G2Point
 
 import hushfleet as hf
 from hushfleet import records
+from hushfleet.access.abe.envelope import encrypt
+from hushfleet.report import Room
 from rig import demo_fleet
 
 # isort: split
@@ -58,14 +59,12 @@ def measure(_: Path | None) -> Iterator[Row]:
             hf.SecretKey.from_bytes(period.secret_key),
             hf.Runner(release.plan, made.evaluation),
         )
-        request, sealed_metadata = (
-            key.encrypt(device.latents[None]),
-            records.SealedMetadata(*np.zeros((2, windows))),
-        )
+        request = key.encrypt(device.latents[None])
+        report = bytes(Room(windows).bytes(len(release.job_config.data.channels)))
         identity = signer.identity
 
         def there_and_back() -> None:
-            extra = sealed_metadata.sealed(record.metadata, period.secret_key, windows)
+            extra = encrypt(records.readers_key(period.secret_key), report, record.header)
             header, body = records.wrap(
                 record.metadata, request, period.request_key, signer.key, extra
             )
@@ -78,8 +77,8 @@ def measure(_: Path | None) -> Iterator[Row]:
         yield at_most("envelope: % added to a request's time", 100 * envelope / bare, 5)
         size = len(record.header) + len(record.body)
         yield at_most(
-            "envelope, times and anomaly scores: % added in bytes",
-            100 * (size / len(request) - 1),
+            "envelope and signature: % added in bytes",
+            100 * (size / (len(request) + len(report)) - 1),
             5,
         )
 

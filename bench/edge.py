@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -26,16 +27,19 @@ from hushfleet.data.tables import read_table
 from hushfleet.job import TrainedModel
 from hushfleet.ml import export
 from hushfleet.ml.device_stage import DeviceStage
-from hushfleet.records import SealedMetadata
+from hushfleet.ml.normal import FALSE_ALARMS
 from hushfleet.release import Release
+from hushfleet.report import Report, window_dtype
 from hushfleet.support import files, logs
 from hushfleet_cli.demo import study
 from hushfleet_cli.demo.machines import Machines, free_address
+from hushfleet_edge.inference.calibration import Calibration
 from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import UplinkSettings
 from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
-from hushfleet_edge.uplink.batcher import Batcher
+from hushfleet_edge.sources.windows import Windower
+from hushfleet_edge.uplink.beat import Beat
 from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Place, Sealer
 from hushfleet_owner import members, releases
 from hushfleet_owner.folder import Owner
@@ -61,7 +65,10 @@ def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
     def agent(step: int) -> None:
         counts, origin = Counter(), Origin("sensor")
         timeline = Timeline(counts)
-        predictor = WindowPredictor(release, stage, counts)
+        windower, calibration = Windower(schema, None), Calibration(schema, None, Path(os.devnull))
+        predictor = WindowPredictor(
+            release, stage, calibration, false_alarms=FALSE_ALARMS, counts=counts
+        )
         for start in range(0, len(rows), step):
             some = Rows(rows[start : start + step], None)
             readings = Readings.of(
@@ -72,8 +79,8 @@ def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
                 arrival=Arrival(0, 0),
             )
             for part in timeline.split(readings):
-                if answers := predictor.predict(part)[0]:
-                    lines.append(encode(answers))
+                if cut := windower.cut(part):
+                    lines.append(encode(predictor.predict(cut, np.arange(len(cut))).answers))
 
     @torch.inference_mode()
     def eager(step: int) -> None:
@@ -102,29 +109,25 @@ def speed(release: Release, rows: np.ndarray) -> Iterator[Row]:
 
 
 def upload(release: Release, bundle: DeviceBundle) -> Iterator[Row]:
-    """A day of the default pace, with records as they are sent: header, padding and all."""
-    schema, pace = (
-        release.job_config.data,
-        Batcher(release.windows_per_request, UplinkSettings().max_delay),
+    """A month of the default beat, with records as they are sent: header, padding and all."""
+    schema = release.job_config.data
+    beat = Beat.of(release, UplinkSettings(), rate=RATE / schema.hop)
+    sealer, place = Sealer(bundle, None, lambda key: None), Place(bytes(16), 10**5)
+    blank, span = Report(np.zeros(0, window_dtype(len(schema.channels)))), (time.time(),) * 2
+    latents = np.zeros(
+        (release.job_config.model.latent, release.job_config.context + beat.request_room.windows)
     )
-    period, made, sent, requests = schema.hop / RATE, 0, 0, 0
-    for now in np.arange(0, 86_400, 0.1):
-        made = int(now / period) + 1
-        if count := pace.due(made - sent, now - sent * period):
-            sent, requests = sent + count, requests + 1
-    latents = np.zeros(release.plan.contract.request.shape)
-    sealed_metadata = SealedMetadata(np.full(pace.quota, time.time()), np.zeros(pace.quota))
-    place = Place(bytes(16), 10**5, 10**7)
-    record = Sealer(bundle, None, lambda key: None).seal_latents(
-        release, latents, place, sealed_metadata
-    )
-    size = len(record.header) + len(record.body)
-    keys = wire.keys_size(release.plan.contract) * 86_400 / KEY_LIFETIME_S
-    raw = 4 * len(schema.channels) * schema.hop * sent
-    yield Row("a request, KB", size / 1e3)
-    yield Row("windows in a request", pace.quota)
-    yield Row("a month of requests and keys, MB", (size * requests + keys) * 30 / 1e6)
-    yield at_most("requests and keys / raw float32 signal", (size * requests + keys) / raw, 0.5)
+    request = sealer.seal_request(
+        release, latents, blank, beat.request_room, place, span
+    ).ByteSize()
+    report = sealer.seal_report(release, blank, beat.report_room, place, span).ByteSize()
+    keys = wire.keys_size(release.plan.contract)
+    month = keys + KEY_LIFETIME_S * (request / beat.request_s + report / beat.seconds)
+    raw = 4 * len(schema.channels) * RATE * KEY_LIFETIME_S
+    yield Row("a request, KB", request / 1e3)
+    yield Row("a report, bytes", report)
+    yield Row("a month of requests, reports and keys, MB", month / 1e6)
+    yield at_most("all that is sent / raw float32 signal", month / raw, 0.5)
 
 
 class Device:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hushfleet.records import RecordMetadata, SealedMetadata, checked_header
+from hushfleet.records import RecordMetadata, checked_header
+from hushfleet.report import Report as DeviceReport
+from hushfleet.report import Room, window_dtype
 from hushfleet.support.clock import Clock
 from hushfleet.transport import KEY_CHUNK_BYTES, Link
 from hushfleet_edge.uplink.sealing import Place, Sealer
@@ -19,6 +21,21 @@ class ToldClock(Clock):
 
     def __init__(self, tell):
         self.now = self.monotonic = tell
+
+
+class SkippingClock(Clock):
+    """The real time, plus what the test has skipped. Its date may be wrong too."""
+
+    skipped = wrong_by = 0
+
+    def now(self):
+        return super().now() + self.skipped + self.wrong_by
+
+    def monotonic(self):
+        return super().monotonic() + self.skipped
+
+    def skip(self, seconds):
+        self.skipped += seconds
 
 
 @dataclass(frozen=True)
@@ -55,10 +72,13 @@ class Device:
         windows = len(times)
         shape = self.release.plan.contract.request.shape
         self.latents = np.random.default_rng(self.sequence).uniform(-1, 1, shape)
-        sealed_metadata = SealedMetadata(times, np.arange(windows) / 8)
-        place = Place(self.stream, self.sequence, self.window)
+        table = np.zeros(windows, window_dtype(len(self.release.job_config.data.channels)))
+        table["number"], table["time"] = self.window + np.arange(windows), times
+        table["anomaly"] = 88 + np.arange(windows) % 64
+        place, span = Place(self.stream, self.sequence), (float(times.min()), float(times.max()))
         self.sequence, self.window = self.sequence + 1, self.window + windows
-        record = self.sealer.seal_latents(self.release, self.latents, place, sealed_metadata)
+        report, room = DeviceReport(table), Room(self.release.windows_per_request)
+        record = self.sealer.seal_request(self.release, self.latents, report, room, place, span)
         header = checked_header(record.header, self.bundle.credentials.identity)
         return Sealed(header.metadata, record.header, record.body)
 

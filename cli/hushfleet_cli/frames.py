@@ -32,6 +32,7 @@ class Printer:
             first = header and not start
             if self.form == "table":
                 shown = part.drop("^score.*$") if "answer" in part else part
+                shown = _lists_as_text(shown)
                 output.table(shown.columns, shown.iter_rows(), with_header=first)
             else:
                 _write(part, text := io.BytesIO(), self.form, first)
@@ -59,10 +60,14 @@ def _write(frame: pl.DataFrame, file: BinaryIO, form: str, header: bool) -> None
         frame.write_ndjson(file)
     else:
         names = pl.select(_defused(pl.lit(pl.Series(frame.columns)))).to_series()
-        safe = frame.with_columns(_defused(pl.col(pl.String)).name.keep())
+        safe = _lists_as_text(frame).with_columns(_defused(pl.col(pl.String)).name.keep())
         safe.rename(dict(zip(frame.columns, names, strict=True))).write_csv(
             file, include_header=header
         )
+
+
+def _lists_as_text(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.with_columns(pl.col(pl.List(pl.String)).list.join(", "))
 
 
 def _defused(text: pl.Expr) -> pl.Expr:

@@ -33,6 +33,13 @@ def write(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
+def write_unbuffered(data: bytes) -> None:
+    """Write from a thread that may block for good. One that held the buffer would stop an exit."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(sys.stdout.fileno(), rest) :]
+
+
 def discard_unwritten() -> None:
     """After a write has failed, keep Python from trying it again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

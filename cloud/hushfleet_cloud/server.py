@@ -71,7 +71,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
         auth.handlers(devices_pb2, devices),
         auth.handlers(inference_pb2, devices),
         auth.handlers(members_pb2, members),
-        auth.handlers(reading_pb2, ReadingService(credentials, store, cluster)),
+        auth.handlers(reading_pb2, ReadingService(store, cluster)),
         auth.handlers(releases_pb2, ReleasesService(credentials, store, cluster, pool)),
         auth.handlers(training_pb2, training, active=coordinator.leads),
     ]

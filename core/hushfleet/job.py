@@ -12,6 +12,7 @@ from hushfleet.data.schema import Scaling
 from hushfleet.ml.charge import Charge
 from hushfleet.ml.config import MAX_DEVICES, JobConfig
 from hushfleet.ml.metrics import Validation
+from hushfleet.ml.normal import FleetNormal
 from hushfleet.secagg.protocol import PaddedSum
 from hushfleet.support.errors import Error
 from hushfleet.support.formats import Document, Versioned
@@ -134,17 +135,23 @@ class TrainedModel(Document, frozen=True):
     """What a job ends in: the weights, the scaling that they expect, and how good they are."""
 
     KIND = "model"
+    VERSION = 2
 
     job_config: JobConfig = field(name="recipe")
     scaling: Scaling
     weights: bytes  # safetensors
     rounds: tuple[RoundReport, ...]
-    anomaly_threshold: float | None = None
+    normal: FleetNormal | None = None  # None if nothing was validated
     validation: Validation | None = None
     # The baseline model's, on the same data.
     baseline_validation: Validation | None = field(default=None, name="incumbent_validation")
     far_devices: int | None = None  # whose data is far from the fleet's; None if nobody counted
     suspects: tuple[Suspect, ...] = ()
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        """Version 1 had a threshold on the reconstruction error, in place of `normal`."""
+        return {name: fields[name] for name in fields.keys() - {"anomaly_threshold"}}
 
 
 class DatasetStatistics(Versioned, frozen=True):

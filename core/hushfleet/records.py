@@ -2,33 +2,30 @@
 
 import enum
 import hashlib
-from dataclasses import dataclass
 from typing import Annotated
 
-import numpy as np
 from msgspec import Meta, field
 
 from hushfleet.access.abe import envelope
 from hushfleet.access.pki import signing
 from hushfleet.access.pki.certificates import Identity, Role
-from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import IntegrityError
 from hushfleet.support.formats import Document, Verbatim
 
 STREAM_ID_BYTES = 16
+FIRST_TIME = -(2.0**35)
 LAST_TIME = 2.0**36
 TIME_RESOLUTION_S = 1e-6  # a reader rounds times to this
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
-Seconds = Annotated[float, Meta(ge=-(2**35), le=LAST_TIME)]
+Seconds = Annotated[float, Meta(ge=FIRST_TIME, le=LAST_TIME)]
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
-
-_WINDOW = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
 
 
 class RecordKind(enum.StrEnum):
     LATENTS = "latents"  # a CKKS request
     SIGNAL = "signal"  # a cell of the compressed archive
+    REPORT = "report"  # the device's own answers and events
 
 
 class WrappedKeys(Document, frozen=True):
@@ -38,7 +35,9 @@ class WrappedKeys(Document, frozen=True):
 
     device: str
     key_id: Id
-    answers: tuple[bytes, ...]  # the CKKS secret key, under (read) or (signal)
+    answers: tuple[
+        bytes, ...
+    ]  # the readers' secret (the CKKS key, if any), under (read) or (signal)
     requests: tuple[bytes, ...]  # the envelope key of latents, under role:compute or (signal)
     archive: tuple[bytes, ...]  # the envelope key of signal cells, under signal alone
     evaluation_digest: bytes
@@ -53,10 +52,11 @@ class RecordMetadata(Verbatim, frozen=True):
     stream: Id  # random, and new whenever a device's numbering starts again
     sequence: Count
     release: Count
-    first_window: Count
-    windows: Count
-    start: Seconds
+    start: Seconds  # of a span that holds the times of all that is in it
     end: Seconds
+    # Only the requests of Hushfleet 0.1.0 show these. Later ones seal them in a report.
+    first_window: Count = 0
+    windows: Count = 0
 
 
 class RecordHeader(Document, frozen=True):
@@ -66,35 +66,7 @@ class RecordHeader(Document, frozen=True):
 
     metadata: RecordMetadata = field(name="label")
     body_digest: bytes
-    sealed_metadata: bytes = field(name="sidecar")  # encrypted for whoever can read the answers
-
-
-@dataclass(frozen=True)
-class SealedMetadata:
-    """What readers get of each window besides the cloud's answer."""
-
-    times: Floats  # seconds since 1970
-    anomaly: Floats
-
-    def sealed(self, metadata: RecordMetadata, secret_key: bytes, capacity: int) -> bytes:
-        """Encrypt it, padded to a request's capacity, so that its size says nothing."""
-        rows = np.zeros(capacity, _WINDOW)
-        rows["time"][: metadata.windows] = self.times
-        rows["anomaly"][: metadata.windows] = self.anomaly
-        return envelope.encrypt(_metadata_key(secret_key), rows.tobytes(), metadata.stored_bytes)
-
-    @staticmethod
-    def opened(header: RecordHeader, secret_key: bytes, capacity: int) -> "SealedMetadata":
-        """Decrypt it, and check that it agrees with what the cloud was told."""
-        metadata = header.metadata
-        key = _metadata_key(secret_key)
-        data = envelope.decrypt(key, header.sealed_metadata, metadata.stored_bytes)
-        is_whole = len(data) == capacity * _WINDOW.itemsize
-        rows = np.frombuffer(data if is_whole else b"", _WINDOW)[: metadata.windows]
-        in_span = (metadata.start <= rows["time"]) & (rows["time"] <= metadata.end)
-        if not (0 < len(rows) == metadata.windows and in_span.all()):
-            raise IntegrityError(f"record {metadata.sequence} does not match its own header")
-        return SealedMetadata(times=rows["time"], anomaly=rows["anomaly"])
+    sealed_metadata: bytes = field(name="sidecar")  # a request's report, under `readers_key`
 
 
 def sha256(data: bytes) -> bytes:
@@ -114,7 +86,7 @@ def wrap(
 
 
 def unwrap(metadata: RecordMetadata, body: bytes, envelope_key: bytes) -> bytes:
-    """Return what a record's body holds: a CKKS request, or a cell of the archive."""
+    """Return what a record's body holds: a CKKS request, a report, or a cell of the archive."""
     return envelope.decrypt(envelope_key, body, metadata.stored_bytes)
 
 
@@ -129,9 +101,14 @@ def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -
     """Return a header if this device signed it in its own name, and for this body if given."""
     header = signing.verify(RecordHeader, signed, signer.public_key)
     _check_author(header.metadata.device, signer)
-    if body is not None and sha256(body) != header.body_digest:
-        raise IntegrityError("the record's body is not the one that was signed")
+    if body is not None:
+        check_body(header, body)
     return header
+
+
+def check_body(header: RecordHeader, body: bytes) -> None:
+    if sha256(body) != header.body_digest:
+        raise IntegrityError("the record's body is not the one that was signed")
 
 
 def _check_author(claimed: str, signer: Identity) -> None:
@@ -139,5 +116,6 @@ def _check_author(claimed: str, signer: Identity) -> None:
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")
 
 
-def _metadata_key(secret_key: bytes) -> bytes:
-    return sha256(b"hushfleet sidecar v1" + secret_key)
+def readers_key(secret: bytes) -> bytes:
+    """Return the key that reports are sealed under, from the secret in `WrappedKeys.answers`."""
+    return sha256(b"hushfleet sidecar v1" + secret)

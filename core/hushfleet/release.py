@@ -18,12 +18,14 @@ from hushfleet.ckks.plan import Plan
 from hushfleet.data.schema import Scaling
 from hushfleet.job import RoundReport, TrainedModel
 from hushfleet.ml.config import JobConfig
+from hushfleet.ml.normal import FleetNormal
+from hushfleet.report import confidences
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import AccessDenied, IntegrityError
 from hushfleet.support.formats import Document, Versioned
 from hushfleet.support.hashing import digest
 
-Verdict = tuple[str | float, float | None]  # a class and its confidence, or a value and None
+Verdict = tuple[str | float | None, float | None]  # a class and its confidence, or a value and None
 
 
 class SealedPart(Versioned, frozen=True):
@@ -44,9 +46,10 @@ class Release(Document, frozen=True):
     device_stage: bytes  # ONNX
     weights: bytes  # safetensors, for the whole model
     plan: Plan  # the cloud stage
-    # A window whose reconstruction error is above this is unlike the training data.
+    # The reconstruction error above which a device of Hushfleet 0.1.0 raises an alert.
     anomaly_threshold: float | None = None
     rounds: tuple[RoundReport, ...] = ()
+    normal: FleetNormal | None = None  # None if nothing was validated
     # As it is published, a release has these, and its model and statistics are blank.
     sealed: SealedPart | None = None
     for_readers: bytes = b""  # a signed release
@@ -60,7 +63,7 @@ class Release(Document, frozen=True):
             device_stage=device_stage,
             weights=model.weights,
             plan=plan,
-            anomaly_threshold=model.anomaly_threshold,
+            normal=model.normal,
             rounds=model.rounds,
         )
 
@@ -92,7 +95,9 @@ class Release(Document, frozen=True):
             rate=self.scaling.rate,
         )
         plan = replace(self.plan, circuit=b"")
-        return replace(self, scaling=of_answers, device_stage=b"", weights=b"", plan=plan)
+        return replace(
+            self, scaling=of_answers, device_stage=b"", weights=b"", plan=plan, normal=None
+        )
 
     def _sealed(self, epoch: int, key: bytes) -> "Release":
         """Return a release that shows only what is named here, with this one sealed inside."""
@@ -127,12 +132,12 @@ class Release(Document, frozen=True):
 
     def verdicts(self, scores: Floats) -> list[Verdict]:
         """Return each window's likeliest class and its probability, or a regression's value."""
+        if not self.job_config.data.label:
+            return [(None, None)] * len(scores)
         if self.job_config.data.regression:
-            values = scores[:, 0].astype(np.float64) * self.scaling.label_deviation
-            return [(value, None) for value in (values + self.scaling.label_mean).tolist()]
-        confidence = 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1, dtype=np.float64)
+            return [(value, None) for value in self.scaling.label_values(scores[:, 0]).tolist()]
         names = np.array(self.job_config.data.class_names, object)[scores.argmax(1)]
-        return list(zip(names, confidence.round(3).tolist(), strict=True))
+        return list(zip(names, confidences(scores).round(3).tolist(), strict=True))
 
 
 def verified(signed: bytes, credentials: Credentials, version: int) -> Release:

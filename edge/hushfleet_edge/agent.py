@@ -15,6 +15,7 @@ from hushfleet.support import files
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import CloudError, InputError, Unreachable
 from hushfleet.transport import Transport, mutual_tls
+from hushfleet_edge.inference.calibration import ask_for_new_baseline
 from hushfleet_edge.inference.predictor import LocalAnswer
 from hushfleet_edge.runtime import DeviceRuntime
 from hushfleet_edge.settings import DeviceSettings, PushSettings, UplinkSettings
@@ -36,8 +37,8 @@ class Agent:
     `state` is its folder, by default beside the bundle. `channels` names the columns of the arrays
     that will be pushed, which by default are the release's channels. `release_timeout` is the
     seconds that `push` waits for a first release. `training` is a labelled recording, or a folder
-    of them, with which to take part in jobs. `gap`, `max_delay`, `queue_mb`, `monthly_mb` and the
-    keys of `archive` mean what they do in a device's TOML file.
+    of them, with which to take part in jobs. `gap`, the keywords of the uplink, and the keys of
+    `anomaly`, `events` and `archive` mean what they do in a device's TOML file.
     """
 
     def __init__(
@@ -50,6 +51,10 @@ class Agent:
         max_delay: float = _UPLINK.max_delay,
         queue_mb: float = _UPLINK.queue_mb,
         monthly_mb: float | None = None,
+        report_every: float = _UPLINK.report_every,
+        latents: bool = _UPLINK.latents,
+        anomaly: Mapping[str, object] | None = None,
+        events: Mapping[str, object] | None = None,
         archive: Mapping[str, object] | None = None,
         training: str | Path | None = None,
         release_timeout: float = 60,
@@ -60,7 +65,15 @@ class Agent:
             "bundle": _absolute("bundle", bundle),
             "state": None if state is None else _absolute("state", state),
             "source": {"stdin": True},  # replaced below, since no TOML file can ask for pushes
-            "uplink": {"max_delay": max_delay, "queue_mb": queue_mb, "monthly_mb": monthly_mb},
+            "uplink": {
+                "max_delay": max_delay,
+                "queue_mb": queue_mb,
+                "monthly_mb": monthly_mb,
+                "report_every": report_every,
+                "latents": latents,
+            },
+            "anomaly": {} if anomaly is None else anomaly,
+            "events": {} if events is None else events,
             "archive": archive,
             "training": None if training is None else {"data": _absolute("training", training)},
         }
@@ -71,6 +84,7 @@ class Agent:
         self._array_columns = self._push_settings.channels
         refuse_duplicates(self._array_columns or ())
 
+        self._state_folder = settings.state_folder
         self._clock = clock
         self._closing = False
         self._failure: Exception | None = None  # what ended the thread, if not `close`
@@ -135,6 +149,10 @@ class Agent:
             raise
         self._array_columns = columns
         return answers
+
+    def take_baseline(self) -> None:
+        """Take the rows that are pushed next as this device's normal running."""
+        ask_for_new_baseline(self._state_folder)
 
     def close(self, timeout: float = 10) -> None:
         """Queue the windows that wait, and give the cloud up to `timeout` seconds to take them.

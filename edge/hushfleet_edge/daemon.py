@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import logging
 from pathlib import Path
 
@@ -10,8 +9,8 @@ from hushfleet.support import files
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import CloudError, InputError
 from hushfleet.transport import Transport, mutual_tls
-from hushfleet_edge.health import Watchdog, warn
-from hushfleet_edge.inference.predictor import LocalAnswer
+from hushfleet_edge.health import Watchdog
+from hushfleet_edge.inference.printer import Printer
 from hushfleet_edge.pipeline import Emit
 from hushfleet_edge.runtime import ABSENT_CLOUD_S, DeviceRuntime
 from hushfleet_edge.settings import DeviceSettings
@@ -44,16 +43,18 @@ class Daemon:
     def run(self, emit: Emit, *, once: bool = False) -> bool:
         """Run until stopped or, with `once` or a pipe, until the source has ended.
 
-        Return whether it came to that end. Local answers go to `emit`, unless the settings name a
-        broker for them.
+        Return whether it came to that end. Local answers go to `emit`, in a thread of its own,
+        unless the settings name a broker for them.
         """
-        with contextlib.ExitStack() as publishing, contextlib.closing(self._runtime) as runtime:
+        with contextlib.ExitStack() as output, contextlib.closing(self._runtime) as runtime:
             if broker := self._settings.answers.mqtt:
                 from hushfleet_edge.inference.publisher import Publisher  # it loads paho
 
                 emit = publisher = Publisher(broker, runtime.control.bundle.credentials.name)
-                publishing.callback(publisher.close)
-            emit = functools.partial(_emit_or_warn, emit)
+                output.callback(publisher.close)
+            else:
+                emit = printer = Printer(emit)
+                output.callback(printer.finish, give_up=lambda: self._stopping)
             runtime.start(emit, settings_path=self._settings_path, once=once)
             return self._loop(once)
 
@@ -98,14 +99,3 @@ def _tune_allocator() -> None:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-
-
-def _emit_or_warn(emit: Emit, answers: list[LocalAnswer]) -> None:
-    """Pass on local answers. If they cannot be written, the cloud's answers go on regardless."""
-    try:
-        if answers:
-            emit(answers)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        warn(f"cannot write local answers: {error.strerror}")

@@ -1,4 +1,4 @@
-"""The way of a reading: source -> timeline -> local answers and requests, recorder and archive."""
+"""The way of a reading: source -> timeline -> answering, recorder and archive."""
 
 import logging
 from collections import Counter
@@ -10,18 +10,18 @@ from hushfleet.data.options import DEFAULTS
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
 from hushfleet.support.clock import Clock
+from hushfleet_edge.answering import Answering
 from hushfleet_edge.health import warn
-from hushfleet_edge.inference.predictor import LocalAnswer, WindowPredictor
+from hushfleet_edge.inference.predictor import LocalAnswer
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
 from hushfleet_edge.sources.factory import open_source
 from hushfleet_edge.sources.readings import Cursor, Readings, SavedCursors
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.training.recorder import Recorder
-from hushfleet_edge.uplink import batcher
 from hushfleet_edge.uplink.control_plane import ControlPlane
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.requests import Progress, RequestBuilder
+from hushfleet_edge.uplink.progress import Progress
 from hushfleet_edge.uplink.sealing import Sealer
 
 # Called once for each read that gives rows, with the answers of the windows that they complete.
@@ -66,9 +66,7 @@ class Pipeline:
         self._summary_due = clock.monotonic() + SUMMARY_S
         self._timeline = Timeline(self._counts, settings.source.gap)
         self._recorder = Recorder(settings.record, clock, outbox) if settings.record else None
-        # These two come with the first release.
-        self._predictor: WindowPredictor | None = None
-        self._requests: RequestBuilder | None = None
+        self._answering: Answering | None = None  # it comes with the first release
 
         self._earlier_runs = outbox.load(Progress) or Progress()
         cursors = [self._earlier_runs.cursors]
@@ -102,7 +100,7 @@ class Pipeline:
     @property
     def ended(self) -> bool:
         """Whether the source has ended, and all of it is queued."""
-        return self._source.ended and not (self._requests and self._requests.waiting)
+        return self._source.ended and not (self._answering and self._answering.dispatcher.waiting)
 
     def check(self, release: Release) -> None:
         """Raise InputError if the source is known to lack a column that this release needs."""
@@ -110,20 +108,24 @@ class Pipeline:
 
     def use(self, release: Release, stage: DeviceStage) -> None:
         """Change to this release, after queuing what the last one has answered."""
-        if self._requests:
-            self._requests.flush()
         self._source.select(self._selection(release))
         self._timeline.expect(release.job_config.data.window, release.rate)
-        predictor = WindowPredictor(release, stage, self._counts, self._earlier_runs.windows)
-        if self._predictor:
-            predictor.take_over_from(self._predictor)
-        self._predictor = predictor
-        max_delay = self._settings.uplink.max_delay
-        self._requests = RequestBuilder(release, self._outbox, self._sealer, max_delay)
+        if self._answering:
+            self._answering.change_to(release, stage)
+        else:
+            self._answering = Answering(
+                release,
+                stage,
+                settings=self._settings,
+                control=self._control,
+                outbox=self._outbox,
+                sealer=self._sealer,
+                counts=self._counts,
+                clock=self._clock,
+                live=not self._waits_for_queue,
+            )
         if self._archiver:
             self._archiver.use(release)
-        if not self._source_settings.files:
-            log.info("%s", batcher.describe_cost(release, max_delay))
 
     def step(self) -> None:
         """Take what the source has, or wait a moment for it. Then do what has fallen due."""
@@ -149,9 +151,9 @@ class Pipeline:
         """Write to disk all that is only in memory."""
         if last_rows := self._timeline.finish():
             self._take(last_rows)
-        if self._requests and self._control.may_seal:
+        if self._answering:
             # Files are read again after a restart, so they need push nothing out of the queue.
-            self._requests.flush(if_room=self._waits_for_queue and self._source_settings.on_disk)
+            self._answering.close(if_room=self._waits_for_queue and self._source_settings.on_disk)
         if self._recorder:
             self._recorder.flush()
         if self._archiver:
@@ -160,14 +162,14 @@ class Pipeline:
             log.info("%s", self._archiver.summary())
             if self._archiver.spooled:
                 log.info("the spool will leave at its fixed rate, while the agent runs")
-        self._source.close(all_stored=not (self._requests and self._requests.waiting))
+        self._source.close(all_stored=not (self._answering and self._answering.dispatcher.waiting))
 
     def _saved_cursors(self) -> SavedCursors:
         """Return how far each consumer has stored its rows."""
         saved = [self._recorder.progress.cursors] if self._recorder else []
-        if self._requests or not saved:
+        if self._answering or not saved:
             saved.append((self._outbox.load(Progress) or Progress()).cursors)
-        if self._requests and self._archiver:
+        if self._answering and self._archiver:
             saved.append(self._archiver.progress.cursors)
         return saved
 
@@ -177,28 +179,20 @@ class Pipeline:
         for part in parts:
             if self._recorder:
                 self._recorder.add(part)
-            if not (self._predictor and self._requests):
+            if not self._answering:
                 continue
             if unanswered := part.after(self._earlier_runs.cursors):
-                new_answers, encoded = self._predictor.predict(unanswered)
-                answers += new_answers
-                if encoded:
-                    self._requests.add(encoded, self._clock.monotonic())
+                answers += self._answering.take(unanswered)
             if self._archiver and (unarchived := part.after(self._archive_cursors)):
                 self._archiver.add(unarchived)
         self._emit(answers)
 
     def _do_due_work(self, now: float) -> None:
         ended = self._source.ended
-        if self._requests and self._control.may_seal:
-            if ended:
-                self._requests.flush(if_room=self._waits_for_queue)
-            else:
-                self._requests.queue_due(now, if_room=self._waits_for_queue)
-            if self._archiver and not (ended and self._once):
+        if self._answering:
+            self._answering.do_due_work(ended=ended, if_room=self._waits_for_queue)
+            if self._archiver and self._control.may_seal and not (ended and self._once):
                 self._archiver.queue_due(now)
-        elif self._requests:
-            self._requests.drop_excess()
         if self._recorder:
             self._recorder.write_due(now)
         if self._archiver:
@@ -213,10 +207,10 @@ class Pipeline:
 
     @property
     def _has_consumer(self) -> bool:
-        return bool(self._predictor or self._recorder)
+        return bool(self._answering or self._recorder)
 
     def _source_must_wait(self) -> bool:
-        if self._waits_for_queue and self._requests and self._requests.blocked:
+        if self._waits_for_queue and self._answering and self._answering.dispatcher.blocked:
             warn("the queue is full, so the source waits for the cloud")
             return True
         return bool(self._waits_for_archive and self._archiver and self._archiver.behind)

@@ -58,6 +58,7 @@ class DeviceRuntime:
                 keep=self.outbox.add_key,
                 clock=clock,
                 make=make_key_in_child,
+                latents=settings.uplink.latents,
             )
             self.control = ControlPlane(settings, bundle, self.outbox, self._sealer, self._stopped)
             monthly_mb = settings.uplink.monthly_mb

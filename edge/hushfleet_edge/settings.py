@@ -11,6 +11,7 @@ from msgspec import Meta, field
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.access.pki.credentials import Address
 from hushfleet.data.options import ReadOptions
+from hushfleet.ml.normal import FALSE_ALARMS
 from hushfleet.support.errors import IntegrityError
 from hushfleet.support.files import TomlTable
 from hushfleet_edge.storage import ABFile
@@ -21,6 +22,7 @@ Bound = Annotated[float, Meta(ge=0, le=1e18)]
 Channels = Annotated[tuple[str, ...], Meta(min_length=1, max_length=1024)]
 
 _FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
+_WEBHOOK = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?([/?][!-~]*)?", re.ASCII)
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*")
 
 
@@ -161,14 +163,38 @@ class AnswerSettings(TomlTable, frozen=True):
     mqtt: Broker | None = None  # in place of standard output
 
     def __post_init__(self) -> None:
-        if self.mqtt and (not self.mqtt.topic or {"+", "#"} & set(self.mqtt.topic)):
-            raise ValueError("answers go to one topic, which cannot hold + or #")
+        _require_one_topic("answers", self.mqtt)
+
+
+def _require_one_topic(what: str, broker: Broker | None) -> None:
+    if broker and (not broker.topic or {"+", "#"} & set(broker.topic)):
+        raise ValueError(f"{what} go to one topic, which cannot hold + or #")
 
 
 class UplinkSettings(TomlTable, frozen=True):
     max_delay: Annotated[float, Meta(ge=0.1, le=86_400)] = 300
     queue_mb: Megabytes = 1000
     monthly_mb: Megabytes | None = None
+    report_every: Annotated[float, Meta(ge=0.1, le=86_400)] = 30
+    latents: bool = True  # without them, only reports are sent
+
+
+class AnomalySettings(TomlTable, frozen=True):
+    baseline_rows: Annotated[int, Meta(ge=1, le=200_000)] | None = None
+    false_alarms: Annotated[float, Meta(ge=1e-9, le=0.05)] = FALSE_ALARMS
+
+
+class EventSettings(TomlTable, frozen=True):
+    mqtt: Broker | None = None
+    webhook: str | None = None
+    silence: Annotated[float, Meta(ge=0)] | None = None  # seconds without rows; 0 is no limit
+
+    def __post_init__(self) -> None:
+        if self.mqtt and self.webhook:
+            raise ValueError("events go to mqtt or to a webhook, and not to both")
+        _require_one_topic("events", self.mqtt)
+        if self.webhook is not None and not _WEBHOOK.fullmatch(self.webhook):
+            raise ValueError("webhook is like https://HOST[:PORT]/PATH, with no user or password")
 
 
 class RecordingSettings(TomlTable, frozen=True):
@@ -204,6 +230,8 @@ class DeviceSettings(TomlTable, frozen=True):
     state: Path | None = None
     source: SourceSettings | None = None
     answers: AnswerSettings = AnswerSettings()
+    anomaly: AnomalySettings = AnomalySettings()
+    events: EventSettings = EventSettings()
     uplink: UplinkSettings = UplinkSettings()
     record: RecordingSettings | None = None
     archive: ArchiveSettings | None = None
@@ -212,8 +240,9 @@ class DeviceSettings(TomlTable, frozen=True):
     def __post_init__(self) -> None:
         if self.archive and not self.source:
             raise ValueError("[archive] needs a [source]")
-        if self.source and self.answers.mqtt and (topic := self.source.hearing(self.answers.mqtt)):
-            raise ValueError(f"answers would come back as readings. Move them out of {topic}")
+        for what, outgoing in (("answers", self.answers.mqtt), ("events", self.events.mqtt)):
+            if self.source and outgoing and (topic := self.source.hearing(outgoing)):
+                raise ValueError(f"{what} would come back as readings. Move them out of {topic}")
         if self.record and (not self.source or self.source.on_disk):
             raise ValueError(
                 "[record] is for stdin, mqtt and serial. To train on files, name them in [training]"

@@ -14,6 +14,7 @@ from hushfleet.federation.task import BASELINE_PREFIX
 from hushfleet.job import STATISTICS, Checkpoint, Job, RoundReport, Suspect, TrainedModel
 from hushfleet.ml import metrics
 from hushfleet.ml.metrics import Validation
+from hushfleet.ml.normal import FleetNormal
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import CloudError, InputError, IntegrityError
 from hushfleet_owner.folder import Owner
@@ -94,12 +95,10 @@ class Derivation:
         if self._validation:
             total = buckets.total(self._validation)
             new, old = self._measure(total)
-            threshold = metrics.anomaly_threshold(total)
-            model = replace(
-                model, anomaly_threshold=threshold, validation=new, baseline_validation=old
-            )
-        if self.job.cloud_stage_only and self._baseline:
-            model = replace(model, anomaly_threshold=self._baseline.anomaly_threshold)
+            normal = FleetNormal.from_tallies(total, self.job.job_config.data)
+            model = replace(model, normal=normal, validation=new, baseline_validation=old)
+        if self.job.cloud_stage_only and self._baseline and not model.normal:
+            model = replace(model, normal=self._baseline.normal)
         return model
 
     def median_gain(self) -> float | None:

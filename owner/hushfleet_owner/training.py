@@ -174,7 +174,7 @@ def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple
             scaling=release.scaling,
             weights=release.weights,
             rounds=(),
-            anomaly_threshold=release.anomaly_threshold,
+            normal=release.normal,
         ).to_bytes()
     job = Job(0, job_config, baseline=baseline and digest(baseline))
     if not cloud_stage_only:
@@ -206,7 +206,7 @@ def _initial_weights(job_config: JobConfig) -> bytes:
 def _comparable(old: Schema, new: Schema) -> bool:
     """Whether a model of the old data can answer the new job's question."""
     same = (old.label.casefold(), old.class_names) == (new.label.casefold(), new.class_names)
-    return same and set(old.channels) <= set(new.channels)
+    return bool(new.label) and same and set(old.channels) <= set(new.channels)
 
 
 def _check_can_be_signed(owner: Owner, job: Job, *, give_up_privacy: bool) -> None:

@@ -134,7 +134,7 @@ class Record(_message.Message):
     header: _builtins.bytes
     """A record header, signed by the device."""
     body: _builtins.bytes
-    """A CKKS request or a cell of the signal archive, in its envelope."""
+    """A CKKS request, a report or a cell of the signal archive, in its envelope."""
     def __init__(
         self,
         *,

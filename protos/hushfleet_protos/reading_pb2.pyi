@@ -30,6 +30,9 @@ class ReadQuery(_message.Message):
     RELEASE_FIELD_NUMBER: _builtins.int
     FINISHED_AFTER_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
+    REPORTS_FIELD_NUMBER: _builtins.int
+    WITHOUT_REPLIES_FIELD_NUMBER: _builtins.int
+    FOLLOWING_FIELD_NUMBER: _builtins.int
     start: _builtins.float
     end: _builtins.float
     release: _builtins.int
@@ -38,6 +41,12 @@ class ReadQuery(_message.Message):
     """Only replies whose `finished` is after this."""
     signal: _builtins.bool
     """Cells of the signal archive, in place of replies."""
+    reports: _builtins.bool
+    """Each device's reports too, after its requests."""
+    without_replies: _builtins.bool
+    """Leave the replies out, for a reader who needs only the reports in the requests' headers."""
+    following: _builtins.bool
+    """The reader will go on to later records, so it needs the bare headers past the range too."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for all devices."""
@@ -51,10 +60,13 @@ class ReadQuery(_message.Message):
         release: _builtins.int = ...,
         finished_after: _builtins.float | None = ...,
         signal: _builtins.bool = ...,
+        reports: _builtins.bool = ...,
+        without_replies: _builtins.bool = ...,
+        following: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "end", b"end", "finished_after", b"finished_after", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "release", b"release", "signal", b"signal", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "following", b"following", "release", b"release", "reports", b"reports", "signal", b"signal", "start", b"start", "without_replies", b"without_replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
     _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
@@ -88,7 +100,9 @@ class ReadItem(_message.Message):
     @_builtins.property
     def result(self) -> Global___Result: ...
     @_builtins.property
-    def sum(self) -> Global___Sum: ...
+    def sum(self) -> Global___Sum:
+        """Sent only by Hushfleet 0.1.0."""
+
     def __init__(
         self,
         *,
@@ -143,15 +157,18 @@ class Result(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     FINISHED_FIELD_NUMBER: _builtins.int
+    MADE_UNDER_FIELD_NUMBER: _builtins.int
     key_id: _builtins.bytes
     header: _builtins.bytes
     contents: _builtins.bytes
-    """A CKKS reply, or a signal cell. Empty until the record is evaluated, or if that failed."""
+    """A CKKS reply, a report or a signal cell. Empty until a request is evaluated, or if that failed."""
     failure: _builtins.str
     release: _builtins.int
     """Of the cloud stage that made the reply."""
     finished: _builtins.float
     """About when, by the cloud's clock. It rises in the order in which replies are committed."""
+    made_under: _builtins.int
+    """The release that the device ran. 0 in a bare header."""
     def __init__(
         self,
         *,
@@ -161,10 +178,11 @@ class Result(_message.Message):
         failure: _builtins.str = ...,
         release: _builtins.int = ...,
         finished: _builtins.float = ...,
+        made_under: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "failure", b"failure", "finished", b"finished", "header", b"header", "key_id", b"key_id", "release", b"release"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "failure", b"failure", "finished", b"finished", "header", b"header", "key_id", b"key_id", "made_under", b"made_under", "release", b"release"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -283,7 +301,7 @@ class DeviceStatus(_message.Message):
     waiting: _builtins.int
     failed: _builtins.int
     newest: _builtins.float
-    """When its latest answered window ends."""
+    """When its latest request or report ends."""
     protocol: _builtins.int
     """As the device last attached, or 0 if it has not."""
     def __init__(

@@ -66,8 +66,7 @@ class ReadingServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Summarise(self, request, context):
-        """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
-        end of the range comes by itself, since only the reader can tell its windows' times.
+        """The same, for a reader who adds them up. Only it can tell which of a reply's slots are answers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,9 +39,7 @@ class ReadingStub:
     ABORTED means that an erasure cut it short.
     """
     Summarise: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
-    """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
-    end of the range comes by itself, since only the reader can tell its windows' times.
-    """
+    """The same, for a reader who adds them up. Only it can tell which of a reply's slots are answers."""
     GetStatus: _grpc.UnaryUnaryMultiCallable[_reading_pb2.StatusQuery, _reading_pb2.Status]
 
 @_typing.type_check_only
@@ -55,9 +53,7 @@ class ReadingAsyncStub(ReadingStub):
     ABORTED means that an erasure cut it short.
     """
     Summarise: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
-    """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
-    end of the range comes by itself, since only the reader can tell its windows' times.
-    """
+    """The same, for a reader who adds them up. Only it can tell which of a reply's slots are answers."""
     GetStatus: _aio.UnaryUnaryMultiCallable[_reading_pb2.StatusQuery, _reading_pb2.Status]  # type: ignore[assignment]
 
 class ReadingServicer(metaclass=_abc_1.ABCMeta):
@@ -80,9 +76,7 @@ class ReadingServicer(metaclass=_abc_1.ABCMeta):
         request: _reading_pb2.ReadQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_reading_pb2.ReadItem], _abc.AsyncIterator[_reading_pb2.ReadItem]]:
-        """The same replies, added up slot by slot for each UTC day. A record that crosses midnight or an
-        end of the range comes by itself, since only the reader can tell its windows' times.
-        """
+        """The same, for a reader who adds them up. Only it can tell which of a reply's slots are answers."""
 
     @_abc_1.abstractmethod
     def GetStatus(

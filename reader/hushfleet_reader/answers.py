@@ -1,21 +1,25 @@
-"""From downloaded replies to data frames."""
+"""From downloaded reports and replies to data frames of answers."""
 
-import itertools
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from hushfleet import records
+from hushfleet import report
 from hushfleet.ckks.client.plausibility import ReplyLimits
 from hushfleet.ckks.client.secret_key import SecretKey
+from hushfleet.ml.quality import Quality
+from hushfleet.records import RecordKind
 from hushfleet.release import Release
+from hushfleet.report import EventKind, Flag, WindowTable
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import Error, IntegrityError
 from hushfleet_protos import reading_pb2 as pb
-from hushfleet_reader.download import Download, OpenPeriod
+from hushfleet_reader import reports
+from hushfleet_reader.download import Download
+from hushfleet_reader.reports import OpenRecord
 from hushfleet_reader.sequences import Sequences
 
 TIME = pl.Datetime("us", "UTC")
@@ -25,148 +29,116 @@ _ANSWERS: dict[str, Any] = {
     "time": TIME,
     "release": pl.Int64,
 }
-_DAYS: dict[str, Any] = {"device": pl.String, "day": pl.Date, "release": pl.Int64}
+_QUALITIES = pl.Series([str(quality) for quality in Quality])
 
 
 @dataclass(frozen=True)
-class _DecryptedRecord:
-    """The windows of one record."""
+class _Origin:
+    """What the rows that can share one frame have in common."""
 
-    metadata: records.RecordMetadata
-    release: Release  # whose cloud stage answered
-    scores: Floats  # [window, class]
-    sealed_metadata: records.SealedMetadata
+    device: str
+    release: int  # whose device stage or cloud stage answered
+    kind: RecordKind
+    by_cloud: bool
+    first_form: bool  # whether a device of Hushfleet 0.1.0 sent them
 
 
-def by_window(download: Download, following: Sequences | None = None) -> pl.DataFrame:
-    """A row for each window. When following, downloads overlap, so a repeat is no fault."""
-    decrypted = []
-    sequences = following or Sequences()
-    query = download.query
-    for period, item in download.opened():
-        result = item.result
-        try:
-            header = period.header(result, records.RecordKind.LATENTS)
-            metadata = header.metadata
-            sequences.add(metadata)
-            if not result.contents:
-                will_come_later = following and not result.failure
-                if will_come_later or not overlaps(metadata, query):
-                    continue
-                cause = result.failure or "it is waiting, or this release has not scored it"
-                raise Error(f"record {metadata.sequence} has no answer: {cause}")
-            if not sequences.is_repeat(header, result.release if following else 0):
-                decrypted.append(_decrypted(download, period, header, result))
-            elif not following:
-                raise IntegrityError(f"record {metadata.sequence} came twice, and is counted once")
-        except Error as error:
-            download.note(period.signer.name, error)
-    if not following:
-        download.unread += sequences.gaps(from_the_start=wants_everything(query))
+@dataclass(frozen=True)
+class _Rows:
+    table: WindowTable
+    scores: Floats | None  # [window, class], if the cloud answered them
+    reconstruction_errors: Floats | None = None
 
-    runs = itertools.groupby(
-        decrypted, lambda record: (record.metadata.device, record.release.version)
+
+def by_window(
+    download: Download, following: Sequences | None = None, *, only_news: bool = False
+) -> pl.DataFrame:
+    """A row for each window: the cloud's answer if there is a sound one, or else the device's.
+
+    With `only_news`, a request repeats none of the device's answers that a report has held.
+    """
+    groups = defaultdict[_Origin, list[_Rows]](list)
+    for record in reports.opened(download, following):
+        _note_interruptions(download, record)
+        metadata = record.metadata
+        table = record.report.windows
+        errors = record.reconstruction_errors
+        own = np.ones(len(table), bool)
+        if (scores := _cloud_scores(download, record)) is not None:
+            own = (table["flags"] & Flag.TAINTED.value) > 0
+            origin = _Origin(
+                device=metadata.device,
+                release=record.result.release,
+                kind=metadata.kind,
+                by_cloud=True,
+                first_form=errors is not None,
+            )
+            groups[origin].append(_Rows(table[~own], scores[~own], errors))
+        if only_news:
+            own &= (table["flags"] & Flag.REPORTED.value) == 0
+        wanted = scores is not None or download.query.release in (0, metadata.release)
+        if wanted and errors is None and own.any():
+            origin = _Origin(
+                metadata.device, metadata.release, metadata.kind, by_cloud=False, first_form=False
+            )
+            groups[origin].append(_Rows(table[own], scores=None))
+
+    frames = {kind: [pl.DataFrame(schema=_ANSWERS)] for kind in RecordKind}
+    for origin, parts in groups.items():
+        frames[origin.kind].append(_frame(origin, download.release(origin.release), parts))
+    of_requests, of_reports = (
+        pl.concat(frames[kind], how="diagonal_relaxed")
+        for kind in (RecordKind.LATENTS, RecordKind.REPORT)
     )
-    frames = [pl.DataFrame(schema=_ANSWERS), *(_run_frame(list(run)) for _, run in runs)]
-    return within(pl.concat(frames, how="diagonal_relaxed"), query)
+    not_requested = of_reports.join(of_requests, on=["device", "window", "time"], how="anti")
+    frame = pl.concat([of_requests, not_requested], how="diagonal_relaxed")
+    return in_order(within(frame, download.query))
 
 
 def by_day(download: Download) -> pl.DataFrame:
-    """Mean scores for each device, day and release, from the cloud's sums and single records."""
-    frames = [pl.DataFrame(schema=_DAYS | {"windows": pl.Int64})]
-    for period, item in download.opened():
-        try:
-            if item.HasField("sum"):
-                frames.append(_totals_of_sum(download, period, item.sum))
-            else:
-                frames += _totals_of_record(download, period, item.result)
-        except Error as error:
-            download.note(period.signer.name, error)
-
-    grouped = pl.concat(frames, how="diagonal").group_by(*_DAYS, maintain_order=True)
-    sums = pl.col("^score.*$")
-    windows = pl.col("windows").sum()
-    means = grouped.agg(windows, pl.when(sums.count() > 0).then(sums.sum() / windows))
-    return means.sort(pl.col("device").rle_id(), "day", "release")
+    """The mean of the cloud's scores for each device, day and release."""
+    frame = by_window(download)
+    if "by" in frame:
+        frame = frame.filter(by="cloud")
+    if "score" in frame:  # a regression's, whose mean is in the label's own units
+        value = pl.col("answer").cast(pl.Float64, strict=False)
+        frame = frame.with_columns(score=pl.when(pl.col("score").is_not_null()).then(value))
+    days = frame.group_by("device", pl.col("time").dt.date().alias("day"), "release")
+    means = days.agg(pl.len().cast(pl.Int64).alias("windows"), pl.col("^score.*$").mean())
+    return means.sort("device", "day", "release")
 
 
-def wants_everything(query: pb.ReadQuery) -> bool:
-    """Whether each stream's first record must be among those sent. Times need not rise."""
-    return not (query.HasField("start") or (query.HasField("end") and not query.signal))
+def decrypt_scores(key: SecretKey, release: Release, reply: bytes) -> Floats:
+    """Return [window, score] from a reply."""
+    return np.transpose(key.decrypt(reply, limits=ReplyLimits.of_release(release.plan))[0])
 
 
-def overlaps(metadata: records.RecordMetadata, query: pb.ReadQuery) -> bool:
-    """Whether a record can hold anything in the range. A cell's readings come before it."""
-    too_early = query.HasField("start") and metadata.end < query.start - records.TIME_RESOLUTION_S
-    too_late = query.HasField("end") and not query.signal and metadata.start >= query.end
-    return not (too_early or too_late)
+def of_windows(release: Release, table: WindowTable, scores: Floats | None) -> pl.DataFrame:
+    """Return a row for each window, with the cloud's answer if `scores` are given."""
+    schema = release.job_config.data
+    answer = pl.repeat(None, len(table), dtype=pl.String, eager=True)
+    confidence = answer.cast(pl.Float64)
+    if schema.regression:
+        scaled = table["value"] if scores is None else scores[:, 0]
+        answer = pl.Series(release.scaling.label_values(scaled))
+    elif schema.label:
+        labels = table["label"] if scores is None else scores.argmax(axis=1)
+        answer = pl.Series(schema.class_names).gather(labels.astype(np.int64))
+        sent = table["value"].astype(np.float64).round(2)
+        confidence = pl.Series(sent if scores is None else report.confidences(scores).round(3))
 
-
-def decrypt_scores(key: SecretKey, release: Release, reply: bytes, addends: int = 1) -> Floats:
-    """Return [window, score] from a reply, or from the sum of several."""
-    limits = ReplyLimits.of_release(release.plan, addends=addends)
-    return np.transpose(key.decrypt(reply, limits=limits)[0])
-
-
-def of_scores(release: Release, scores: Floats, anomaly: Floats) -> pl.DataFrame:
-    """Return a row for each window: the release, the answer, the anomaly score and the scores."""
-    answers = pl.DataFrame(release.verdicts(scores), ["answer", "confidence"], orient="row")
-    return answers.select(
-        release=pl.lit(release.version, pl.Int64),
-        answer="answer",
-        confidence="confidence",
-        anomaly=anomaly,
-        alert=anomaly > (release.anomaly_threshold or np.inf),
-        **_score_columns(release, scores),
+    trusted = pl.Series(table["quality"] == Quality.OK)
+    frame = pl.select(
+        release=pl.repeat(release.version, len(table), dtype=pl.Int64),
+        answer=pl.when(trusted).then(answer),
+        confidence=pl.when(trusted).then(confidence),
+        anomaly=report.ANOMALY_SCORES[table["anomaly"]],
+        alert=(table["flags"] & Flag.ALERT.value) > 0,
+        quality=_QUALITIES.gather(table["quality"].astype(np.int64)),
+        channels=_channel_lists(table, schema.channels),
+        by=pl.lit("device" if scores is None else "cloud"),
     )
-
-
-def _decrypted(
-    download: Download, period: OpenPeriod, header: records.RecordHeader, result: pb.Result
-) -> _DecryptedRecord:
-    release = download.release(result.release)
-    sealed = records.SealedMetadata.opened(header, period.secret, release.windows_per_request)
-    scores = decrypt_scores(period.key_for(release), release, result.contents)
-    return _DecryptedRecord(
-        metadata=header.metadata,
-        release=release,
-        scores=scores[: header.metadata.windows],
-        sealed_metadata=sealed,
-    )
-
-
-def _totals_of_sum(download: Download, period: OpenPeriod, part: pb.Sum) -> pl.DataFrame:
-    if not part.reply:
-        raise Error(f"{part.records} records have no answer, and are left out of the means")
-    if not (abs(part.day) < 2**19 and 0 < part.records < 2**32 and part.windows > 0):
-        raise IntegrityError("a day's sum has counts that cannot be right")
-    release = download.release(part.release)
-    key = period.key_for(release)
-    scores = decrypt_scores(key, release, part.reply, addends=part.records)[: part.windows]
-    return _totals(period.signer.name, part.day, release, len(scores) * part.records, scores.sum(0))
-
-
-def _totals_of_record(
-    download: Download, period: OpenPeriod, result: pb.Result
-) -> Iterator[pl.DataFrame]:
-    """Yield the totals by day of a record that crosses midnight, or an end of the range."""
-    record = _decrypted(download, period, period.header(result, records.RecordKind.LATENTS), result)
-    windows = pl.DataFrame({"time": times(record.sealed_metadata.times)}).with_row_index()
-    days = within(windows, download.query).group_by(pl.col("time").dt.epoch("d")).agg("index")
-    for day, chosen in days.iter_rows():
-        total = record.scores[chosen].sum(0)
-        yield _totals(period.signer.name, day, record.release, len(chosen), total)
-
-
-def _totals(device: str, day: int, release: Release, windows: int, total: Floats) -> pl.DataFrame:
-    """One row, with the sum of some windows' scores."""
-    mean = total[None] / windows
-    if release.job_config.data.regression:  # in the label's own units
-        mean[0] = release.verdicts(mean)[0][0]
-    row = pl.DataFrame([(device, day, release.version)], _DAYS, orient="row")
-    return row.with_columns(
-        windows=pl.lit(windows, pl.Int64), **_score_columns(release, mean * windows)
-    )
+    return frame if scores is None else frame.with_columns(**_score_columns(release, scores))
 
 
 def times(seconds: Floats) -> pl.Series:
@@ -181,18 +153,65 @@ def within(frame: pl.DataFrame, query: pb.ReadQuery) -> pl.DataFrame:
     return frame.filter(pl.col("time") < end) if query.HasField("end") else frame
 
 
-def _run_frame(run: list[_DecryptedRecord]) -> pl.DataFrame:
-    """Return the rows of consecutive records that share a device and a release."""
-    scores = np.concatenate([record.scores for record in run])
-    anomaly = np.concatenate([record.sealed_metadata.anomaly for record in run])
-    seconds = np.concatenate([record.sealed_metadata.times for record in run])
-    windows = [record.metadata.first_window + np.arange(len(record.scores)) for record in run]
-    return of_scores(run[0].release, scores, anomaly).select(
-        pl.lit(run[0].metadata.device).alias("device"),
-        pl.Series("window", np.concatenate(windows)),
-        times(seconds).alias("time"),
+def in_order(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.sort("device", "time", "window", maintain_order=True)
+
+
+def _cloud_scores(download: Download, record: OpenRecord) -> Floats | None:
+    """Return the cloud's scores for a request's windows. If it should have some, note why not."""
+    result = record.result
+    count = len(record.report.windows)
+    if record.metadata.kind is RecordKind.REPORT or not (
+        count and record.release.job_config.data.label
+    ):
+        return None
+    try:
+        if not result.contents:
+            cause = result.failure or "it is waiting, or this release has not scored it"
+            raise Error(f"record {record.metadata.sequence} has no answer: {cause}")
+        release = download.release(result.release)
+        scores = decrypt_scores(record.period.key_for(release), release, result.contents)
+        if len(scores) < count:
+            raise IntegrityError(f"record {record.metadata.sequence} has too short a reply")
+    except Error as error:
+        download.note(record.metadata.device, error)
+        return None
+    return scores[:count]
+
+
+def _note_interruptions(download: Download, record: OpenRecord) -> None:
+    for event in record.report.events:
+        if event.kind is EventKind.INTERRUPTED:
+            fault = f"its agent was cut off before window {event.window}"
+            hint = "The numbers skip there, and the last seconds of readings may be lost."
+            download.note(event.device, Error(fault, hint))
+
+
+def _frame(origin: _Origin, release: Release, parts: list[_Rows]) -> pl.DataFrame:
+    table = np.concatenate([part.table for part in parts])
+    scores = np.concatenate([part.scores for part in parts]) if origin.by_cloud else None
+    frame = of_windows(release, table, scores)
+    if origin.first_form:  # nothing checked their quality
+        errors = np.concatenate([part.reconstruction_errors for part in parts])
+        frame = frame.with_columns(anomaly=errors, quality=pl.lit(None, pl.String))
+    return frame.select(
+        pl.lit(origin.device).alias("device"),
+        pl.Series("window", table["number"]),
+        times(table["time"]).alias("time"),
         pl.all(),
     )
+
+
+def _channel_lists(table: WindowTable, channels: tuple[str, ...]) -> pl.Series:
+    """Return the names behind each window's alert. Few windows have any, and few sets occur."""
+    naming = np.flatnonzero(table["channels"].any(axis=1))
+    sets, which = np.unique(table["channels"][naming], axis=0, return_inverse=True)
+    places = np.zeros(len(table), np.int64)
+    places[naming] = which + 1
+    lists = [
+        list(report.names_of(marks, channels)) for marks in report.marked_channels(sets, channels)
+    ]
+    return pl.Series([[], *lists], dtype=pl.List(pl.String)).gather(places)
 
 
 def _score_columns(release: Release, scores: Floats) -> dict[str, pl.Series]:

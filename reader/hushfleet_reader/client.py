@@ -10,11 +10,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
+from hushfleet import report
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.data.readings import as_rows, blank_missing
 from hushfleet.ml.device_stage import DeviceStage, clip_latents
+from hushfleet.ml.inspection import Inspector
 from hushfleet.release import Release
+from hushfleet.report import Flag, WindowTable
 from hushfleet.rollout import Rollout
 from hushfleet.support.arrays import Floats
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
@@ -76,15 +79,14 @@ class Client:
             try:
                 with cloud.translating():
                     model = self._current_model(cloud)
-                    latents, anomaly = model.encode(readings)
+                    latents, table = model.encode(readings)
                     replies = model.call(cloud, latents)
             except Unreachable:
                 self._disconnect()  # gRPC would back off for minutes before it tried this one again
                 raise
         # Only now is anything decrypted, so no call's timing or retry depends on a result.
         scores = [answers.decrypt_scores(model.key, model.release, reply) for reply in replies]
-        frame = answers.of_scores(model.release, np.concatenate(scores)[: len(latents)], anomaly)
-        return frame.select(pl.int_range(pl.len()).alias("window"), pl.all())
+        return model.frame(table, np.concatenate(scores)[: len(table)])
 
     def close(self) -> None:
         """End the connection. A later call opens another."""
@@ -138,8 +140,8 @@ class _Model:
             self.key = SecretKey.generate(release.plan)
             self._key_is_sent = False
 
-    def encode(self, readings: ArrayLike | pl.DataFrame) -> tuple[Floats, Floats]:
-        """Run the device stage. Return each window's latent, and its anomaly score."""
+    def encode(self, readings: ArrayLike | pl.DataFrame) -> tuple[Floats, WindowTable]:
+        """Do what a device does. Return each window's latent, and the device's own findings."""
         schema = self.release.job_config.data
         rows = as_rows(readings, schema.channels)
         if len(rows) < schema.window:
@@ -148,8 +150,26 @@ class _Model:
         windows = schema.windows(self.release.scaling.apply(rows))
         starts = range(0, len(windows), _WINDOWS_AT_ONCE)
         outputs = [self._stage(windows[start : start + _WINDOWS_AT_ONCE]) for start in starts]
-        latents, _, anomaly = map(np.concatenate, zip(*outputs, strict=True))
-        return latents, anomaly
+        latents, scores = map(np.concatenate, zip(*outputs, strict=True))
+        whole_windows = rows[: (len(windows) - 1) * schema.hop + schema.window]
+        inspector = Inspector(schema, self.release.scaling, self.release.normal)
+        table = report.tabulate(schema, scores, inspector.inspect(whole_windows, continues=False))
+        table["number"] = np.arange(len(table))
+        report.mark_tainted(table, self.release.job_config.context)
+        return latents, table
+
+    def frame(self, table: WindowTable, scores: Floats) -> pl.DataFrame:
+        """Return the rows that `read` would give for these windows and the cloud's scores."""
+        own = (table["flags"] & Flag.TAINTED.value > 0) | (not self.release.job_config.data.label)
+        parts = [(table[~own], scores[~own]), (table[own], None)]
+        frames = [
+            answers.of_windows(self.release, some, theirs).insert_column(
+                0, pl.Series("window", some["number"])
+            )
+            for some, theirs in parts
+            if len(some)
+        ]
+        return pl.concat(frames, how="diagonal").sort("window")
 
     def call(self, cloud: Link, latents: Floats) -> list[bytes]:
         """Return the cloud's encrypted replies, sending it the evaluation keys if it lacks them."""

@@ -42,17 +42,22 @@ class OpenPeriod:
 
     signer: Identity
     key_id: bytes
-    secret: bytes = field(repr=False)  # the CKKS secret key, or the archive's key
+    secret: bytes = field(repr=False)  # the readers' secret, or the archive's key
 
     def key_for(self, release: Release) -> SecretKey:
         return _secret_key(self.secret, release.plan.contract)
 
-    def header(self, result: pb.Result, kind: records.RecordKind) -> records.RecordHeader:
-        """Verify a result's header, and that it belongs to this period."""
-        body = result.contents if kind is records.RecordKind.SIGNAL else None
-        header = records.checked_header(result.header, self.signer, body or None)
-        if (header.metadata.key_id, header.metadata.kind) != (self.key_id, kind):
-            raise IntegrityError(f"record {header.metadata.sequence} is filed in the wrong place")
+    def header(self, result: pb.Result, *kinds: records.RecordKind) -> records.RecordHeader:
+        """Verify a result's header, and that it is of one of these kinds and of this period.
+
+        Contents that the device sealed itself are checked against the header too.
+        """
+        header = records.checked_header(result.header, self.signer)
+        metadata = header.metadata
+        if metadata.key_id != self.key_id or metadata.kind not in kinds:
+            raise IntegrityError(f"record {metadata.sequence} is filed in the wrong place")
+        if result.contents and metadata.kind is not records.RecordKind.LATENTS:
+            records.check_body(header, result.contents)
         return header
 
 
@@ -79,7 +84,7 @@ class Download:
         try:
             for item in items:
                 self.began = item.began or self.began
-                versions.add(item.result.release or item.sum.release)
+                versions |= {item.result.release, item.result.made_under}
                 proto.serialize_length_prefixed(item, self._file)  # type: ignore[arg-type]
             self._file.flush()
         except OSError as error:
@@ -102,7 +107,7 @@ class Download:
         with self._file as file:
             file.seek(0)
             while (item := proto.parse_length_prefixed(pb.ReadItem, file)) is not None:  # type: ignore[arg-type]
-                if period := self._periods.get(item.result.key_id or item.sum.key_id):
+                if period := self._periods.get(item.result.key_id):
                     yield period, item
                 elif item.HasField("key"):
                     self._periods |= self._open(item.key, keys)

@@ -18,6 +18,7 @@ from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, wide_mutual_tls
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 from hushfleet_reader import answers
 from hushfleet_reader.download import Download, Unread
+from hushfleet_reader.events import by_event
 from hushfleet_reader.membership import Membership
 from hushfleet_reader.sequences import Sequences
 
@@ -50,9 +51,22 @@ class Reader:
         end: datetime | None = None,
         release: int | None = None,
     ) -> pl.DataFrame:
-        """A row for each window from `start` up to `end`, by the newest release that scored it."""
-        download = self.download(query(devices, start, end, release))
+        """A row for each window from `start` up to `end`, by the newest release that scored it.
+
+        Where the cloud has no answer yet, or will have none, the row has the device's own.
+        """
+        download = self.download(query(devices, start, end, release, reports=not release))
         return self.checked(answers.by_window(download), download)
+
+    def events(
+        self,
+        devices: Sequence[str] = (),
+        start: datetime | None = None,
+        end: datetime | None = None,
+    ) -> pl.DataFrame:
+        """A row for each alert that was raised or cleared from `start` up to `end`."""
+        download = self.download(query(devices, start, end, reports=True, without_replies=True))
+        return self.checked(by_event(download), download)
 
     def daily(
         self,
@@ -61,8 +75,8 @@ class Reader:
         end: datetime | None = None,
         release: int | None = None,
     ) -> pl.DataFrame:
-        """Mean scores for each device, UTC day and release. The cloud does most of the adding."""
-        download = self.download(query(devices, start, end, release), summed=True)
+        """The mean of the cloud's scores for each device, UTC day and release."""
+        download = self.download(query(devices, start, end, release))
         return self.checked(answers.by_day(download), download)
 
     def signal(
@@ -78,24 +92,29 @@ class Reader:
         return self.checked(signal.by_row(download), download)
 
     def follow(
-        self, devices: Sequence[str] = (), start: datetime | None = None
+        self, devices: Sequence[str] = (), start: datetime | None = None, *, events: bool = False
     ) -> Iterator[pl.DataFrame]:
-        """The answers so far, and then new ones as they come. It waits out a cloud that is away."""
-        asked = query(devices, start)
+        """The answers or `events` so far, and then new ones. It waits out a cloud that is away.
+
+        A live device's window comes twice: with its own answer, and later with the cloud's.
+        """
+        asked = query(devices, start, reports=True, without_replies=events, following=True)
+        first_rows = by_event if events else answers.by_window
+        new_rows = by_event if events else functools.partial(answers.by_window, only_news=True)
         first = self.download(asked)
         sequences = Sequences()
         looks_open = Counter[str]()  # for how many looks each gap has lasted
         downloads = queue.SimpleQueue[Download | Error]()
         stop = threading.Event()
-        polling = query(devices), first.began, downloads, stop
+        polling = asked, first.began, downloads, stop
         threading.Thread(target=self._poll, args=polling, daemon=True).start()
         try:
-            frame = answers.by_window(first, sequences)
+            frame = first_rows(first, sequences)
             first.unread += sequences.gaps(from_the_start=not start)
             looks_open.update(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
             yield self.checked(frame, first)
             while not isinstance(download := downloads.get(), Error):
-                frame = answers.within(answers.by_window(download, sequences), asked)
+                frame = answers.within(new_rows(download, sequences), asked)
                 gaps = list(sequences.gaps(from_the_start=False))
                 looks_open.update(map(str, gaps))
                 lasting = [gap for gap in gaps if looks_open[str(gap)] == _GAP_LOOKS]
@@ -117,7 +136,12 @@ class Reader:
         It asks for records of any time, since one outside the range would look like a gap.
         """
         while not stop.wait(FOLLOW_S):
-            news = ReadQuery(devices=asked.devices, finished_after=cursor)
+            news = ReadQuery(
+                devices=asked.devices,
+                finished_after=cursor,
+                reports=True,
+                without_replies=asked.without_replies,
+            )
             try:
                 download = self.download(news)
             except Unreachable:
@@ -146,12 +170,11 @@ class Reader:
             version = cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).release
             return self._membership.release(cloud, version) if version else None
 
-    def download(self, asked: ReadQuery, *, summed: bool = False) -> Download:
+    def download(self, asked: ReadQuery) -> Download:
         """Fetch all that a query needs, and close the connection."""
         with self._link() as cloud:
-            call = cloud.reading.Summarise if summed else cloud.reading.Read
             fetch = functools.partial(self._membership.release, cloud)
-            return Download(self._membership.bundle, asked, call(asked), fetch)
+            return Download(self._membership.bundle, asked, cloud.reading.Read(asked), fetch)
 
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
         """Note what was left unread, and return the frame, or raise if the key opened nothing."""
@@ -175,8 +198,7 @@ def query(
     start: datetime | None = None,
     end: datetime | None = None,
     release: int | None = None,
-    *,
-    signal: bool = False,
+    **flags: bool,
 ) -> ReadQuery:
     """Check a caller's choice of devices, times and release, and return it as a message."""
     if not all(isinstance(moment, datetime | None) for moment in (start, end)):
@@ -189,8 +211,6 @@ def query(
         raise InputError(f"the start, {start}, is after the end, {end}")
     names = [devices] if isinstance(devices, str) else devices
     try:
-        return ReadQuery(
-            devices=names, start=start_s, end=end_s, release=release or 0, signal=signal
-        )
+        return ReadQuery(devices=names, start=start_s, end=end_s, release=release or 0, **flags)
     except (TypeError, ValueError):
         raise InputError("devices are a list of names, and a release is a number") from None

@@ -11,8 +11,9 @@ from hushfleet.codecs.cells import CELL_NUMBERS, Unpacker, number_of
 from hushfleet.codecs.segments import Segment
 from hushfleet.support.errors import Error
 from hushfleet_protos.reading_pb2 import ReadQuery
-from hushfleet_reader.answers import TIME, overlaps, wants_everything, within
+from hushfleet_reader.answers import TIME, within
 from hushfleet_reader.download import Download
+from hushfleet_reader.reports import overlaps, wants_everything
 from hushfleet_reader.sequences import Sequences
 
 _MOMENT = "%Y-%m-%dT%H:%M:%SZ"

@@ -38,7 +38,6 @@ def fleet(tmp_path_factory):
             untrained_model(),
             job_config=replace(JOB_CONFIG, data=replace(SCHEMA, classes=classes)),
             rounds=tuple(RoundReport(n, 3, 1 - 0.5 / n, 1 - 0.4 / n, 0, 0) for n in range(1, 9)),
-            anomaly_threshold=10.0,
         )
         files.write(fleet.owner.model_path, model.to_bytes())
         release = fleet.release_model()

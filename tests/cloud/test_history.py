@@ -15,15 +15,11 @@ import torch
 from msgspec.structs import replace
 
 import hushfleet as hf
-from circuits import head, in_torch, uniform
-from hushfleet.ckks.runtime import sums
 from hushfleet.ml import cloud_plan, export
 from hushfleet.ml.job_file import DataTable, ModelTable, job_config_for
 from hushfleet.support import files
 from hushfleet.support.errors import Overloaded
-from hushfleet_cloud.inference import summaries
 from hushfleet_cloud.store import Store, backup, tables
-from hushfleet_cloud.store.values import RecordFilter, SelectedRecord
 from hushfleet_owner import changes, releases
 from simulated import Device
 from support import Fleet, hushfleet, json_lines, untrained_model
@@ -74,13 +70,12 @@ def retrain(fleet, part, gain=-0.9):
 def test_reading_by_time_by_day_and_as_it_comes(fleet):
     everything = fleet.physio.answers()
     assert_scored_by(fleet.release, everything, fleet.latents)
-    assert everything["anomaly"].to_list() == [0, 0.125, 0.25] * 4
+    assert everything["anomaly"].to_list() == [0.5, 0.545, 0.595] * 4
 
     start, end = everything["time"][4], everything["time"][8]
     assert fleet.physio.answers("pi", start, end)["window"].to_list() == [4, 5, 6, 7]
     assert not fleet.physio.unread
 
-    assert sums.most_addends(fleet.release.plan) >= 288
     daily = fleet.physio.daily()
     assert [(str(day), n) for day, n in daily["day", "windows"].rows()] == [
         ("2027-03-01", 9),
@@ -201,17 +196,3 @@ def test_a_regression_is_read_in_its_labels_units(tmp_path):
     assert_scored_by(release, answers, [device.latents])
     np.testing.assert_allclose(answers["answer"], 100 + 10 * answers["score"])
     assert daily["score"].item() == pytest.approx(answers["answer"].mean())
-
-
-def test_a_sum_stays_within_the_plans_headroom():
-    plan = hf.compile(head(), uniform(32, 32), headroom_bits=6)
-    key, x = hf.SecretKey.generate(plan), uniform(1, 32)
-    reply = hf.Runner(plan, key.evaluation_keys()).run(key.encrypt(x))
-    record = SelectedRecord(
-        key.id, b"", windows=1, start_time=0, end_time=0, contents=reply, release=1
-    )
-    parts = list(summaries.by_day([record] * 300, RecordFilter(), lambda _: plan))
-    assert len(parts) > 1
-    assert max(part.records for part in parts) * plan.output_bound <= plan.contract.capacity
-    total = sum(key.decrypt(part.reply) for part in parts)
-    np.testing.assert_allclose(total / 300, in_torch(head(), x), atol=1e-3)

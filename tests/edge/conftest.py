@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from hushfleet.access.bundles import Address, DeviceBundle
 from hushfleet_cli.demo import machines
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.requests import Progress
+from hushfleet_edge.uplink.progress import Progress
 from support import SCHEMA, Fleet, json_lines
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -26,6 +26,8 @@ FORKS.set_forkserver_preload(["hushfleet_edge.daemon", "hushfleet_cli.main", mac
 CRASH = re.compile(r"Traceback .*\n  File ")
 NUMBERS = itertools.count()
 PATIENCE_S = 150  # only a failure waits this long. It outlasts the agent's longest backoff.
+# Unless a test asks for them, no beat and no silence comes, however slowly it runs.
+NO_BEAT = {"uplink": {"max_delay": 86_400, "report_every": 86_400}, "events": {"silence": 0}}
 
 
 class Pi:
@@ -44,7 +46,8 @@ class Pi:
 
     def configure(self, **settings):
         defaults = {"bundle": f"{self.name}.bundle", "source": {"follow": self.data.name}}
-        self.toml.write_text(tomli_w.dumps(defaults | settings))
+        tables = {name: NO_BEAT[name] | settings.get(name, {}) for name in NO_BEAT}
+        self.toml.write_text(tomli_w.dumps(defaults | settings | tables))
 
     def change_credentials(self, **changes):
         bundle = DeviceBundle.load(self.path(".bundle"))

@@ -26,26 +26,16 @@ from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Period
 from hushfleet_owner import releases
 from hushfleet_owner.training import train
 from hushfleet_protos.releases_pb2 import SignedRelease
+from simulated import SkippingClock
 from support import JOB_CONFIG, SCHEMA, Fleet, write_site
 
 T0 = 1_700_000_000
 TIMEOUT_S = 150  # only a failure waits this long
 
 
-class FastClock(Clock):
-    """The real time, plus what the test has skipped."""
-
-    skipped = 0
-
-    def now(self):
-        return super().now() + self.skipped
-
-    def monotonic(self):
-        return super().monotonic() + self.skipped
-
-
 def agent_of(pi, **options):
-    return hf.Agent(pi.path(".bundle"), **{"release_timeout": TIMEOUT_S} | options)
+    no_beat = {"max_delay": 86_400, "report_every": 86_400, "events": {"silence": 0}}
+    return hf.Agent(pi.path(".bundle"), **{"release_timeout": TIMEOUT_S} | no_beat | options)
 
 
 def noise(rows):
@@ -201,7 +191,7 @@ def test_a_wrong_keyword_is_named(released, options, cause):
 
 
 def test_it_keeps_its_delay_and_renews_its_key_while_nothing_is_pushed(pi):
-    clock, links = FastClock(), []
+    clock, links = SkippingClock(), []
 
     def transport(credentials):
         links.append(credentials.name)
@@ -211,11 +201,11 @@ def test_it_keeps_its_delay_and_renews_its_key_while_nothing_is_pushed(pi):
         agent.push(noise(24))
         assert not pi.progress.windows
         clock.skipped += 3000
-        pi.until(lambda: pi.status.records == 1)
+        pi.until(lambda: pi.status.records == 2)  # a report, and a request
         first = Outbox(pi.state).load(Period)
         agent.push(noise(8))
         clock.skipped += KEY_LIFETIME_S
-        pi.until(lambda: pi.status.records == 2)
+        pi.until(lambda: pi.status.records == 4)
         assert Outbox(pi.state).load(Period).secret_key != first.secret_key
     assert pi.read()["window"].to_list() == [0, 1, 2]
     assert set(links) == {pi.name}

@@ -44,7 +44,7 @@ def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
 
     pi.data.write_text("timestamp,x,y,z\n" + "".join(lines[:2500]))
     pi.start()
-    pi.until(lambda: pi.progress.records)  # the requests are now ahead of the archive
+    pi.until(lambda: pi.progress.requests)  # the requests are now ahead of the archive
     pi.stop(signal.SIGKILL)
     pi.start()
     pi.until(lambda: archived(pi).segments)
@@ -74,7 +74,7 @@ def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
 
     cable.plugged = True
     pi.run_once()
-    assert pi.status.records >= len(cells) + pi.progress.records
+    assert pi.status.records >= len(cells) + pi.progress.requests
 
 
 def test_cells_leave_on_a_beat_whatever_the_spool_holds(released, pi, tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -112,7 +113,7 @@ class BreachedCloud(Simulation):
         settings = {
             "bundle": f"{NAME}.bundle",
             "source": {"follow": "sensor.csv"},
-            "uplink": {"max_delay": 0.1},
+            "uplink": {"report_every": 0.2, "latents": False},
             "training": {"data": f"site{AGENT}"},
         }
         (folder / f"{NAME}.toml").write_text(tomli_w.dumps(settings))
@@ -153,12 +154,11 @@ class BreachedCloud(Simulation):
         self.until(lambda: self.services.attached[-1] is not stream, "the agent to call again")
 
     def next_record(self):
-        """Give the sensor another window, and return the metadata of the record that holds it."""
-        count = len(self.services.records)
-        with (self.folder / "sensor.csv").open("a") as file:
-            file.write("0,0,0\n" * SCHEMA.hop)
-        self.until(lambda: len(self.services.records) > count, "a record")
-        return self.services.records[-1]
+        """Return the metadata of a record that is sealed from now on."""
+        after = time.time() + 60  # a live record's span ends a minute after it is sealed
+        sent = self.services.records
+        self.until(lambda: any(record.end > after for record in sent), "a record")
+        return max(sent, key=lambda record: record.end)
 
     def publish(self, version, signer=None, plan=None):
         model = untrained_model()

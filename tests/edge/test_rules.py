@@ -17,19 +17,22 @@ from hushfleet.data.tables import read_table
 from hushfleet.data.timestamps import NO_TIME
 from hushfleet.job import Declined, Job
 from hushfleet.ml.device_stage import DeviceStage
+from hushfleet.report import Room
 from hushfleet.support import files
 from hushfleet.support.errors import InputError, IntegrityError, StorageError
 from hushfleet_edge import storage
+from hushfleet_edge.inference.calibration import Calibration
 from hushfleet_edge.inference.predictor import WindowPredictor
-from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings
+from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings, UplinkSettings
 from hushfleet_edge.sources.readings import Arrival, Origin, Readings
 from hushfleet_edge.sources.timeline import Timeline
+from hushfleet_edge.sources.windows import Windower
 from hushfleet_edge.training.ledger import TrainingLedger
 from hushfleet_edge.training.recorder import Recorder
-from hushfleet_edge.uplink import batcher
+from hushfleet_edge.uplink.beat import request_bytes
 from hushfleet_edge.uplink.connection import clock_fault
+from hushfleet_edge.uplink.dispatcher import Dispatcher
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.requests import RequestBuilder
 from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_edge.uplink.token_bucket import MONTH_S, TokenBucket
 from hushfleet_protos.devices_pb2 import Record
@@ -58,29 +61,37 @@ def noise(rows):
 
 
 @pytest.fixture(scope="module")
-def answered(released):
-    stage = DeviceStage(released.release.device_stage)
+def answered(released, tmp_path_factory):
+    stage, release = DeviceStage(released.release.device_stage), released.release
+    calibration = Calibration(SCHEMA, None, tmp_path_factory.mktemp("state"))
 
-    def answer(some_runs, counts=None, release=released.release):
-        predictor = WindowPredictor(release, stage, Counter() if counts is None else counts)
-        answers, encoded = zip(*map(predictor.predict, some_runs), strict=True)
-        return [answer for some in answers for answer in some], list(filter(None, encoded))
+    def answer(some_runs, counts=None):
+        counts = Counter() if counts is None else counts
+        predictor = WindowPredictor(release, stage, calibration, false_alarms=0.002, counts=counts)
+        answers, batches = [], []
+        for windows in filter(None, map(Windower(SCHEMA, None).cut, some_runs)):
+            prediction = predictor.predict(windows, len(answers) + np.arange(len(windows)))
+            answers += prediction.answers
+            batches.append(prediction.answered)
+        return answers, batches
 
     return answer
 
 
 @pytest.fixture
 def queued(released, pi):
-    """Queue batches on a device whose clock says 1970. Return its outbox, and their headers."""
-    bundle = DeviceBundle.load(pi.path(".bundle"))
+    """Replay batches on a device whose clock says 1970. Return its outbox, and their headers."""
+    bundle, clock = DeviceBundle.load(pi.path(".bundle")), ToldClock(lambda: 60)
 
     def queue(batches, folder):
         (outbox := Outbox(folder)).open()
-        sealer = Sealer(bundle, None, outbox.add_key, clock=ToldClock(lambda: 60))
-        requests = RequestBuilder(released.release, outbox, sealer, 300)
+        sealer = Sealer(bundle, None, outbox.add_key, clock)
+        dispatcher = Dispatcher(
+            released.release, UplinkSettings(), outbox, sealer, clock, live=False
+        )
         for batch in batches:
-            requests.add(batch, now=0)
-        requests.flush()
+            dispatcher.add(batch)
+        dispatcher.flush()
         taken = []
         while record := outbox.take():
             outbox.remove(record)
@@ -95,11 +106,12 @@ def queued(released, pi):
 @given(st.sets(st.integers(1, 99)))
 def test_answers_and_counts_do_not_depend_on_how_rows_arrive(answered, cuts):
     values, counts = noise(100), Counter()
-    values[[3, 40], 0], values[50] = np.nan, 99
+    values[[3, 40], 0], values[50:53] = np.nan, 99
     whole, cut = answered(runs(values))[0], answered(runs(values, cuts=cuts), counts)[0]
     assert [(a.window, a.row, a.time) for a in cut] == [(a.window, a.row, a.time) for a in whole]
     np.testing.assert_allclose([a.anomaly for a in cut], [a.anomaly for a in whole], atol=1e-4)
-    assert +counts == {"windows": 11, "missing_values": 2, "out_of_range_values": 3}
+    assert +counts == {"windows": 11, "windows_with_a_fault": 2}
+    assert [a.quality for a in cut] == [a.quality for a in whole]
 
 
 @pytest.mark.parametrize("cuts", [(), range(100)])
@@ -113,13 +125,6 @@ def test_no_window_spans_a_gap_or_a_step_back_and_each_oddity_is_counted(answere
     assert counts == {"rows": 100} | dict.fromkeys(oddities, 1)
 
 
-def test_an_alert_is_a_score_above_the_releases_threshold(released, answered):
-    values = noise(200)
-    values[100:108] = 7
-    answers, _ = answered(runs(values), release=replace(released.release, anomaly_threshold=4))
-    assert [answer.row for answer in answers if answer.alert] == [89, 97, 105]
-
-
 def test_the_cloud_sees_the_same_whatever_the_readings(answered, queued, full, tmp_path):
     rows, seen = SCHEMA.hop * (full + 20), []
     wild = np.random.default_rng(1).choice([np.nan, 1e308, -1e308, 0], (rows, 3))
@@ -130,7 +135,7 @@ def test_the_cloud_sees_the_same_whatever_the_readings(answered, queued, full, t
             (labels, [len(r.body) for r in taken], [len(h.sealed_metadata) for h in headers])
         )
     assert seen[0] == seen[1]
-    assert [label.windows for label in seen[0][0]] == [19, full]
+    assert [(label.windows, label.first_window) for label in seen[0][0]] == [(0, 0)] * 2
     assert len(set(seen[0][1])) == len(set(seen[0][2])) == 1
 
 
@@ -140,7 +145,7 @@ def test_fresh_and_old_records_take_turns_and_cost_what_is_said(
     taken, _ = queued(answered(runs(noise(SCHEMA.hop * 5 * full)))[1], tmp_path)
     assert [record.number for record in taken] == [4, 0, 3, 1, 2]
     size = len(taken[0].header) + len(taken[0].body)
-    assert batcher.request_bytes(released.release) == pytest.approx(size, abs=200)
+    assert request_bytes(released.release, Room(full)) == pytest.approx(size, abs=200)
 
 
 def test_a_clock_that_says_1970_is_named(pi):
@@ -148,34 +153,6 @@ def test_a_clock_that_says_1970_is_named(pi):
     fault = clock_fault(credentials, ToldClock(lambda: 60))
     assert "the clock says 1970-01-01" in fault.fault
     assert clock_fault(credentials) is None
-
-
-def paced(arrivals):
-    """The count of each request, and the longest that a window waited."""
-    chosen, waiting, counts, longest = batcher.Batcher(241, 300), [], [], 0
-    arrivals = list(arrivals)[::-1]
-    for now in np.arange(0, arrivals[0], 0.5):
-        while arrivals[-1] <= now:
-            waiting.append(arrivals.pop())
-        while waiting and (count := chosen.due(len(waiting), now - waiting[0])):
-            counts, longest = [*counts, count], max(longest, now - waiting[0])
-            del waiting[:count]
-    return counts, longest
-
-
-@pytest.mark.parametrize("period", [0.3, 1.245, 1.28, 2, 7, 30, 150, 1000])
-def test_a_steady_sensor_with_jitter_gets_one_count_within_the_delay(period):
-    steps = np.arange(1, 9000 / period)
-    counts, longest = paced(steps * period + np.random.default_rng(0).uniform(0, 0.25, len(steps)))
-    assert len(set(counts[3:])) == 1
-    assert counts[-1] >= min(241, 0.9 * 300 // period)
-    assert longest <= 300.5
-
-
-def test_the_count_outlasts_a_pause_and_follows_a_new_rate():
-    counts, _ = paced(np.r_[0:1000:2, 2000:4000:2, 4000:7000:5])
-    assert counts[1] == counts[4] == counts[7] > 140
-    assert counts[-1] == counts[-3] in range(55, 62)
 
 
 def test_a_months_bytes_are_spread_over_the_month(tmp_path):
@@ -265,6 +242,8 @@ def test_a_broker_on_another_machine_gets_tls_unless_told_otherwise():
         ("[source]\nfollow = 'a'\nhold = 1", "hold is for"),
         ("[record]\nfolder = 'a'\nchannels = ['x']", r"\[record\] is for"),
         ("[uplink]\nmax_delay = 0", "max_delay"),
+        ('[events]\nwebhook = "ftp://127.0.0.1/x"', "webhook is like"),
+        ("[anomaly]\nfalse_alarms = 2", "false_alarms"),
         ("[uplink]\nmax_dely = 5", "unknown field"),
         ("[answers.mqtt]\ntopic = 'a/#'", "one topic"),
         ("[source.mqtt]\ntopic = 'a/#/b'", "whole level"),

@@ -49,7 +49,6 @@ def test_a_pipe_gives_what_a_file_does_with_its_own_times_and_feeds_the_watchdog
     answers = json_lines(done.stdout)
     assert verdicts(answers) == verdicts(pi.answers)
     assert [answer["time"] for answer in answers] == [1_700_000_015 + 8 * n for n in range(9)]
-    assert "MB a month" in done.stderr
 
     frame = pi.read().sort("window")
     assert frame["time"].dt.epoch("s").to_list() == [answer["time"] for answer in answers] * 2
@@ -76,12 +75,12 @@ def test_with_once_a_pipe_waits_for_the_archives_compressor(pi):
 
 
 def test_a_followed_file_may_be_late_torn_rotated_and_emptied(pi):
-    pi.configure(source={"follow": pi.data.name}, uplink={"max_delay": 0.3})
+    pi.configure(source={"follow": pi.data.name}, uplink={"latents": False, "report_every": 0.3})
     pi.start()
     pi.until(lambda: "No such file" in pi.log)
     text = "x,y,z\n" + pi.lines(24)
     pi.data.write_text(text[:-3])
-    pi.until(lambda: pi.progress.windows == 1)  # at the deadline, with no more rows to prompt it
+    pi.until(lambda: pi.progress.windows == 1)  # on the beat, with no more rows to prompt it
     with pi.data.open("a") as file:
         file.write(text[-3:])
     pi.until(lambda: len(pi.answers) == 2)
@@ -89,7 +88,8 @@ def test_a_followed_file_may_be_late_torn_rotated_and_emptied(pi):
     pi.data.write_text(text)
     pi.until(lambda: len(pi.answers) == 4)
     pi.data.write_text("z,y,x\n" + pi.lines(16))
-    pi.until(lambda: pi.status.records and pi.progress.windows == 5 and not pi.queue)
+    pi.until(lambda: pi.progress.windows == 5)
+    pi.until(lambda: pi.status.records >= pi.progress.reports)
     assert verdicts(pi.answers[:2]) == verdicts(pi.answers[2:4])
     assert [answer["row"] for answer in pi.answers] == [1, 9, 1, 9, 1]
     assert pi.read()["window"].to_list() == list(range(5))
@@ -119,8 +119,8 @@ def test_a_held_sensor_gives_rows_though_it_is_silent(pi):
     port.wait_for(pi)
     pi.until(lambda: pi.answers)
     port.send('{"x": 1, "y": 2, "z": 3}\n{"x": 4}\n')
-    # The untrained decoder draws about 0, so only 4, 2 and 3 together give such an error.
-    pi.until(lambda: pi.answers[-1]["anomaly"] > 8)
+    assert pi.answers[0]["quality"] == "missing"
+    pi.until(lambda: pi.answers[-1]["quality"] == "stuck")  # so all three are being held
     port.unplug()
 
 

@@ -49,7 +49,7 @@ def test_fifty_kills_lose_nothing_and_store_nothing_twice(released, pi, full):
     rng, total = random.Random(0), full + 5
     pi.grow(total)
     pi.start()
-    pi.until(lambda: pi.progress.records)
+    pi.until(lambda: pi.progress.requests)
     pi.stop(signal.SIGKILL)
     for turn in range(50):
         pi.grow(more := full // 2 + rng.randrange(full // 4))
@@ -58,7 +58,7 @@ def test_fifty_kills_lose_nothing_and_store_nothing_twice(released, pi, full):
         if turn % 5:  # most come while records are being made and sent
             pi.until(lambda: pi.path(".out").stat().st_size > printed)  # noqa: B023
         if turn % 5 == 4:  # so the kills are spread over the stream, however slow the machine
-            pi.until(lambda: pi.progress.records == total // full)  # noqa: B023
+            pi.until(lambda: pi.progress.requests == total // full)  # noqa: B023
         time.sleep(0.25 * rng.random() ** 2)
         pi.stop(signal.SIGKILL)
     pi.run_once()
@@ -98,7 +98,7 @@ def test_a_full_queue_drops_its_oldest_and_says_so(released, pi, cable, full):
     pi.until(lambda: "using release" in pi.log)
     cable.cut()
     pi.grow(12 * full)
-    pi.until(lambda: pi.progress.records == 12)
+    pi.until(lambda: pi.progress.requests == 12)
     kept = len(pi.queue)
     assert 1 < kept < 12
     assert sum(path.stat().st_size for path in pi.queue) <= 1e6
@@ -115,9 +115,9 @@ def test_a_replay_waits_for_room_in_the_queue_and_loses_nothing(pi, cable, full)
     pi.grow(8 * full)
     pi.configure(source={"files": [pi.data.name]}, uplink={"queue_mb": 1})
     pi.start()
-    pi.until(lambda: pi.progress.records)
+    pi.until(lambda: pi.progress.requests)
     pi.stop()
-    assert len(pi.queue) == pi.progress.records < 8
+    assert len(pi.queue) == pi.progress.requests < 8
     cable.plugged = True
     pi.run_once()
     assert windows(pi.read()) == list(range(8 * full))
@@ -129,11 +129,11 @@ def test_a_disk_that_takes_no_record_loses_none(pi, cable, full):
     pi.until(lambda: pi.answers)
     cable.cut()
     pi.grow(full)
-    pi.until(lambda: pi.progress.records == 1)
+    pi.until(lambda: pi.progress.requests == 1)
     hard = resource.prlimit(pi.process.pid, resource.RLIMIT_FSIZE)[1]
     resource.prlimit(pi.process.pid, resource.RLIMIT_FSIZE, (40_000, hard))
     pi.grow(2 * full)
-    pi.until(lambda: pi.progress.records == 3)
+    pi.until(lambda: pi.progress.requests == 3)
     assert len(pi.queue) == 1
     assert "Free some space" in pi.log
     assert "cannot write local answers" in pi.log
@@ -182,7 +182,7 @@ def test_a_damaged_or_rejected_record_does_not_block_the_others(pi, cable, full)
     pi.until(lambda: "using release" in pi.log)
     cable.cut()
     pi.grow(4 * full)
-    pi.until(lambda: pi.progress.records == 4)
+    pi.until(lambda: pi.progress.requests == 4)
     pi.stop()
     os.truncate(pi.queue[0], 1000)
     spool = Spool(pi.state / "queue")

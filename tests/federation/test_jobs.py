@@ -63,7 +63,7 @@ def test_each_strategy_learns_and_resumes_exactly(fleet, strategy):
     saved = []
     model = fleet.train(quick(strategy=strategy, rounds=5), saved.append)
     assert model.validation.edge.score > 0.9
-    assert model.anomaly_threshold > 0
+    assert model.normal.tail.start > 0
     fleet.forget_contributions()
     assert fleet.accept(server_app.run(fleet, saved[3], lambda _: None)).weights == model.weights
 
@@ -204,7 +204,7 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
     fleet.deliver = watch
     model = fleet.train(job_config)
     assert summed == {"update", "weight", "length"}
-    assert (model.scaling.deviation, model.validation, model.anomaly_threshold) == (
+    assert (model.scaling.deviation, model.validation, model.normal) == (
         (1, 1),
         None,
         None,

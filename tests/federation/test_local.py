@@ -43,7 +43,7 @@ def test_local_training_pools_sites_and_needs_no_owner(tmp_path):
     command = "train", "job.toml", "--local", "--data", "data"
     [result] = json_lines(hushfleet(*command, "-o", "m", "--json", cwd=tmp_path).stdout)
     assert result["validation"]["edge"]["figures"]["mcc"] > 0.9
-    assert TrainedModel.load(tmp_path / "m").anomaly_threshold == result["anomaly_threshold"]
+    assert TrainedModel.load(tmp_path / "m").normal.tail.start == result["normal"]["tail"]["start"]
     assert "[data.ranges]" in hushfleet(*command, "--epsilon", 3, cwd=tmp_path, check=False).stderr
     (tmp_path / "job.toml").write_text(JOB + "min_devices = 2")
     assert "min_devices" in hushfleet(*command, cwd=tmp_path, check=False).stderr
@@ -67,9 +67,9 @@ def test_the_audit_finds_memorised_rows_and_dp_hides_them(tmp_path):
 def test_measures_from_summed_tallies_match_scikit_learn(classes):
     rng, schema = np.random.default_rng(0), DataTable(("x",), "y", tuple(range(classes))).signed()
     labels = rng.integers(classes, size=3000)
-    scores, errors = rng.normal(size=(3000, classes)) + np.eye(classes)[labels], rng.random(3000)
+    scores = rng.normal(size=(3000, classes)) + np.eye(classes)[labels]
     parts = [
-        metrics.tally(schema, Predictions(labels[s], None, scores[s], -scores[s], errors[s]))
+        metrics.tally(schema, Predictions(labels[s], None, scores[s], -scores[s]))
         for s in (slice(1000), slice(1000, None))
     ]
     total = {name: sum(p[name] for p in [*parts, metrics.tally(schema, None)]) for name in parts[0]}
@@ -95,7 +95,6 @@ def test_measures_from_summed_tallies_match_scikit_learn(classes):
     }
     assert found.edge.figures == pytest.approx(expected, abs=1e-3)
     assert found.cloud.figures["roc_auc"] < 0.5
-    assert metrics.anomaly_threshold(total) == pytest.approx(0.99, rel=0.06)
 
 
 def private_gradient(monkeypatch, rows, sample_rate=1):

@@ -78,7 +78,7 @@ def test_one_bad_row_or_device_does_not_ruin_the_model(tmp_path, caplog, clean, 
     model = Simulation(tmp_path, sites(tmp_path, spoil)).train(QUICK)
     assert accuracy_at_a_new_site(model, tmp_path) > 0.95
     assert model.validation.edge.score > 0.95
-    assert model.anomaly_threshold == pytest.approx(clean.anomaly_threshold, rel=0.15)
+    assert model.normal.tail.start == pytest.approx(clean.normal.tail.start, rel=0.15)
     assert model.scaling.deviation == pytest.approx(clean.scaling.deviation, rel=0.01)
     assert model.far_devices == bool(named)
     told = [message for message in caplog.messages if "far from the fleet's" in message]

@@ -310,12 +310,13 @@ def test_one_devices_nonsense_spoils_nothing_else(fleet):
     sound.send()
     record, [key] = faulty.seal(), faulty.keys
     request = records.unwrap(record.metadata, record.body, key.period.request_key)
-    short = records.SealedMetadata(0, 0).sealed(record.metadata, key.period.secret_key, 1)
+    readers_key = records.readers_key(key.period.secret_key)
+    short = envelope.encrypt(readers_key, b"\x05\0\0\0", record.metadata.stored_bytes)
     signer = faulty.bundle.credentials.key
     wrapped = records.wrap(record.metadata, request, key.period.request_key, signer, short)
     faulty.send(type(record)(record.metadata, *wrapped)), fleet.settle()
     assert set(fleet.physio.answers([faulty.name, sound.name])["device"]) == {sound.name}
-    assert "does not match its own header" in str(*fleet.physio.unread)
+    assert "the report is malformed" in str(*fleet.physio.unread)
 
 
 def test_a_device_takes_only_its_owners_newer_word(fleet, tmp_path):

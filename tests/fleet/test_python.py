@@ -249,6 +249,8 @@ def test_a_client_takes_the_jobs_missing_values_as_missing(tmp_path):
         fleet = hf.Fleet(tmp_path / "owner")
         fleet.release(model)
         direct = hf.Client(fleet.enroll("pi", read="x"))
-        anomalies = [direct.infer(each)["anomaly"].item() for each in (declared, blank, rows(16))]
-    assert anomalies[0] == anomalies[1] != anomalies[2]
+        found = [
+            direct.infer(each)["quality", "channels"].row(0) for each in (declared, blank, rows(16))
+        ]
+    assert found == [("missing", ["y"]), ("missing", ["y"]), ("ok", [])]
     assert (declared[:, 1] == -200).all()

@@ -31,6 +31,8 @@ def run(settings: Path, once: bool) -> None:
     Example:
       hushfleet edge run home-1.toml
     """
+    import msgspec
+
     from hushfleet.support import logs
     from hushfleet_edge.daemon import Daemon
 
@@ -43,8 +45,29 @@ def run(settings: Path, once: bool) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
-    if not daemon.run(output.json_lines, once=once) and once:
+    lines = msgspec.json.Encoder().encode_lines
+    ended = daemon.run(lambda answers: output.write_unbuffered(lines(answers)), once=once)
+    if once and not ended:
         raise click.Abort
+
+
+@edge.command()
+@click.argument("settings", type=options.PATH)
+def baseline(settings: Path) -> None:
+    """Have a device take its next rows as normal, as after a repair or a new set point.
+
+    A running agent begins at once, and one that is stopped when it starts.
+
+    \b
+    Example:
+      hushfleet edge baseline pump-1.toml
+    """
+    from hushfleet.support import files
+    from hushfleet_edge.inference.calibration import ask_for_new_baseline
+    from hushfleet_edge.settings import DeviceSettings
+
+    ask_for_new_baseline(files.read_settings(settings, DeviceSettings).state_folder)
+    output.progress("The agent will take a new baseline. Keep the sensor in normal running.")
 
 
 @click.command()

@@ -26,9 +26,10 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime
 )
 @click.option("--to", "end", metavar="TIME", callback=_moment, help="Up to, and not including.")
 @click.option("--release", type=click.IntRange(1, 2**62), help="[default: the newest for each]")
-@click.option("--summary", type=click.Choice(["day"]), help="Mean scores, added on ciphertext.")
+@click.option("--summary", type=click.Choice(["day"]), help="The mean of the cloud's scores.")
 @click.option("--signal", is_flag=True, help="The archived readings, in place of answers.")
-@click.option("--follow", is_flag=True, help="Keep printing new answers.")
+@click.option("--events", is_flag=True, help="Alerts as they were raised and cleared.")
+@click.option("--follow", is_flag=True, help="Keep printing new answers or events.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @options.as_json
 @click.option("-o", "--out", type=options.PATH, help="Write a .csv, .jsonl or .parquet file.")
@@ -41,6 +42,7 @@ def read(
     release: int | None,
     summary: str | None,
     signal: bool,
+    events: bool,
     follow: bool,
     as_csv: bool,
     as_json: bool,
@@ -63,13 +65,17 @@ def read(
         raise click.UsageError("--follow cannot go with --to, --release, --summary or --out.")
     if signal and (follow or release or summary):
         raise click.UsageError("--signal cannot go with --follow, --release or --summary.")
+    if events and (signal or release or summary):
+        raise click.UsageError("--events cannot go with --signal, --release or --summary.")
     form = frames.form_of(out) if out else "csv" if as_csv else "jsonl" if as_json else "table"
     if out:
         files.refuse_existing(out)
     reader = Reader(bundle, cloud=cloud)
     parts: Iterable[DataFrame]
     if follow:
-        parts = reader.follow(devices, start)
+        parts = reader.follow(devices, start, events=events)
+    elif events:
+        parts = [reader.events(devices, start, end)]
     elif signal:
         parts = [reader.signal(devices, start, end)]
     else:

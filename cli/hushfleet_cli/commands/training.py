@@ -117,7 +117,8 @@ def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None
             "rounds": model.rounds,
             "validation": model.validation,
             "incumbent_validation": model.baseline_validation,
-            "anomaly_threshold": model.anomaly_threshold,
+            "normal": model.normal,
+            "rate": model.job_config.data.rate or model.scaling.rate,
             "far_devices": model.far_devices,
             "suspects": model.suspects,
             "epsilon": privacy.epsilon,
@@ -135,6 +136,8 @@ def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None
             f"Private for each {unit}, with epsilon {privacy.epsilon:g} and delta "
             f"{privacy.delta:g}. No metrics left the devices, so the model is not validated."
         )
+    elif not model.job_config.data.label:
+        output.say("The job has no label, so the model has learned only what is normal.")
     else:
         output.say("The model is not validated.")
 

@@ -51,7 +51,9 @@ def _fill(page: Page, reader: Reader, device: str | None) -> None:
         start = chosen["newest"][0] - SPANS[page.span]
         for part in ("answers", "signal"):
             downloads[part] = reader.download(
-                query(chosen["device"][0], start, signal=part == "signal")
+                query(
+                    chosen["device"][0], start, signal=part == "signal", reports=part == "answers"
+                )
             )
 
     if release and release.rounds:
@@ -76,9 +78,9 @@ def _fill(page: Page, reader: Reader, device: str | None) -> None:
 @pages.style()
 def _answers(frame: pl.DataFrame) -> str:
     figure, [top, bottom] = pages.figure(2, height=4)
-    shown = frame.gather_every(1 + len(frame) // _POINTS)
+    shown = frame.drop_nulls("answer").gather_every(1 + len(frame) // _POINTS)
     top.plot(shown["time"].to_numpy(), shown["answer"].to_list(), "|", markersize=9)
-    top.set_ylabel("the cloud's answer")
+    top.set_ylabel("answer")
     _band(bottom, frame, "anomaly")
     alerts = frame.filter("alert").gather_every(1 + len(frame) // (10 * _POINTS))
     bottom.plot(alerts["time"].to_numpy(), alerts["anomaly"].to_numpy(), ".", color="#b8434e")

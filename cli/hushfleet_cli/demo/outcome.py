@@ -1,11 +1,13 @@
 """What the demo measured: the fleet's answers, beside the truth and the same model in plaintext."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import polars as pl
+from msgspec.structs import replace
 
 from hushfleet.data.recordings import UNLABELLED, Recording, stretches
 from hushfleet.job import TrainedModel
@@ -18,7 +20,7 @@ from hushfleet_cli.demo.study import Site, Study
 
 @dataclass(frozen=True)
 class Stream:
-    """One test device's windows."""
+    """The windows of one test device that the cloud answered."""
 
     device: str
     recordings: list[Recording]  # scaled
@@ -27,6 +29,7 @@ class Stream:
     decrypted: Floats  # the cloud's scores, as the reader got them
     plaintext: Floats  # the same, from PyTorch
     local_scores: Floats  # from PyTorch
+    left_out: int  # windows with a fault of the sensor, or with one in their context
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Outcome:
         known = truth != UNLABELLED
         return {
             "windows": len(truth),
+            "left_out": sum(stream.left_out for stream in self.streams),
             "edge_accuracy": float((self.joined("local") == truth)[known].mean()),
             "cloud_accuracy": float((decrypted.argmax(1) == truth)[known].mean()),
             "agreement": float((decrypted.argmax(1) == plaintext.argmax(1)).mean()),
@@ -61,14 +65,24 @@ def compare(
 ) -> Stream:
     schema = release.job_config.data
     recordings = [
-        r.scaled(release.scaling) for path in site.recordings for r in stretches(path, schema)
+        stretch.scaled(release.scaling)
+        for path in site.recordings
+        for stretch in stretches(path, replace(schema, rate=release.rate))
     ]
     plain = training.answer(export.network_from(release.job_config, release.weights), recordings)
     printed = msgspec.json.Decoder().decode_lines((folder / f"{device}.out").read_bytes())
-    local = np.array([schema.class_names.index(line["label"]) for line in printed])
-    decrypted = answers.filter(device=device).select("^score.*$").to_numpy()
-    if not len(local) == len(decrypted) == len(plain.labels):
-        raise Error(f"{device} has {len(plain.labels)} windows, but {len(decrypted)} were read")
+    rows = answers.filter(device=device)
+    if not len(printed) == len(rows) == len(plain.labels):
+        raise Error(f"{device} has {len(plain.labels)} windows, but {len(rows)} were read")
+    by_cloud = (rows["by"] == "cloud").to_numpy()
+    labels = itertools.compress((line["label"] for line in printed), by_cloud)
     return Stream(
-        device, recordings, plain.labels, local, decrypted, plain.cloud_scores, plain.edge_scores
+        device=device,
+        recordings=recordings,
+        truth=plain.labels[by_cloud],
+        local=np.array([*map(schema.class_names.index, labels)], np.int64),
+        decrypted=rows.filter(by_cloud).select("^score.*$").to_numpy(),
+        plaintext=plain.cloud_scores[by_cloud],
+        local_scores=plain.edge_scores[by_cloud],
+        left_out=int((~by_cloud).sum()),
     )

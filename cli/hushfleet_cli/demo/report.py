@@ -11,7 +11,7 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks import wire
 from hushfleet.ml import export, metrics
 from hushfleet.ml.device_stage import DeviceStage
-from hushfleet.records import SealedMetadata
+from hushfleet.report import Report, Room, window_dtype
 from hushfleet.support import files, pages
 from hushfleet.support.errors import InputError
 from hushfleet_cli import plots
@@ -21,7 +21,7 @@ from hushfleet_cloud.store.values import Contents, ContentsSize
 from hushfleet_edge.uplink.sealing import Place, Sealer
 
 SUMMARY = """
-Windows from unseen sites    {windows:,}
+Windows from unseen sites    {windows:,}, and {left_out:,} left out for a sensor's fault
 Accuracy on the device       {edge_accuracy:.1%}
 Accuracy in the cloud        {cloud_accuracy:.1%}, computed on ciphertext
 Agreement with plaintext     {agreement:.1%}, scores within {max_error:.1g}
@@ -34,7 +34,7 @@ _STORED = {
     Contents.REPLIES: "Replies: CKKS ciphertexts of scores",
     Contents.EVALUATION_KEYS: "Evaluation keys, which decrypt nothing",
     Contents.WRAPPED_KEYS: "Wrapped keys: each device's CKKS key, sealed under its read policy",
-    Contents.RECORD_HEADERS: "Signed headers: device, sequence number, window count and times",
+    Contents.RECORD_HEADERS: "Signed headers: device, number, span of time, and a sealed report",
     Contents.RELEASES: "The release: the model, which is no secret from the cloud",
 }
 _TIMED_BATCH = 64  # windows in one call of the device stage
@@ -45,7 +45,7 @@ def write(outcome: Outcome, out: Path) -> Path:
     truth = outcome.joined("truth").astype(np.int64)
     schema = outcome.release.job_config.data
     both = map(outcome.joined, ("local_scores", "decrypted"))
-    answers = metrics.Predictions(truth, np.empty(0), next(both), next(both), np.empty(0))
+    answers = metrics.Predictions(truth, np.empty(0), next(both), next(both))
     measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
     if not measured:
         raise InputError("the test sites have no labels", "Name others with --test-sites.")
@@ -151,10 +151,12 @@ def _sealing_seconds(outcome: Outcome, requests: int) -> float:
     bundle = DeviceBundle.load(outcome.folder / f"{outcome.streams[0].device}.bundle")
     sealer = Sealer(bundle, period=None, keep=lambda key: None)
     latents = np.zeros(release.plan.contract.request.shape)
-    blank = np.zeros(release.windows_per_request)
+    blank = Report(np.zeros(0, window_dtype(len(release.job_config.data.channels))))
+
+    room = Room(release.windows_per_request)
 
     def seal() -> None:
-        sealer.seal_latents(release, latents, Place(bytes(16), 0), SealedMetadata(blank, blank))
+        sealer.seal_request(release, latents, blank, room, Place(bytes(16), 0), span=(0, 0))
 
     seal()  # the first makes the keys, which a device does once in 30 days
     began = time.thread_time()

@@ -1,18 +1,14 @@
 """Handing out encrypted results, and the fleet's status."""
 
-import functools
 import itertools
 from asyncio import to_thread
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hushfleet.access.pki.certificates import Role
-from hushfleet.access.pki.credentials import Credentials
-from hushfleet.ckks.plan import Plan
-from hushfleet.release import Release
+from hushfleet.records import RecordKind
 from hushfleet.support.errors import InputError, UnknownKey
 from hushfleet_cloud.cluster_state import ClusterState
-from hushfleet_cloud.inference import summaries
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.queries import RecordSelection
@@ -24,32 +20,16 @@ _Batches = Iterator[list[pb.ReadItem]]
 
 @dataclass(frozen=True)
 class ReadingService:
-    credentials: Credentials
     store: Store
     cluster: ClusterState
 
     @allow(Role.READER, Role.OWNER)
     async def read(self, query: pb.ReadQuery, call: Call) -> None:
-        def results(selection: RecordSelection) -> _Batches:
-            for page in selection.pages():
-                yield [_result(record) for record in page]
-            for headers in selection.passed_over():
-                yield [_bare_result(header) for header in headers]
-
-        await self._send(query, call, "the signal" if query.signal else "answers", results)
+        await self._send(query, call, "the signal" if query.signal else "answers")
 
     @allow(Role.READER, Role.OWNER)
     async def summarise(self, query: pb.ReadQuery, call: Call) -> None:
-        @functools.cache
-        def plan(version: int) -> Plan:
-            return self.credentials.from_owner(Release, self.store.published.release(version)).plan
-
-        def sums(selection: RecordSelection) -> _Batches:
-            records = itertools.chain.from_iterable(selection.pages())
-            for part in summaries.by_day(records, _filter(query), plan):
-                yield [pb.ReadItem(sum=part) if isinstance(part, pb.Sum) else _result(part)]
-
-        await self._send(query, call, "summaries", sums)
+        await self._send(query, call, "summaries")
 
     @allow(Role.READER, Role.OWNER)
     async def get_status(self, query: pb.StatusQuery, call: Call) -> pb.Status:
@@ -61,37 +41,28 @@ class ReadingService:
             devices=map(_device_status, await to_thread(self.store.activity.devices)),
         )
 
-    async def _send(
-        self,
-        query: pb.ReadQuery,
-        call: Call,
-        what: str,
-        batches: Callable[[RecordSelection], _Batches],
-    ) -> None:
+    async def _send(self, query: pb.ReadQuery, call: Call, what: str) -> None:
         """Send each device's items, a batch at a time, so a slow reader holds up only itself."""
         await call.send(pb.ReadItem(began=await to_thread(self.store.tasks.committed_until)))
         sent_keys = set[bytes]()
         for device in await to_thread(self._devices, query, call.caller.name, what):
-            selection = await to_thread(self.store.queries.select, device, _filter(query))
-            remaining = self._with_keys(batches(selection), selection, sent_keys)
+            remaining = self._batches(device, query, sent_keys)
             while batch := await to_thread(next, remaining, None):
                 for item in batch:
                     await call.send(item)
 
-    def _with_keys(
-        self, batches: _Batches, selection: RecordSelection, sent: set[bytes]
-    ) -> _Batches:
+    def _batches(self, device: str, query: pb.ReadQuery, sent_keys: set[bytes]) -> _Batches:
         """Put each key before the first item that needs it, and fail if an erasure intervenes."""
+        selections = [self.store.queries.select(device, wanted) for wanted in _filters(query)]
         try:
-            for batch in batches:
-                needed = dict.fromkeys(item.result.key_id or item.sum.key_id for item in batch)
-                keys = [self._key(key_id) for key_id in needed if key_id not in sent]
-                yield keys + batch
-                sent.update(needed)
+            for batch in itertools.chain.from_iterable(map(_results, selections)):
+                needed = dict.fromkeys(item.result.key_id for item in batch)
+                yield [self._key(key_id) for key_id in needed if key_id not in sent_keys] + batch
+                sent_keys.update(needed)
         except UnknownKey:
-            selection.require_whole()
+            selections[0].require_whole()
             raise
-        selection.require_whole()
+        selections[0].require_whole()
 
     def _key(self, key_id: bytes) -> pb.ReadItem:
         key = self.store.history.key(key_id)
@@ -114,14 +85,30 @@ class ReadingService:
         return asked or known
 
 
-def _filter(query: pb.ReadQuery) -> RecordFilter:
-    return RecordFilter(
-        start=query.start if query.HasField("start") else None,
-        end=query.end if query.HasField("end") else None,
-        release=query.release,
-        finished_after=query.finished_after if query.HasField("finished_after") else None,
-        signal=query.signal,
-    )
+def _filters(query: pb.ReadQuery) -> list[RecordFilter]:
+    """Return a filter for each kind of record that the query asks for."""
+    kinds = [RecordKind.SIGNAL if query.signal else RecordKind.LATENTS]
+    if query.reports:
+        kinds.append(RecordKind.REPORT)
+    return [
+        RecordFilter(
+            start=query.start if query.HasField("start") else None,
+            end=query.end if query.HasField("end") else None,
+            release=query.release,
+            finished_after=query.finished_after if query.HasField("finished_after") else None,
+            kind=kind,
+            replies=not query.without_replies,
+            following=query.following,
+        )
+        for kind in kinds
+    ]
+
+
+def _results(selection: RecordSelection) -> _Batches:
+    for page in selection.pages():
+        yield [_result(record) for record in page]
+    for headers in selection.passed_over():
+        yield [_bare_result(header) for header in headers]
 
 
 def _result(record: SelectedRecord) -> pb.ReadItem:
@@ -132,6 +119,7 @@ def _result(record: SelectedRecord) -> pb.ReadItem:
         failure=record.failure.explanation if record.failure else "",
         release=record.release,
         finished=record.finished,
+        made_under=record.made_under,
     )
     return pb.ReadItem(result=result)
 

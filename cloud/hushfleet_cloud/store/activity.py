@@ -72,10 +72,12 @@ class Activity:
     def devices(self) -> list[DeviceActivity]:
         waiting = self._count_by_device(tasks)
         failed = self._count_by_device(results, results.c.failure > "")
-        newest = sa.select(sa.func.max(records.c.end_time)).where(
-            records.c.device == devices.c.name, records.c.kind == RecordKind.LATENTS
-        )
-        query = sa.select(devices, newest.label("newest")).order_by(devices.c.name)
+        end = sa.select(sa.func.max(records.c.end_time)).where(records.c.device == devices.c.name)
+        query = sa.select(
+            devices,
+            end.where(records.c.kind == RecordKind.LATENTS).label("newest_request"),
+            end.where(records.c.kind == RecordKind.REPORT).label("newest_report"),
+        ).order_by(devices.c.name)
         now = self._clock.now()
         return [
             DeviceActivity(
@@ -92,7 +94,7 @@ class Activity:
                 records=row.records,
                 waiting=waiting.get(row.name, 0),
                 failed=failed.get(row.name, 0),
-                newest=row.newest or 0,
+                newest=max(row.newest_request or 0, row.newest_report or 0),
             )
             for row in self._database.run(query)
         ]

@@ -12,11 +12,12 @@ from hushfleet.support.clock import Clock
 from hushfleet.support.errors import IntegrityError, Overloaded, UnknownKey
 from hushfleet_cloud.store.activity import contact_statement
 from hushfleet_cloud.store.database import Database, Row
-from hushfleet_cloud.store.tables import devices, erasures, events, keys, records
-from hushfleet_cloud.store.tasks import queue_statement
+from hushfleet_cloud.store.tables import devices, erasures, events, keys, records, results
+from hushfleet_cloud.store.tasks import next_finish_time, queue_statement
 from hushfleet_cloud.store.values import DeviceKey, StoredRecord
 
 _DELETED_AT_ONCE = 64
+_NO_REPLY = {"seconds": 0, "failure": "", "failure_detail": "", "reply": b""}
 # A key with no records goes after this long. A device that still needs it puts it again.
 UNUSED_KEY_S = 30 * 86_400
 
@@ -110,6 +111,11 @@ class History:
                 if metadata.kind is RecordKind.LATENTS:
                     this = sa.select(records.c.id, records.c.release).filter_by(id=number)
                     connection.execute(queue_statement(self._database, this))
+                elif metadata.kind is RecordKind.REPORT:
+                    # It needs no worker. An empty result gives it its place for those who follow.
+                    finished = next_finish_time(self._database, connection, now)
+                    result = {"record": number, "release": metadata.release, "finished": finished}
+                    connection.execute(results.insert(), _NO_REPLY | result)
         except sa.exc.IntegrityError:
             raise Overloaded(
                 f"it lacks release {metadata.release} until the owner runs `renew`"

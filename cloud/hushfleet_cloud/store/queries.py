@@ -45,24 +45,27 @@ class RecordSelection:
         self._database = database
         self._device = device
         self._wanted = wanted
-        self._kind = RecordKind.SIGNAL if wanted.signal else RecordKind.LATENTS
+        self._kind = wanted.kind
         self._erasure = self._latest_erasure()
         self._numbers: dict[bytes, tuple[int, int]] = {}  # each stream's lowest and highest so far
 
     def pages(self) -> Iterator[list[SelectedRecord]]:
         """Yield the records in order of their end."""
         place = records.c["id", "key_id", "stream", "sequence"]
-        metadata = records.c["windows", "start_time", "end_time", "header"]
+        metadata = records.c.release.label("made_under"), *records.c["end_time", "header"]
         select = sa.select(*place, *metadata).where(
             records.c.device == self._device,
             records.c.kind == self._kind,
             *self._not_erased(),
             *self._in_range(),
+            *self._ends_in_reach(),
         )
-        if self._wanted.signal:
-            select = select.add_columns(records.c.body.label("contents"), records.c.release)
+        if self._wanted.finished_after is not None:
+            select = select.where(_has_result_after(self._wanted.finished_after))
+        if self._kind is RecordKind.LATENTS:
+            select = self._with_results(select)
         else:
-            select = self._with_results(select.where(*self._ends_in_reach()))
+            select = select.add_columns(records.c.body.label("contents"), records.c.release)
         for page in self._paged(select, order=[records.c.end_time, records.c.id]):
             for row in page:
                 stream = row.stream[:STREAM_ID_BYTES]
@@ -83,7 +86,7 @@ class RecordSelection:
         outside = headers.where(own_keys, ~sa.and_(*in_range), *self._not_erased())
         for stream, (lowest, highest) in self._numbers.items():
             among = [records.c.stream == stream, records.c.sequence > lowest]
-            if self._wanted.end is not None:  # a reader who follows will go on to later numbers
+            if not self._wanted.following:
                 among.append(records.c.sequence < highest)
             for page in self._paged(outside.where(*among), order=[records.c.id]):
                 yield [BareHeader(key_id=row.key_id, header=row.header) for row in page]
@@ -98,16 +101,14 @@ class RecordSelection:
 
     def _selected(self, row: Row) -> SelectedRecord:
         finished, failure = 0.0, None
-        if not self._wanted.signal:  # the result's columns are null if it has none yet
+        if self._kind is RecordKind.LATENTS:  # the result's columns are null if it has none yet
             finished = row.finished or 0.0
             if row.failure:
                 failure = EvaluationFailure(FailureCode(row.failure), row.failure_detail)
         return SelectedRecord(
             key_id=row.key_id,
             header=row.header,
-            windows=row.windows,
-            start_time=row.start_time,
-            end_time=row.end_time,
+            made_under=row.made_under,
             contents=row.contents or b"",
             release=row.release or 0,
             finished=finished,
@@ -129,7 +130,7 @@ class RecordSelection:
         if wanted.start is not None:
             conditions.append(records.c.end_time >= wanted.start - TIME_RESOLUTION_S)
         # A cell's readings can be any time before its end, so only `start` narrows the signal.
-        if wanted.end is not None and not wanted.signal:
+        if wanted.end is not None and self._kind is not RecordKind.SIGNAL:
             conditions.append(records.c.start_time < wanted.end)
         return conditions
 
@@ -138,7 +139,7 @@ class RecordSelection:
 
         A record that starts within the range ends no later than the device's longest would.
         """
-        if self._wanted.end is None:
+        if self._wanted.end is None or self._kind is RecordKind.SIGNAL:
             return []
         duration = records.c.end_time - records.c.start_time
         durations = sa.select(duration).filter_by(device=self._device, kind=self._kind)
@@ -152,10 +153,9 @@ class RecordSelection:
         select = select.outerjoin_from(
             records, results, (results.c.record == records.c.id) & chosen
         )
-        if self._wanted.finished_after is not None:
-            select = select.where(_has_result_after(self._wanted.finished_after))
+        reply = results.c.reply if self._wanted.replies else sa.null()
         return select.add_columns(
-            results.c.reply.label("contents"),
+            reply.label("contents"),
             *results.c["release", "finished", "failure", "failure_detail"],
         )
 

@@ -27,6 +27,21 @@ def queue_statement(
     return insert.on_conflict_do_nothing().returning(tasks.c.record)
 
 
+def next_finish_time(database: Database, connection: sa.Connection, now: float) -> float:
+    """Return the time now, or just after the last result's if that is later.
+
+    The clock's row stays locked until the commit, so results commit in the order of their times,
+    however long a commit takes and whatever each replica's own clock says.
+    """
+    # A process that freezes here must not hold up all the others.
+    database.limit_idle_time(connection, LEASE_S)
+    after_last = result_clock.c.time + _TICK_S
+    later = sa.case((after_last > now, after_last), else_=now)
+    insert = database.insert(result_clock).values(id=0, time=now)
+    tick = insert.on_conflict_do_update(index_elements=["id"], set_={"time": later})
+    return float(connection.execute(tick.returning(result_clock.c.time)).scalar_one())
+
+
 @dataclass(frozen=True)
 class TaskQueue:
     _database: Database
@@ -68,7 +83,8 @@ class TaskQueue:
             connection.execute(record.with_for_update(read=True, key_share=True))
             if not connection.execute(tasks.delete().filter_by(**identity)).rowcount:
                 return  # another worker has finished it, or its record was erased
-            values |= {"finished": self._next_finish_time(connection), "seconds": seconds}
+            finished = next_finish_time(self._database, connection, self._clock.now())
+            values |= {"finished": finished, "seconds": seconds}
             upsert = self._database.insert(results).on_conflict_do_update(
                 index_elements=list(identity), set_=values, where=results.c.failure > ""
             )
@@ -77,21 +93,6 @@ class TaskQueue:
     def committed_until(self) -> float:
         """Return a cursor: any result that is committed from now on has a later `finished`."""
         return float(self._database.value(sa.select(result_clock.c.time)) or 0)
-
-    def _next_finish_time(self, connection: sa.Connection) -> float:
-        """Return the time now, or just after the last result's if that is later.
-
-        The clock's row stays locked until the commit, so results commit in the order of their
-        times, however long a commit takes and whatever each replica's own clock says.
-        """
-        # A worker that freezes here must not hold up all the others.
-        self._database.limit_idle_time(connection, LEASE_S)
-        now = self._clock.now()
-        after_last = result_clock.c.time + _TICK_S
-        later = sa.case((after_last > now, after_last), else_=now)
-        insert = self._database.insert(result_clock).values(id=0, time=now)
-        tick = insert.on_conflict_do_update(index_elements=["id"], set_={"time": later})
-        return float(connection.execute(tick.returning(result_clock.c.time)).scalar_one())
 
     def waiting(self) -> int:
         """Count the new records that have no result yet."""

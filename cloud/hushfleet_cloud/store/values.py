@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+from hushfleet.records import RecordKind
+
 
 class Topic(enum.StrEnum):
     """What can be announced to every replica. The values are stored, so they never change."""
@@ -59,7 +61,7 @@ class DeviceActivity:
     records: int
     waiting: int  # evaluations still to do
     failed: int
-    newest: float  # when its latest record of latents ends, or 0
+    newest: float  # when its latest request or report ends, or 0
 
 
 @dataclass(frozen=True)
@@ -131,7 +133,9 @@ class RecordFilter:
     end: float | None = None
     release: int = 0  # whose replies to give, or 0 for the newest that each record has
     finished_after: float | None = None  # only records with a result after this cursor
-    signal: bool = False  # cells of the signal archive, in place of latents
+    kind: RecordKind = RecordKind.LATENTS
+    replies: bool = True  # whether latents come with them
+    following: bool = False  # whether the reader will go on to later records
 
 
 @dataclass(frozen=True)
@@ -140,10 +144,8 @@ class SelectedRecord:
 
     key_id: bytes
     header: bytes
-    windows: int
-    start_time: float
-    end_time: float
-    contents: bytes  # the reply or the signal cell; empty if there is no reply
+    made_under: int  # the release that the device ran
+    contents: bytes  # the reply, the report or the signal cell; empty if there is no reply
     release: int  # that made the contents
     finished: float = 0
     failure: EvaluationFailure | None = None

@@ -13,11 +13,11 @@ from typing import Annotated, Self
 import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from hushfleet.codecs.autoencoders import fit_linear
 from hushfleet.codecs.stored import StoredArray
-from hushfleet.support.arrays import Floats
+from hushfleet.support.arrays import Bools, Floats
 from hushfleet.support.errors import InputError
 from hushfleet.support.formats import Document
 
@@ -36,12 +36,13 @@ class Detector(Document, frozen=True):
 
     KIND = "anomaly detector"
 
-    window: Annotated[int, msgspec.Meta(ge=2)]
+    window: Annotated[int, msgspec.Meta(ge=1)]
     mean: tuple[float, ...]
     deviation: tuple[float, ...] = msgspec.field(name="spread")
     basis: StoredArray  # [channel and step, latent]
     shape_limit: tuple[float, ...]
     level_limit: tuple[float, ...]
+    drift: float = _DRIFT
 
     def __post_init__(self) -> None:
         sizes = set(map(len, (self.mean, self.deviation, self.shape_limit, self.level_limit)))
@@ -50,9 +51,12 @@ class Detector(Document, frozen=True):
 
     @classmethod
     def fit(cls, normal: ArrayLike, window: int = WINDOW) -> Self:
-        """Learn from [row, channel]. A missing reading counts as the mean."""
+        """Learn from [row, channel]. A missing reading counts as the mean.
+
+        With a window of 1 the rows are a table's, which have no shape and do not drift.
+        """
         rows = np.ma.masked_invalid(np.asarray(normal, np.float64))
-        if rows.ndim != 2 or window < 2 or not 0 < rows.shape[1] * window <= MAX_WIDTH:
+        if rows.ndim != 2 or window < 1 or not 0 < rows.shape[1] * window <= MAX_WIDTH:
             raise InputError(
                 f"a detector takes [row, channel], and up to {MAX_WIDTH:,} in a window"
             )
@@ -67,7 +71,7 @@ class Detector(Document, frozen=True):
         [(basis, _)] = fit_linear(shapes, max(shapes.shape[1] // 8, 1)).encoder
         # The correlation of neighbouring rows tells drift from noise.
         correlation = (1 - (np.diff(scaled, axis=0) ** 2).mean(0) / 2).clip(0, 0.999)
-        correlation[~scaled.any(0)] = 0
+        correlation[~scaled.any(0) | (window == 1)] = 0
         level = np.maximum(
             _SIGMAS / np.sqrt(window) / (1 - correlation**2) ** 2, np.abs(windows.mean(2)).max(0)
         )
@@ -79,51 +83,97 @@ class Detector(Document, frozen=True):
             basis=StoredArray.of(basis, "<f4"),
             shape_limit=tuple(shape.tolist()),
             level_limit=tuple(level.tolist()),
+            drift=_DRIFT if window > 1 else 0,
         )
 
 
 class Monitor:
-    """Scores a stream, the same however it is cut up. Scores are 0 until a window is full."""
+    """Scores a stream, the same however it is cut up. An alert begins above the threshold."""
 
     def __init__(self, detector: Detector, threshold: float = 1) -> None:
         self._threshold = threshold
         self._detector = detector
+        self._mean = np.array(detector.mean)[:, None]
+        self._deviation = np.array(detector.deviation)[:, None]
+        self._shape_limit = np.array(detector.shape_limit)
+        self._level_limit = np.array(detector.level_limit)
         self._basis = detector.basis.array()
         self._recent = np.zeros((0, len(detector.mean)))
         self._baseline = np.zeros(len(detector.mean))
         self._alert = False
 
-    def feed(self, rows: ArrayLike) -> tuple[Floats, NDArray[np.bool_]]:
-        """Return each row's score and alert. An alert begins above the threshold."""
+    def feed(self, rows: ArrayLike) -> tuple[Floats, Bools]:
+        """Return each row's score and alert. Scores are 0 until a window is full."""
         values = np.asarray(rows, np.float64)
         detector = self._detector
         if values.ndim != 2 or values.shape[1] != len(detector.mean):
             raise InputError(f"the detector takes rows of {len(detector.mean)} channels")
-        scores, alerts = np.zeros(len(values)), np.zeros(len(values), bool)
-        limit = np.array(detector.level_limit)
-        begins = self._threshold
-        clears = _CLEARS * self._threshold
+        scores = np.zeros(len(values))
+        alerts = np.zeros(len(values), bool)
         for start in range(0, len(values), _BATCH):
-            scaled = (values[start : start + _BATCH] - detector.mean) / detector.deviation
-            joined = np.concatenate([self._recent, np.nan_to_num(scaled).clip(-1e9, 1e9)])
-            self._recent = joined[1 - detector.window :]
+            batch = values[start : start + _BATCH]
+            joined = np.concatenate([self._recent, np.where(np.isnan(batch), detector.mean, batch)])
+            self._recent = joined[max(0, len(joined) + 1 - detector.window) :]
             if len(joined) < detector.window:
                 continue
             windows = sliding_window_view(joined, detector.window, axis=0)
-            shapes = (_shape_errors(windows, self._basis) / detector.shape_limit).max(1)
-            first = start + len(scaled) - len(windows)
-            for row, (level, shape) in enumerate(zip(windows.mean(2), shapes, strict=True), first):
-                error = level - self._baseline
-                shares = np.abs(error) / limit
-                self._baseline += _DRIFT * error * (shares < clears)
-                scores[row] = max(shares.max(), shape)
-                self._alert = scores[row] > (clears if self._alert else begins)
-                alerts[row] = self._alert
+            errors, alerting = self.assess(windows[:, None], rows_apart=1)
+            ends = slice(start + len(batch) - len(windows), start + len(batch))
+            scores[ends] = errors.max(axis=1)
+            alerts[ends] = alerting.any(axis=1)
         return scores, alerts
+
+    def assess(
+        self, groups: Floats, *, rows_apart: int, ignored: Bools | None = None
+    ) -> tuple[Floats, Bools]:
+        """Score consecutive groups of windows, given as [group, window, channel, step].
+
+        Return, as [group, channel], the worst error over its limit, and which channels are behind
+        an alert. A channel that `ignored` marks has no error.
+        """
+        with np.errstate(over="ignore"):
+            scaled = ((groups - self._mean) / self._deviation).clip(-1e9, 1e9)
+        if np.isnan(scaled).any():  # a blank takes its window's level, and so adds no shape
+            levels = np.ma.masked_invalid(scaled).mean(axis=-1, keepdims=True).filled(0)
+            scaled = np.where(np.isnan(scaled), levels, scaled)
+        if ignored is not None:  # or the autoencoder would spread its fault over the others
+            scaled = np.where(ignored[:, None, :, None], 0, scaled)
+        shapes = _shape_errors(scaled, self._basis).max(axis=1) / self._shape_limit
+        levels = self._level_errors(scaled.mean(axis=-1), rows_apart, ignored)
+        errors = np.maximum(shapes, levels)
+        if ignored is not None:
+            errors[ignored] = 0
+        return errors, self._alerting(errors)
+
+    def _level_errors(self, levels: Floats, rows_apart: int, ignored: Bools | None) -> Floats:
+        """[group, window, channel] -> [group, channel]. The baseline follows quiet channels."""
+        if not self._detector.drift:
+            return np.asarray(np.abs(levels).max(axis=1) / self._level_limit)
+        taken_up = 1 - (1 - self._detector.drift) ** rows_apart
+        errors = np.empty((len(levels), len(self._baseline)))
+        for index, group in enumerate(levels):
+            offsets = group - self._baseline
+            errors[index] = np.abs(offsets).max(axis=0) / self._level_limit
+            quiet = errors[index] < _CLEARS * self._threshold
+            if ignored is not None:
+                quiet &= ~ignored[index]
+            self._baseline += taken_up * offsets[-1] * quiet
+        return errors
+
+    def _alerting(self, errors: Floats) -> Bools:
+        """Mark the channels that keep an alert up, in the groups where one is up."""
+        clears = _CLEARS * self._threshold
+        alerts = []
+        for score in errors.max(axis=1).tolist():
+            self._alert = score > (clears if self._alert else self._threshold)
+            alerts.append([self._alert])
+        return np.asarray((errors > clears) & alerts)
 
 
 def _shape_errors(windows: Floats, basis: Floats) -> Floats:
-    """[window, channel, step] -> [window, channel], as root mean squares."""
-    shapes = (windows - windows.mean(2, keepdims=True)).reshape(len(windows), -1)
-    errors = (shapes - shapes @ basis @ basis.T).reshape(windows.shape)
-    return np.asarray(np.sqrt((errors**2).mean(2)))
+    """[..., channel, step] -> [..., channel], as root mean squares."""
+    errors = windows - windows.mean(axis=-1, keepdims=True)
+    if basis.size:
+        shapes = errors.reshape(-1, len(basis))
+        errors = (shapes - shapes @ basis @ basis.T).reshape(windows.shape)
+    return np.asarray(np.sqrt((errors**2).mean(axis=-1)))

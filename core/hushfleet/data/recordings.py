@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hushfleet.data.options import ReadOptions
-from hushfleet.data.resampling import Resampler
+from hushfleet.data.resampling import Resampler, at_rate
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.data.tables import Table, find_tables, read_table
 from hushfleet.data.timestamps import NO_TIME
@@ -33,6 +33,7 @@ def labelled(labels: Labels) -> NDArray[np.bool_]:
 class Recording:
     rows: Floats  # [row, channel]
     labels: Labels  # [row]
+    rate: float | None = None  # rows a second, if it has timestamps
 
     @classmethod
     def read(cls, path: Path, schema: Schema) -> Self:
@@ -43,6 +44,8 @@ class Recording:
         """Take a table's readings, with labels from its label file or else its label column."""
         rows = table.numbers(schema.channels)
         labels: Labels = np.full(len(rows), np.nan if schema.regression else UNLABELLED)
+        if not schema.label:
+            return cls(rows, labels)
         if label_file(table.path).exists():
             _label_spans(labels, table, schema)
         elif schema.label in table:
@@ -53,7 +56,15 @@ class Recording:
         return len(self.rows)
 
     def __getitem__(self, rows: slice | Ints) -> "Recording":
-        return Recording(self.rows[rows], self.labels[rows])
+        return Recording(self.rows[rows], self.labels[rows], self.rate)
+
+    def at_rate(self, rate: float | None) -> "Recording":
+        """Return it resampled to the fleet's rate, if both rates are known and they differ."""
+        if not (rate and self.rate) or at_rate(self.rate, rate):
+            return self
+        times = np.rint(np.arange(len(self)) * 1e6 / self.rate).astype(np.int64)
+        resampled = Resampler(rate, window=2).add(self.rows, times)
+        return Recording(resampled.values, self.labels[resampled.sources], rate)
 
     def scaled(self, scaling: Scaling) -> "Recording":
         labels = self.labels
@@ -143,7 +154,9 @@ def _unbroken(times: Ints, rate: float | None) -> list[slice]:
 
 def _at_rate(stretch: Recording, times: Ints, schema: Schema, file: Path) -> Recording:
     if not schema.rate:
-        return stretch
+        seconds = (times[-1] - times[0]) / 1e6
+        rate = (len(times) - 1) / float(seconds) if seconds > 0 else None
+        return Recording(stretch.rows, stretch.labels, rate)
     resampled = Resampler(schema.rate, schema.window).add(stretch.rows, times)
     if resampled.wrong_rate:
         raise InputError(

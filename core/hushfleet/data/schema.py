@@ -1,7 +1,7 @@
 """What a model expects of its data, and how readings become scaled windows."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Self
 
 import msgspec
@@ -21,7 +21,7 @@ class Schema(Versioned, frozen=True):
     """The columns that a model reads, what it predicts, and the rows in one window."""
 
     channels: tuple[str, ...]
-    label: str
+    label: str  # empty if the model learns only what is normal
     classes: tuple[str | int, ...]
     window: int
     regression: bool = False  # the label is a number, and there are no classes
@@ -35,7 +35,9 @@ class Schema(Versioned, frozen=True):
     def __post_init__(self) -> None:
         if self.regression and self.classes:
             raise ValueError("a regression has no classes")
-        if not self.regression and len(self.classes) < 2:
+        if not self.label and (self.regression or self.classes or self.aliases):
+            raise ValueError("name the `label` that is to be predicted")
+        if self.label and not self.regression and len(self.classes) < 2:
             raise ValueError("name at least two classes, or set regression = true")
         for what, names in (
             ("channels and label", (*self.channels, self.label)),
@@ -62,7 +64,7 @@ class Schema(Versioned, frozen=True):
 
     @property
     def outputs(self) -> int:
-        """Scores in an answer: one for each class, or a regression's one scaled value."""
+        """Scores in an answer: one for each class, or else one, as in a regression."""
         return len(self.classes) or 1
 
     @property
@@ -120,17 +122,20 @@ class Scaling(Versioned, frozen=True):
         deviation = self.deviation + (self.label_deviation,) * regression
         return np.array(mean, float), np.array(deviation, float)
 
-    def apply(self, rows: Floats, on_bad_values: Callable[[Floats], None] | None = None) -> Floats:
-        """Standardise [row, channel]. A missing reading becomes the fleet's mean.
+    def label_values(self, scaled: Floats) -> Floats:
+        """Return a regression's scaled outputs in the label's own units."""
+        return scaled.astype(np.float64) * self.label_deviation + self.label_mean
 
-        If any value is missing or must be clipped, `on_bad_values` first sees them all unmended.
-        """
+    def standardise(self, rows: Floats) -> Floats:
+        """Return [row, channel] in deviations from the mean, with nothing filled or clipped."""
         with np.errstate(over="ignore"):
-            scaled = (rows - self.mean) / self.deviation
+            return np.asarray((rows - self.mean) / self.deviation)
+
+    def apply(self, rows: Floats) -> Floats:
+        """Return [row, channel] as a model reads it. A missing reading becomes the fleet's mean."""
+        scaled = self.standardise(rows)
         # Mending costs a device more than the rest, so it is skipped if it would change nothing.
         if scaled.size and not np.abs(scaled).max() <= CLIP:
-            if on_bad_values:
-                on_bad_values(scaled)
             scaled = np.nan_to_num(scaled).clip(-CLIP, CLIP)
         return np.asarray(scaled, np.float32)
 

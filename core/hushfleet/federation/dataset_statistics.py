@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import DatasetStatistics, Job
-from hushfleet.ml import magnitudes
+from hushfleet.ml import magnitudes, sampling_rate
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import InputError, IntegrityError
 
@@ -29,16 +29,18 @@ def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
     labels = np.concatenate([recording.windows(schema)[1] for recording in recordings])
     known = labels[labelled(labels)]
     classes = np.zeros(len(known), np.int64) if schema.regression else known
+    unlabelled_worth = UNLABELLED_WORTH if schema.label else 1
     return {
         "classes": np.bincount(classes, minlength=schema.outputs).astype(np.float64),
-        "examples": np.array([len(known) + UNLABELLED_WORTH * (len(labels) - len(known))]),
+        "examples": np.array([len(known) + unlabelled_worth * (len(labels) - len(known))]),
+        "rates": sampling_rate.vote(recordings),
     }
 
 
 def conclude(total: Arrays, devices: int, job: Job) -> DatasetStatistics:
     """Return the statistics that follow from the sum of this many devices' counts."""
     schema = job.job_config.data
-    counts = total["classes"]
+    counts = total["classes"] if schema.label else np.ones(1)
     if not counts.any():
         raise InputError(
             f"no recording has a label in a column {schema.label!r} or in a label file",
@@ -47,8 +49,9 @@ def conclude(total: Arrays, devices: int, job: Job) -> DatasetStatistics:
     # Rare classes count for more, and the average window's weight stays 1.
     weights = (counts.max() / np.maximum(counts, 1)) ** job.job_config.training.balance
     weights = np.minimum(weights, MAX_CLASS_WEIGHT)
+    scaling = Scaling.from_moments(total["moments"], regression=schema.regression)
     return DatasetStatistics(
-        scaling=job.scaling or Scaling.from_moments(total["moments"], regression=schema.regression),
+        scaling=job.scaling or replace(scaling, rate=sampling_rate.elected(total["rates"])),
         class_weights=tuple((weights * counts.sum() / (weights @ counts)).tolist()),
         mean_examples=float(total["examples"][0]) / devices,
         far_devices=int(total["far"][0]),

@@ -63,7 +63,7 @@ class LocalDataset:
         if not kept:
             raise InputError("nothing is left to train on", "Shorten the window, or validate less.")
         counts = dataset_statistics.count(kept, schema)
-        if not counts["classes"].any():
+        if schema.label and not counts["classes"].any():
             fault = f"no recording has a label in a column {schema.label!r} or a label file"
             if job_config.privacy.epsilon:  # no count would tell the owner of a misspelt column
                 raise Declined(Fault.NO_COLUMN + len(schema.channels), fault)
@@ -101,4 +101,4 @@ def without_wild_labels(recordings: list[Recording]) -> list[Recording]:
     log.warning("%d labels lie wildly beyond the others, and are left out", wild.sum())
     ends = np.cumsum([len(recording) for recording in recordings])
     parts = np.split(np.where(wild, np.nan, labels), ends[:-1])
-    return [Recording(r.rows, part) for r, part in zip(recordings, parts, strict=True)]
+    return [Recording(r.rows, part, r.rate) for r, part in zip(recordings, parts, strict=True)]

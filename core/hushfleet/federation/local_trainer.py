@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from hushfleet.data.recordings import Recording
-from hushfleet.data.schema import Scaling
+from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation import dataset_statistics, updates
 from hushfleet.federation.local_dataset import LocalDataset
 from hushfleet.federation.task import BASELINE_PREFIX, Task
 from hushfleet.job import DatasetStatistics, Job, TrainedModel
-from hushfleet.ml import export, metrics, training
+from hushfleet.ml import export, metrics, normal, training
 from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.magnitudes import Typical
 from hushfleet.support.arrays import Arrays, Floats
@@ -35,7 +35,11 @@ class LocalTrainer:
         self.data = data
         self.network = Network(job.job_config)
         self._typical: Typical = ()
-        self._scaled = functools.lru_cache(1)(lambda by: [r.scaled(by) for r in data.training])
+        self._scaled = functools.lru_cache(1)(
+            lambda by: (
+                _prepared(data.training, by, job.job_config.data) or [data.training[0].scaled(by)]
+            )
+        )
         if job.job_config.privacy.epsilon:
             data.profile.warn_if_far(
                 dataset_statistics.declared_magnitudes(job.job_config.data), name
@@ -60,7 +64,8 @@ class LocalTrainer:
 
     def validate(self, task: Task, weights: Floats) -> Arrays:
         """Return the tallies of the fleet's weights, and of the baseline model if there is one."""
-        sums = self.tally(self.network, self._load(task, weights).scaling)
+        scaling = self._load(task, weights).scaling
+        sums = self.tally(self.network, scaling) | self.tally_normal(scaling)
         if self.job.baseline:
             if digest(task.baseline) != self.job.baseline:
                 raise IntegrityError("the released model is not the one that the owner named")
@@ -104,12 +109,18 @@ class LocalTrainer:
             rows = BRIEF_WINDOWS * schema.hop + schema.window
             starts = np.cumsum([0, *map(len, held)])
             held = [r[: rows - at] for r, at in zip(held, starts, strict=False) if at < rows]
-        recordings = [
-            Recording(recording.rows[:, columns], recording.labels).scaled(scaling)
-            for recording in held
-            if len(recording) >= schema.window
-        ]
+        narrowed = [Recording(r.rows[:, columns], r.labels, r.rate) for r in held]
+        recordings = _prepared(narrowed, scaling, schema)
         return metrics.tally(schema, training.answer(network, recordings) if recordings else None)
+
+    def tally_normal(self, scaling: Scaling) -> Arrays:
+        """Tally how the site's sensors behave, in all of its recordings."""
+        schema = self.job.job_config.data
+        scaling = self.data.profile.scaling(scaling, self._typical, schema)
+        recordings = (r.at_rate(scaling.rate) for r in (*self.data.training, *self.data.validation))
+        return normal.tally(
+            schema, scaling, [r.rows for r in recordings if len(r) >= schema.window]
+        )
 
     def _load(self, task: Task, weights: Floats) -> DatasetStatistics:
         """Put the weights into the network, and return the task's statistics, both checked."""
@@ -123,3 +134,9 @@ class LocalTrainer:
 
     def _parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for _, parameter in sorted(self.network.named_parameters())]
+
+
+def _prepared(recordings: list[Recording], scaling: Scaling, schema: Schema) -> list[Recording]:
+    """Return the recordings as the model reads them, without those too short for a window."""
+    resampled = (recording.at_rate(scaling.rate) for recording in recordings)
+    return [each.scaled(scaling) for each in resampled if len(each) >= schema.window]

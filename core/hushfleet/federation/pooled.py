@@ -14,6 +14,7 @@ from hushfleet.job import Job, RoundReport, TrainedModel
 from hushfleet.ml import export, magnitudes, metrics
 from hushfleet.ml.column_profile import ColumnProfile
 from hushfleet.ml.config import JobConfig
+from hushfleet.ml.normal import FleetNormal
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 
 
@@ -53,7 +54,7 @@ def _converted(
     if schema.regression:
         labels = (labels - own.label_mean) / own.label_deviation
         labels = labels * fleet_scaling.label_deviation + fleet_scaling.label_mean
-    return Recording(rows, labels)
+    return Recording(rows, labels, recording.rate)
 
 
 def train(
@@ -95,12 +96,15 @@ def train(
         rounds.append(done)
         report(done)
     total = trainer.tally(trainer.network, statistics.scaling)
+    tallies_normal = not job_config.privacy.epsilon  # no statistic may come from private data
     return TrainedModel(
         job_config=job_config,
         scaling=statistics.scaling,
         weights=safetensors.torch.save(trainer.network.state_dict()),
         rounds=tuple(rounds),
-        anomaly_threshold=metrics.anomaly_threshold(total),
+        normal=FleetNormal.from_tallies(trainer.tally_normal(statistics.scaling), schema)
+        if tallies_normal
+        else None,
         validation=metrics.validation(schema, statistics.scaling, total),
         far_devices=far_devices,
     )

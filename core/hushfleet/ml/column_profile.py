@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from hushfleet.data.recordings import Recording, labelled
@@ -91,11 +92,12 @@ class ColumnProfile:
         rescaled = self.far(typical)[columns]
         if self.one_class:  # it may only be at rest, and then the fleet's scaling suits it
             rescaled &= np.hypot(own_mean - mean, own_deviation) > CLIP * deviation
-        return Scaling.of(
+        scaling = Scaling.of(
             np.where(rescaled, own_mean, mean),
             np.where(rescaled, own_deviation, deviation),
             regression=regression,
         )
+        return replace(scaling, rate=fleet_scaling.rate)
 
     def _ratios(self, typical: Typical) -> Floats:
         """Return each column's size over the fleet's or its inverse, if larger; 1 if unknown."""

@@ -5,7 +5,7 @@ import onnxruntime
 
 from hushfleet.support.arrays import Floats
 
-_OUTPUTS = ["latents", "scores", "errors"]
+_OUTPUTS = ["latents", "scores"]
 
 
 class DeviceStage:
@@ -15,11 +15,11 @@ class DeviceStage:
         self._one = _session(onnx_model, windows=1)
         self._many = _session(onnx_model, windows=None)
 
-    def __call__(self, windows: Floats) -> tuple[Floats, Floats, Floats]:
-        """Scaled [window, channel, step] -> latents, local scores and anomaly scores."""
+    def __call__(self, windows: Floats) -> tuple[Floats, Floats]:
+        """Scaled [window, channel, step] -> latents and local scores."""
         session = self._one if len(windows) == 1 else self._many
-        latents, scores, errors = session.run(_OUTPUTS, {"windows": np.ascontiguousarray(windows)})
-        return latents, scores, errors
+        latents, scores = session.run(_OUTPUTS, {"windows": np.ascontiguousarray(windows)})
+        return latents, scores
 
 
 def _session(onnx_model: bytes, windows: int | None) -> onnxruntime.InferenceSession:

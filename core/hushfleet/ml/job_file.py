@@ -31,7 +31,7 @@ DEFAULT_WINDOW = 128
 
 class DataTable(TomlTable, frozen=True):
     channels: Annotated[tuple[str, ...], Meta(min_length=1, max_length=1024)]
-    label: str
+    label: str = ""
     classes: Annotated[tuple[str | int, ...], Meta(max_length=256)] = ()
     window: Annotated[int, Meta(ge=1, le=4096)] = DEFAULT_WINDOW
     regression: bool = False

@@ -15,9 +15,6 @@ from hushfleet.support.formats import Versioned
 
 Tallies = dict[str, NDArray[Any]]
 
-# This share of validation windows reconstructs worse than the anomaly threshold.
-ANOMALY_RATE = 0.01
-_ERROR_EDGES = np.geomspace(1e-5, 1e3, 321)
 _PROBABILITY_EDGES = 1 / (1 + np.exp(-np.linspace(-8, 8, 127)))
 
 
@@ -29,7 +26,6 @@ class Predictions:
     latents: Floats
     edge_scores: Floats
     cloud_scores: Floats
-    errors: Floats  # of reconstruction
 
 
 class Metrics(Versioned, frozen=True):
@@ -72,14 +68,12 @@ def tally(schema: Schema, answers: Predictions | None) -> Tallies:
     both = np.stack([answers.edge_scores, answers.cloud_scores]) if answers else blank
     labels = labels[known]
     both = _bounded(both[:, known])  # [stage, window, output]
-    bins = np.searchsorted(_ERROR_EDGES[:-1], answers.errors if answers else [])
-    tallies: Tallies = {"errors": np.bincount(bins, minlength=len(_ERROR_EDGES))}
     if schema.regression:
         truth = _bounded(labels)
         shared = [len(truth), truth.sum(), truth @ truth]
         misses = both[..., 0] - truth
-        return tallies | {"sums": np.array([[*shared, m @ m, np.abs(m).sum()] for m in misses])}
-    return tallies | {
+        return {"sums": np.array([[*shared, m @ m, np.abs(m).sum()] for m in misses])}
+    return {
         "confusion": np.stack([_confusion(labels, scores) for scores in both]),
         "ranks": np.stack([_ranks(labels, scores) for scores in both]),
     }
@@ -113,14 +107,6 @@ def validation(schema: Schema, scaling: Scaling, total: Mapping[str, Any]) -> Va
         return None
     edge, cloud = stages
     return Validation(windows=windows, edge=edge, cloud=cloud)
-
-
-def anomaly_threshold(total: Mapping[str, Any]) -> float | None:
-    """Return the reconstruction error that ANOMALY_RATE of the tallied windows exceed."""
-    below = total["errors"].cumsum()
-    if not below[-1]:
-        return None
-    return float(_ERROR_EDGES[np.searchsorted(below, (1 - ANOMALY_RATE) * below[-1])])
 
 
 def _confusion(labels: Ints, scores: Floats) -> Ints:

@@ -63,7 +63,7 @@ def train_round(
         _descend(device_stage, device_loss, steps, learning_rate(settings, number), settings)
         network.copy_head_to_cloud()
     waited = 0 if cloud_stage_only else int(CLOUD_WAIT * settings.rounds)
-    if number <= waited:
+    if number <= waited or not job_config.data.label:
         return
 
     cloud_stage = list(network.cloud)
@@ -156,8 +156,6 @@ def answer(network: Network, recordings: list[Recording]) -> Predictions:
     schema = network.job_config.data
     windows, labels = zip(*(r.windows(schema) for r in recordings), strict=True)
     chunks = torch.from_numpy(np.concatenate(windows)).split(_CHUNK_ROWS // schema.window)
-    latents, scores, errors = map(torch.cat, zip(*map(network, chunks), strict=True))
+    latents, scores, _ = map(torch.cat, zip(*map(network, chunks), strict=True))
     cloud = network.cloud_scores(latents)
-    return Predictions(
-        np.concatenate(labels), latents.numpy(), scores.numpy(), cloud.numpy(), errors.numpy()
-    )
+    return Predictions(np.concatenate(labels), latents.numpy(), scores.numpy(), cloud.numpy())

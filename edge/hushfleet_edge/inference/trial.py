@@ -19,7 +19,7 @@ def try_device_stage(release: Release) -> DeviceStage:
     try:
         stage = DeviceStage(release.device_stage)
         outputs = [stage(windows.astype(np.float32)) for windows in (sample, sample[:1])]
-        latents, scores, _ = outputs[0]
+        latents, scores = outputs[0]
         release.verdicts(scores)
         release.scaling.apply(sample[0].T)
     except Exception as error:  # ONNX Runtime's errors have no common base

@@ -255,7 +255,8 @@ class ControlPlane:
         self._outbox.save(ReleaseTrial(offered.version, self._rollout.version, crashes + 1))
         try:
             stage = try_device_stage(offered)
-            try_keys(offered.plan)
+            if self._settings.uplink.latents:
+                try_keys(offered.plan)
             return stage
         finally:
             self._outbox.save(ReleaseTrial())

@@ -97,6 +97,7 @@ class Outbox:
         self._retries = dict[int, _Retry]()  # by record
         self._first_records = dict[int, int]()  # by key
         self._newest_first = False
+        self._urgent = dict[int, int]()  # the sizes of this run's reports, by number
 
     def check_holder(self, credentials: Credentials) -> StateHolder:
         """Return the holder to save, or raise if the state is another device's.
@@ -198,7 +199,7 @@ class Outbox:
         """Yield a key's evaluation keys in pieces, unchecked. The cloud checks their digest."""
         return self._evaluation_keys.pieces(number, piece_bytes)
 
-    def add(self, record: Record, *progress: Document) -> None:
+    def add(self, record: Record, *progress: Document, urgent: bool = False) -> None:
         """Queue a record that was sealed under the newest key, and save the progress with it."""
         with self._lock:
             number = self._state.records
@@ -210,20 +211,25 @@ class Outbox:
                 warn("the queue is full, so its oldest records are being dropped")
             self._state = replace(self._state, records=number + 1, dropped=self.dropped + dropped)
             self.save(*progress)
+            if urgent:
+                self._urgent[number] = len(record.body)
             self._tidy()
 
-    def take(self) -> QueuedRecord | None:
+    def take(self, *, only_urgent: bool = False) -> QueuedRecord | None:
         """Return the next record to send, which stays queued until it is removed.
 
-        That is the newest and the oldest in turn, so that fresh answers and a backlog both move.
+        Urgent ones go first. Of either sort it is the newest and the oldest in turn, so that fresh
+        answers and a backlog both move.
         """
         with self._lock:
             self._newest_first = not self._newest_first
             now = self._clock.monotonic()
             postponed = {n for n, retry in self._retries.items() if retry.not_before > now}
             while True:
-                numbers = self._records.sizes
-                order = reversed(numbers) if self._newest_first else iter(numbers)
+                sorts = [self._urgent.keys()] + (
+                    [] if only_urgent else [self._records.sizes.keys()]
+                )
+                order = itertools.chain(*(reversed(s) if self._newest_first else s for s in sorts))
                 number = next((n for n in order if n not in postponed), None)
                 if number is None:
                     return None
@@ -234,6 +240,7 @@ class Outbox:
     def remove(self, record: QueuedRecord) -> None:
         with self._lock:
             self._records.remove(record.number)
+            self._urgent.pop(record.number, None)
 
     def postpone(self, record: QueuedRecord) -> None:
         """Let the other records go first, for longer after each failure."""
@@ -262,6 +269,7 @@ class Outbox:
             self.save(*progress)
 
     def _drop(self, number: int, cause: object) -> None:
+        self._urgent.pop(number, None)
         if number in self._records.sizes:
             log.warning("record %d is dropped: %s", number, cause)
             self._records.remove(number)
@@ -275,6 +283,8 @@ class Outbox:
     def _tidy(self) -> None:
         """Forget the keys and the retries of records that are no longer queued."""
         oldest = next(iter(self._records.sizes), self._state.records)
+        for number in list(itertools.takewhile(lambda n: n < oldest, self._urgent)):
+            del self._urgent[number]
         for number, following in itertools.pairwise(list(self._first_records)):
             if self._first_records[following] <= oldest:
                 self._forget_key(number)

@@ -1,4 +1,4 @@
-"""Turning latents and signal cells into records, under keys that the device makes and renews."""
+"""Turning latents, reports and signal cells into records, under keys that the device renews."""
 
 import functools
 import logging
@@ -19,8 +19,9 @@ from hushfleet.access.pki import signing
 from hushfleet.access.pki.credentials import Credentials
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.plan import Plan
-from hushfleet.records import RecordKind, RecordMetadata, SealedMetadata
+from hushfleet.records import RecordKind, RecordMetadata
 from hushfleet.release import Release
+from hushfleet.report import Report, Room
 from hushfleet.support import processes
 from hushfleet.support.arrays import Floats
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
@@ -28,6 +29,8 @@ from hushfleet.support.formats import Document
 from hushfleet_protos.devices_pb2 import Record
 
 KEY_LIFETIME_S = 30 * 86_400
+
+Span = tuple[float, float]  # the start and the end that a record shows, in seconds since 1970
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ class Period(Document, frozen=True):
 
     began: float
     spec_digest: bytes = msgspec.field(name="locks")  # see KeySpec.digest
-    secret_key: bytes  # for CKKS
+    secret_key: bytes  # the readers' secret: a CKKS key, or random bytes if no latents are sent
     request_key: bytes  # for the envelopes of latents
     archive_key: bytes  # for the envelopes of signal cells
 
@@ -50,7 +53,6 @@ class Place:
 
     stream: bytes
     sequence: int
-    first_window: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class KeySpec:
 
     credentials: Credentials
     device_policy: DevicePolicy
-    plan: Plan
+    plan: Plan | None  # None if no latents are sent
     now: float
 
     def tags(self, *kinds: str) -> tuple[str, ...]:
@@ -82,7 +84,7 @@ class KeySpec:
         """A digest of who can open the keys, and what they fit. A change needs new keys."""
         access = self.device_policy.access
         readers = self.device_policy.public.id, access.read, access.signal, self.tags()
-        described = repr((self.credentials.key, readers, self.plan.contract.digest))
+        described = repr((self.credentials.key, readers, self.plan and self.plan.contract.digest))
         return records.sha256(described.encode())
 
 
@@ -90,12 +92,16 @@ def make_key(spec: KeySpec) -> NewKey:
     """Draw a period's three secrets, and wrap each under the policy of those who may have it."""
     public = spec.device_policy.public
     access = spec.device_policy.access
-    key = SecretKey.generate(spec.plan)
-    evaluation = key.evaluation_keys()
+    if spec.plan:
+        key = SecretKey.generate(spec.plan)
+        secret, evaluation = key.to_bytes(), key.evaluation_keys()
+    else:
+        secret, evaluation = secrets.token_bytes(32), b""
+    key_id = key.id if spec.plan else _id_of(secret)
     period = Period(
         began=spec.now,
         spec_digest=spec.digest,
-        secret_key=key.to_bytes(),
+        secret_key=secret,
         request_key=secrets.token_bytes(32),
         archive_key=secrets.token_bytes(32),
     )
@@ -108,17 +114,24 @@ def make_key(spec: KeySpec) -> NewKey:
 
     wrapped = records.WrappedKeys(
         device=spec.credentials.name,
-        key_id=key.id,
+        key_id=key_id,
         answers=wrap(period.secret_key, access.for_answers, "answer", "signal"),
         requests=wrap(period.request_key, access.for_requests, "signal"),
         archive=wrap(period.archive_key, access.signal, "signal"),
         evaluation_digest=records.sha256(evaluation),
     )
-    return NewKey(period, key.id, signing.sign(wrapped, spec.credentials.key), evaluation)
+    return NewKey(period, key_id, signing.sign(wrapped, spec.credentials.key), evaluation)
+
+
+def _id_of(secret: bytes) -> bytes:
+    """Return the id of a period that has no CKKS key to take one from."""
+    return records.sha256(b"hushfleet key id v1" + secret)[:16]
 
 
 def make_key_in_child(spec: KeySpec) -> NewKey:
     """Do the same in a child process, since SEAL never gives back the memory that it takes."""
+    if not spec.plan:
+        return make_key(spec)
     try:
         with processes.Child() as child:
             return child.submit(make_key, spec).result()
@@ -131,6 +144,7 @@ class Sealer:
     """Encrypts and signs records, and makes new keys when the old ones no longer serve.
 
     `period` holds the keys from before a restart. `keep` must store each new key durably.
+    Without `latents`, no CKKS key is made, and no request can be sealed.
     """
 
     def __init__(
@@ -140,7 +154,10 @@ class Sealer:
         keep: Callable[[NewKey], None],
         clock: Clock = SYSTEM_CLOCK,
         make: Callable[[KeySpec], NewKey] = make_key,
+        *,
+        latents: bool = True,
     ) -> None:
+        self._latents = latents
         self._credentials = bundle.credentials
         self._device_policy = bundle.device_policy
         self._period = period
@@ -157,26 +174,33 @@ class Sealer:
         acknowledgement = Acknowledgement(device_policy.version, device_policy.generation)
         return signing.sign(acknowledgement, self._credentials.key)
 
-    def seal_latents(
-        self, release: Release, latents: Floats, place: Place, sealed_metadata: SealedMetadata
+    def seal_request(
+        self,
+        release: Release,
+        latents: Floats,
+        report: Report,
+        room: Room,
+        place: Place,
+        span: Span,
     ) -> Record:
-        """Seal a request. Latents are [latent, step]: the context, the windows, then padding."""
-        times = sealed_metadata.times
+        """Seal [latent, step], with the report on its windows in its header."""
+        packed = report.packed(room, release.job_config.data.channels)
         with self._lock:
-            period, key = self._current_keys(release.plan)
-            metadata = self._metadata(
-                RecordKind.LATENTS,
-                key,
-                place,
-                release,
-                windows=len(times),
-                start=float(times.min()),
-                end=float(times.max()),
-            )
-            sealed = sealed_metadata.sealed(
-                metadata, period.secret_key, release.windows_per_request
-            )
-            return self._record(metadata, key.encrypt(latents[None]), period.request_key, sealed)
+            period = self._current_period(release)
+            metadata = self._metadata(RecordKind.LATENTS, release, period, place, span)
+            readers_key = records.readers_key(period.secret_key)
+            sealed = envelope.encrypt(readers_key, packed, metadata.stored_bytes)
+            request = self._load_key(period.secret_key).encrypt(latents[None])
+            return self._record(metadata, request, period.request_key, sealed)
+
+    def seal_report(
+        self, release: Release, report: Report, room: Room, place: Place, span: Span
+    ) -> Record:
+        packed = report.packed(room, release.job_config.data.channels)
+        with self._lock:
+            period = self._current_period(release)
+            metadata = self._metadata(RecordKind.REPORT, release, period, place, span)
+            return self._record(metadata, packed, records.readers_key(period.secret_key))
 
     def seal_cell(self, release: Release, cell: bytes, place: Place, latest: float) -> Record:
         """Seal a cell of the archive, whose readings are none later than `latest`.
@@ -186,48 +210,37 @@ class Sealer:
         the metadata ends at the next whole hour of the sensor's clock.
         """
         now = self._clock.now()
-        end = now if latest <= now else min(math.ceil(latest / 3600) * 3600.0, records.LAST_TIME)
+        end = now if latest <= now else math.ceil(latest / 3600) * 3600.0
         with self._lock:
-            period, key = self._current_keys(release.plan)
-            metadata = self._metadata(
-                RecordKind.SIGNAL, key, place, release, windows=0, start=now, end=end
-            )
-            return self._record(metadata, cell, period.archive_key, sealed_metadata=b"")
+            period = self._current_period(release)
+            metadata = self._metadata(RecordKind.SIGNAL, release, period, place, (now, end))
+            return self._record(metadata, cell, period.archive_key)
 
     def _metadata(
-        self,
-        kind: RecordKind,
-        key: SecretKey,
-        place: Place,
-        release: Release,
-        *,
-        windows: int,
-        start: float,
-        end: float,
+        self, kind: RecordKind, release: Release, period: Period, place: Place, span: Span
     ) -> RecordMetadata:
+        secret = period.secret_key
+        start, end = span
         return RecordMetadata(
             device=self._credentials.name,
             kind=kind,
-            key_id=key.id,
+            key_id=self._load_key(secret).id if self._latents else _id_of(secret),
             stream=place.stream,
             sequence=place.sequence,
             release=release.version,
-            first_window=place.first_window,
-            windows=windows,
-            start=start,
-            end=end,
+            start=max(start, records.FIRST_TIME),
+            end=min(end, records.LAST_TIME),
         )
 
     def _record(
-        self, metadata: RecordMetadata, contents: bytes, envelope_key: bytes, sealed_metadata: bytes
+        self, metadata: RecordMetadata, contents: bytes, envelope_key: bytes, sealed: bytes = b""
     ) -> Record:
-        header, body = records.wrap(
-            metadata, contents, envelope_key, self._credentials.key, sealed_metadata
-        )
+        header, body = records.wrap(metadata, contents, envelope_key, self._credentials.key, sealed)
         return Record(header=header, body=body)
 
-    def _current_keys(self, plan: Plan) -> tuple[Period, SecretKey]:
+    def _current_period(self, release: Release) -> Period:
         """Return the keys to seal under, after making new ones if that is due."""
+        plan = release.plan if self._latents else None
         spec = KeySpec(self._credentials, self._device_policy, plan, self._clock.now())
         period = self._period
         if (
@@ -239,4 +252,4 @@ class Sealer:
             new_key = self._make(spec)
             self._keep(new_key)
             period = self._period = new_key.period
-        return period, self._load_key(period.secret_key)
+        return period

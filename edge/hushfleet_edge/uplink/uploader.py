@@ -60,7 +60,9 @@ class Uploader:
         self._last_report = None
         while not self._stopped.is_set():
             report = self._report()
-            record = self._outbox.take() if report and self._bucket.has_credit() else None
+            # Alerts must get through, so reports leave even when the month's bytes are spent.
+            capped = not self._bucket.has_credit()
+            record = self._outbox.take(only_urgent=capped) if report else None
             if report and self._is_due(report, busy=record is not None):
                 cloud.devices.CheckIn(report, timeout=CALL_TIMEOUT_S)
                 self._last_report = report

@@ -118,9 +118,7 @@ def _metrics(model: models.AccDtcn, labels: Ints, scores: Floats) -> metrics.Met
     nothing = np.empty(0)
     tallies = metrics.tally(
         model.schema,
-        Predictions(
-            labels=labels, latents=nothing, edge_scores=scores, cloud_scores=scores, errors=nothing
-        ),
+        Predictions(labels=labels, latents=nothing, edge_scores=scores, cloud_scores=scores),
     )
     found = metrics.validation(model.schema, Scaling((), ()), tallies)
     assert found

@@ -1,0 +1,116 @@
+"""Checking downloaded requests and reports, and opening what their devices sealed in them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hushfleet import records
+from hushfleet.access.abe import envelope
+from hushfleet.ml.quality import Quality
+from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
+from hushfleet.release import Release
+from hushfleet.report import Flag, Report, window_dtype
+from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import Error, IntegrityError
+from hushfleet_protos import reading_pb2 as pb
+from hushfleet_reader.download import Download, OpenPeriod
+from hushfleet_reader.sequences import Sequences
+
+# All that a device of Hushfleet 0.1.0 seals of each window.
+_FIRST_FORM = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
+
+
+@dataclass(frozen=True)
+class OpenRecord:
+    """A request or a report, with what its device has said of its windows."""
+
+    period: OpenPeriod
+    metadata: RecordMetadata
+    result: pb.Result
+    release: Release  # that the device ran
+    report: Report
+    # From a device of Hushfleet 0.1.0, which gives these in place of answers and quality.
+    reconstruction_errors: Floats | None = None
+
+
+def opened(download: Download, following: Sequences | None = None) -> Iterator[OpenRecord]:
+    """Yield each sound record once, and note the others and the gaps in `download.unread`.
+
+    When following, downloads overlap, so a repeat is no fault. And a request that only waits for
+    its reply is left out, since it will come again.
+    """
+    sequences = following or Sequences()
+    for period, item in download.opened():
+        result = item.result
+        try:
+            header = period.header(result, RecordKind.LATENTS, RecordKind.REPORT)
+            metadata = header.metadata
+            sequences.add(metadata)
+            waits = metadata.kind is RecordKind.LATENTS and not result.release
+            if not (result.made_under and overlaps(metadata, download.query)) or (
+                following and waits
+            ):
+                continue
+            if not sequences.is_repeat(
+                header, result.release if following and result.contents else 0
+            ):
+                yield _open(period, header, result, download.release(metadata.release))
+            elif not following:
+                raise IntegrityError(f"record {metadata.sequence} came twice, and is counted once")
+        except Error as error:
+            download.note(period.signer.name, error)
+    if not following:
+        download.unread += sequences.gaps(from_the_start=wants_everything(download.query))
+
+
+def wants_everything(query: pb.ReadQuery) -> bool:
+    """Whether each stream's first record must be among those sent. Times need not rise."""
+    return not (query.HasField("start") or (query.HasField("end") and not query.signal))
+
+
+def overlaps(metadata: RecordMetadata, query: pb.ReadQuery) -> bool:
+    """Whether a record can hold anything in the range. A cell's readings come before it."""
+    too_early = query.HasField("start") and metadata.end < query.start - records.TIME_RESOLUTION_S
+    too_late = query.HasField("end") and not query.signal and metadata.start >= query.end
+    return not (too_early or too_late)
+
+
+def _open(
+    period: OpenPeriod, header: RecordHeader, result: pb.Result, release: Release
+) -> OpenRecord:
+    metadata = header.metadata
+    schema = release.job_config.data
+    sealed = result.contents if metadata.kind is RecordKind.REPORT else header.sealed_metadata
+    data = envelope.decrypt(records.readers_key(period.secret), sealed, metadata.stored_bytes)
+    errors = None
+    if metadata.windows:
+        report, errors = _of_first_form(data, metadata, release)
+    else:
+        report = Report.unpacked(data, metadata.device, schema.channels)
+    times = report.times
+    table = report.windows
+    if not (
+        ((metadata.start <= times) & (times <= metadata.end)).all()
+        and table["label"].max(initial=0) < schema.outputs
+        and table["quality"].max(initial=0) < len(Quality)
+    ):
+        raise _mismatch(metadata)
+    return OpenRecord(period, metadata, result, release, report, errors)
+
+
+def _of_first_form(
+    data: bytes, metadata: RecordMetadata, release: Release
+) -> tuple[Report, Floats]:
+    if len(data) < metadata.windows * _FIRST_FORM.itemsize:
+        raise _mismatch(metadata)
+    rows = np.frombuffer(data, _FIRST_FORM, metadata.windows)
+    table = np.zeros(len(rows), window_dtype(len(release.job_config.data.channels)))
+    table["number"] = metadata.first_window + np.arange(len(rows))
+    table["time"] = rows["time"]
+    table["flags"] = Flag.ALERT.value * (rows["anomaly"] > (release.anomaly_threshold or np.inf))
+    return Report(table), rows["anomaly"]
+
+
+def _mismatch(metadata: RecordMetadata) -> Error:
+    return IntegrityError(f"record {metadata.sequence} does not match its own header")

@@ -1,0 +1,188 @@
+"""What leaves a live device, and when, and what a reader makes of it."""
+
+import logging
+from collections import Counter
+
+import numpy as np
+import polars as pl
+import pytest
+from msgspec.structs import replace
+
+import hushfleet as hf
+from hushfleet import records
+from hushfleet.report import window_dtype
+from hushfleet_edge.inference.predictor import AnsweredWindows
+from hushfleet_edge.settings import UplinkSettings
+from hushfleet_edge.sources.readings import Origin
+from hushfleet_edge.uplink.beat import Beat
+from hushfleet_edge.uplink.dispatcher import Dispatcher
+from hushfleet_edge.uplink.numbering import WindowNumbers
+from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.sealing import Sealer
+from hushfleet_edge.uplink.token_bucket import MONTH_S
+from simulated import SkippingClock, ToldClock
+from support import JOB_CONFIG, SCHEMA
+
+T0 = 1_800_000_000
+PATIENCE_S = 150
+
+
+def noise(rows):
+    return np.random.default_rng(0).normal(size=(rows, 3))
+
+
+def at_rate(release, rate):
+    return replace(release, scaling=replace(release.scaling, rate=rate))
+
+
+@pytest.fixture(scope="module")
+def traffic(released, tmp_path_factory):
+    """Run a live device for some seconds, and return all that the cloud sees of each record."""
+    bundle, now, keys = released.enroll("watched"), [T0], []
+    clock = ToldClock(lambda: now[0])
+    sealer = Sealer(bundle, None, keys.append, clock)
+
+    def run(release, uplink, seconds, window_times, sensor_ahead_s=0):
+        (outbox := Outbox(tmp_path_factory.mktemp("state"), clock=clock)).open()
+        now[0], seen = T0, []
+        dispatcher = Dispatcher(release, uplink, outbox, sealer, clock, live=True)
+        counts, number = Counter(np.ceil(window_times).astype(int).tolist()), 0
+        for second in range(1, seconds + 1):
+            now[0] = T0 + second
+            if count := counts[second]:
+                table = np.zeros(count, window_dtype(3))
+                table["number"], table["time"] = number + np.arange(count), now[0] + sensor_ahead_s
+                latents, number = np.zeros((count, 16), "f4"), number + count
+                dispatcher.add(
+                    AnsweredWindows(Origin("sensor"), True, table["number"], table, latents)
+                )
+            dispatcher.queue_due()
+            while record := outbox.take():
+                outbox.remove(record)
+                metadata = records.checked_header(
+                    record.header, bundle.credentials.identity
+                ).metadata
+                shown = replace(metadata, stream=b"")
+                seen.append((second, shown, len(record.header) + len(record.body)))
+        return seen
+
+    return run
+
+
+@pytest.mark.parametrize("rate", [None, 8])
+def test_the_cloud_sees_the_same_from_a_busy_sensor_a_door_and_a_silent_one(
+    released, traffic, rate
+):
+    release, uplink = at_rate(released.release, rate), UplinkSettings()
+    busy = np.arange(0.5, 700, 1 if rate else 1.28)
+    silent, *others = (traffic(release, uplink, 700, times) for times in ([], [5, 6, 400], busy))
+    for other in others:
+        # A signature's length varies by a byte or two, with nothing that it signs.
+        assert [row[:2] for row in other] == [row[:2] for row in silent]
+        np.testing.assert_allclose([row[2] for row in other], [row[2] for row in silent], atol=3)
+    assert Counter(shown.kind for _, shown, _ in silent)["latents"] == 2
+
+
+def test_the_cost_in_the_log_is_what_is_sent_whatever_max_delay_says(released, traffic, caplog):
+    release, uplink = at_rate(released.release, 16), UplinkSettings(max_delay=86_400, monthly_mb=50)
+    with caplog.at_level(logging.INFO):
+        seen = traffic(release, uplink, 470, np.arange(0.25, 470, 0.5))
+    beat = Beat.of(release, uplink)
+    assert sum(size for *_, size in seen) * MONTH_S / 470 == pytest.approx(
+        beat.monthly_bytes, rel=0.03
+    )
+    assert f"{beat.monthly_bytes / 1e6:,.0f} MB a month" in caplog.text
+    assert "can never catch up" in caplog.text
+
+
+def test_a_sensor_that_outruns_the_beat_gets_a_faster_one_that_outlasts_it(released, traffic):
+    uplink = UplinkSettings()
+    always, stopping = (
+        traffic(released.release, uplink, 500, np.arange(0.1, end, 0.32)) for end in (500, 200)
+    )
+    assert [row[:2] for row in always] == [row[:2] for row in stopping]
+
+
+def test_a_sensors_wrong_clock_moves_the_spans_once(released, traffic):
+    uplink = UplinkSettings(max_delay=86_400)
+    busy, brief = (
+        traffic(released.release, uplink, 300, times, sensor_ahead_s=7000)
+        for times in (np.arange(1, 300, 2), [1])
+    )
+    assert [row[:2] for row in busy] == [row[:2] for row in brief]
+    assert all(shown.start < T0 + second + 7000 < shown.end for second, shown, _ in busy)
+
+
+def test_a_reader_gets_the_devices_answer_at_once_and_then_the_clouds(released, pi):
+    clock, rows = SkippingClock(), noise(SCHEMA.hop * 41)
+    rows[40:60, 1] = np.nan
+    options = {"max_delay": 2000, "report_every": 1000, "events": {"silence": 0}}
+    with hf.Agent(pi.path(".bundle"), clock=clock, release_timeout=PATIENCE_S, **options) as agent:
+        local = agent.push(rows)
+        pi.until(lambda: pi.status.connected)
+        following = released.physio.follow(pi.name)
+        assert next(following).is_empty()
+        clock.skipped += 1000
+        first = next(filter(len, following))
+        assert first.equals(released.physio.answers(pi.name))
+        clock.skipped += 1000
+        second = next(filter(len, following))
+        final = released.physio.answers(pi.name)
+
+    assert set(first["by"]) == {"device"}
+    assert first["answer"].to_list() == [answer.label for answer in local]
+    faulty = [answer.window for answer in local if answer.quality == "missing"]
+    assert faulty == first.filter(pl.col("answer").is_null())["window"].to_list() == [4, 5, 6, 7]
+    tainted = range(faulty[0], faulty[-1] + JOB_CONFIG.context + 1)
+    assert second["window"].to_list() == [n for n in range(40) if n not in tainted]
+    assert final["by"].to_list() == ["device" if n in tainted else "cloud" for n in range(40)]
+    assert released.physio.daily(pi.name)["windows"].sum() == len(second)
+
+    # No answer of the cloud's owes anything to the fault.
+    with hf.Client(pi.path(".bundle")) as client:
+        sound, direct = client.infer(noise(len(rows))), client.infer(rows)
+    expected = sound.filter(pl.col("window").is_in(second["window"].to_list()))
+    np.testing.assert_allclose(second.select("^score.*$"), expected.select("^score.*$"), atol=0.02)
+    assert direct["by", "quality"].equals(final["by", "quality"])
+
+
+def test_windows_that_only_a_report_holds_reach_the_cloud_after_a_kill(released, pi):
+    pi.configure(uplink={"report_every": 0.2})
+    pi.grow(1)
+    pi.start()
+    pi.until(lambda: pi.progress.windows == 1)
+    pi.stop(9)
+    assert not pi.progress.requests
+    pi.grow(2)
+    pi.run_once()
+    assert pi.read()["window", "by"].rows() == [(0, "cloud"), (1, "cloud"), (2, "cloud")]
+    assert not released.physio.unread
+
+
+def test_reports_leave_when_the_months_bytes_are_spent(released, pi, full):
+    pi.configure(uplink={"monthly_mb": 1, "report_every": 0.2})
+    pi.grow(2 * full + 1)
+    pi.start()
+    pi.until(lambda: pi.status.records and 2 * full in released.physio.answers(pi.name)["window"])
+    assert pi.queue
+
+
+def test_no_crash_gives_a_windows_number_to_another(tmp_path):
+    (outbox := Outbox(tmp_path)).open()
+    first = WindowNumbers(outbox, 0, reserves=True)
+    assert not first.skip_lost()
+    used = first.take(10).tolist()
+
+    second = WindowNumbers(outbox, 2, reserves=True)  # two were sent, and five can be read again
+    assert second.take(5).tolist() == used[2:7]
+    assert second.skip_lost()
+    later = second.take(3).tolist()
+    assert min(later) > max(used)
+
+    third = WindowNumbers(outbox, 2, reserves=True)
+    assert third.take(7).tolist() == used[2:7] + later[:2]
+    assert third.skip_lost()
+    [last] = third.take(1).tolist()
+    assert last > max(later)
+    third.close()
+    assert not WindowNumbers(outbox, last + 1, reserves=True).skip_lost()
