@@ -14,9 +14,9 @@ from hushfleet.federation.task import BASELINE_PREFIX
 from hushfleet.job import STATISTICS, Checkpoint, Job, RoundReport, Suspect, TrainedModel
 from hushfleet.ml import metrics
 from hushfleet.ml.metrics import Validation
-from hushfleet.ml.normal import FleetNormal
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import CloudError, InputError, IntegrityError
+from hushfleet_owner import robust_normal
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.progress import OnProgress, of_round, of_suspect
 
@@ -95,7 +95,7 @@ class Derivation:
         if self._validation:
             total = buckets.total(self._validation)
             new, old = self._measure(total)
-            normal = FleetNormal.from_tallies(total, self.job.job_config.data)
+            normal = robust_normal.of(self._possible, self.job.job_config.data)
             model = replace(model, normal=normal, validation=new, baseline_validation=old)
         if self.job.cloud_stage_only and self._baseline and not model.normal:
             model = replace(model, normal=self._baseline.normal)

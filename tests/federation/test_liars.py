@@ -74,15 +74,23 @@ def test_one_liar_of_nine_cannot_spoil_the_model_and_its_bucket_is_named(nine, h
         (STATISTICS, lambda own: {"moments": own["moments"] * [[1], [1], [1e6]]}, True),
         (STATISTICS, lambda own: {"moments": own["moments"] * [[1e6], [0], [0]]}, True),
         (STATISTICS, lambda own: {"classes": -own["classes"] * 100}, True),
+        (STATISTICS, lambda own: {"rates": own["rates"] + 1}, True),
         (STATISTICS, lambda own: {"examples": own["examples"] * 1e12}, False),
     ],
-    ids=["votes", "a wide deviation", "no deviation", "negative counts", "endless examples"],
+    ids=[
+        "votes",
+        "a wide deviation",
+        "no deviation",
+        "negative counts",
+        "rates",
+        "endless examples",
+    ],
 )
 def test_one_liar_of_nine_cannot_choose_the_statistics(nine, honest, number, change, is_named):
     with lying(in_sum(number, change)):
         model = nine.train(ONE_ROUND)
     assert model.scaling.deviation == pytest.approx(honest.scaling.deviation, rel=0.05)
-    assert (model.far_devices, model.rounds[0].devices) == (0, 9)
+    assert (model.far_devices, model.scaling.rate, model.rounds[0].devices) == (0, None, 9)
     assert accused(model) == [number] * is_named
 
 
@@ -106,6 +114,19 @@ def test_one_liar_of_nine_cannot_pass_a_worse_model_for_a_better_one(tmp_path, h
     assert withheld.validation.windows < 6 * 65
     assert withheld.baseline_validation.edge.score > 0.9
     assert accused(withheld) == [2]
+
+
+@pytest.mark.parametrize("end", [0, -1])
+def test_one_liar_of_nine_cannot_silence_alerts_or_raise_them_everywhere(nine, honest, end):
+    def flood(own):
+        scores = own["anomaly_scores"].copy()
+        scores[end] = 10**8
+        return {"anomaly_scores": scores}
+
+    with lying(in_sum(2, flood)):
+        model = nine.train(ONE_ROUND)
+    threshold, usual = (each.normal.tail.threshold(0.002) for each in (model, honest))
+    assert usual / 2.5 < threshold < usual * 2.5
 
 
 def test_a_device_that_spoils_or_leaves_its_bucket_costs_only_that_bucket(nine, monkeypatch):

@@ -179,7 +179,7 @@ class JobState(msgspec.Struct):
             settings,
             self.number,
             weights=updates.flatten(self.weights),
-            change=step.change * self._trained(),
+            change=step.change * self._trained() if self.job.cloud_stage_only else step.change,
             moments=self.moments,
         )
         self.weights = updates.unflatten(weights, self.weights)

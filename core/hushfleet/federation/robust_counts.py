@@ -34,12 +34,7 @@ def sound_votes(buckets: Sequence[Bucket]) -> list[Bucket]:
 
 def sound_statistics(buckets: Sequence[Bucket]) -> list[Bucket]:
     """Return the buckets whose statistics are possible, without one that skews the scaling."""
-    possible = [
-        bucket
-        for bucket in buckets
-        if all((bucket.arrays[name] >= 0).all() for name in (*_COUNTS, "far"))
-        and bucket.arrays["far"].max() <= len(bucket.devices)
-    ]
+    possible = [bucket for bucket in buckets if _is_possible(bucket)]
     if len(possible) < BUCKETS:
         return possible
     median = _median_scaling(possible)
@@ -59,6 +54,14 @@ def with_counts_capped(buckets: Sequence[Bucket]) -> list[Bucket]:
             if 0 < most < claimed:
                 bucket.arrays[name] = bucket.arrays[name] * (most / claimed)
     return capped
+
+
+def _is_possible(bucket: Bucket) -> bool:
+    """Whether no count is negative, and no more devices are far or vote on the rate than it has."""
+    arrays = bucket.arrays
+    counted = all((arrays[name] >= 0).all() for name in (*_COUNTS, "far", "rates"))
+    rate_votes, _ = arrays["rates"]
+    return counted and max(arrays["far"].max(), rate_votes.round().sum()) <= len(bucket.devices)
 
 
 def _median_scaling(buckets: Sequence[Bucket]) -> Floats:

@@ -27,10 +27,11 @@ def flatten(weights: bytes) -> Floats:
 def unflatten(vector: Floats, like: bytes) -> bytes:
     """Undo `flatten`, taking the names and shapes from other weights."""
     named = safetensors.numpy.load(like)
-    rest = vector.astype(np.float32)
-    for name in sorted(named):
-        values, rest = np.split(rest, [named[name].size])
-        named[name] = values.reshape(named[name].shape)
+    values = vector.astype(np.float32)
+    start = 0
+    for name, array in sorted(named.items()):
+        named[name] = values[start : start + array.size].reshape(array.shape)
+        start += array.size
     return safetensors.numpy.save(named)
 
 
