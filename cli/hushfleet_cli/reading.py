@@ -22,6 +22,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "time_zone": {"help": "Of timestamps that name none.  [default: UTC]"},
     "day_first": {"type": bool, "help": "Whether 01/02/2024 is in February."},
+    "pivot": {"type": bool, "help": "Whether sensors that share a column get one each."},
 }
 
 

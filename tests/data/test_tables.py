@@ -80,7 +80,7 @@ def test_columns_without_a_header_are_numbered(tmp_path):
         ("a,b\n1,2\n3,4,5\n6,7\n", "data row 2 has more values"),
         ("a,b\n1,2\noops,4\n5,6\n", "'oops' in data row 2"),
         ("a,c\n1,2\n", "no column 'b'. Its columns are: a, c"),
-        ("a,b\n1,2\n".encode("utf-16"), "not UTF-8"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not text"),
     ],
 )
 def test_an_unclear_file_is_refused_with_the_cause(tmp_path, text, cause):

@@ -142,6 +142,18 @@ def test_a_wild_timestamp_moves_nothing_and_is_mended(row, error, size):
     assert +counts == {"rows": 104, "wild_times": 1}
 
 
+def test_a_clock_without_a_date_shows_gaps_and_the_rate_and_rows_take_their_arrival():
+    seconds = np.r_[0:100, 500:600] / 100
+    rows = Rows(signal(seconds), None, elapsed=np.round(seconds * 1e6).astype(int))
+    readings = Readings.of(
+        rows, origin=Origin("port"), first_row=0, channels=SCHEMA.channels, arrival=Arrival(T0, 0)
+    )
+    parts = Timeline(Counter()).split(readings)
+    _, times, first_rows = stacked(list(map(Windower(SCHEMA, RATE).cut, parts)))
+    assert first_rows.tolist() == [0, 16, 32, 48, 100, 116, 132, 148]
+    np.testing.assert_allclose(times, 0, atol=1e-3)
+
+
 def test_a_step_of_the_devices_clock_is_no_gap_and_a_silence_is():
     timeline, origin, parts = Timeline(Counter()), Origin("port", real_time=True), []
     for row in range(30):

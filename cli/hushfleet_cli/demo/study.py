@@ -11,6 +11,7 @@ import polars as pl
 from hushfleet.data.recordings import find_recordings
 from hushfleet.data.schema import Schema
 from hushfleet.data.tables import Table, is_table, read_table
+from hushfleet.data.timestamps import is_clock_name
 from hushfleet.ml.config import MIN_DEVICES, JobConfig
 from hushfleet.ml.job_file import DEFAULT_WINDOW, TrainingTable, job_config_for
 from hushfleet.support import files
@@ -18,7 +19,7 @@ from hushfleet.support.errors import InputError
 
 SHOULDER = Path(__file__).with_name("shoulder")
 MAX_SITES = 64  # each is two processes on this machine
-_CLOCK = re.compile(r"(time(stamp)?|date(time)?|epoch|index|id|row)([ _(].*)?", re.IGNORECASE)
+_COUNTER = re.compile(r"(time|date|epoch|index|id|row)([ _(].*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def _is_channel(tables: list[Table], name: str) -> bool:
     numbers = [column.cast(pl.Float64, strict=False).drop_nulls() for column in columns]
     counts = all(len(column) > 16 and (column.diff() > 0).all() for column in numbers)
     mostly = 2 * sum(map(len, numbers)) > sum(map(len, columns))
-    return mostly and not counts and not _CLOCK.fullmatch(name)
+    return mostly and not counts and not (is_clock_name(name) or _COUNTER.fullmatch(name))
 
 
 def _window(tables: list[Table], channels: list[str], label: str) -> int:

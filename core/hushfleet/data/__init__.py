@@ -1,7 +1,8 @@
 """From files and streams to scaled windows.
 
-- `notation`, `timestamps`, `names` and `layout` are the rules for text, which need no Polars.
+- `notation`, `timestamps`, `names`, `lines` and `layout` are the rules for text, without Polars.
 - `tables` reads files by those rules, through `containers`, `delimited` and `columns`.
 - `stream` reads lines as they arrive, by the same rules.
+- `timing` and `resampling` find gaps, and bring rows to a rate.
 - `schema` and `recordings` turn tables into scaled, labelled windows.
 """

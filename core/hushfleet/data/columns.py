@@ -3,8 +3,10 @@
 Polars converts the common spellings. Whatever it leaves goes through the rule for one cell.
 """
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterator
+from datetime import timedelta
 
 import polars as pl
 from msgspec.structs import replace
@@ -100,16 +102,22 @@ def microseconds(
     if found.unit and found.unit != "excel" and column.dtype.is_numeric():
         counts = (column.cast(pl.Float64) * timestamps.MICROSECONDS[found.unit]).round()
         return counts.set(~(counts.abs() < 2**55), None).cast(pl.Int64)
-    options = with_date_order(Cells(frame[list(found.columns)]), options)
+    options = with_date_order(
+        Cells(pl.DataFrame([frame.get_column(name) for name in found.columns])), options
+    )
     if len(found.columns) == 2:  # a spreadsheet gives a date a midnight, and a time a day in 1899
         days = column.cast(pl.String).str.replace(r"[ T]00:00:00(\.0+)?$", "")
         column = days + " " + frame[found.columns[1]].cast(pl.String)
+    if found.elapsed:
+        column = "1970-01-01 " + column.cast(pl.String)
+        found = dataclasses.replace(found, elapsed=False)
     if column.dtype.is_numeric():
         options = replace(options, decimal=".")
     moments = column if column.dtype == pl.Datetime else _moments(column.cast(pl.String), options)
     if getattr(moments.dtype, "time_zone", None) is None:
-        zone = options.time_zone
+        zone = "UTC" if found.zone else options.time_zone
         moments = moments.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+        moments += timedelta(microseconds=(found.zone and found.read("1970-01-01", options)) or 0)
     counts = moments.dt.epoch("us")
     rest = (counts.is_null() & column.is_not_null()).arg_true()
     cells = column[rest].cast(pl.String)

@@ -1,6 +1,8 @@
 """Opening each kind of file, as pieces of cells."""
 
 import gzip
+import io
+import json
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ import polars as pl
 
 from hushfleet.data import delimited, layout
 from hushfleet.data.delimited import ROW_CHARACTERS, Cells
+from hushfleet.data.lines import OR_WINDOWS
 from hushfleet.data.options import ReadOptions, setting
 from hushfleet.support.errors import InputError
 
@@ -27,9 +30,10 @@ def pieces(path: Path, options: ReadOptions, size: int) -> Iterator[Cells]:
         case ".xlsx":
             yield _sheet(path, options)
         case suffix:
-            opener = gzip.open if suffix == ".gz" else open
-            with opener(path, "rt", encoding="utf-8-sig") as file:
-                yield from delimited.pieces(file, options, size)
+            with gzip.open(path) if suffix == ".gz" else path.open("rb") as raw:
+                encoding = json.detect_encoding(raw.peek(4)[:4])  # UTF-8, 16 or 32
+                with io.TextIOWrapper(raw, encoding, OR_WINDOWS) as file:
+                    yield from delimited.pieces(file, options, size)
 
 
 def _slices(rows: int, columns: int, size: int) -> Iterator[slice]:

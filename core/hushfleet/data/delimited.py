@@ -12,12 +12,14 @@ import polars as pl
 
 from hushfleet.data import layout
 from hushfleet.data.layout import MAX_LINE, SAMPLE_LINES, TextLayout
+from hushfleet.data.lines import MAX_DEPTH, MAX_LIST, json_object, plain
+from hushfleet.data.names import refuse_duplicates
 from hushfleet.data.options import ReadOptions
 from hushfleet.support.errors import InputError
 
 # Each column of each piece has a fixed cost, so pieces grow with rows that are longer than this.
 ROW_CHARACTERS = 2**11
-_MAX_DEPTH = 16
+_KEY = re.compile(r'"([^"]*)"\s*:')
 
 
 @dataclass(frozen=True)
@@ -41,17 +43,21 @@ def pieces(file: TextIO, options: ReadOptions, size: int) -> Iterator[Cells]:
     size *= 1 + min(map(len, sample[-3:])) // ROW_CHARACTERS
     if re.match(r"\s*\[\s*[{\[]", "".join(sample[:2])):
         raise InputError("it is one JSON array", "Save it as JSON Lines, an object to a line.")
-    if any(line.lstrip().startswith('{"') for line in sample[:3]) or sample[0][0] == "{":
-        _refuse_data_as_names(sample)
-        yield from (Cells(_objects(text)) for text, _ in _texts(sample, file, size, quoted=False))
+    found = layout.find_table([line.rstrip("\n") for line in sample], options)
+    separator = found.separator
+    texts = _texts(sample[found.start :], file, size, quoted=bool(separator))
+    if found.rewritten:
+        sample = list(map(plain, sample))
+        texts = (("\n".join(map(plain, text.split("\n"))), last) for text, last in texts)
+    if not separator:
+        _refuse_data_as_names(sample[found.start :])
+        yield from (Cells(_objects(text)) for text, _ in texts)
         return
-    separator = layout.find_separator([line.rstrip("\n") for line in sample], options)
     rows = [layout.split(line.rstrip("\n"), separator) for line in sample]
-    found = layout.find_layout(rows, options)
     width = max(map(len, [found.names, *rows[found.start :]]))
     above = rows[: found.start]
     before = 0
-    for text, last in _texts(sample[found.start :], file, size, quoted=True):
+    for text, last in texts:
         cells = named(_cells(text, separator, width), found, above, before, last, separator)
         above = []
         before += cells.frame.height
@@ -76,7 +82,7 @@ def named(
     kept = cells.select(is_data).to_series()
     cells = cells.filter(kept)
     padded = padded.filter(kept)
-    passed = [row for row in above if row is not found.header]
+    passed = [row for row in above if row != found.header]
     while last and cells.height > (0 if before else 1) and _is_footer(cells):
         passed.append([cell or "" for cell in cells.row(-1)])
         cells = cells[:-1]
@@ -102,10 +108,24 @@ def named(
 
 
 def flattened(frame: pl.DataFrame) -> pl.DataFrame:
-    """Unnest objects, so that the field x of an object acc becomes the column acc.x."""
-    while nested := [c.name for c in frame if c.dtype == pl.Struct]:
-        frame = frame.unnest(nested, separator=".")
-    return frame
+    """Give each value in an object or a list a column, named as in acc.x and power.0."""
+
+    def leaves(column: pl.Series) -> list[pl.Series]:
+        if column.dtype == pl.Struct:
+            parts = column.struct.unnest().get_columns()
+        elif column.dtype == pl.List:
+            lists = column.alias("lists").list
+            if (count := int(lists.len().fill_null(0).to_numpy().max(initial=0))) > MAX_LIST:
+                return [column]
+            parts = [lists.get(n, null_on_oob=True).alias(str(n)) for n in range(count)]
+        else:
+            return [column]
+        return [leaf for part in parts for leaf in leaves(part.alias(f"{column.name}.{part.name}"))]
+
+    columns = [leaf for column in frame for leaf in leaves(column)]
+    layout.check_width(len(columns))
+    refuse_duplicates(column.name for column in columns)
+    return pl.DataFrame(columns)
 
 
 def _is_footer(cells: pl.DataFrame) -> bool:
@@ -117,11 +137,18 @@ def _is_footer(cells: pl.DataFrame) -> bool:
 
 def _line(file: TextIO) -> str:
     line = file.readline(MAX_LINE + 1)
-    if "\0" in line:
-        raise UnicodeError
-    if len(line) > MAX_LINE:
-        raise InputError("it has a line of more than 1 MiB")
+    _check(line)
     return line
+
+
+def _check(text: str) -> None:
+    if "\0" in text:
+        raise UnicodeError
+    start = 0
+    while len(text) - start > MAX_LINE:
+        start = text.rfind("\n", start, start + MAX_LINE) + 1
+        if not start:
+            raise InputError("it has a line of more than 1 MiB")
 
 
 def _rows(file: TextIO) -> Iterator[str]:
@@ -144,8 +171,7 @@ def _texts(sample: list[str], file: TextIO, size: int, quoted: bool) -> Iterator
     text = "".join(sample)
     while True:
         text += file.read(size) + _line(file)
-        if "\0" in text:
-            raise UnicodeError
+        _check(text)
         if quoted and text.count('"') % 2:
             text += next(_joined_lines(itertools.chain('"', iter(lambda: _line(file), ""))))[1:]
         following = next(_rows(file), "")
@@ -191,11 +217,14 @@ def _objects(text: str) -> pl.DataFrame:
         layout.check_width(_leaves(pl.Struct(schema)))
         return flattened(pl.read_ndjson(data, schema=schema))
 
+    # Polars takes time that grows as the square of the fields, so many are counted first.
+    if len(set(_KEY.findall("".join(text.split("\n")[::32])))) > layout.MAX_COLUMNS // 64:
+        layout.check_width(len(set(_KEY.findall(text))))
     try:
         with contextlib.suppress(pl.exceptions.PolarsError):
             return read(text)
         # Python writes NaN, which is not JSON. This also finds the line at fault.
-        objects = (layout.json_object(line) for line in text.split("\n") if line.strip())
+        objects = (json_object(line) for line in text.split("\n") if line.strip())
         return read("\n".join(map(json.dumps, objects)))
     except (pl.exceptions.PolarsError, RecursionError) as error:
         raise InputError(f"its objects do not form a table ({str(error)[:200]})") from None
@@ -203,8 +232,8 @@ def _objects(text: str) -> pl.DataFrame:
 
 def _leaves(kind: object, depth: int = 0) -> int:
     """Count the columns that an object makes, and refuse deep nesting, which crashes Polars."""
-    if depth > _MAX_DEPTH:
-        raise InputError(f"its objects are nested more than {_MAX_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise InputError(f"its objects are nested more than {MAX_DEPTH} deep")
     if isinstance(kind, pl.Struct):
         return sum(_leaves(field.dtype, depth + 1) for field in kind.fields)
     return _leaves(kind.inner, depth + 1) if isinstance(kind, pl.List) else 1
@@ -215,7 +244,7 @@ def _refuse_data_as_names(sample: list[str]) -> None:
 
     Each line would add a column, and the work would grow as the square of the lines.
     """
-    names = [name for line in sample for name in layout.json_object(line.strip())]
+    names = [name for line in sample for name in json_object(line.strip())]
     if len(set(names)) == len(names) >= len(sample) == SAMPLE_LINES:
         raise InputError(
             f"its first {SAMPLE_LINES} objects have no field in common",

@@ -1,13 +1,13 @@
 """Finding the table among a file's first lines: its separator, its header and its first row."""
 
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hushfleet.data import notation, timestamps
+from hushfleet.data.lines import plain
 from hushfleet.data.names import refuse_duplicates
 from hushfleet.data.options import Ambiguous, ReadOptions, setting
 from hushfleet.support.errors import InputError
@@ -21,6 +21,7 @@ FOOTER = re.compile(r"(?i)(grand )?totals?:?|sum:?|summe:?|gesamt:?|```")
 _UNIT = re.compile(
     r"(?i)[(\[].*[)\]]|.*[%°µ²³/^].*|-*|deg ?\w*|[mkhnu]?(s|m|g|v|a|w|wh|pa|hz|bar|l|n|t)"
     r"|c|f|k|cm|sec|min|h|rpm|bpm|ppm|ppb|psi|lux|lx|db|rad|dps|mmhg|utc|years?|counts?|units?"
+    r"|no[ _]?units?|none|unitless|a\.u\."
 )
 
 Row = list[str]
@@ -31,6 +32,8 @@ class TextLayout:
     header: Row  # as written; empty if there is none
     names: Row  # one for each column; empty for a column without one
     start: int  # the first row of data
+    separator: str = ""  # or none, for JSON Lines and workbooks
+    rewritten: bool = False  # whether each line must go through `lines.plain`
 
     def numbered(self) -> Row:
         """Return the names, with its number from 1 for a column that has none."""
@@ -58,24 +61,36 @@ def split(line: str, separator: str, width: int = 0) -> Row:
     return [cell.strip() for cell in row]
 
 
-def json_object(line: str) -> dict[str, object]:
-    """Parse a line that must be one JSON object. NaN and Infinity become None."""
-    try:
-        value = json.loads(line, parse_constant=lambda _: None)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise InputError(f"the line {line[:80]!r} is not one JSON object", "Correct or remove it.")
-    return value
+def find_table(given: Sequence[str], options: ReadOptions) -> TextLayout:
+    """Find the table in the first lines of a file or a stream, none of which is blank."""
+    body = given[len(given) // 2 :]
+    rewritten = 2 * sum(plain(line) != line for line in body) > len(body)
+    lines = list(map(plain, given)) if rewritten else given
+    objects = [line.lstrip().startswith("{") for line in lines]
+    if objects[0] or objects[-1]:
+        # A program that prints `x:1, y:2` often greets first.
+        start = objects.index(True) if rewritten else 0
+        return TextLayout([], [], start, separator="", rewritten=rewritten)
+    separator = _find_separator(lines, options)
+    rows = [split(line, separator) for line in lines]
+    found = replace(find_layout(rows, options), separator=separator, rewritten=rewritten)
+    # R quotes a name for each row, and gives that column no header.
+    data = range(found.start, len(rows))
+    named = (lines[i].startswith('"') and len(rows[i]) == len(found.header) + 1 for i in data)
+    if found.header and data and all(named) and any(rows[i][-1] for i in data):
+        return replace(found, names=_checked(["", *found.names]))
+    return found
 
 
-def find_separator(lines: Sequence[str], options: ReadOptions) -> str:
+def _find_separator(lines: Sequence[str], options: ReadOptions) -> str:
     """Return the first separator that splits most lines.
 
     Commas and spaces are tried last, since they also occur inside values.
     """
     if options.separator:
         return options.separator
+    if declared := re.fullmatch(rf'"?sep=([{SEPARATORS}])"?', lines[0]):
+        return declared[1]
     body = lines[len(lines) // 2 :][:20]
     spaced = [cell for line in body for cell in line.split()]
     whole = (is_value(cell) and not re.search(r",$|:.*,", cell) for cell in spaced)
@@ -108,6 +123,7 @@ def find_layout(rows: Sequence[Row], options: ReadOptions) -> TextLayout:
     index = None if options.header is False else sample.header(options)
     if index is None:
         start = sample.first_without_header()
+        _refuse_start_time(rows[start:])
         width = max(map(len, rows[start:]))
         if options.columns and max(map(_extent, rows[start:])) != len(options.columns):
             raise Ambiguous(
@@ -118,6 +134,19 @@ def find_layout(rows: Sequence[Row], options: ReadOptions) -> TextLayout:
     while start < len(rows) and sample.is_units(start):
         start += 1
     return TextLayout(rows[index], _checked(_uncommented(rows[index], sample.usual)), start)
+
+
+def _refuse_start_time(rows: Sequence[Row]) -> None:
+    """Refuse a first row of times above columns that hold none, as some wearables write."""
+
+    def are_times(row: Row) -> bool:
+        return all(re.fullmatch(r"1\d{9}(\.\d*)?", cell) for cell in row)
+
+    if are_times(rows[0]) and len(set(rows[0])) == 1 and not any(map(are_times, rows[1:])):
+        raise Ambiguous(
+            f"the first row, {rows[0][0]}, looks like a start time and not a reading",
+            setting("skip", "the number of lines above the readings, such as 2 with a rate"),
+        )
 
 
 def check_width(columns: int) -> None:
@@ -144,12 +173,13 @@ class _Sample:
         if options.skip is not None and (options.header or not self._is_data(0)):
             return 0
         rows = range(len(self.rows))
-        data = next((i for i in rows if self._is_wide(i) and self._is_data(i)), len(rows))
+        like_data = (i for i in rows if self._is_wide(i) and self._is_data(i))
+        data = next((i for i in like_data if not self._is_detail(i)), len(rows))
         above = [i for i in range(data) if self._is_wide(i)]
         if not self.measured:
             return above[0] if above else None
         if wordy := [i for i in above if not any(map(is_value, self.rows[i]))]:
-            return self._best(wordy)
+            return self._best(wordy, data)
         if above:  # some names are numbers, or the first row of data has a slip in it
             if options.header or not is_value(self.rows[above[0]][0]):
                 return above[0]
@@ -177,14 +207,15 @@ class _Sample:
             return False
         return self._count(index)[1] > 0 or set(row) <= {"", "-"}
 
-    def _best(self, candidates: list[int]) -> int:
+    def _best(self, candidates: list[int], data: int) -> int:
         """Of several rows of words, the header is the one that names each column once."""
 
         def merit(index: int) -> tuple[bool, int, bool]:
             row = _uncommented(self.rows[index], self.usual)
             cells = [cell for i, cell in enumerate(row) if i in self.measured]
             units = 2 * sum(_UNIT.fullmatch(cell) is not None for cell in cells) > len(cells)
-            fits = _extent(row) <= max(map(len, self.body))
+            spare = index == data - 1  # for a last column of comments, which rows leave out
+            fits = _extent(row) <= max(map(len, self.body)) + spare
             return fits, len(set(row) - {""}), not units
 
         most = max(map(merit, candidates))
@@ -211,6 +242,13 @@ class _Sample:
         values, words = self._count(index)
         absent = all(cell.lower() in self.missing for cell in self.rows[index])
         return not words and (values > 0 or absent)
+
+    def _is_detail(self, index: int) -> bool:
+        """Whether a row is a name and its values, above a header: `Samples, 40, 40`."""
+        if not self._is_word(self.rows[index][0]) or self._is_word(self.rows[-1][0]):
+            return False
+        below = range(index + 1, len(self.rows))
+        return any(self._count(i)[1] == len(self.measured) > 0 for i in below)
 
     def _is_wide(self, index: int) -> bool:
         """Whether a row fills enough cells to be part of the table."""

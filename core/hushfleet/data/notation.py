@@ -14,6 +14,7 @@ MISSING = frozenset(
     {"", "?", "-", "--", "na", "n/a", "nan", "-nan", "null"}
     | {"#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"}
 )
+SWITCH = {"true": 1.0, "false": 0.0}  # as readings. As labels they stay words.
 
 # These patterns are also valid in Polars.
 _GAP = "[ '\u2019\u00a0\u202f]"

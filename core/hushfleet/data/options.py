@@ -30,6 +30,7 @@ class ReadOptions(Versioned, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     time_unit: TimeUnit | None = None  # of a time column that holds numbers
     time_zone: str = "UTC"  # of timestamps that name none
     day_first: bool | None = None
+    pivot: bool = True  # whether a file with several sensors in one column gets a column for each
 
     def __post_init__(self) -> None:
         if isinstance(self.time, tuple) and len(self.time) > 2:

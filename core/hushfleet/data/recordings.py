@@ -119,7 +119,7 @@ def stretches(file: Path, schema: Schema) -> list[Recording]:
     """
     table = read_table(file, schema.read)
     parts = [Recording.of(table, schema)]
-    times = table.times() if schema.window > 1 else None
+    times = table.clock() if schema.window > 1 else None
     if times is not None:
         times = fill_unknown(times, known=times != NO_TIME)
         spans = _unbroken(times, schema.rate)

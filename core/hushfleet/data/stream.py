@@ -1,5 +1,6 @@
 """Readings from lines that arrive one by one, under the rules for files and without Polars."""
 
+import codecs
 import contextlib
 import itertools
 import math
@@ -13,22 +14,22 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hushfleet.data import layout, notation, timestamps
+from hushfleet.data import layout, notation, timestamps, timing
+from hushfleet.data.lines import OR_WINDOWS, Fields, json_fields, json_object, plain
 from hushfleet.data.names import find_columns, key
-from hushfleet.data.options import DEFAULTS, Mark, ReadOptions, TimeUnit
+from hushfleet.data.options import DEFAULTS, Mark, ReadOptions
 from hushfleet.data.tables import read_pieces
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import InputError
 
 MAX_WAITING_LINES = 30  # lines that may wait for the table to become clear
-_MAX_DEPTH = 8
 _MANY = 16  # cells, from which NumPy reads a column faster than Python does
 _SHAPES = str.maketrans("23456789", "11111111")
+_OPTIONAL = re.compile(r"(?i)(comment|note|remark)s?|")
 _PLAIN = re.compile(r"[-+.0-9eE\n]*")
 _ISO = re.compile(r"(?:[12]\d{3}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?Z?\n)*+", re.ASCII)
 
-Fields = dict[str, str]  # cells, by the key of their column's name
-Columns = Callable[[str], list[str]]  # that key -> the column's cells
+Columns = Callable[[str], list[str]]  # the key of a name -> the column's cells
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Rows:
         Ints | None
     )  # microseconds since 1970 UTC, or timestamps.NO_TIME; None without a time column
     labels: list[str | None] | None = None  # if a label column was asked for, and is there
+    elapsed: Ints | None = None  # in place of times: microseconds on a clock that has no date
 
     def __len__(self) -> int:
         return len(self.values)
@@ -48,11 +50,20 @@ class Rows:
         parts = [part for part in parts if part] or parts[-1:]
         if len(parts) == 1:
             return parts[0]
-        times = [np.full(len(p), timestamps.NO_TIME) if p.times is None else p.times for p in parts]
+
+        def clock(each: list[Ints | None]) -> Ints | None:
+            if all(times is None for times in each):
+                return None
+            unknown = (np.full(len(part), timestamps.NO_TIME) for part in parts)
+            return np.concatenate(
+                [u if t is None else t for t, u in zip(each, unknown, strict=True)]
+            )
+
         labels = [label for part in parts for label in part.labels or [None] * len(part)]
         return Rows(
             values=np.concatenate([part.values for part in parts]),
-            times=np.concatenate(times) if any(p.times is not None for p in parts) else None,
+            times=clock([part.times for part in parts]),
+            elapsed=clock([part.elapsed for part in parts]),
             labels=labels if any(part.labels for part in parts) else None,
         )
 
@@ -63,7 +74,8 @@ def read_rows(
     """Read a finished file of any format, piece by piece. This loads Polars."""
     for table in read_pieces(path, options, size=2**18):
         labels = table.labels(label).to_list() if label and label in table else None
-        yield Rows(table.numbers(channels), table.times(), labels)
+        times = table.times()
+        yield Rows(table.numbers(channels), times, labels, table.clock() if times is None else None)
 
 
 class LineParser:
@@ -99,10 +111,13 @@ class LineParser:
         self._labelled = False
         self._unsure = False  # whether a later decimal comma could change what was read
         self._separator = ""  # stays empty for JSON
+        self._rewritten = False
+        self._fewest_cells = 0  # in a whole line
         self._header = list[str]()
         self._names = list[str]()
         self._places = dict[str, int]()
         self._time_reader: timestamps.TimeReader | None = None
+        self._first_elapsed = np.empty(0, np.int64)  # which show whether that is a clock
         self._repeated_hour = timestamps.RepeatedHour(options.time_zone)
 
     @property
@@ -115,14 +130,16 @@ class LineParser:
         data = (self._rest + data).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         whole, ended, rest = data.rpartition(b"\n")
         self._rest = rest[: layout.MAX_LINE + 1]
-        text = whole.decode("utf-8-sig", "replace").replace("\n\ufeff", "\n")
+        if not self._found and data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError("it is UTF-16, which only a finished file may be", "Send UTF-8.")
+        text = whole.decode("utf-8-sig", OR_WINDOWS).replace("\n\ufeff", "\n")
         return self.parse(text.split("\n") if ended else ())
 
     def finish(self) -> Rows:
         """At the end of the input: take its last line, and raise if no table was found."""
         rest = self._rest
         self._rest = b""
-        return self.parse([rest.decode("utf-8-sig", "replace")], final=True)
+        return self.parse([rest.decode("utf-8-sig", OR_WINDOWS)], final=True)
 
     def parse(self, lines: Iterable[str], *, final: bool = False) -> Rows:
         """Take whole lines or messages, and return their rows. `final` says that no more follow."""
@@ -140,6 +157,8 @@ class LineParser:
             table = fresh[:end]
             if not self._found:
                 table = self._begin(table, final and end == len(fresh))
+            if self._rewritten:
+                table = list(map(plain, table))
             parts.append(self._rows(self._grid(table) or self._columns(table)))
             if end == len(fresh):
                 return Rows.joined(parts)
@@ -181,7 +200,8 @@ class LineParser:
         known = self._known_names
         for separator in self._options.separator or layout.SEPARATORS:
             with contextlib.suppress(InputError):
-                names = set(map(key, layout.split(line.removeprefix("# "), separator))) - {""}
+                cells = layout.split(plain(line).removeprefix("# "), separator)
+                names = set(map(key, cells)) - {""}
                 if separator == " " != self._separator:  # most likely a remark
                     fits = names <= known
                 else:
@@ -195,7 +215,7 @@ class LineParser:
         """Start a new table, unless the first is still to be found or the sensor only restarted."""
         if not self._found and not self.new_header:
             self._waiting.append(line)
-        elif not (self._found and layout.split(line, self._separator) == self._header):
+        elif not (self._found and layout.split(plain(line), self._separator) == self._header):
             self.counts["new_headers"] += 1
             self.start_table(line)
 
@@ -245,17 +265,18 @@ class LineParser:
 
     def _find(self, lines: list[str]) -> int | None:
         """Learn the table's layout. Return its first line of data, or None if that is unclear."""
-        start = 0
-        self._separator = ""
-        if not lines[-1].lstrip().startswith("{"):
-            self._separator = layout.find_separator(lines, self._options)
-            rows = [layout.split(line, self._separator) for line in lines]
-            found = layout.find_layout(rows, self._options)
-            start = found.start
-            self._header = found.header
-            self._names = [key(name) for name in found.numbered()]
-            self._known_names.update(self._names)
-            self._places = {name: place for place, name in enumerate(self._names)}
+        found = layout.find_table(lines, self._options)
+        start = found.start
+        self._separator = found.separator
+        self._rewritten = found.rewritten
+        self._header = found.header
+        self._names = [key(name) for name in found.numbered()]
+        self._known_names.update(self._names)
+        self._places = {name: place for place, name in enumerate(self._names)}
+        # A line may leave out the header's empty cells, and a last column of comments.
+        needed = [n for n, name in enumerate(found.names, 1) if not _OPTIONAL.fullmatch(name)]
+        self._fewest_cells = max(needed, default=0) if found.header else len(self._names)
+        lines = list(map(plain, lines)) if found.rewritten else lines
         counts = self.counts.copy()
         parsed = [fields for line in lines[start:] if (fields := self._fields_of(line))]
         self.counts = counts
@@ -270,7 +291,7 @@ class LineParser:
         self._learn_decimal_mark(
             [[fields.get(name, "") for fields in parsed] for name in self._keys]
         )
-        self._time_reader = timestamps.find_time_reader(
+        self._time_reader = timestamps.find_clock(
             dict.fromkeys(names, "") | examples, self._options
         )
         self._labelled = self._label in names
@@ -280,22 +301,18 @@ class LineParser:
         """Return a line's cells by column, or None for a damaged line or a repeated header."""
         try:
             if not self._separator:
-                return json_fields(layout.json_object(line), self._options)
+                return json_fields(json_object(line), self._options)
             cells = layout.split(line, self._separator, len(self._names))
         except InputError:
             cells = []
         if cells and cells == self._header:  # the sensor has started again
             return None
         width = len(self._names)
-        fits = cells and not any(cells[width:]) and (len(cells) >= width or self._is_padding(cells))
+        fits = cells and not any(cells[width:]) and len(cells) >= self._fewest_cells
         if not fits or layout.FOOTER.fullmatch(cells[0]):
             self.counts["damaged_lines"] += 1
             return None
         return dict(zip(self._names, cells, strict=False))
-
-    def _is_padding(self, cells: list[str]) -> bool:
-        """Whether all that a short line lacks are the header's empty cells."""
-        return bool(self._header) and not any(self._header[len(cells) :])
 
     def _learn_decimal_mark(self, readings: list[list[str]]) -> None:
         if self._separator and not self._options.decimal:
@@ -316,6 +333,12 @@ class LineParser:
         times = self._times(columns)
         if times is not None and self._time_reader and self._time_reader.local:
             times = self._repeated_hour.resolve(times)
+        if times is not None and self._time_reader and self._time_reader.elapsed:
+            if len(self._first_elapsed) <= 2 * timing.BURST_ROWS:
+                self._first_elapsed = np.concatenate([self._first_elapsed, times])
+                if not timing.is_clock(self._first_elapsed):
+                    self._time_reader = times = None
+            return Rows(values, None, labels, elapsed=times)
         return Rows(values, times, labels)
 
     def _label_of(self, cell: str) -> str | None:
@@ -328,10 +351,13 @@ class LineParser:
     def _readings(self, cells: list[str], name: str) -> Floats | list[float]:
         missing = self._missing[name]
         mark = self._options.decimal
-        if (plain := _plain_numbers(cells, mark)) is not None:
-            plain[np.isinf(plain) | np.isin(plain, list(missing.numbers))] = np.nan
-            return plain
+        if (numbers := _plain_numbers(cells, mark)) is not None:
+            numbers[np.isinf(numbers) | np.isin(numbers, list(missing.numbers))] = np.nan
+            return numbers
         values = [missing.reading(c, mark or ".") if mark or "," not in c else None for c in cells]
+        if None in values:
+            switches = (notation.SWITCH.get(cell.lower()) for cell in cells)
+            values = [s if v is None else v for v, s in zip(values, switches, strict=True)]
         if unread := values.count(None):
             self.counts["unreadable_values"] += unread
         return [math.nan if value is None else value for value in values]
@@ -340,8 +366,8 @@ class LineParser:
         if not self._time_reader:
             return None
         cells = list(map(" ".join, zip(*map(columns, self._time_reader.columns), strict=True)))
-        if (plain := _plain_times(cells, self._time_reader.unit, self._options)) is not None:
-            return plain
+        if (at_once := _plain_times(cells, self._time_reader, self._options)) is not None:
+            return at_once
         if self._options.day_first is None and not self._time_reader.unit:
             self._options = msgspec.structs.replace(
                 self._options, day_first=timestamps.day_first(cells)
@@ -365,8 +391,11 @@ def _plain_numbers(cells: list[str], mark: Mark | None) -> Floats | None:
     return None
 
 
-def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) -> Ints | None:
+def _plain_times(
+    cells: list[str], reader: timestamps.TimeReader, options: ReadOptions
+) -> Ints | None:
     """Parse many times at once. Return None unless all are counts, or ISO 8601 in UTC."""
+    unit = reader.unit
     if len(cells) < _MANY or unit == "excel":
         return None
     if unit:
@@ -377,24 +406,7 @@ def _plain_times(cells: list[str], unit: TimeUnit | None, options: ReadOptions) 
         return (counts * size).round().astype(np.int64)
     text = "\n".join(cells) + "\n"
     with contextlib.suppress(ValueError):
-        if _ISO.fullmatch(text) and (options.time_zone == "UTC" or text.count("Z") == len(cells)):
+        zone = reader.zone or options.time_zone
+        if _ISO.fullmatch(text) and (zone == "UTC" or text.count("Z") == len(cells)):
             return np.array(text.replace("Z", "").splitlines(), "datetime64[us]").view(np.int64)
     return None
-
-
-def json_fields(value: dict[str, object], options: ReadOptions) -> Fields:
-    """Return a JSON object's values as cells. The field x of an object acc is the column acc.x."""
-    return dict(_json_cells(value, options))
-
-
-def _json_cells(
-    value: dict[str, object], options: ReadOptions, prefix: str = ""
-) -> Iterator[tuple[str, str]]:
-    for name, field in value.items():
-        column = prefix + key(name)
-        if isinstance(field, dict) and column.count(".") < _MAX_DEPTH:
-            yield from _json_cells(field, options, f"{column}.")
-        elif isinstance(field, float):
-            yield column, repr(field).replace(".", options.decimal or ".")
-        else:
-            yield column, "" if field is None else str(field).strip()

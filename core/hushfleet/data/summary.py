@@ -8,7 +8,7 @@ from typing import Self
 
 from hushfleet.data.names import find_columns
 from hushfleet.data.options import DEFAULTS, ReadOptions
-from hushfleet.data.tables import PIECE, Column, read_pieces
+from hushfleet.data.tables import PIECE, Column, no_numbers, read_pieces
 from hushfleet.data.timing import Timing
 from hushfleet.support.arrays import Ints
 
@@ -32,13 +32,16 @@ class Summary:
                 passed_over.extend(table.passed_over)
                 for column in table.describe():
                     parts[column.name].append((column, len(table) - column.missing))
-                if (found := table.times()) is not None:
+                if (found := table.clock()) is not None:
                     yield found
 
         timing = Timing.of(times())
         rows = sum(lengths)
         find_columns(options.missing_columns, parts)
-        return cls(rows, [_joined(each, rows) for each in parts.values()], timing, passed_over)
+        columns = [_joined(each, rows) for each in parts.values()]
+        if not any(column.kind == "number" and column.min is not None for column in columns):
+            raise no_numbers(path, parts)
+        return cls(rows, columns, timing, passed_over)
 
 
 def _joined(parts: list[tuple[Column, int]], rows: int) -> Column:

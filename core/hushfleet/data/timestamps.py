@@ -3,7 +3,7 @@
 import re
 import zoneinfo
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from functools import lru_cache
 from typing import Self
@@ -20,10 +20,20 @@ NO_TIME = -(2**63)  # NumPy's NaT
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MICROSECONDS: dict[TimeUnit, float] = {"s": 1e6, "ms": 1e3, "us": 1, "ns": 1e-3, "excel": 864e8}
 EXCEL_1970 = 25_569  # days
-NAME = re.compile(
+_NAME = re.compile(
     r"(?i)(unix|epoch|utc)?[ _]?(t|ts|time|date|date[ _]?time|time[ _]?stamp|epoch|seconds)"
     r"([ _]?[(\[]?(s|ms|us|ns|utc)[)\]]?)?"
 )
+_LONG_NAME = re.compile(r"(?i).*(time[ _]?stamp|unix[ _]?time).*")
+# A clock without a date must name its unit: "Time (s)", "seconds_elapsed", "uptime_ms", "millis".
+_ELAPSED = re.compile(
+    r"(?i)(?:(?:elapsed|relative|rel|run|up)?[ _]?(?:time(?:stamp)?|elapsed)|t)[ _]*[ _(\[/]"
+    r"(?P<after>s|secs?|seconds|ms|[uµμ]s|ns)[)\]]?"
+    r"|(?P<before>seconds|millis|micros)(?:[ _]elapsed)?"
+)
+_UNITS: dict[str, TimeUnit] = {"ms": "ms", "millis": "ms", "ns": "ns"}
+_UNITS |= dict.fromkeys(("us", "µs", "μs", "micros"), "us")
+_OFFSET = re.compile(r"(?i)(?:\b(?:gmt|utc) ?|\()([-+]\d\d?)(?::?(\d\d))?\b|\b(?:gmt|utc)\b")
 YEAR_LAST = r"^(\d{1,2}[-/.]\d{1,2})[-/.]\d{2}"  # the kind of date whose order can be unclear
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -33,7 +43,8 @@ _DATE = (
     rf"|\d\d?[- ]{_MONTH}[- ](?:\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}}"
 )
 _TIME = (
-    r"(\d\d?)[:.](\d\d)(?:[:.](\d\d)(?:[.,](\d+))?)? ?([ap]m)? ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?"
+    r"(\d\d?)[:.](\d\d)(?:[:.](\d\d)(?:(?:[.,]|:(?=\d{3}))(\d+))?)? ?([ap]m)?"
+    r" ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?"
 )
 _STAMP = re.compile(rf"({_DATE})(?:(?:t|,? +){_TIME})?", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(rf"(?=.*:|\d+\.\d+\.){_TIME}", re.IGNORECASE)
@@ -89,7 +100,8 @@ class TimeFormat:
         codes += ["%I" if half else "%H", "%M", "%S%.f", ""]
         rest = cell[len(day) :].removesuffix(zone)
         blanks = re.sub(r"\w+", "{}", day) + re.sub(r"\d+", "{}", re.sub("(?i)[ap]m", "%p", rest))
-        return cls(re.sub(r"%\.f[.,]", "%.f", blanks.format(*codes)), len(fraction), zone)
+        pattern = re.sub(r"%\.f[.,]", "%.f", blanks.format(*codes)).replace("%.f:", ":%3f")
+        return cls(pattern, len(fraction), zone)
 
 
 @dataclass(frozen=True)
@@ -99,12 +111,15 @@ class TimeReader:
     columns: tuple[str, ...]  # one, or a date and a time of day
     unit: TimeUnit | None  # None for text
     local: bool = False  # whether they are a wall clock's times, which name no offset
+    zone: str | None = None  # the offset that their header names, such as -06:00
+    elapsed: bool = False  # whether they have no date: a count from some start, or a time of day
 
     def read(self, cell: str, options: ReadOptions) -> int | None:
         """Return the microseconds in the columns' cells, joined by a space, or None if no time."""
         try:
             if self.unit is None:
-                return _stamp(cell, bool(options.day_first), options.time_zone)
+                cell = f"1970-01-01 {cell}" if self.elapsed else cell
+                return _stamp(cell, bool(options.day_first), self.zone or options.time_zone)
             value = notation.number(cell, options.decimal or ".")
             return None if value is None else _count(value, self.unit, options.time_zone)
         except (ValueError, OverflowError):
@@ -155,32 +170,70 @@ class RepeatedHour:
         return _microseconds(local.replace(fold=1)) - moment
 
 
+def is_clock_name(name: str) -> bool:
+    """Whether a column's name says that it holds a time. T alone is more often a temperature."""
+    return name != "T" and any(form.fullmatch(name) for form in (_NAME, _LONG_NAME, _ELAPSED))
+
+
+def find_clock(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
+    """Choose the time columns or, failing those, a clock that shows the steps between rows."""
+    if (found := find_time_reader(examples, options)) or options.time is not None:
+        return found
+    for name, cell in examples.items():
+        if (named := _ELAPSED.fullmatch(name)) and notation.is_number(cell):
+            unit = _UNITS.get((named["after"] or named["before"]).lower(), "s")
+            return TimeReader((name,), unit, elapsed=True)
+        if (_NAME.fullmatch(name) or name == "1") and is_time_of_day(cell) and cell.count(":") > 1:
+            return TimeReader((name,), None, zone="UTC", elapsed=True)
+    return None
+
+
 def find_time_reader(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
     """Choose the time columns, from a typical cell of each column."""
-    if not (found := _time_columns(examples, options)):
-        return None
-    stamp = _STAMP.fullmatch(" ".join(examples[name] for name in found.columns))
-    names_offset = bool(stamp and stamp[7])
-    local = found.unit == "excel" if found.unit else not names_offset
-    return TimeReader(found.columns, found.unit, local)
-
-
-def _time_columns(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:
     if options.time is not None:
-        return _declared(examples, options)
-    names = list(examples)
-    dates = [name for name in names if is_date(examples[name])]
-    times = [name for name in names if is_time_of_day(examples[name])]
-    for name in sorted(dates, key=lambda name: not NAME.fullmatch(name)):
+        declared = _declared(examples, options)
+        return declared and _with_zone(declared, examples)
+    written = _written(examples)
+    written = written and _with_zone(written, examples)
+    if written and not written.local:
+        return written
+    # A count since 1970 needs no zone, so it is better than a wall clock beside it.
+    names = sorted(filter(_NAME.fullmatch, examples), key=lambda name: len(name) == 1)
+    guesses = [] if written or options.time_unit else list(filter(_LONG_NAME.fullmatch, examples))
+    for name in names + guesses:
+        if written and (len(name) == 1 or options.time_unit):
+            break
+        try:
+            if unit := _unit(name, examples[name], options):
+                return _with_zone(TimeReader((name,), unit), examples)
+        except InputError:
+            if name in names and not written:
+                raise
+    return written
+
+
+def _written(examples: Mapping[str, str]) -> TimeReader | None:
+    """Return the reader for a column of dates and times, or for one of each."""
+    dates = [name for name in examples if is_date(examples[name])]
+    times = [name for name in examples if is_time_of_day(examples[name])]
+    for name in sorted(dates, key=lambda name: not _NAME.fullmatch(name)):
         whole = _STAMP.fullmatch(examples[name])
         if times and whole and not any(int(part or 0) for part in whole.groups()[1:4]):
             return TimeReader((name, times[0]), None)
-        if (whole and whole[2]) or NAME.fullmatch(name):  # a date of birth is no timestamp
+        if (whole and whole[2]) or _NAME.fullmatch(name):  # a date of birth is no timestamp
             return TimeReader((name,), None)
-    for name in sorted(filter(NAME.fullmatch, names), key=lambda name: len(name) == 1):
-        if unit := _unit(name, examples[name], options):
-            return TimeReader((name,), unit)
     return None
+
+
+def _with_zone(found: TimeReader, examples: Mapping[str, str]) -> TimeReader:
+    """Note whether the cells or their header name an offset, or else that they are local."""
+    stamp = _STAMP.fullmatch(" ".join(examples[name] for name in found.columns))
+    if found.unit or (stamp and stamp[7]):
+        return replace(found, local=found.unit == "excel")
+    if named := _OFFSET.search(" ".join(found.columns).replace("_", " ")):
+        hours, minutes = named.groups("")
+        return replace(found, zone=f"{hours[0]}{hours[1:]:0>2}:{minutes:0>2}" if hours else "UTC")
+    return replace(found, local=True)
 
 
 def _declared(examples: Mapping[str, str], options: ReadOptions) -> TimeReader | None:

@@ -105,6 +105,14 @@ def mend_wild(times: Ints, longest_step: float, *, first: bool, last: bool) -> i
     return mended
 
 
+def is_clock(times: Ints) -> bool:
+    """Whether these may be a clock's, and not durations in a column that is named like one."""
+    steps = np.diff(times[times != NO_TIME])
+    back = (steps < 0).sum()
+    stands_still = len(steps) > BURST_ROWS and not steps.any()
+    return bool(back < 2 or (steps > 0).sum() > 8 * back) and not stands_still
+
+
 def fill_unknown(times: Ints, known: np.ndarray) -> Ints:
     """Give each row whose time is not known that of the row before, or else of the first known."""
     sources = np.where(known, np.arange(len(times)), known.argmax())

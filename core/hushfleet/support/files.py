@@ -2,6 +2,7 @@
 
 import difflib
 import fcntl
+import json
 import os
 import re
 import tempfile
@@ -97,13 +98,29 @@ def convert_settings(tables: object, kind: type[T], *, source: str, folder: Path
 
 
 def _suggestion(fault: str, kind: type) -> str:
-    """Suggest the key that was meant, for one that is misspelt or in the wrong table."""
+    """Suggest the key that was meant, for one that is misspelt or in the wrong table.
+
+    For a wrong choice, list the right ones.
+    """
+    if wrong := re.match(r"Invalid enum value .*\.(\w+)`$", fault):
+        return f"It can be {' or '.join(_choices(msgspec.inspect.type_info(kind), wrong[1]))}."
     if not (unknown := re.match(r"Object contains unknown field `(.*?)`", fault)):
         return ""
     known = list(_keys(msgspec.inspect.type_info(kind), ""))
     close = difflib.get_close_matches(unknown[1].lower(), [key for key, _ in known], 1)
     meant = [f"{key} in [{table}]" if table else key for key, table in known if key in close]
     return f"Did you mean {' or '.join(meant)}?" if meant else ""
+
+
+def _choices(info: msgspec.inspect.Type, key: str, name: str = "") -> dict[str, None]:
+    """Return, once each, the values that this key takes in a class of settings."""
+    found = dict[str, None]()
+    for option in getattr(info, "types", [info]):
+        if name == key:
+            found |= dict.fromkeys(map(json.dumps, getattr(option, "values", ())))
+        for field in getattr(option, "fields", []):
+            found |= _choices(field.type, key, field.encode_name)
+    return found
 
 
 def _keys(info: msgspec.inspect.Type, table: str) -> Iterator[tuple[str, str]]:

@@ -50,7 +50,8 @@ class _Entry(msgspec.Struct, frozen=True, array_like=True):
     marks: list[bytes]
     first_row: int = 0
     values: bytes = b""  # float64
-    times: bytes | None = None  # int64, if they are the data's own
+    times: bytes | None = None  # int64, on the data's own clock if it has one
+    timestamped: bool = False
     arrived: int = 0
     monotonic: int = 0
     labels: list[str | None] | None = None
@@ -130,7 +131,8 @@ class Journal:
             marks=marks,
             first_row=readings.first_row,
             values=readings.values.astype("<f8", copy=False).tobytes(),
-            times=readings.times.astype("<i8").tobytes() if readings.timestamped else None,
+            times=None if readings.clock is None else readings.clock.astype("<i8").tobytes(),
+            timestamped=readings.timestamped,
             arrived=readings.arrived,
             monotonic=readings.monotonic,
             labels=readings.labels,
@@ -194,8 +196,11 @@ class Journal:
             first_row=entry.first_row,
             channels=head.channels,
             values=values,
-            times=np.full(len(values), arrived) if stamps is None else stamps,
-            timestamped=stamps is not None,
+            times=stamps
+            if stamps is not None and entry.timestamped
+            else np.full(len(values), arrived),
+            timestamped=entry.timestamped,
+            elapsed=None if entry.timestamped else stamps,
             arrived=arrived,
             monotonic=entry.monotonic,
             labels=entry.labels,

@@ -125,7 +125,7 @@ class Journalled(Source):
         if self._ready_at is None:
             self._ready_at = self._clock.monotonic()
         if readings := self._sensor.read():
-            if not readings.timestamped:
+            if readings.clock is None:
                 rate = self._pace.measure(readings, asked=round(self._ready_at * 1e6))
                 readings = replace(readings, arrival_rate=rate)
             self._ready_at = None

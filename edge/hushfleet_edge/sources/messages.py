@@ -11,8 +11,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfleet.data import layout
+from hushfleet.data.lines import Fields, json_fields, json_object
 from hushfleet.data.names import find_columns, key
-from hushfleet.data.stream import Fields, LineParser, Rows, json_fields
+from hushfleet.data.stream import LineParser, Rows
 from hushfleet.data.timestamps import NO_TIME
 from hushfleet.support.errors import InputError
 from hushfleet_edge.health import warn
@@ -116,7 +117,7 @@ class MessageFeed(Feed):
         """Return a message's cells, with each channel's under the channel's own name."""
         options = self._selection.options
         if line.startswith("{"):
-            given = json_fields(layout.json_object(line), options)
+            given = json_fields(json_object(line), options)
         else:
             given = {"value": line}
             with contextlib.suppress(ValueError):

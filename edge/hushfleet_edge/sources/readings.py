@@ -88,6 +88,7 @@ class Readings(msgspec.Struct, frozen=True):
     arrived: int  # microseconds since 1970
     monotonic: int  # the same moment, in microseconds by the clock that never jumps
     labels: list[str | None] | None = None
+    elapsed: Ints | None = None  # microseconds on the data's own clock, if that has no date
     arrival_rate: float | None = None  # rows a second, if they are coming live at a steady pace
     continues: bool = False  # whether they follow the readings before them without a gap
 
@@ -112,6 +113,7 @@ class Readings(msgspec.Struct, frozen=True):
             arrived=arrived,
             monotonic=round(arrival.monotonic * 1e6),
             labels=rows.labels,
+            elapsed=rows.elapsed,
         )
 
     def __len__(self) -> int:
@@ -120,6 +122,11 @@ class Readings(msgspec.Struct, frozen=True):
     @property
     def next_row(self) -> int:
         return self.first_row + len(self.values)
+
+    @property
+    def clock(self) -> Ints | None:
+        """The data's own times, with a date or without, if it has any."""
+        return self.times if self.timestamped else self.elapsed
 
     def columns(self, names: tuple[str, ...]) -> Floats:
         """Return [row, name] for some channels. One that was not yet being read is missing."""
@@ -137,6 +144,7 @@ class Readings(msgspec.Struct, frozen=True):
             values=self.values[start:end],
             times=self.times[start:end],
             labels=self.labels and self.labels[start:end],
+            elapsed=None if self.elapsed is None else self.elapsed[start:end],
             continues=False,
         )
 

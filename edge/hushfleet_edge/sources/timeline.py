@@ -62,19 +62,22 @@ class Timeline:
 
     def _split(self, readings: Readings, *, final: bool) -> list[Readings]:
         last = self._last
-        if last and (last.origin, last.timestamped) != (readings.origin, readings.timestamped):
+        if last and not _alike(last, readings):
             self._steps = self._steps[:0]
             self._longest_step = self._gap_us or np.inf
         last = last if last and _follows(last, readings) else None
-        if readings.timestamped:
+        if readings.clock is not None:
             times, gaps = self._by_timestamps(readings, last, final)
         else:
-            times, gaps = self._by_arrival(readings, last)
+            times, gaps = readings.times, self._by_arrival(readings, last)
         if len(times) < len(readings):
             self._waiting = readings.part(len(times), len(readings))
             readings = readings.part(0, len(times))
         if not len(times):
             return []
+        if readings.elapsed is not None:
+            readings = replace(readings, elapsed=times)
+        times = times if readings.timestamped else self._times_of_arrival(readings)
         readings = self._last = replace(readings, times=times, continues=bool(last))
         if not gaps:
             return [readings]
@@ -92,7 +95,10 @@ class Timeline:
         """
         if not (last or final) and len(readings) < min(_FIRST_ROWS, self._window):
             return readings.times[:0], []
-        times = np.concatenate([last.times[-1:], readings.times]) if last else readings.times.copy()
+        times = readings.clock
+        assert times is not None
+        earlier = last.clock if last else None
+        times = times.copy() if earlier is None else np.concatenate([earlier[-1:], times])
         before = len(times) - len(readings)
         known = (times > -LATEST_US) & (times < LATEST_US)
         if not known.all():
@@ -135,11 +141,8 @@ class Timeline:
             self._counts["wild_times"] += wild
         return times
 
-    def _by_arrival(self, readings: Readings, last: Readings | None) -> tuple[Ints, list[int]]:
-        """Do the same for rows that bring no time. A step of the device's clock is no silence.
-
-        Rows that arrive together are put a microsecond apart, which keeps them in order.
-        """
+    def _by_arrival(self, readings: Readings, last: Readings | None) -> list[int]:
+        """Return [0] if a silence came before these rows. A step of the device's clock is none."""
         gaps = []
         if last and (readings.origin.real_time or self._gap_us):
             silence = np.array([readings.monotonic - last.monotonic])
@@ -147,10 +150,14 @@ class Timeline:
                 self._counts["gaps"] += 1
                 gaps = [0]
             self._learn(silence)
+        return gaps
+
+    def _times_of_arrival(self, readings: Readings) -> Ints:
+        """Put rows that arrived together a microsecond apart, which keeps them in order."""
         arrived = readings.arrived
         first = self._next_stamp if 0 <= self._next_stamp - arrived < _QUIET_US else arrived
         self._next_stamp = first + len(readings)
-        return np.arange(first, self._next_stamp), gaps
+        return np.arange(first, self._next_stamp)
 
     def _learn(self, steps: Ints) -> None:
         self._steps = np.concatenate([self._steps[-_RECENT_STEPS:], steps])
@@ -168,13 +175,23 @@ class Timeline:
         return cadence.longest_step if cadence else np.inf
 
 
+def _alike(earlier: Readings, later: Readings) -> bool:
+    """Whether they have one origin, and one kind of clock."""
+    kinds = {(each.timestamped, each.elapsed is None) for each in (earlier, later)}
+    return earlier.origin is later.origin and len(kinds) == 1
+
+
 def _follows(earlier: Readings, later: Readings) -> bool:
-    alike = earlier.origin is later.origin and earlier.timestamped == later.timestamped
-    return alike and earlier.next_row == later.first_row
+    return earlier.next_row == later.first_row and _alike(earlier, later)
 
 
 def _joined(earlier: Readings, later: Readings) -> Readings:
-    rows = Rows.joined([Rows(each.values, each.times, each.labels) for each in (earlier, later)])
+    rows = Rows.joined([Rows(r.values, r.times, r.labels, r.elapsed) for r in (earlier, later)])
     return replace(
-        later, first_row=earlier.first_row, values=rows.values, times=rows.times, labels=rows.labels
+        later,
+        first_row=earlier.first_row,
+        values=rows.values,
+        times=rows.times,
+        labels=rows.labels,
+        elapsed=rows.elapsed,
     )

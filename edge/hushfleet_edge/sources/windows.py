@@ -97,10 +97,14 @@ class Windower:
     def _at_rate(self, readings: Readings) -> Resampled:
         rows = readings.columns(self._schema.channels)
         rate = self._rate
-        if rate and readings.timestamped:
+        if rate and readings.clock is not None:
             if not self._resampler:
                 self._resampler = Resampler(rate, self._schema.window, readings.first_row)
-            return self._resampler.add(rows, readings.times)
+            resampled = self._resampler.add(rows, readings.clock)
+            if readings.timestamped:
+                return resampled
+            own_rows = (resampled.sources - readings.first_row).clip(0)
+            return resampled._replace(times=readings.times[own_rows])
         ratio = readings.arrival_rate / rate if rate and readings.arrival_rate else 1
         live = ratio < _REPLAY_PACE and len(readings) < self._schema.window
         wrong_rate = live and not 1 / _WRONG_PACE < ratio < _WRONG_PACE

@@ -17,7 +17,7 @@ from hushfleet.codecs.file_compressor.container import FRAME_VALUES
 from hushfleet.data import timestamps
 from hushfleet.data.names import find_columns, key
 from hushfleet.data.options import DEFAULTS, ReadOptions
-from hushfleet.data.tables import Table, read_pieces
+from hushfleet.data.tables import Table, no_numbers, read_pieces
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import InputError
 
@@ -64,7 +64,7 @@ class SourceFile:
     def survey(cls, path: Path, options: ReadOptions = DEFAULTS, pieces: int | None = None) -> Self:
         """Learn the columns' types and deviations from the first pieces, or from all."""
         if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a plain file", "CodecName one data file or image.")
+            raise InputError(f"{path} is not a plain file", "Name one data file or image.")
         kinds = dict[str, set[tuple[str, ...] | None]]()
         moments = dict[str, Floats]()
         values = 0
@@ -78,6 +78,8 @@ class SourceFile:
                     before = moments.get(column.name, np.zeros(3))
                     moments[column.name] = _pooled(before, column.to_numpy())
         columns = {name: () if len(s) > 1 else next(iter(s), None) for name, s in kinds.items()}
+        if pieces is None and all(native == () for native in columns.values()):
+            raise no_numbers(path, columns)
         deviations = {name: math.sqrt(m[2] / max(m[0], 1)) for name, m in moments.items()}
         return cls(path, options, columns, deviations, values)
 
@@ -107,9 +109,7 @@ class SourceFile:
         time_columns = set(map(key, self.options.time_columns))
 
         def one(name: str) -> float:
-            guessed = (
-                time is None and timestamps.NAME.fullmatch(name) and name != "T"
-            )  # a temperature
+            guessed = time is None and timestamps.is_clock_name(name)
             bound = named.get(name, 0.0 if guessed or key(name) in time_columns else asked.overall)
             if isinstance(bound, Percent):
                 bound = bound.value / 100 * self.deviations[name]
