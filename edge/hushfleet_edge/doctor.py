@@ -11,17 +11,23 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from hushfleet.access.bundles import Credentials
+from hushfleet.access.bundles import Credentials, DeviceBundle
+from hushfleet.release import Release, verified
+from hushfleet.rollout import Rollout
 from hushfleet.support import files
 from hushfleet.support.clock import SYSTEM_CLOCK
-from hushfleet.support.errors import Error, InputError
-from hushfleet.transport import PROTOCOL, Link
+from hushfleet.support.errors import Error, InputError, Unreachable
+from hushfleet.transport import PROTOCOL, Link, fetch_release
+from hushfleet_edge import source_trial, storage
 from hushfleet_edge.settings import Broker, DeviceSettings
 from hushfleet_edge.sources.factory import probe_source
 from hushfleet_edge.training.probe import require_training, try_training
 from hushfleet_edge.uplink.connection import clock_fault
+from hushfleet_edge.uplink.control_plane import stored_release
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_protos.devices_pb2 import Hello
+from hushfleet_protos.members_pb2 import TermsQuery
+from hushfleet_protos.releases_pb2 import RolloutQuery
 
 MIN_MEMORY = 350e6  # what a 512 MB Pi leaves to Linux
 TRAINING_MEMORY = 800e6  # and a 1 GB Pi
@@ -61,9 +67,13 @@ def examine(settings_path: Path | None) -> Iterator[Finding]:
         yield _finding("bundle", lambda: _bundle(settings, credentials))
         yield _finding("connection", lambda: _connection(settings, credentials))
     if settings and (source := settings.source):
-        yield _finding("source", lambda: probe_source(source))
+        yield (reachable := _finding("source", lambda: probe_source(source)))
+        if reachable.ok and credentials:
+            yield _finding("readings", lambda: _readings(settings))
     if settings and (broker := settings.answers.mqtt):
         yield _finding("answers", lambda: _broker(broker))
+    if settings and (events_broker := settings.events.mqtt):
+        yield _finding("events", lambda: _broker(events_broker))
     if settings and settings.training:
         yield _finding("training", lambda: _training(settings))
 
@@ -160,6 +170,34 @@ def _connection(settings: DeviceSettings, credentials: Credentials) -> str:
         raise clock_fault(credentials) or error from None
     waiting = "" if notice.rollout else ", which has no release yet"
     return f"protocol {PROTOCOL} with the cloud at {credentials.cloud}{waiting}"
+
+
+def _readings(settings: DeviceSettings) -> str:
+    source = settings.source
+    assert source
+    if (source.serial or source.stdin) and storage.is_claimed(settings.state_folder):
+        return source_trial.ask_running_agent(settings)
+    bundle = settings.current_bundle()
+    try:
+        release = _rolled_out(bundle)
+    except Unreachable:  # which the check of the connection has said
+        release = stored_release(settings, bundle)
+    if not release:
+        return "not tried, since there is no release yet"
+    return source_trial.try_source(settings, release, bundle.credentials.name, SYSTEM_CLOCK)
+
+
+def _rolled_out(bundle: DeviceBundle) -> Release | None:
+    """Fetch the release that the owner has chosen for this device, if there is one."""
+    credentials = bundle.credentials
+    with Link(credentials) as cloud:
+        signed = cloud.releases.GetRollout(RolloutQuery(), timeout=TIMEOUT_S).rollout
+        version = signed and credentials.from_owner(Rollout, signed).release_for(credentials.name)
+        if not version:
+            return None
+        newest = bundle.updated(cloud.members.GetTerms(TermsQuery(), timeout=TIMEOUT_S).terms)
+        published = verified(fetch_release(cloud, version), credentials, version)
+    return published.opened(newest.release_keys)
 
 
 def _training(settings: DeviceSettings) -> str:

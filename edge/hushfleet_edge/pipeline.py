@@ -4,9 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
-from hushfleet.data.options import DEFAULTS
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
 from hushfleet.support.clock import Clock
@@ -14,9 +11,10 @@ from hushfleet_edge.answering import Answering
 from hushfleet_edge.health import warn
 from hushfleet_edge.inference.predictor import LocalAnswer
 from hushfleet_edge.settings import DeviceSettings
-from hushfleet_edge.sources.base import READ_TIMEOUT_S, ColumnSelection, Source
+from hushfleet_edge.sources.base import READ_TIMEOUT_S, Source
 from hushfleet_edge.sources.factory import open_source
 from hushfleet_edge.sources.readings import Cursor, Readings, SavedCursors
+from hushfleet_edge.sources.selection import needed_columns
 from hushfleet_edge.sources.timeline import Timeline
 from hushfleet_edge.training.recorder import Recorder
 from hushfleet_edge.uplink.control_plane import ControlPlane
@@ -95,7 +93,7 @@ class Pipeline:
             clock=clock,
         )
         if self._recorder:
-            self._source.select(self._selection(None))
+            self._source.select(needed_columns(self._settings, None))
 
     @property
     def ended(self) -> bool:
@@ -104,11 +102,11 @@ class Pipeline:
 
     def check(self, release: Release) -> None:
         """Raise InputError if the source is known to lack a column that this release needs."""
-        self._source.check(self._selection(release))
+        self._source.check(needed_columns(self._settings, release))
 
     def use(self, release: Release, stage: DeviceStage) -> None:
         """Change to this release, after queuing what the last one has answered."""
-        self._source.select(self._selection(release))
+        self._source.select(needed_columns(self._settings, release))
         self._timeline.expect(release.job_config.data.window, release.rate)
         if self._answering:
             self._answering.change_to(release, stage)
@@ -221,23 +219,3 @@ class Pipeline:
         text = f"This run: {', '.join(found) or 'no rows'}"
         earlier = self._earlier_runs.windows
         return f"{text}. Earlier runs: {earlier:,} windows" if earlier else text
-
-    def _selection(self, release: Release | None) -> ColumnSelection:
-        """Return the columns that the release, the archive and the recorder need between them."""
-        record = self._settings.record
-        channels = list[str]()
-        as_trained = DEFAULTS
-        if release:
-            schema = release.job_config.data
-            as_trained = schema.read
-            channels += schema.channels
-            if self._settings.archive:
-                channels += self._settings.archive.bounds(schema.channels)
-        if record:
-            channels += record.channels
-        options = self._source_settings.read or as_trained
-        return ColumnSelection(
-            channels=tuple(dict.fromkeys(channels)),
-            options=replace(options, missing=tuple({*options.missing, *as_trained.missing})),
-            label=record.label if record else None,
-        )

@@ -31,9 +31,13 @@ def topic_matches(subscription: str, topic: str) -> bool:
     return _topic_pattern(subscription).fullmatch(topic) is not None
 
 
+def unshared(subscription: str) -> str:
+    return re.sub(r"^\$share/[^/]+/", "", subscription)
+
+
 @functools.cache
 def _topic_pattern(subscription: str) -> re.Pattern[str]:
-    levels = re.escape(re.sub(r"^\$share/[^/]+/", "", subscription))
+    levels = re.escape(unshared(subscription))
     return re.compile(levels.replace(r"\+", "[^/]*").replace(r"/\#", "(/.*)?").replace(r"\#", ".*"))
 
 

@@ -41,6 +41,18 @@ def claim(folder: Path) -> IO[str]:
     return lock
 
 
+def is_claimed(folder: Path) -> bool:
+    """Return whether an agent is running with this state folder."""
+    try:
+        with (folder / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
 def on_disk(size: int) -> int:
     """Return the space that a file of this size takes, in whole blocks."""
     return -(-size // _BLOCK) * _BLOCK

@@ -191,7 +191,15 @@ def test_the_doctor_passes_a_sound_device_and_times_it(pi):
     pi.configure(uplink={"queue_mb": 1})
     done = hushfleet("doctor", pi.toml, "--json", "--profile", pi.path(".profile"))
     checked = {finding["check"] for finding in json.loads(done.stdout) if finding["ok"]}
-    assert checked >= {"architecture", "clock", "disk", "bundle", "connection", "source"}
+    assert checked >= {
+        "architecture",
+        "clock",
+        "disk",
+        "bundle",
+        "connection",
+        "source",
+        "readings",
+    }
     assert Profile.load(pi.path(".profile")).machine in done.stderr
 
 
@@ -203,6 +211,31 @@ def test_the_doctor_gives_a_remedy_for_each_fault(pi, cable):
     faults = {finding["check"] for finding in findings if not finding["ok"] and finding["remedy"]}
     assert faults - {"disk"} == {"bundle", "connection", "source"}
     assert ("disk" in faults) == (shutil.disk_usage(pi.toml).free < 1e12)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("x,y,w\n" + "1,2,3\n" * 40, "'z'"),
+        ("x,y,z\n" + "".join(f"{n % 3},,{n % 2}\n" for n in range(40)), "missing, in y"),
+        ("x,y,z\n" + "".join(f"{n % 3},{900 + n},1\n" for n in range(40)), "out of range, in y"),
+        ("x,y,z\n1,2,3\n", "make no window of 16"),
+        ("x,y,z\n", "it gave no row"),
+    ],
+    ids=["another column", "blank", "other units", "too short", "no rows"],
+)
+def test_the_doctor_fails_a_source_that_would_give_no_answer(pi, text, fault):
+    pi.data.write_text(text)
+    [readings] = [finding for finding in doctor.examine(pi.toml) if finding.check == "readings"]
+    assert not readings.ok
+    assert fault in readings.found
+
+
+def test_the_doctor_reads_a_pipe(pi):
+    pi.configure(source={"stdin": True}, uplink={"queue_mb": 1})
+    command = [sys.executable, "-m", "hushfleet_cli", "doctor", pi.toml]
+    done = subprocess.run(command, input="x,y,z\n" + pi.lines(40), capture_output=True, text=True)
+    assert (done.returncode, "answers it, after 40 rows" in done.stdout) == (0, True)
 
 
 def test_the_doctor_names_a_folder_that_it_may_not_look_in(pi):

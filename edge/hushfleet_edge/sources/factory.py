@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from hushfleet.data.recordings import find_recordings
@@ -41,21 +42,43 @@ def open_source(
     journal = Journal(state_folder / "journal", cursors, clock)
     if pushes:  # a program waits in `push`, so it has no rows to read ahead
         return Journalled(pushes, journal, reads_ahead=False, clock=clock)
-    if settings.serial:
-        sensor = open_serial(settings.serial, counts, clock)
-    elif settings.broker:
-        from hushfleet_edge.sources.mqtt import open_mqtt  # paho loads only where it is used
-
-        sensor = open_mqtt(settings, device=device, counts=counts, marks=journal.marks, clock=clock)
-    else:
-        sensor = open_stdin(counts, clock)
     return Journalled(
-        SampleAndHold(sensor, settings.hold, clock) if settings.hold else sensor,
+        _open_sensor(settings, device=device, counts=counts, marks=journal.marks, clock=clock),
         journal,
         reads_ahead=not settings.waits_for_queue(once=once),
         in_flight=settings.broker.in_flight if settings.broker else math.inf,
         clock=clock,
     )
+
+
+def open_trial(
+    settings: SourceSettings, *, device: str, counts: Counter[str], clock: Clock
+) -> Source:
+    """For `doctor`: start reading, and leave the agent's cursors, journal and session alone."""
+    if settings.files:
+        return Replay(_recordings(settings), (), clock)
+    if settings.follow:
+        return Follow(settings.follow, (), counts, once=True, clock=clock)
+    return _open_sensor(settings, device=device, counts=counts, marks=None, clock=clock)
+
+
+def _open_sensor(
+    settings: SourceSettings,
+    *,
+    device: str,
+    counts: Counter[str],
+    marks: Iterable[bytes] | None,
+    clock: Clock,
+) -> Source:
+    if settings.serial:
+        sensor = open_serial(settings.serial, counts, clock)
+    elif settings.broker:
+        from hushfleet_edge.sources.mqtt import open_mqtt  # paho loads only where it is used
+
+        sensor = open_mqtt(settings, device=device, counts=counts, marks=marks, clock=clock)
+    else:
+        sensor = open_stdin(counts, clock)
+    return SampleAndHold(sensor, settings.hold, clock) if settings.hold else sensor
 
 
 def probe_source(settings: SourceSettings) -> str:

@@ -15,7 +15,7 @@ from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError
 from hushfleet_edge.broker import BrokerConnection
 from hushfleet_edge.health import warn
-from hushfleet_edge.settings import SourceSettings, topic_matches
+from hushfleet_edge.settings import SourceSettings, topic_matches, unshared
 from hushfleet_edge.sources.base import MAX_IN_FLIGHT, Receipt
 from hushfleet_edge.sources.live import BoundedBuffer, LiveSource
 from hushfleet_edge.sources.messages import MessageFeed
@@ -29,10 +29,13 @@ def open_mqtt(
     *,
     device: str,
     counts: Counter[str],
-    marks: Iterable[bytes],
+    marks: Iterable[bytes] | None,
     clock: Clock,
 ) -> LiveSource:
-    """Subscribe. `marks` are those of the messages that an earlier run has journalled."""
+    """Subscribe. `marks` are those of the messages that an earlier run has journalled.
+
+    With None, only listen in: with no session, and taking nothing from a shared subscription.
+    """
     buffer = BoundedBuffer(clock)
     subscriber = _Subscriber(settings, device, buffer, marks)
     return LiveSource(
@@ -52,21 +55,30 @@ class _Subscriber:
     """
 
     def __init__(
-        self, settings: SourceSettings, device: str, buffer: BoundedBuffer, marks: Iterable[bytes]
+        self,
+        settings: SourceSettings,
+        device: str,
+        buffer: BoundedBuffer,
+        marks: Iterable[bytes] | None,
     ) -> None:
         assert settings.broker
         self._broker = settings.broker
         self._filters = settings.subscriptions
         self._buffer = buffer
-        self._recent = dict.fromkeys(marks)  # of the last messages, oldest first
+        self._recent = dict.fromkeys(marks or ())  # of the last messages, oldest first
         self._breaks = 0  # in the connection
         self._paused = False
-        self._connection = BrokerConnection(
-            self._broker, f"hushfleet-{device}-in", keep_session=True
-        )
+        if marks is None:
+            self._connection = BrokerConnection(self._broker, f"hushfleet-{device}-doctor")
+            wanted = [(unshared(each), 0) for each in self._filters]
+        else:
+            self._connection = BrokerConnection(
+                self._broker, f"hushfleet-{device}-in", keep_session=True
+            )
+            wanted = [(each, 1) for each in self._filters]
         client = self._connection.client
         # A broker that has restarted may have forgotten the session, so each connection subscribes.
-        self._connection.on_accepted = lambda: client.subscribe([(f, 1) for f in self._filters])
+        self._connection.on_accepted = lambda: client.subscribe(wanted)
         self._connection.on_lost = self._on_lost
         client.manual_ack_set(True)
         client.on_message = self._on_message

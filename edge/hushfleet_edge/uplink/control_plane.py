@@ -67,6 +67,20 @@ class _Refusal(NamedTuple):
     rollout: int
 
 
+def stored_release(settings: DeviceSettings, bundle: DeviceBundle) -> Release | None:
+    """Return the release that the device last used, if it has had one."""
+    signed = _release_file(settings).read()
+    return (
+        bundle.credentials.from_owner(Release, signed).opened(bundle.release_keys)
+        if signed
+        else None
+    )
+
+
+def _release_file(settings: DeviceSettings) -> ABFile:
+    return ABFile(settings.state_folder / "release")
+
+
 class ControlPlane:
     """One thread runs `listen`. The main loop calls `next_release`, between two windows."""
 
@@ -83,7 +97,7 @@ class ControlPlane:
         self._sealer = sealer
         self._stopped = stopped
         self._rollout_file = ABFile(settings.state_folder / "rollout")
-        self._release_file = ABFile(settings.state_folder / "release")
+        self._release_file = _release_file(settings)
         for file in (settings.device_policy_file, self._rollout_file, self._release_file):
             file.mend()
         self._rollout = self._stored_rollout()
@@ -217,12 +231,11 @@ class ControlPlane:
     # Releases
 
     def _stored_release(self) -> _Candidate | None:
-        if signed := self._release_file.read():
-            try:
-                stored = self.bundle.credentials.from_owner(Release, signed)
-                return _Candidate(stored.opened(self.bundle.release_keys), download=None)
-            except Error as error:
-                log.warning("the stored release will be fetched again: %s", error)
+        try:
+            if stored := stored_release(self._settings, self.bundle):
+                return _Candidate(stored, download=None)
+        except Error as error:
+            log.warning("the stored release will be fetched again: %s", error)
         return None
 
     def _fetch_wanted_release(self, cloud: Link) -> None:
