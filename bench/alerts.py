@@ -24,6 +24,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from hushfleet.access.bundles import Address
 from hushfleet.data.tables import find_tables, read_table
+from hushfleet_owner.folder import Owner
 from support import hushfleet
 
 HUSHFLEET = sys.executable, "-m", "hushfleet_cli"
@@ -34,6 +35,7 @@ BRIEFLY = {"rounds": 1, "steps": 2}
 
 
 def train(fleet, sites, job):
+    reader = fleet.grant("reader", "role:physio", "site:test")
     for number, site in enumerate(sites):
         fleet.enroll(name := f"site{number}", training={"data": str(site)})
         fleet.start(name, "edge", "run", fleet.folder / f"{name}.toml")
@@ -42,7 +44,8 @@ def train(fleet, sites, job):
     for number in range(len(sites)):
         fleet.stop(f"site{number}")
     hushfleet("release", cwd=fleet.folder)
-    return fleet.grant("reader", "role:physio", "site:test")
+    fleet.owner = Owner.open(fleet.owner.path)  # as the commands have left it
+    return reader
 
 
 def replayed(fleet, reader, name, files, **settings):

@@ -1,4 +1,4 @@
-"""Compression beside four peers, and anomaly detection on SKAB.
+"""Compression beside four peers.
 
 Models learn from the first half of each data set. Sizes are of the second half, in blocks of 256
 steps, with each block's header and checksum. The peers get each channel on its own and, where there
@@ -13,13 +13,9 @@ from harness import Row, at_least, at_most, cpu_ms, main
 import numpy as np
 
 from hushfleet.codecs import learning
-from hushfleet.codecs.anomaly import Detector, Monitor
 from hushfleet.codecs.blocks import Codec, Settings
 from hushfleet.data.tables import find_tables, read_table
 from peers.compressors import PEERS
-
-SKAB_TRAINING_ROWS = 400
-THRESHOLDS = (1, 1.25, 1.5)  # the default, which the target is for, and two stricter ones
 
 
 def numbers(paths, columns=slice(None)):
@@ -77,35 +73,11 @@ def compression(name, rows, bounds, target):
     yield at_least(f"{name}: encoding, MB/s", second.nbytes / milliseconds / 1e3, 20)
 
 
-def anomalies(data):
-    """The detector's constants were chosen on the even runs, so the odd ones are shown apart."""
-    runs = []
-    for path in find_tables(data / "skab"):
-        table = read_table(path)
-        if "anomaly" in table.frame.columns:
-            rows = table.numbers(table.frame.columns[1:9])
-            detector = Detector.fit(rows[:SKAB_TRAINING_ROWS])
-            alerts = [Monitor(detector, threshold).feed(rows)[1] for threshold in THRESHOLDS]
-            truth = table.numbers(["anomaly"])[:, 0] > 0
-            runs.append(np.stack([*alerts, truth])[:, SKAB_TRAINING_ROWS:])
-    for name, chosen in (("all runs", runs), ("odd runs", runs[1::2])):
-        *each, truth = np.hstack(chosen)
-        for threshold, alerts in zip(THRESHOLDS, each, strict=True):
-            case = f"SKAB outliers, {name}, threshold {threshold}"
-            f1 = 2 * (alerts & truth).sum() / (alerts.sum() + truth.sum())
-            rows = (
-                at_least(f"{case}: F1", f1, 0.8),
-                at_most(f"{case}: false alarms", alerts[~truth].mean(), 0.15),
-            )
-            yield from rows if threshold == 1 else (Row(row.name, row.value) for row in rows)
-
-
 def measure(data):
     if data is None:
         raise SystemExit("Pass --data, a folder that holds intel_lab, motionsense and skab.")
     for case in cases(data):
         yield from compression(*case)
-    yield from anomalies(data)
 
 
 if __name__ == "__main__":

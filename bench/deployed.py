@@ -1,4 +1,4 @@
-"""What a fleet gets on default settings: a trained release's costs, its archive and its alerts.
+"""What a fleet gets on default settings: a trained release's costs, and its archive.
 
 Everything here goes through the commands, the agent and the cloud, as a user's fleet would.
 """
@@ -15,8 +15,6 @@ from rig import Fleet
 # isort: split
 import numpy as np
 import polars as pl
-import tomli_w
-from sklearn.metrics import f1_score, roc_auc_score
 
 from hushfleet.codecs.segments import Segment
 from hushfleet.data.tables import find_tables, read_table
@@ -27,7 +25,6 @@ from peers.compressors import pcodec, pcodec_exact
 from support import hushfleet
 
 MONTH_S, ROWS_A_SECOND = 30 * 86_400, 50
-SKAB_TRAINING_ROWS, SKAB_WINDOW = 400, 16
 
 
 def costs(model, folder):
@@ -102,51 +99,12 @@ def archives(data, folder):
             yield from archive(fleet, name, at_rate(numbers(data / path, columns), rate))
 
 
-def alerts(data, folder):
-    """Three devices train on the normal start of each SKAB run, and a fourth replays the rest.
-
-    A job needs a label, so each start gets one that says which half of it a row is in.
-    """
-    runs = [table.frame for table in map(read_table, find_tables(data / "skab"))]
-    runs = [frame for frame in runs if "anomaly" in frame.columns]
-    channels = runs[0].columns[1:9]
-    half = pl.int_range(pl.len()) * 2 // SKAB_TRAINING_ROWS
-    for number, frame in enumerate(runs):
-        start, rest = frame[:SKAB_TRAINING_ROWS], frame[SKAB_TRAINING_ROWS:]
-        for place, rows in ((f"pump{number % 3}", start.with_columns(half=half)), ("test", rest)):
-            (folder / place).mkdir(parents=True, exist_ok=True)
-            rows.write_parquet(folder / place / f"{number:02}.parquet")
-    job = {"channels": channels, "label": "half", "classes": [0, 1], "window": SKAB_WINDOW}
-    (folder / "job.toml").write_text(tomli_w.dumps({"data": job}))
-    with Fleet(folder) as fleet:
-        for name in ("pump0", "pump1", "pump2"):
-            fleet.enroll(name, training={"data": name})
-            fleet.start(name, "edge", "run", folder / f"{name}.toml")
-        fleet.enroll("test", source={"files": ["test"]})
-        reader = fleet.grant("reader", "role:physio", "site:test")
-        hushfleet("train", "job.toml", cwd=folder)
-        hushfleet("release", cwd=folder)
-        local = fleet.replay("test")
-        read = reader.answers().sort("window")
-
-    def is_anomalous(answer):
-        """At the window's last row. An answer names its first, counted from 1."""
-        last_row = SKAB_TRAINING_ROWS + (answer["row"] - 1) + (SKAB_WINDOW - 1)
-        return runs[int(Path(answer["source"]).stem)]["anomaly"][last_row] > 0
-
-    truth = [*map(is_anomalous, local)]
-    yield Row("alerts on SKAB: F1", f1_score(truth, read["alert"]))
-    yield Row("alerts on SKAB: false alarms", read["alert"].filter(~pl.Series(truth)).mean())
-    yield Row("alerts on SKAB: the score's AUC", roc_auc_score(truth, read["anomaly"]))
-
-
 def measure(data):
     with tempfile.TemporaryDirectory() as scratch:
         hushfleet("demo", "--out", demo := Path(scratch, "demo"))
         yield from costs(demo / "fleet/owner/model", Path(scratch, "costs"))
         if data:
             yield from archives(data, Path(scratch, "archives"))
-            yield from alerts(data, Path(scratch, "alerts"))
 
 
 if __name__ == "__main__":

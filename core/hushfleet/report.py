@@ -25,7 +25,7 @@ WindowTable = NDArray[np.void]  # of `window_dtype`
 # An anomaly score is sent as one of these, which are 9% apart.
 ANOMALY_SCORES = np.array([float(f"{2 ** (step / 8):.3g}") for step in range(-96, 160)])
 _ANOMALY_EDGES = np.sqrt(ANOMALY_SCORES[1:] * ANOMALY_SCORES[:-1])
-_COUNTS = struct.Struct("<HH")  # of windows, and of events
+_COUNTS = struct.Struct("<HHI")  # of windows, of events, and of bytes of expectation
 MAX_WINDOWS = 2**16 - 1
 
 
@@ -101,6 +101,7 @@ class Room:
 class Report:
     windows: WindowTable
     events: Sequence[Event] = ()
+    expectation: bytes = b""  # in a request that has answers: see `hushfleet.expectation`
 
     @property
     def times(self) -> Floats:
@@ -108,24 +109,24 @@ class Report:
         return np.append(self.windows["time"], [event.time for event in self.events])
 
     def packed(self, room: Room, channels: tuple[str, ...]) -> bytes:
-        """Return it as bytes that fill the room. `channels` are those of its release."""
+        """Return it as bytes that fill the room, and then its expectation."""
         assert len(self.windows) <= room.windows
         assert len(self.events) <= room.events
         rows = [_event_row(event, channels) for event in self.events]
         events = np.array(rows, _event_dtype(len(channels)))
-        data = (
-            _COUNTS.pack(len(self.windows), len(rows)) + self.windows.tobytes() + events.tobytes()
-        )
-        return data.ljust(room.bytes(len(channels)), b"\0")
+        counts = _COUNTS.pack(len(self.windows), len(rows), len(self.expectation))
+        data = counts + self.windows.tobytes() + events.tobytes() + self.expectation
+        return data.ljust(room.bytes(len(channels)) + len(self.expectation), b"\0")
 
     @classmethod
     def unpacked(cls, data: bytes, device: str, channels: tuple[str, ...]) -> Self:
         try:
-            window_count, event_count = _COUNTS.unpack_from(data)
+            window_count, event_count, expected_bytes = _COUNTS.unpack_from(data)
             windows = np.frombuffer(data, window_dtype(len(channels)), window_count, _COUNTS.size)
             offset = _COUNTS.size + windows.nbytes
             rows = np.frombuffer(data, _event_dtype(len(channels)), event_count, offset)
-            return cls(windows, [_event_of(row, device, channels) for row in rows])
+            expectation = data[offset + rows.nbytes :][:expected_bytes]
+            return cls(windows, [_event_of(row, device, channels) for row in rows], expectation)
         except (struct.error, ValueError, IndexError):
             raise IntegrityError("the report is malformed") from None
 

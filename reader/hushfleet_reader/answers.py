@@ -8,8 +8,10 @@ import numpy as np
 import polars as pl
 
 from hushfleet import report
+from hushfleet.ckks import wire
 from hushfleet.ckks.client.plausibility import ReplyLimits
 from hushfleet.ckks.client.secret_key import SecretKey
+from hushfleet.expectation import Expectation
 from hushfleet.ml.quality import Quality
 from hushfleet.records import RecordKind
 from hushfleet.release import Release
@@ -40,6 +42,7 @@ class _Origin:
     release: int  # whose device stage or cloud stage answered
     kind: RecordKind
     by_cloud: bool
+    checked: bool  # whether the device has vouched for them
     first_form: bool  # whether a device of Hushfleet 0.1.0 sent them
 
 
@@ -71,6 +74,7 @@ def by_window(
                 release=record.result.release,
                 kind=metadata.kind,
                 by_cloud=True,
+                checked=_is_checked(record),
                 first_form=errors is not None,
             )
             groups[origin].append(_Rows(table[~own], scores[~own], errors))
@@ -79,7 +83,12 @@ def by_window(
         wanted = scores is not None or download.query.release in (0, metadata.release)
         if wanted and errors is None and own.any():
             origin = _Origin(
-                metadata.device, metadata.release, metadata.kind, by_cloud=False, first_form=False
+                metadata.device,
+                metadata.release,
+                metadata.kind,
+                by_cloud=False,
+                checked=True,
+                first_form=False,
             )
             groups[origin].append(_Rows(table[own], scores=None))
 
@@ -113,7 +122,9 @@ def decrypt_scores(key: SecretKey, release: Release, reply: bytes) -> Floats:
     return np.transpose(key.decrypt(reply, limits=ReplyLimits.of_release(release.plan))[0])
 
 
-def of_windows(release: Release, table: WindowTable, scores: Floats | None) -> pl.DataFrame:
+def of_windows(
+    release: Release, table: WindowTable, scores: Floats | None, *, checked: bool = True
+) -> pl.DataFrame:
     """Return a row for each window, with the cloud's answer if `scores` are given."""
     schema = release.job_config.data
     answer = pl.repeat(None, len(table), dtype=pl.String, eager=True)
@@ -137,6 +148,7 @@ def of_windows(release: Release, table: WindowTable, scores: Floats | None) -> p
         quality=_QUALITIES.gather(table["quality"].astype(np.int64)),
         channels=_channel_lists(table, schema.channels),
         by=pl.lit("device" if scores is None else "cloud"),
+        checked=pl.lit(checked),
     )
     return frame if scores is None else frame.with_columns(**_score_columns(release, scores))
 
@@ -169,14 +181,42 @@ def _cloud_scores(download: Download, record: OpenRecord) -> Floats | None:
         if not result.contents:
             cause = result.failure or "it is waiting, or this release has not scored it"
             raise Error(f"record {record.metadata.sequence} has no answer: {cause}")
-        release = download.release(result.release)
-        scores = decrypt_scores(record.period.key_for(release), release, result.contents)
+        scores = _decrypted(download, record, download.release(result.release))
         if len(scores) < count:
             raise IntegrityError(f"record {record.metadata.sequence} has too short a reply")
     except Error as error:
         download.note(record.metadata.device, error)
         return None
     return scores[:count]
+
+
+def _decrypted(download: Download, record: OpenRecord, release: Release) -> Floats:
+    """Decrypt a reply, and check it if its device has said what to expect.
+
+    A cloud that forges replies may be probing the key, so after one, no more are decrypted.
+    """
+    period = record.period
+    reply = record.result.contents
+    if period.key_id in download.distrusted:
+        raise IntegrityError("a reply was forged, so no more are decrypted under its key")
+    key = period.key_for(release)
+    if not _is_checked(record):
+        return decrypt_scores(key, release, reply)
+    wire.parse(wire.MessageKind.REPLY, key.contract, reply)  # mere damage fails its checksum here
+    try:
+        expectation = Expectation(record.report.expectation)
+        return expectation.checked(decrypt_scores(key, release, reply), release.plan)
+    except IntegrityError:
+        download.distrusted.add(period.key_id)
+        raise IntegrityError(
+            f"the reply to record {record.metadata.sequence} is not what its device expected",
+            "The cloud may be breached. The device's own answers are given in place of its.",
+        ) from None
+
+
+def _is_checked(record: OpenRecord) -> bool:
+    """Whether the device has vouched for the reply. It cannot for a later release's."""
+    return bool(record.report.expectation) and record.result.release == record.metadata.release
 
 
 def _note_interruptions(download: Download, record: OpenRecord) -> None:
@@ -190,7 +230,7 @@ def _note_interruptions(download: Download, record: OpenRecord) -> None:
 def _frame(origin: _Origin, release: Release, parts: list[_Rows]) -> pl.DataFrame:
     table = np.concatenate([part.table for part in parts])
     scores = np.concatenate([part.scores for part in parts]) if origin.by_cloud else None
-    frame = of_windows(release, table, scores)
+    frame = of_windows(release, table, scores, checked=origin.checked)
     if origin.first_form:  # nothing checked their quality
         errors = np.concatenate([part.reconstruction_errors for part in parts])
         frame = frame.with_columns(anomaly=errors, quality=pl.lit(None, pl.String))

@@ -14,6 +14,8 @@ from hushfleet import report
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.data.readings import as_rows, blank_missing
+from hushfleet.expectation import Expectation
+from hushfleet.ml.acc_dtcn.cloud_arrays import PlainCloudStage
 from hushfleet.ml.device_stage import DeviceStage, clip_latents
 from hushfleet.ml.inspection import Inspector
 from hushfleet.release import Release
@@ -21,7 +23,7 @@ from hushfleet.report import Flag, WindowTable
 from hushfleet.rollout import Rollout
 from hushfleet.support.arrays import Floats
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
-from hushfleet.support.errors import CloudError, InputError, UnknownKey, Unreachable
+from hushfleet.support.errors import CloudError, InputError, IntegrityError, UnknownKey, Unreachable
 from hushfleet.transport import (
     BULK_TIMEOUT_S,
     CALL_TIMEOUT_S,
@@ -85,7 +87,11 @@ class Client:
                 self._disconnect()  # gRPC would back off for minutes before it tried this one again
                 raise
         # Only now is anything decrypted, so no call's timing or retry depends on a result.
-        scores = [answers.decrypt_scores(model.key, model.release, reply) for reply in replies]
+        try:
+            scores = list(map(model.checked_scores, replies, model.steps(latents)))
+        except IntegrityError:
+            self._model = None  # the cloud may be probing the key, so the next call has another
+            raise
         return model.frame(table, np.concatenate(scores)[: len(table)])
 
     def close(self) -> None:
@@ -131,6 +137,7 @@ class _Model:
     def __init__(self, release: Release, earlier: "_Model | None") -> None:
         self.release = release
         self._stage = DeviceStage(release.device_stage)
+        self._cloud_stage = PlainCloudStage(release.job_config, release.weights)
         self.key: SecretKey
         self._key_is_sent: bool
         if earlier and earlier.key.contract == release.plan.contract:
@@ -157,6 +164,12 @@ class _Model:
         table["number"] = np.arange(len(table))
         report.mark_tainted(table, self.release.job_config.context)
         return latents, table
+
+    def checked_scores(self, reply: bytes, steps: Floats) -> Floats:
+        """Decrypt the reply to these steps, or raise if it is not what they give in plaintext."""
+        plan = self.release.plan
+        expectation = Expectation.of(self._cloud_stage(steps), plan)
+        return expectation.checked(answers.decrypt_scores(self.key, self.release, reply), plan)
 
     def frame(self, table: WindowTable, scores: Floats) -> pl.DataFrame:
         """Return the rows that `read` would give for these windows and the cloud's scores."""
@@ -191,7 +204,9 @@ class _Model:
         replies = []
         in_flight = deque[Any]()
         try:
-            for request in self._requests(latents):
+            for steps in self.steps(latents):
+                encrypted = self.key.encrypt(steps[None])
+                request = InferRequest(release=self.release.version, request=encrypted)
                 in_flight.append(cloud.inference.Infer.future(request, timeout=CALL_TIMEOUT_S))
                 if len(in_flight) == _REQUESTS_IN_FLIGHT:
                     replies.append(in_flight.popleft().result().reply)
@@ -200,12 +215,10 @@ class _Model:
             for call in in_flight:
                 call.cancel()
 
-    def _requests(self, latents: Floats) -> Iterator[InferRequest]:
-        """Each request starts with the latents before its own: zeros, at the recording's start."""
-        release = self.release
-        context = release.job_config.context
-        count = release.windows_per_request
+    def steps(self, latents: Floats) -> Iterator[Floats]:
+        """Yield each request's [latent, step]. Its context comes first: zeros, at the start."""
+        context = self.release.job_config.context
+        count = self.release.windows_per_request
         padded = np.pad(clip_latents(latents), ((context, count), (0, 0)))
         for start in range(0, len(latents), count):
-            steps = padded[start : start + context + count]
-            yield InferRequest(release=release.version, request=self.key.encrypt(steps.T[None]))
+            yield padded[start : start + context + count].T

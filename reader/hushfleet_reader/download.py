@@ -73,7 +73,9 @@ class Download:
         query: pb.ReadQuery,
         items: Iterable[pb.ReadItem],
         fetch: Callable[[int], Release],
+        distrusted: set[bytes],
     ) -> None:
+        self.distrusted = distrusted  # ids of the keys under which a forged reply has come
         self.query = query
         self.unread: list[Unread] = []
         self._bundle = bundle

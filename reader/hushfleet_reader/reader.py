@@ -43,6 +43,7 @@ class Reader:
     ) -> None:
         self._membership = Membership(ReaderBundle, bundle, cloud, transport)
         self.unread: list[Unread] = []
+        self._distrusted = set[bytes]()
 
     def answers(
         self,
@@ -174,7 +175,9 @@ class Reader:
         """Fetch all that a query needs, and close the connection."""
         with self._link() as cloud:
             fetch = functools.partial(self._membership.release, cloud)
-            return Download(self._membership.bundle, asked, cloud.reading.Read(asked), fetch)
+            return Download(
+                self._membership.bundle, asked, cloud.reading.Read(asked), fetch, self._distrusted
+            )
 
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
         """Note what was left unread, and return the frame, or raise if the key opened nothing."""

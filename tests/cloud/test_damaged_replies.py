@@ -1,15 +1,19 @@
-"""`read` prints no answer from a reply that was damaged in the cloud's database."""
+"""`read` prints no answer from a reply that was damaged or forged in the cloud's database."""
 
 import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import sqlalchemy as sa
 
 from circuits import as_version_1, flipped
 from hushfleet.ckks.contract import REPLY_ROOM
+from hushfleet.expectation import Expectation
+from hushfleet.support.errors import IntegrityError
 from hushfleet_cloud.store import Store, tables
+from hushfleet_reader.reader import Reader
 from support import Fleet, json_lines, untrained_plan, write_site
 
 
@@ -49,22 +53,49 @@ def slightly_damaged_version_1(reply):
     return flipped(as_version_1(reply), 8 * 42 + math.ceil(math.log2(0.05 / unit)))
 
 
-@pytest.mark.parametrize("damage", [lambda r: flipped(r, 8000), slightly_damaged_version_1])
-def test_read_names_a_damaged_reply_and_prints_the_rest(history, damage):
-    store(history, damage)
+def test_read_names_a_damaged_reply_and_gives_the_devices_answers_in_its_place(history):
+    store(history, lambda reply: flipped(reply, 8000))
     command = [sys.executable, "-m", "hushfleet_cli", "read", history.folder / "physio.bundle"]
     done = subprocess.run([*command, "--json"], capture_output=True, text=True)
     assert "the reply is damaged" in done.stderr
     assert "Traceback" not in done.stderr
-    printed = [row["window"] for row in json_lines(done.stdout)]
-    assert printed == history.sound["window"][history.in_first :].to_list()
+    rest = len(history.sound) - history.in_first
+    printed = [row["by"] for row in json_lines(done.stdout)]
+    assert printed == ["device"] * history.in_first + ["cloud"] * rest
+    assert history.physio.daily()["windows"].sum() == rest
 
 
-def test_a_summary_leaves_out_a_damaged_version_1_reply(history):
-    store(history, slightly_damaged_version_1)
-    windows = history.physio.daily()["windows"].sum()
-    assert windows == len(history.sound) - history.in_first
-    assert "the reply is damaged" in str(history.physio.unread[-1])
+@pytest.mark.parametrize("forgery", ["swapped", "nudged"])
+def test_a_forged_reply_is_refused_and_nothing_more_is_decrypted_under_its_key(history, forgery):
+    _, second = history.replies.values()
+    store(history, (lambda _: second) if forgery == "swapped" else slightly_damaged_version_1)
+    reader = Reader(history.folder / "physio.bundle")
+    assert set(reader.answers()["by"]) == {"device"}
+    refused, skipped = map(str, reader.unread)
+    assert "record 0 is not what its device expected" in refused
+    assert "no more are decrypted" in skipped
+
+    store(history, lambda reply: reply)
+    assert set(reader.answers()["by"]) == {"device"}
+    assert set(history.sound["by", "checked"].rows()) == {("cloud", True)}
+
+
+def test_a_sketch_undoes_noise_and_shows_any_larger_change():
+    plan, rng = untrained_plan(), np.random.default_rng(0)
+    scores = rng.normal(0, 10, (241, 7))
+    expectation = Expectation.of(scores, plan)
+    assert len(expectation.data) < 900
+    first, second = (
+        expectation.checked(scores + rng.uniform(-3.7, 3.7, scores.shape) * plan.max_error, plan)
+        for _ in range(2)
+    )
+    assert (first == second).all()
+    np.testing.assert_allclose(first, scores, atol=plan.max_error / 4)
+    for change in (4.3 * plan.max_error, 8 * plan.max_error, -20):
+        moved = scores.copy()
+        moved[100, 3] += change
+        with pytest.raises(IntegrityError):
+            expectation.checked(moved, plan)
 
 
 def test_sound_version_1_replies_read_as_before(history):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from msgspec.structs import replace
 
 from hushfleet.data.recordings import read_recordings

@@ -26,7 +26,7 @@ def network_from(job_config: JobConfig, weights: bytes) -> Network:
 
 
 def device_stage(network: Network) -> bytes:
-    """Return the encoder, head and decoder as one ONNX model."""
+    """Return the encoder and the head as one ONNX model."""
     from hushfleet.ml.acc_dtcn import onnx_graph  # devices train with this module, and have no onnx
 
     return onnx_graph.device_stage(network)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from hushfleet.ckks import wire
+from hushfleet.expectation import Expectation
 from hushfleet.release import Release
 from hushfleet.report import MAX_WINDOWS, Room
 from hushfleet.support.arrays import Floats
@@ -94,7 +95,10 @@ class Beat:
 
 def request_bytes(release: Release, room: Room) -> int:
     """Return about how large a request with this room is, as it is sent."""
-    report = room.bytes(len(release.job_config.data.channels))
+    schema = release.job_config.data
+    report = room.bytes(len(schema.channels))
+    if schema.label:
+        report += Expectation.size(room.windows * schema.outputs)
     form = release.plan.contract.form_holding(room.windows)
     return wire.request_size(form, 1) + report + RECORD_OVERHEAD_BYTES
 

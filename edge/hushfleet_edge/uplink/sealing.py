@@ -1,5 +1,6 @@
 """Turning latents, reports and signal cells into records, under keys that the device renews."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -19,6 +20,8 @@ from hushfleet.access.pki import signing
 from hushfleet.access.pki.credentials import Credentials
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.plan import Plan
+from hushfleet.expectation import Expectation
+from hushfleet.ml.acc_dtcn.cloud_arrays import PlainCloudStage
 from hushfleet.records import RecordKind, RecordMetadata
 from hushfleet.release import Release
 from hushfleet.report import Report, Room
@@ -183,7 +186,15 @@ class Sealer:
         place: Place,
         span: Span,
     ) -> Record:
-        """Seal [latent, step], with the report on its windows in its header."""
+        """Seal [latent, step]. Its header holds the report, and the scores to expect of the cloud.
+
+        Those cover the padding too, so that neither their size nor their work shows the windows.
+        """
+        if release.job_config.data.label:
+            expected = PlainCloudStage(release.job_config, release.weights)(latents)
+            report = dataclasses.replace(
+                report, expectation=Expectation.of(expected, release.plan).data
+            )
         packed = report.packed(room, release.job_config.data.channels)
         with self._lock:
             period = self._current_period(release)

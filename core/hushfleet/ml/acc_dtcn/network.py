@@ -182,7 +182,7 @@ class Network(nn.Module):
         self.cloud[-1].load_state_dict(head)
 
     def forward(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Run the device stage: return each window's latent, scores and reconstruction error."""
+        """Return each window's latent, its scores and, for training, its reconstruction error."""
         latents = self.encoder(windows)
         errors = (self.decoder(latents) - windows).square().mean((1, 2))
         return latents, self.head(latents), errors

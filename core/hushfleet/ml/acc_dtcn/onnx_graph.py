@@ -52,18 +52,16 @@ class _Graph:
 
 
 def device_stage(network: Network) -> bytes:
-    """Return `Network.forward` as ONNX: windows -> latents, scores and errors."""
+    """Return the encoder and the head as ONNX: windows -> latents and scores."""
     data = network.job_config.data
     graph = _Graph(network.state_dict())
     latents = _encode(graph, network)
     graph.linear(latents, "head", output="scores")
-    _reconstruction_error(graph, latents, len(data.channels), data.window)
 
     shapes = {
         "windows": [len(data.channels), data.window],
         "latents": [network.job_config.model.latent],
         "scores": [data.outputs],
-        "errors": [],
     }
     windows, *outputs = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["window", *shape])
@@ -106,15 +104,3 @@ def _encode(graph: _Graph, network: Network) -> str:
     x = graph.op("AveragePool", x, kernel_shape=[1, stretch], strides=[1, stretch])
     x = graph.op("LayerNormalization", graph.op("Flatten", x), *graph.layer(norm))
     return graph.op("Tanh", graph.linear(x, last), output="latents")
-
-
-def _reconstruction_error(graph: _Graph, latents: str, channels: int, window: int) -> str:
-    """Add the decoder, and its mean square error. Its interpolation is a matrix product."""
-    points = len(graph.layer("decoder.2")[1]) // channels
-    outline = graph.linear(graph.op("Relu", graph.linear(latents, "decoder.0")), "decoder.2")
-    places = (np.arange(window) + 0.5) * points / window - 0.5
-    lines = np.array([np.interp(places, range(points), one) for one in np.eye(points)], np.float32)
-    drawn = graph.op("MatMul", graph.op("Reshape", outline, [-1, channels, points]), lines)
-    error = graph.op("Sub", drawn, "windows")
-    squares = graph.op("Mul", error, error)
-    return graph.op("ReduceMean", squares, axes=[1, 2], keepdims=0, output="errors")
