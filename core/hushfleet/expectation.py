@@ -49,7 +49,7 @@ class Expectation:
             turns = np.rint((decrypted.ravel() / _step(plan) - residues) / _RESIDUES)
             places = turns.astype(np.int64) * _RESIDUES + residues
             if _digest(places) == self.data[:_DIGEST_BYTES]:
-                return (places * _step(plan)).reshape(decrypted.shape)
+                return np.reshape(places * _step(plan), decrypted.shape)
         raise IntegrityError("the reply is not the answer that its device expected")
 
 
