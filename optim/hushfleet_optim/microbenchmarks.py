@@ -16,6 +16,7 @@ from hushfleet.ckks.compiler.planning import costs, design, precision
 from hushfleet.ckks.compiler.planning.chain import Chain
 from hushfleet.ckks.compiler.planning.costs import Costs, LinearCost
 from hushfleet.ckks.compiler.planning.problem import Problem
+from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.layout import InputPacking, Layout, OutputPacking
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring import bits, modulus_switching
@@ -161,7 +162,7 @@ def _dense_plan(degree: int, level: int, inputs: int, outputs: int) -> Plan:
         needs=needs,
         input_shape=(inputs,),
         output_shape=(outputs,),
-        input_range=(-1, 1),
+        domain=Domain.box(-np.ones(inputs), np.ones(inputs)),
         batch=1,
         step=1,
         security=128,

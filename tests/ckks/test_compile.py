@@ -167,7 +167,9 @@ def test_noise_does_not_swell_the_bound_of_a_deep_model_that_damps_it():
 
 
 def test_unsupported_layers_are_all_listed_with_replacements():
-    module = nn.Sequential(nn.MaxPool1d(2), nn.LayerNorm(4), nn.Linear(4, 4), nn.Softmax(-1))
+    module = nn.Sequential(
+        nn.MaxPool1d(2), nn.LayerNorm(4), nn.Linear(4, 4), nn.Softmax(-1), square()
+    )
     with pytest.raises(hf.CompileError) as caught:
         hf.compile(module, uniform(4, 2, 8))
     for line in ("0 (MaxPool1d): replace with average", "1 (LayerNorm)", "3 (Softmax)"):

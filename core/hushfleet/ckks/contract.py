@@ -6,8 +6,11 @@ import math
 from typing import Annotated
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
+from hushfleet.ckks.domain import Domain
+from hushfleet.ckks.finish import Finish
 from hushfleet.ckks.layout import MAX_VALUES, Count, InputPacking, Layout, OutputPacking
 from hushfleet.ckks.ring import automorphisms
 from hushfleet.ckks.ring.parameters import Parameters
@@ -25,7 +28,7 @@ class InputSpec(Versioned, frozen=True):
     """The shape and range of one row of a request, and how it is encoded."""
 
     shape: Shape
-    low: float
+    low: float  # of any value
     high: float
     packing: InputPacking = msgspec.field(name="spread")
     scale: Positive
@@ -34,6 +37,24 @@ class InputSpec(Versioned, frozen=True):
     period: Annotated[int, msgspec.Meta(ge=0)] = 0
     # A request may be shorter: its last axis may be halved up to this many times.
     halvings: Annotated[int, msgspec.Meta(ge=0, le=15)] = 0
+    # A narrower domain than one range for all: its four arrays of doubles, and its radius.
+    arrays: bytes = b""
+    radius: Positive = 1
+
+    def with_domain(self, domain: Domain) -> "InputSpec":
+        low, high = float(domain.lows.min()), float(domain.highs.max())
+        if domain.is_one_range:
+            return replace(self, low=low, high=high)
+        arrays = np.array([domain.lows, domain.highs, domain.centre, domain.gain], "<f8").tobytes()
+        return replace(self, low=low, high=high, arrays=arrays, radius=domain.radius)
+
+    @property
+    def domain(self) -> Domain:
+        size = math.prod(self.shape)
+        if not self.arrays:
+            return Domain.box(np.full(size, self.low), np.full(size, self.high))
+        lows, highs, centre, gain = np.frombuffer(self.arrays, "<f8").reshape(4, size)
+        return Domain(lows=lows, highs=highs, centre=centre, gain=gain, radius=self.radius)
 
 
 class ReplySpec(Versioned, frozen=True):
@@ -47,6 +68,7 @@ class ReplySpec(Versioned, frozen=True):
     step: Positive  # decrypted values are rounded to a multiple of this
     # Whether it is switched to a second secret, in X^2, which halves its second part: see `wire`.
     half_ring: bool = False
+    finish: Finish | None = None  # the module's last step, if that is left until after decrypting
 
 
 class Contract(Verbatim, frozen=True):
@@ -141,8 +163,10 @@ class Contract(Verbatim, frozen=True):
             and (self.parameters.special or not (self.automorphisms or self.relinearizes))
             and (request.period.bit_count() == 1 or request.period == request.halvings == 0)
             and (not request.period or repeats_after <= request.period <= self.parameters.slots)
+            and (not reply.finish or reply.finish.axis <= len(reply.shape))
             and (not reply.half_ring or self.can_halve_reply)
             and math.prod(request.shape) <= MAX_VALUES
+            and len(request.arrays) in (0, 0 if request.halvings else 32 * math.prod(request.shape))
             and inputs.layout == Layout.dense(request.shape)
             and inputs.run <= min(inputs.block, inputs.layout.width)
             and outputs.layout.size == math.prod(reply.shape) <= outputs.layout.extent

@@ -63,7 +63,7 @@ class Plan(Document, frozen=True):
     stages: Annotated[tuple[Stage, ...], msgspec.Meta(min_length=2)]
     circuit: bytes
     max_error: float
-    output_bound: Positive  # no input in range can produce more
+    output_bound: Positive  # no input that it accepts can produce more
 
     def __post_init__(self) -> None:
         """Like insecure `Parameters`, a plan that could overflow cannot be made or loaded."""
@@ -89,12 +89,13 @@ class Plan(Document, frozen=True):
 def _summary(plan: Plan) -> str:
     """Describe a plan for people: its parameters and sizes, and then a line for each layer."""
     contract, parameters = plan.contract, plan.contract.parameters
+    near = " and near the samples" if contract.request.domain.gain.any() else ""
     width = max(len(stage.name) for stage in plan.stages) + 2
     lines = [
         f"CKKS at degree {parameters.degree}, {parameters.security}-bit security, primes of "
         f"{' + '.join(str(q.bit_length()) for q in parameters.key_primes)} bits",
         f"batch {contract.batch}, inputs in [{contract.request.low:.4g}, "
-        f"{contract.request.high:.4g}], error at most {plan.max_error:g}, "
+        f"{contract.request.high:.4g}]{near}, error at most {plan.max_error:g}, "
         f"{plan.headroom_bits:.1f} bits of headroom",
         f"request {wire.request_size(contract, contract.batch):,} bytes, "
         f"reply {wire.reply_size(contract, contract.batch):,}, keys {wire.keys_size(contract):,}",

@@ -1,6 +1,7 @@
 """A network's cloud stage as a CKKS plan."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from hushfleet.support.arrays import Floats
 MAX_SCORE_ERROR = 0.01
 # Retrained weights may give larger scores, and the cloud adds up a day's replies.
 SPARE_BITS = 10
+# Weights whose bound is already large get fewer, down to this many, so that replies need room for
+# no more than 2^15. The few bits beyond that would take two more primes, and twice the time.
+_FEWEST_SPARE_BITS, _CAPACITY_BITS = 6, 15
 # This many of the spare bits also buy precision. A table's cloud stage has little to learn at
 # first, so retraining multiplies its gains, and it sends few enough requests to pay for more.
 _RETRAINING_BITS = 2
@@ -58,9 +62,9 @@ def prepare(
         headroom_bits=bits,
     )
     halvings = _halvings(network.job_config, windows)
-    return dataclasses.replace(
-        task, summing_bits=SPARE_BITS - bits, streams=True, halvings=halvings
-    )
+    affordable = _CAPACITY_BITS - math.log2(max(task.traced.bounds[-1].max(), 1))
+    spare = min(max(affordable, _FEWEST_SPARE_BITS, bits), SPARE_BITS)
+    return dataclasses.replace(task, summing_bits=spare - bits, streams=True, halvings=halvings)
 
 
 def _halvings(job_config: JobConfig, windows: int) -> int:

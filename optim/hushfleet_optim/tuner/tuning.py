@@ -141,7 +141,7 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
 def _rehearsed(candidate: Candidate, name: str, effort: Effort) -> Finalist:
     effort.progress(f"Trying {name} under real encryption")
     variant, plan, predicted = candidate.variant, candidate.plan, candidate.figures
-    trial = rehearse(plan, variant.task.samples)
+    trial = rehearse(plan, variant.task.hard_inputs)
     device_ms = predicted.device_ms if effort.device else variant.plain_ms + trial.encrypt_ms
     measured = replace(predicted, cloud_ms=trial.run_ms, device_ms=device_ms)
     allowed = compilation.TRIAL_SHARE * variant.task.target

@@ -15,6 +15,7 @@ from hushfleet.ckks import wire
 from hushfleet.ckks.compiler import compilation
 from hushfleet.ckks.compiler.planning import planner
 from hushfleet.ckks.compiler.tracing import fidelity, reference
+from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
 from hushfleet.ml import cloud_plan
@@ -46,7 +47,7 @@ def tune(
     splits: Sequence[int] = (0,),
     batch: int = 1,
     max_error: float = 1e-3,
-    input_range: tuple[float, float] | None = None,
+    input_range: compilation.InputRange | None = None,
     security: int = 128,
     headroom_bits: float = 0,
 ) -> Tuned:
@@ -164,7 +165,7 @@ def _check_split(module: nn.Module, split: int, x: Floats, task: compilation.Com
         max_error=task.max_error,
     )
     try:
-        comparison.checked_outputs(x, limits=(x.min(), x.max()), batch=task.batch)
+        comparison.checked_outputs(x, Domain.box(x.min(0).ravel(), x.max(0).ravel()), task.batch)
     except fidelity.Mismatch as error:
         hint = "Split only an nn.Sequential that has no hook or forward of its own."
         raise fidelity.Mismatch(error.fault, hint) from None

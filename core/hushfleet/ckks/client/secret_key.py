@@ -12,6 +12,7 @@ from tenseal import sealapi as seal
 from hushfleet.ckks import wire
 from hushfleet.ckks.client.plausibility import ReplyLimits
 from hushfleet.ckks.contract import REPLY_ROOM, Contract, ReplySpec
+from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring import automorphisms, modulus_switching
 from hushfleet.ckks.ring.seal import Ciphertext, Plaintext, Ring
@@ -147,12 +148,13 @@ class SecretKey:
             limits = limits or ReplyLimits.of_contract(contract)
             limits.check(answers, spare=np.delete(by_place, places, axis=1))
         values = answers.swapaxes(1, 2).reshape(-1, *reply_spec.shape)[: message.rows]
-        return np.asarray(np.rint(values / reply_spec.step) * reply_spec.step)
+        rounded = np.asarray(np.rint(values / reply_spec.step) * reply_spec.step)
+        return reply_spec.finish(rounded) if reply_spec.finish else rounded
 
     def _checked(self, x: ArrayLike) -> tuple[Floats, int]:
         """Return the input as [row, value], and its form. Raise if the plan does not take it."""
         shapes = [form.request.shape for form in self.contract.forms]
-        request, batch = self.contract.request, self.contract.batch
+        batch = self.contract.batch
         try:
             x = x.detach() if hasattr(x, "detach") else x  # a torch tensor may carry a gradient
             rows = np.asarray(x).astype(np.float64, casting="same_kind")
@@ -163,14 +165,9 @@ class SecretKey:
                 f"the input has shape {rows.shape}, but the plan takes 1 to {batch} rows of "
                 f"shape {' or '.join(map(str, shapes))}"
             )
-        if (outside := ~((rows >= request.low) & (rows <= request.high))).any():
-            # The position and not the value, since errors end up in logs.
-            raise InputError(
-                f"the input at {np.argwhere(outside)[0].tolist()} is not a finite number in the "
-                f"plan's range [{request.low:g}, {request.high:g}]",
-                "Clip it, or compile with a wider input_range.",
-            )
-        return rows.reshape(len(rows), -1), shapes.index(rows.shape[1:])
+        form = shapes.index(rows.shape[1:])
+        _check_domain(rows, self.contract.forms[form].request.domain)
+        return rows.reshape(len(rows), -1), form
 
     def _decrypt_parts(self, reply_spec: ReplySpec, *parts: modulus_switching.Fractions) -> Floats:
         """One ciphertext of a reply -> [block, coefficient], as fractions of the modulus."""
@@ -193,6 +190,23 @@ class SecretKey:
             [coefficients] = ring.from_ntt(ring_key.decrypted(ciphertext)[None])
         return modulus_switching.to_signed(
             modulus_switching.real_half(coefficients[:, powers], primes), primes, finest
+        )
+
+
+def _check_domain(rows: Floats, domain: Domain) -> None:
+    """Raise unless every row is in the domain. Errors end up in logs, so they name no value."""
+    flat = rows.reshape(len(rows), -1)
+    if (outside := ~((flat >= domain.lows) & (flat <= domain.highs))).any():
+        _, value = np.argwhere(outside)[0]
+        raise InputError(
+            f"the input at {np.argwhere(outside.reshape(rows.shape))[0].tolist()} is not a finite "
+            f"number in the plan's range for it, [{domain.lows[value]:g}, {domain.highs[value]:g}]",
+            "Clip it, or compile with a wider input_range.",
+        )
+    if (far := domain.distances(flat) > 1).any():
+        raise InputError(
+            f"row {far.argmax()} of the input is far from all of the plan's samples",
+            "Compile with samples like it, or with an input_range, all of which is then accepted.",
         )
 
 

@@ -14,11 +14,13 @@ from torch import fx, nn
 
 from hushfleet.ckks import circuit, packing
 from hushfleet.ckks.compiler import trial
-from hushfleet.ckks.compiler.planning import planner, precision
+from hushfleet.ckks.compiler.planning import extremes, planner, precision
 from hushfleet.ckks.compiler.planning.chain import Moduli, required_capacity
 from hushfleet.ckks.compiler.planning.design import Design
 from hushfleet.ckks.compiler.planning.problem import Problem
-from hushfleet.ckks.compiler.tracing import fidelity, trace
+from hushfleet.ckks.compiler.tracing import fidelity, graphs, reference, trace
+from hushfleet.ckks.domain import Domain
+from hushfleet.ckks.finish import Finish
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
 from hushfleet.ckks.routing import Router
@@ -30,6 +32,10 @@ MAX_BATCH = 2**20
 _ROUNDING_SHARE, _APPROXIMATION_SHARE = 1 / 8, 1 / 2
 # Noise differs from key to key, so the trial must stay within this much of its share.
 TRIAL_SHARE = 0.6
+_SCATTERED_VALUES = 2**13
+
+# One number for all values, or an array that broadcasts to the shape of a sample.
+InputRange = tuple[ArrayLike, ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,9 @@ class Compilation:
 
     graph: fx.GraphModule
     samples: Floats
-    outputs: Floats  # the module's own, as [sample, value]
-    limits: tuple[float, float]
+    outputs: Floats  # the module's own before its finish, as [sample, value]
+    finish: Finish | None
+    domain: Domain
     batch: int
     max_error: float
     security: int
@@ -61,11 +68,16 @@ class Compilation:
 
     @property
     def target(self) -> float:
-        """The error that noise is planned to stay within.
+        """The error that noise is planned to stay within, on the samples.
 
         Larger outputs come from larger gains, so headroom in range needs some in precision.
         """
         return float(self.noise_limit / 2 ** (self.headroom_bits / 2))
+
+    @functools.cached_property
+    def hard_inputs(self) -> precision.HardInputs:
+        headroom = self.noise_limit / self.target
+        return _hard_inputs(self.traced, self.samples, self.domain, headroom)
 
     @functools.cached_property
     def router(self) -> Router:
@@ -82,7 +94,7 @@ class Compilation:
         for _ in range(4):
             design, moduli = planner.best_design(problem, self.router)
             plan = self.plan(problem, design)
-            error = trial.run(plan, problem.circuit, self.samples).error
+            error = trial.run(plan, problem.circuit, self.hard_inputs).error
             if (excess := error / (TRIAL_SHARE * self.target)) <= 1:
                 return Solution(problem, moduli, plan)
             target /= 2 * excess
@@ -104,7 +116,13 @@ class Compilation:
     def refitted(self, share: float) -> Self:
         """Trace it again, with this share of max_error for the activations' polynomials."""
         traced, noise_limit = _circuit(
-            self.graph, self.samples, self.outputs, self.limits, self.max_error, share=share
+            self.graph,
+            self.samples,
+            self.outputs,
+            self.domain,
+            _before(self.finish, self.max_error),
+            self.security,
+            share=share,
         )
         return replace(self, traced=traced, noise_limit=noise_limit)
 
@@ -116,16 +134,18 @@ class Compilation:
         traced = self.traced
         return Problem(
             circuit=traced.circuit,
-            needs=precision.analyse(traced.circuit, traced.bounds, self.samples, target),
+            needs=precision.analyse(traced.circuit, traced.bounds, self.hard_inputs, target),
             input_shape=self.samples.shape[1:],
             output_shape=traced.output_shape,
-            input_range=self.limits,
+            domain=self.domain,
             batch=self.batch,
-            step=2.0 ** math.floor(math.log2(2 * _ROUNDING_SHARE * self.max_error)),
+            step=2.0
+            ** math.floor(math.log2(2 * _ROUNDING_SHARE * _before(self.finish, self.max_error))),
             security=self.security,
             headroom_bits=self.headroom_bits + self.summing_bits,
             streams=self.streams,
             halvings=self.halvings,
+            finish=self.finish,
         )
 
 
@@ -135,16 +155,17 @@ def compile(
     *,
     batch: int = 1,
     max_error: float = 1e-3,
-    input_range: tuple[float, float] | None = None,
+    input_range: InputRange | None = None,
     security: int = 128,
     headroom_bits: float = 0,
 ) -> Plan:
     """Compile a module, in evaluation mode, to run on ciphertext.
 
-    samples: typical inputs, one a row. `max_error` holds on inputs like these.
+    samples: typical inputs, one a row.
     batch: the most rows in one request.
-    input_range: (low, high). Inputs outside it are refused, and none inside it can overflow.
-        By default the samples' range, with a quarter of its width added at each end.
+    max_error: it holds for every input that `encrypt` accepts.
+    input_range: (low, high), each a number or one for each value. All inputs inside it are
+        accepted, and no others. By default, those are accepted that lie near the samples.
     security: 128, 192 or 256 bits.
     headroom_bits: spare range and precision, so that retrained weights fit the same keys.
     """
@@ -157,7 +178,7 @@ def prepare(
     samples: ArrayLike,
     batch: int,
     max_error: float,
-    input_range: tuple[float, float] | None,
+    input_range: InputRange | None,
     security: int,
     headroom_bits: float,
 ) -> Compilation:
@@ -171,14 +192,15 @@ def prepare(
     if not 0 <= headroom_bits <= 32:
         raise InputError(f"headroom_bits must be from 0 to 32, not {headroom_bits!r}")
     x = as_samples(samples)
-    limits = _limits(x, input_range)
-    graph, outputs = _checked_graph(module, x, limits, batch=int(batch), max_error=max_error)
-    traced, noise_limit = _circuit(graph, x, outputs, limits, max_error)
+    domain = Domain.around(x) if input_range is None else _box(x, input_range)
+    graph, finish, outputs = _checked_graph(module, x, domain, int(batch), max_error)
+    traced, noise_limit = _circuit(graph, x, outputs, domain, _before(finish, max_error), security)
     return Compilation(
         graph=graph,
         samples=x,
         outputs=outputs,
-        limits=limits,
+        finish=finish,
+        domain=domain,
         batch=int(batch),
         max_error=float(max_error),
         security=security,
@@ -195,12 +217,19 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
     if x.shape[1:] != contract.request.shape:
         raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
-    limits = _limits(x, (contract.request.low, contract.request.high))
-    graph, outputs = _checked_graph(
-        module, x, limits, batch=contract.batch, max_error=plan.max_error
+    _box(x, (contract.request.low, contract.request.high))
+    domain = contract.request.domain
+    x = domain.pulled_in(x.reshape(len(x), -1)).reshape(x.shape)
+    graph, finish, outputs = _checked_graph(
+        module, x, domain, contract.batch, plan.max_error, finishes=bool(contract.reply.finish)
     )
+    if finish != contract.reply.finish:
+        raise CompileError("the module does not end as the plan's did", hint)
     names = {stage.name for stage in plan.stages}
-    traced, noise_limit = _circuit(graph, x, outputs, limits, plan.max_error, carries=names)
+    max_error = _before(finish, plan.max_error)
+    traced, noise_limit = _circuit(
+        graph, x, outputs, domain, max_error, contract.parameters.security, carries=names
+    )
     nodes = traced.circuit
     earlier = circuit.from_bytes(plan.circuit)
 
@@ -228,7 +257,10 @@ def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
             hint,
         )
     retrained = msgspec.structs.replace(plan, circuit=circuit.to_bytes(nodes), output_bound=bound)
-    if trial.run(retrained, nodes, x).error > TRIAL_SHARE * noise_limit:
+    if (
+        trial.run(retrained, nodes, _hard_inputs(traced, x, domain)).error
+        > TRIAL_SHARE * noise_limit
+    ):
         raise CompileError(f"the new weights amplify noise past {plan.max_error:g}", hint)
     return retrained
 
@@ -244,65 +276,103 @@ def as_samples(samples: ArrayLike) -> Floats:
     return x
 
 
-def _limits(x: Floats, given: tuple[float, float] | None) -> tuple[float, float]:
-    """Return the input range: the one given, once checked, or the samples' own with a margin."""
-    least, most = float(x.min()), float(x.max())
-    if given is None:
-        return least - (most - least) / 4, most + (most - least) / 4
+def _box(x: Floats, given: InputRange) -> Domain:
+    """Return the domain that an input_range gives, once it is seen to hold the samples."""
     try:
-        low, high = map(float, given)
+        lows, highs = (np.broadcast_to(np.asarray(end, float), x.shape[1:]) for end in given)
     except (TypeError, ValueError):
-        raise InputError(f"input_range must be two numbers, (low, high), not {given!r}") from None
-    if not -math.inf < low <= least <= most <= high < math.inf:
         raise InputError(
-            f"input_range {given} must be finite and hold the samples, which span "
-            f"[{least:g}, {most:g}]"
+            f"input_range must be (low, high), each a number or an array of shape {x.shape[1:]}"
+        ) from None
+    least, most = x.min(0), x.max(0)
+    if (wrong := ~(np.isfinite(highs - lows) & (lows <= least) & (most <= highs))).any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        raise InputError(
+            f"input_range must be finite and hold the samples. At {list(at)} it is "
+            f"[{lows[at]:g}, {highs[at]:g}], and they span [{least[at]:g}, {most[at]:g}]"
         )
-    return low, high
+    return Domain.box(lows.flatten(), highs.flatten())
+
+
+def _hard_inputs(
+    traced: trace.Traced, samples: Floats, domain: Domain, headroom: float = 1
+) -> precision.HardInputs:
+    found = extremes.find(traced.circuit, traced.bounds, domain).reshape(-1, *samples.shape[1:])
+    return precision.HardInputs.of(traced.circuit, found, samples, headroom)
+
+
+def _before(finish: Finish | None, max_error: float) -> float:
+    """Return the error that the circuit may have, for max_error to hold after the finish."""
+    return max_error / finish.gain if finish else max_error
 
 
 def _checked_graph(
-    module: nn.Module, x: Floats, limits: tuple[float, float], *, batch: int, max_error: float
-) -> tuple[fx.GraphModule, Floats]:
-    """Return the module's graph, once it is seen to match the module, and the module's outputs."""
-    graph = trace.graph_of(module)
+    module: nn.Module,
+    x: Floats,
+    domain: Domain,
+    batch: int,
+    max_error: float,
+    *,
+    finishes: bool = True,
+) -> tuple[fx.GraphModule, Finish | None, Floats]:
+    """Return the module's graph and its finish, once they are seen to match the module.
+
+    Also return the graph's outputs on the samples. Without `finishes`, all is left in the graph.
+    """
+    module = reference.unwrapped(module)
+    graph = graphs.graph_of(module, x.shape[1:])
+    body, finish = graphs.without_finish(graph, x.shape[1:]) if finishes else (graph, None)
+    graphs.check_operations(body)
     comparison = fidelity.Comparison(
         module=module,
-        substitute=trace.ExactGraph(graph),
+        substitute=trace.ExactGraph(body, finish),
         name="the traced graph",
         max_error=max_error,
     )
-    return graph, comparison.checked_outputs(x, limits, batch)
+    outputs = comparison.checked_outputs(x, domain, batch)
+    if finish:
+        exact = trace.ExactGraph(body)
+        outputs = np.concatenate([reference.rows_of(exact, rows) for rows in circuit.chunks(x)])
+    return body, finish, outputs
 
 
 def _circuit(
     graph: fx.GraphModule,
     x: Floats,
     outputs: Floats,
-    limits: tuple[float, float],
+    domain: Domain,
     max_error: float,
+    security: int,
     share: float = _APPROXIMATION_SHARE,
     carries: Collection[str] | None = None,
 ) -> tuple[trace.Traced, float]:
     """The circuit with the loosest polynomials that serve, and the error left for noise."""
     tolerance = 4 * share * max_error
+    # A polynomial may be at its worst anywhere in the domain, and not only at a sample.
+    count = int(np.clip(_SCATTERED_VALUES // x[0].size, 16, 1024))
+    scattered = domain.scattered(count).reshape(-1, *x.shape[1:])
     while True:
-        traced = trace.trace(graph, x.shape[1:], limits, tolerance, carries)
+        traced = trace.trace(graph, x.shape[1:], domain, tolerance, carries, security)
         for layer, bound in zip(traced.circuit, traced.bounds, strict=True):
             if not np.isfinite(bound).all():
                 raise CompileError(
                     f"layer {layer.name!r} has weights or values that are not finite"
                 )
-        found = np.hstack(
-            [circuit.evaluate(traced.circuit, rows)[-1] for rows in circuit.chunks(x)]
-        )
-        error = float(np.abs(found.T - outputs).max())
+        error = _difference(traced.circuit, x, outputs)
+        if traced.approximates:
+            exact = reference.rows_of(trace.ExactGraph(graph), scattered)
+            error = max(error, _difference(traced.circuit, scattered, exact))
         if not traced.approximates and not error <= fidelity.NEGLIGIBLE_SHARE * max_error:
             raise CompileError(
                 f"the traced circuit differs from the module by {error:.2g}",
                 fidelity.OWN_SAMPLE_ALONE,
             )
-        # Unseen inputs may fall on a worse part of the polynomial than any sample did.
+        # Unseen inputs may fall on a worse part of the polynomial than any of these did.
         if 1.5 * error <= share * max_error:
             return traced, max_error * (1 - _ROUNDING_SHARE) - 1.5 * error
         tolerance /= 2
+
+
+def _difference(nodes: circuit.Circuit, x: Floats, outputs: Floats) -> float:
+    found = np.hstack([circuit.evaluate(nodes, rows)[-1] for rows in circuit.chunks(x)])
+    return float(np.abs(found.T - outputs).max())

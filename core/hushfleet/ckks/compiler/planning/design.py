@@ -72,20 +72,19 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     )
     bits = tuple(min(math.ceil(math.log2(steps * r)), base.bit_length() - 1) for r in roundings)
     level = len(chain.drops[depths[last]])
-    low, high = problem.input_range
     contract = Contract(
         parameters=Parameters(degree, primes, chain.special, problem.security),
         batch=problem.batch,
         lanes=lanes,
         request=InputSpec(
             shape=problem.input_shape,
-            low=low,
-            high=high,
+            low=0,
+            high=0,
             packing=packed.request,
             scale=scales[0],
             period=subring.period(problem, packed, degree),
             halvings=problem.halvings,
-        ),
+        ).with_domain(problem.domain),
         reply=ReplySpec(
             shape=problem.output_shape,
             packing=output_packing,
@@ -93,6 +92,7 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
             level=level,
             bits=bits,
             step=problem.step,
+            finish=problem.finish,
         ),
         rotations=tuple(step * lanes for step in sorted(packed.keys.steps)),
         relinearizes=packed.relinearizes,

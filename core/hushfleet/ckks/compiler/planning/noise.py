@@ -5,9 +5,8 @@ import math
 SIGMA = 3.24  # of SEAL's centred binomial errors
 # The secret's value at a slot is about normal, and the largest over all slots is this many times
 # the typical one. Noise that is multiplied by it is worst at that slot.
+# The same goes for a key's errors.
 PEAK = 3.0
-# The same for a key's errors, with the few digits under the largest primes added up.
-_DIGITS_PEAK = 4.0
 
 
 def fresh(degree: int) -> float:
@@ -46,4 +45,4 @@ def key_switch(degree: int, prime_bits: int, special_bits: int) -> float:
     Each digit is uniform about zero and multiplies a key's error, and the sum is then rounded.
     """
     digits = 2.0 ** (prime_bits - special_bits) * math.sqrt(degree / 12) * fresh(degree)
-    return math.hypot(_DIGITS_PEAK * digits, rounding(degree, 1, degree // 2))
+    return math.hypot(PEAK * digits, rounding(degree, 1, degree // 2))

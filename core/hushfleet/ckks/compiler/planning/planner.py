@@ -5,13 +5,14 @@ import math
 from collections.abc import Iterator
 from typing import TypeVar
 
-from hushfleet.ckks.circuit import Affine, Circuit, sources
+from hushfleet.ckks.circuit import Affine, Circuit, depths_of, sources
 from hushfleet.ckks.compiler.planning import subring
 from hushfleet.ckks.compiler.planning.chain import Moduli
 from hushfleet.ckks.compiler.planning.design import MAX_MEMORY_BYTES, Design, design, least_cost
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
+from hushfleet.ckks.compiler.refusals import too_deep
 from hushfleet.ckks.layout import InputPacking, OutputPacking, ceil_power
-from hushfleet.ckks.ring.parameters import FAST_PRIME_BITS, MAX_MODULUS_BITS, MIN_PRIME_BITS
+from hushfleet.ckks.ring.parameters import FAST_PRIME_BITS, MAX_MODULUS_BITS
 from hushfleet.ckks.routing import CircuitPacking, Router
 from hushfleet.support.errors import CompileError
 
@@ -49,12 +50,11 @@ def best_design(problem: Problem, router: Router) -> tuple[Design, Moduli]:
             f"the model needs more than {MAX_MEMORY_BYTES >> 30} GiB to run on ciphertext",
             "Make its layers narrower, or its input shorter.",
         )
-    layer = problem.circuit[max(node or 0 for node in failures)].name
-    raise CompileError(
-        f"the model is too deep for {problem.security}-bit security: the modulus runs out at "
-        f"layer {layer!r}",
-        "Move layers to the device, use fewer activations, raise max_error or narrow input_range.",
-    )
+    node = max(node or 0 for node in failures)
+    depths = depths_of(problem.circuit)
+    # The output takes about as many bits as two more layers would.
+    fitting = f"Its depth is {depths[-1]}, and {max(depths[node] - 2, 1)} would fit"
+    raise too_deep(problem.security, problem.circuit[node].name, fitting)
 
 
 def packings(problem: Problem, router: Router, degree: int) -> Iterator[CircuitPacking]:
@@ -124,7 +124,7 @@ def _some(options: list[T], *indices: int) -> list[T]:
 
 def _moduli(packed: CircuitPacking, degree: int, limit: int) -> Iterator[Moduli]:
     """Yield the sizes of primes to try, each with up to two early rescalings skipped."""
-    specials = range(min(FAST_PRIME_BITS, limit // 2), MIN_PRIME_BITS, -6)
+    specials = [bits for bits in (FAST_PRIME_BITS, 47, 44, 38, 32, 26) if bits <= limit // 2]
     if not packed.needs_keys:  # it has no special prime, so one size will do
         specials = specials[:1]
     sizes = FAST_PRIME_BITS, 47, 44, 40, 35, 28

@@ -2,19 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from hushfleet.ckks.circuit import Affine, Circuit, Product, apply, chunks, evaluate, sources
 from hushfleet.support.arrays import Floats
 
-HARD_SAMPLES = 16
+HARD_SAMPLES = 4
 PROBES = 8
-# The error allowed is this many standard deviations of the total noise, on the hardest sample.
+# The error allowed is this many standard deviations of the total noise, on the hardest input.
 MARGIN = 4.0
 # And this many, for noise that a bound on overflow must cover.
 CERTAINTY = 16.0
 _HALVINGS = 12
+# Weights and outputs are doubles. An output so large that max_error is less than this share of it
+# is held to that share.
+RELATIVE_FLOOR = 2.0**-32
 
 
 @dataclass(frozen=True)
@@ -23,25 +27,48 @@ class NoiseBudget:
 
     tolerance: list[float]  # for each node, the standard deviation that one source of noise may add
     weight_tolerance: list[float]  # the same, for an affine node's sum before it is rescaled
-    magnitude: list[float]  # the root mean square of its values, on the hardest sample
-    output_bound: float  # for any input in range, noise included
+    magnitude: list[float]  # the root mean square of its values, on the hardest input
+    output_bound: float  # for any input in the domain, noise included
 
 
-def hardest(circuit: Circuit, samples: Floats, count: int) -> Floats:
+@dataclass(frozen=True)
+class HardInputs:
+    """The inputs that noise is planned for, and that trials use in this order."""
+
+    rows: Floats
+    allowances: Floats  # for each, how many times the planned error it may have
+
+    @classmethod
+    def of(cls, circuit: Circuit, extremes: Floats, samples: Floats, headroom: float = 1) -> Self:
+        """Take a domain's extremes, which may use up the headroom, and the hardest samples."""
+        extremes = _hardest(circuit, extremes, len(extremes))
+        samples = _hardest(circuit, samples, HARD_SAMPLES)
+        rows = np.concatenate([extremes[:2], samples[:1], extremes[2:], samples[1:]])
+        counts = 2, 1, len(extremes) - 2, len(samples) - 1
+        return cls(rows, np.repeat([headroom, 1.0, headroom, 1.0], counts))
+
+
+def _hardest(circuit: Circuit, samples: Floats, count: int) -> Floats:
     """The samples that drive some node furthest. Products amplify noise most on those."""
     power = np.hstack([[(v**2).mean(0) for v in evaluate(circuit, x)] for x in chunks(samples)])
     share = power / np.maximum(power.max(1, keepdims=True), np.finfo(float).tiny)
     return samples[np.argsort(-share.sum(0))[:count]]
 
 
+def leniency(outputs: Floats, max_error: float) -> Floats:
+    """[value, sample] -> for each sample, how many times max_error its outputs may be off."""
+    return np.asarray(np.maximum(RELATIVE_FLOOR * np.abs(outputs).max(0) / max_error, 1))
+
+
 def analyse(
-    circuit: Circuit, bounds: list[Floats], samples: Floats, max_error: float
+    circuit: Circuit, bounds: list[Floats], inputs: HardInputs, max_error: float
 ) -> NoiseBudget:
-    """Work out the noise that each node may take, for the output to stay within max_error.
+    """Work out the noise that each node may take, for these inputs to stay within max_error.
 
     Each source of noise gets an equal share of the error, which takes the fewest bits in all.
     """
-    values = evaluate(circuit, hardest(circuit, samples, HARD_SAMPLES).repeat(PROBES, axis=0))
+    values = evaluate(circuit, inputs.rows.repeat(PROBES, axis=0))
+    lenient = leniency(values[-1], max_error) * inputs.allowances.repeat(PROBES)
     noise_sources = sum(2 if isinstance(node, Affine) else 1 for node in circuit)
     share = max_error / MARGIN / noise_sources**0.5
     magnitude = [
@@ -53,7 +80,7 @@ def analyse(
     for index in range(len(circuit)):
         # Products make the response nonlinear, so measure it near the level that will be allowed.
         level = max(magnitude[index], 1) * 2**-8
-        while (response := _response(circuit, values, index, level, rng)) > 16 * share:
+        while (response := _response(circuit, values, index, level, rng, lenient)) > 16 * share:
             level *= max(share / response, 2**-10)
         tolerance.append(level * share / max(response, share))
     bound = output_bound(circuit, bounds, tolerance, magnitude)
@@ -71,7 +98,12 @@ def analyse(
 
 
 def _response(
-    circuit: Circuit, values: list[Floats], index: int, level: float, rng: np.random.Generator
+    circuit: Circuit,
+    values: list[Floats],
+    index: int,
+    level: float,
+    rng: np.random.Generator,
+    lenient: Floats,
 ) -> float:
     """The largest standard deviation of an output, when one node takes white noise."""
     noisy = list(values)
@@ -81,7 +113,8 @@ def _response(
         if changed.intersection(sources(node)):
             noisy[later] = apply(node, noisy)
             changed.add(later)
-    return float(np.sqrt(((noisy[-1] - values[-1]) ** 2).reshape(-1, PROBES).mean(1).max()))
+    errors = (noisy[-1] - values[-1]) / lenient
+    return float(np.sqrt((errors**2).reshape(-1, PROBES).mean(1).max()))
 
 
 @np.errstate(over="ignore")  # an infinite bound fits no modulus, and the planner says where

@@ -7,6 +7,8 @@ from hushfleet.ckks.circuit import Circuit
 from hushfleet.ckks.compiler.planning import costs
 from hushfleet.ckks.compiler.planning.costs import Costs
 from hushfleet.ckks.compiler.planning.precision import NoiseBudget
+from hushfleet.ckks.domain import Domain
+from hushfleet.ckks.finish import Finish
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Problem:
     needs: NoiseBudget
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
-    input_range: tuple[float, float]
+    domain: Domain
     batch: int
     step: float
     security: int
@@ -27,6 +29,7 @@ class Problem:
     # Bytes then cost far more than time.
     streams: bool = False
     halvings: int = 0  # of the length of a stream's requests. See `InputSpec`.
+    finish: Finish | None = None
 
     @property
     def ms_per_byte(self) -> float:

@@ -10,7 +10,7 @@ from hushfleet.ckks.compiler.tracing.builder import Builder, Value
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError
 
-MAX_DEGREE = 127
+MAX_DEGREE = 255
 _POINTS = 8 * (MAX_DEGREE + 1)
 # Noise may push a value a little past its range, and a series grows fast outside its interval.
 _WIDEN = 1.02
@@ -28,16 +28,20 @@ def approximate(
     exact = function(intervals[0] + np.outer(nodes, intervals[1]))
     series = fft.dct(exact, axis=0) / _POINTS
 
-    for terms in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, MAX_DEGREE + 1):
+    for terms in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MAX_DEGREE + 1):
         fitted = fft.idct(series[:terms], n=_POINTS, axis=0) * _POINTS
         if (error := np.abs(fitted - exact).max()) <= tolerance:
             break
     else:
+        # A corner's error falls only as fast as the degree rises, and a smooth curve's far faster.
+        halved = fft.idct(series[: terms // 2], n=_POINTS, axis=0) * _POINTS
+        has_corner = np.abs(halved - exact).max() < 3 * error and error < 0.01 * radius.max()
+        smoother = "a smooth activation (GELU, SiLU, tanh) or " if has_corner else ""
         raise CompileError(
             f"layer {name!r} has no polynomial close enough for max_error: over its range "
             f"[{low.min():.3g}, {high.max():.3g}], degree {MAX_DEGREE} is off by {error:.2g}",
-            "Raise max_error, narrow input_range, run the layer on the device, or train with a "
-            "smooth activation (GELU, SiLU, tanh) or a polynomial (x * x).",
+            "Raise max_error, narrow the inputs that it takes, run the layer on the device, or "
+            f"train with {smoother}a polynomial (x * x).",
         )
     series[0] /= 2
     unit = x.scaled(1 / radius, -middle / radius)

@@ -8,11 +8,16 @@ import numpy as np
 from scipy import sparse
 
 from hushfleet.ckks.circuit import Affine, Circuit, Input, Matrix, Node, Product, depths_of, sources
+from hushfleet.ckks.compiler.refusals import too_deep
+from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.layout import Layout
+from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
 from hushfleet.support.arrays import Floats
 
 # A node of its own adds noise and rotations, so it must cut the weights this many times.
 _SAVING = 1.5
+# Rescaling leaves 14 bits of noise in the largest ring, and values and weights both need more.
+_LEAST_BITS_A_DEPTH = 36
 
 
 @dataclass(eq=False)
@@ -57,22 +62,28 @@ class Builder:
     """Collects a circuit's nodes, each with the range of its values."""
 
     def __init__(
-        self, shape: tuple[int, ...], low: float, high: float, carries: Collection[str] | None
+        self, shape: tuple[int, ...], domain: Domain, carries: Collection[str] | None, security: int
     ) -> None:
         """carries: names of the nodes that `carry` is to make, or None for those that save work."""
         self._carries = carries
+        self._security = security
         self._chances = itertools.count(1)
         self.nodes: list[Node] = []
         self.ranges: list[tuple[Floats, Floats]] = []
-        ones = np.ones(int(np.prod(shape)))
-        self.input = self._add(Input("input", Layout.dense(shape)), shape, low * ones, high * ones)
+        self._domain = domain
+        self.input = self._add(
+            Input("input", Layout.dense(shape)), shape, domain.lows, domain.highs
+        )
 
     def range_of(self, value: Value) -> tuple[Floats, Floats]:
         """Return the least and the greatest that each element of a value can be.
 
         Following each step and folding them all both give sound ranges. Take the tighter.
         """
-        images = [_image(m, *self.ranges[source]) for source, m in value.terms.items()]
+        images = [
+            _image(m, *self.ranges[source]) if source else self._domain.image(m)
+            for source, m in value.terms.items()
+        ]
         low, high = np.sum(images, axis=0) + value.bias
         return np.maximum(low, value.low), np.minimum(high, value.high)
 
@@ -160,6 +171,7 @@ class Builder:
     def _add(self, node: Node, shape: tuple[int, ...], low: Floats, high: Floats) -> Value:
         index = len(self.nodes)
         self.nodes.append(node)
+        self._check_depth()
         self.ranges.append((low, high))
         terms = {index: sparse.eye_array(len(low)).tocsr()}
         return Value(
@@ -172,8 +184,14 @@ class Builder:
             node=index,
         )
 
+    def _check_depth(self) -> None:
+        """Refuse at once what no modulus could hold. Tracing and planning it would take minutes."""
+        most = max(MAX_MODULUS_BITS[self._security].values()) // _LEAST_BITS_A_DEPTH
+        if depths_of(self.nodes)[-1] > most:
+            raise too_deep(self._security, self.nodes[-1].name, f"No depth over {most} ever fits")
+
     def _layout(self, value: Value) -> Layout:
-        """LinearCost the steps up with the sources', strides included, for the fewest diagonals."""
+        """Line the steps up with the sources', strides included, for the fewest diagonals."""
         dense = Layout.dense(value.shape)
         inherited = [self.nodes[source].layout for source in value.terms]
         options = [dense] + [

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from hushfleet.ckks import circuit
 from hushfleet.ckks.compiler.tracing import reference
+from hushfleet.ckks.domain import Domain
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError
 
@@ -45,13 +46,13 @@ class Comparison:
     name: str  # of the substitute, for errors
     max_error: float
 
-    def checked_outputs(self, samples: Floats, limits: tuple[float, float], batch: int) -> Floats:
+    def checked_outputs(self, samples: Floats, domain: Domain, batch: int) -> Floats:
         """Return the module's outputs on the samples, or raise if the substitute differs from it.
 
         They are compared on the samples, across the input range, and at several batch sizes.
         """
         precise = reference.in_double(self.module)
-        range_rows = _across_range(samples.shape[1:], limits)
+        range_rows = _across_range(domain).reshape(-1, *samples.shape[1:])
         with torch.random.fork_rng(devices=[]):
             found = [self._compare(precise, x, "on the samples") for x in circuit.chunks(samples)]
             self._compare(precise, range_rows, "inside input_range")
@@ -142,13 +143,13 @@ def _largest(values: Floats) -> float:
     return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
-def _across_range(shape: tuple[int, ...], limits: tuple[float, float]) -> Floats:
-    """Return inputs that `encrypt` would take: both ends, random corners, and points between."""
+def _across_range(domain: Domain) -> Floats:
+    """Return inputs within the domain's ranges: both ends, random corners, and points between."""
     rng = np.random.default_rng(0)
-    ends = [np.full((1, *shape), limit) for limit in limits]
-    corners = rng.choice(limits, (_RANGE_ROWS // 2, *shape))
-    between = rng.uniform(*limits, (_RANGE_ROWS // 2, *shape))
-    return np.concatenate([*ends, corners, between])
+    shape = _RANGE_ROWS // 2, len(domain.lows)
+    corners = np.where(rng.integers(2, size=shape), domain.highs, domain.lows)
+    between = rng.uniform(domain.lows, domain.highs, shape)
+    return np.vstack([domain.lows, domain.highs, corners, between])
 
 
 def _suspects(module: nn.Module, x: Floats) -> str:

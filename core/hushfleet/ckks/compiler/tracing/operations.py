@@ -21,19 +21,29 @@ class OperationKind(enum.Enum):
 # Modules, functions and methods go by one name: lower case, with no underscores.
 _NAMES = {
     OperationKind.LINEAR: """
-        linear conv1d conv2d convtranspose1d batchnorm batchnorm1d batchnorm2d
-        avgpool1d avgpool2d adaptiveavgpool1d adaptiveavgpool2d mean sum matmul
-        pad constantpad1d zeropad1d reflectionpad1d replicationpad1d
-        flatten unflatten view reshape squeeze unsqueeze transpose permute flip
-        getitem narrow select cat concat stack""",
-    OperationKind.IDENTITY: "identity dropout dropout1d dropout2d contiguous clone",
+        linear matmul mm bmm addmm einsum mean sum cumsum diff
+        conv1d conv2d conv3d convtranspose1d convtranspose2d convtranspose3d
+        batchnorm batchnorm1d batchnorm2d batchnorm3d
+        avgpool1d avgpool2d avgpool3d adaptiveavgpool1d adaptiveavgpool2d adaptiveavgpool3d
+        upsample interpolate pixelshuffle pixelunshuffle unfold fold
+        pad constantpad1d zeropad1d reflectionpad1d replicationpad1d circularpad1d
+        constantpad2d zeropad2d reflectionpad2d replicationpad2d circularpad2d
+        flatten unflatten view viewas reshape reshapeas squeeze unsqueeze
+        transpose swapaxes permute movedim flip roll expand expandas repeat tile repeatinterleave
+        getitem narrow select indexselect piece cat concat stack""",
+    OperationKind.IDENTITY: """
+        identity dropout dropout1d dropout2d dropout3d contiguous clone detach
+        float double to type typeas cpu""",
     OperationKind.ACTIVATION: "relu leakyrelu gelu silu tanh sigmoid softplus elu mish",
     OperationKind.ARITHMETIC: "add sub mul truediv div neg pow square",
     OperationKind.SHAPE: "size dim getattr",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
+CUTS = ("chunk", "split", "unbind")  # which compile one piece at a time
+
 _REPLACEMENTS = {
+    **dict.fromkeys(CUTS, "slices, or take its pieces one by one: a, b = x.chunk(2, 1)"),
     "maxpool": "average pooling",
     "adaptivemaxpool": "adaptive average pooling",
     "max": "a mean",
@@ -41,9 +51,10 @@ _REPLACEMENTS = {
     "layernorm": "BatchNorm1d, which folds into the weights",
     "groupnorm": "BatchNorm1d, which folds into the weights",
     "instancenorm": "BatchNorm1d, which folds into the weights",
-    "softmax": "nothing: apply it after decrypting",
-    "logsoftmax": "nothing: apply it after decrypting",
-    "argmax": "nothing: apply it after decrypting",
+    **dict.fromkeys(
+        ("softmax", "logsoftmax", "argmax"),
+        "nothing: it can only be the module's last step, along an axis of each sample",
+    ),
     "lstm": "dilated Conv1d layers",
     "gru": "dilated Conv1d layers",
     "rnn": "dilated Conv1d layers",

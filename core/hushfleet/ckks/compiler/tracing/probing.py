@@ -38,7 +38,7 @@ def matrix_of(function: Function, shape: tuple[int, ...], blank: Tensor) -> Matr
     # With few outputs the transpose takes fewer runs, and that is the gradient.
     with torch.enable_grad():
         x = zeros(shape).requires_grad_()
-        y = function(x.clone())
+        y = function(x.clone()) + 0 * x.sum()  # which has a gradient even if x is not read
 
     def transposed(weights: Tensor) -> Tensor:
         return torch.autograd.grad(y, x, weights, retain_graph=True)[0]

@@ -1,4 +1,4 @@
-"""From a torch module to a circuit."""
+"""From a torch.fx graph to a circuit."""
 
 import contextlib
 import math
@@ -16,8 +16,11 @@ from hushfleet.ckks.compiler.tracing import operations, reference
 from hushfleet.ckks.compiler.tracing.activations import approximate
 from hushfleet.ckks.compiler.tracing.builder import Builder, Value
 from hushfleet.ckks.compiler.tracing.fidelity import OWN_SAMPLE_ALONE
+from hushfleet.ckks.compiler.tracing.graphs import label_of
 from hushfleet.ckks.compiler.tracing.operations import OperationKind
 from hushfleet.ckks.compiler.tracing.probing import ROWS, matrix_of, zeros
+from hushfleet.ckks.domain import Domain
+from hushfleet.ckks.finish import Finish
 from hushfleet.ckks.layout import MAX_VALUES
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError, Error
@@ -31,50 +34,21 @@ class Traced:
     approximates: bool
 
 
-def graph_of(module: nn.Module) -> fx.GraphModule:
-    """Trace a copy of the module with torch.fx, or raise with each layer that cannot compile.
-
-    The copy is in evaluation mode and double precision.
-    """
-    # Wrapped, so that a lone layer is a call and is not opened up.
-    wrapped = nn.Sequential(reference.in_double(module))
-    try:
-        graph = fx.symbolic_trace(wrapped)
-    except Exception as error:
-        raise CompileError(
-            f"torch.fx cannot trace the module: {error}",
-            "It must take one tensor, and its control flow must not depend on values.",
-        ) from None
-    encrypted: set[fx.Node] = set()
-    problems = []
-    for node in graph.graph.nodes:
-        if node.op == "placeholder":
-            encrypted.add(node)
-        elif node.op != "output" and encrypted.intersection(node.all_input_nodes):
-            name = operations.name_of(node, graph)
-            if (kind := operations.kind_of(name)) is None:
-                advice = operations.replacement_for(name)
-                problems.append(f"\n  {_label(node)} ({name}): replace with {advice}")
-            if kind is not OperationKind.SHAPE:
-                encrypted.add(node)
-    if problems:
-        raise CompileError("these layers cannot run on ciphertext:" + "".join(problems))
-    return graph
-
-
 @torch.no_grad()
 def trace(
     graph: fx.GraphModule,
     shape: tuple[int, ...],
-    limits: tuple[float, float],
+    domain: Domain,
     tolerance: float,
     carries: Collection[str] | None,
+    security: int,
 ) -> Traced:
     """Build the circuit, with each activation fitted to within the tolerance. See `Builder`."""
     _check_size("input", shape)
-    builder = Builder(shape, *limits, carries)
+    builder = Builder(shape, domain, carries, security)
     tracer = _Tracer(graph, builder, tolerance)
-    output = tracer.run(builder.input)
+    with reference.InDouble():
+        output = tracer.run(builder.input)
     if not isinstance(output, Value):
         raise CompileError("the module must return one tensor that depends on its input")
     builder.affine(output)
@@ -85,12 +59,14 @@ def trace(
 class ExactGraph(nn.Module):
     """The function that `trace` reads from a graph, with true activations for its polynomials."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, finish: Finish | None = None) -> None:
         super().__init__()
         self.graph = graph
+        self.finish = finish
 
     def forward(self, x: Tensor) -> Any:
-        return _Unaliased(self.graph).run(x)
+        y = _Unaliased(self.graph).run(x)
+        return torch.from_numpy(self.finish(y.double().numpy())) if self.finish else y
 
 
 class _Unaliased(fx.Interpreter):
@@ -114,7 +90,7 @@ class _Unaliased(fx.Interpreter):
 
         copies = {source: _contiguous_copy(self.env[source]) for source in inputs}
         args, kwargs = fx.node.map_arg((n.args, n.kwargs), lambda a: copies.get(a, self.env[a]))
-        with _blaming(_label(n)):
+        with _blaming(label_of(n)):
             result = getattr(self, n.op)(n.target, args, kwargs)
         if isinstance(result, Tensor):
             self.encrypted.add(n)
@@ -139,7 +115,7 @@ class _Tracer(fx.Interpreter):
             return super().run_node(n)
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         name = operations.name_of(n, self.module)
-        label = _label(n)
+        label = label_of(n)
 
         def call(tensor_for: Callable[[Value], Tensor]) -> Any:
             filled: Any = fx.node.map_aggregate(
@@ -201,7 +177,9 @@ class _Tracer(fx.Interpreter):
 
         matrices = {value: matrix_for(value) for value in dict.fromkeys(values)}
         _check_linear(call, matrices, bias, label)
-        first, *others = (through(value, matrix) for value, matrix in matrices.items())
+        # An argument may only lend its shape, as in `expand_as`.
+        read = {value: matrix for value, matrix in matrices.items() if matrix.nnz} or matrices
+        first, *others = (through(value, matrix) for value, matrix in read.items())
         total = sum(others, first)
         return replace(total, bias=total.bias + bias, low=total.low + bias, high=total.high + bias)
 
@@ -287,8 +265,9 @@ def _check_linear(
     if _differ(found, expected):
         raise CompileError(
             f"layer {label!r} is not linear",
-            "It may multiply two inputs as matrices, or have a hook or a replaced forward. "
-            + OWN_SAMPLE_ALONE,
+            "If it multiplies two inputs as matrices, write that elementwise: "
+            "(a[..., None] * b[:, None]).sum(2) for a @ b. "
+            "Or it may have a hook or a replaced forward. " + OWN_SAMPLE_ALONE,
         )
 
 
@@ -318,10 +297,3 @@ def _check_size(label: str, shape: tuple[int, ...]) -> None:
             f"{MAX_VALUES:,}",
             "Cut a long sequence into overlapping pieces, and pass them as a batch.",
         )
-
-
-def _label(node: fx.Node) -> str:
-    """The layer's path in the user's module, without the wrapper's."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    inner = paths[-1].partition(".")[2] if paths else ""
-    return inner if node.op == "call_module" and inner else f"{inner}.{node.name}".lstrip(".")
