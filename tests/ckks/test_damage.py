@@ -10,10 +10,9 @@ import torch
 from torch import nn
 
 import hushfleet as hf
-from circuits import as_version_1, flipped, head, in_torch, square, uniform
+from circuits import as_version_1, flipped, head, square, uniform
 from hushfleet.ckks import wire
 from hushfleet.ckks.client.plausibility import ReplyLimits
-from hushfleet.ckks.runtime import sums
 from support import untrained_plan
 
 X = uniform(1, 32, seed=5)
@@ -84,26 +83,13 @@ def test_version_1_is_read_in_any_mix(small):
             reply = hf.Runner(small.plan, keys).run(request)
             assert reply[4] == wire.VERSION
             np.testing.assert_equal(small.key.decrypt(reply), expected)
-    total = sums.add_replies(small.plan, [small.reply, as_version_1(small.reply)])
-    np.testing.assert_allclose(small.key.decrypt(total), 2 * in_torch(head(), X), atol=2e-3)
-
-
-@pytest.mark.parametrize("place", [0, 1])
-def test_a_damaged_reply_cannot_be_added(small, place):
-    addends = [small.reply]
-    addends.insert(place, flipped(small.reply, 8000))
-    with pytest.raises(hf.IntegrityError, match="checksum"):
-        sums.add_replies(small.plan, addends)
 
 
 def test_a_new_checksum_does_not_hide_damage_to_version_1(release):
     def spoiled(message):
         return as_version_1(message)[:-64] + bytes(64)
 
-    partial_sum = sums.add_replies(release.plan, [release.reply, spoiled(release.reply)])
     for reply in (
-        partial_sum,
-        sums.add_replies(release.plan, [release.reply, partial_sum]),
         release.runner.run(spoiled(release.request)),
         hf.Runner(release.plan, spoiled(release.keys)).run(release.request),
     ):
@@ -120,16 +106,13 @@ def test_a_flip_in_a_releases_version_1_reply_is_refused_or_small(release):
             assert np.abs(found - sound).max() < 10 * release.plan.max_error
 
 
-def test_the_largest_sum_of_a_releases_version_1_replies_is_not_refused(release):
-    plan, count = release.plan, sums.most_addends(release.plan)
+def test_a_releases_version_1_replies_to_extreme_latents_are_not_refused(release):
+    limits = ReplyLimits.of_release(release.plan)
     for latent in (-1, 0, 1):
-        x = np.full((1, *plan.contract.request.shape), latent)
-        reply = as_version_1(release.runner.run(release.key.encrypt(x)))
-        total = sums.add_replies(plan, [reply] * count)
-        mean = (
-            release.key.decrypt(total, limits=ReplyLimits.of_release(plan, addends=count)) / count
-        )
-        np.testing.assert_allclose(mean, release.key.decrypt(reply), atol=plan.max_error)
+        x = np.full((1, *release.plan.contract.request.shape), latent)
+        reply = release.runner.run(release.key.encrypt(x))
+        found = release.key.decrypt(as_version_1(reply), limits=limits)
+        np.testing.assert_equal(found, release.key.decrypt(reply))
 
 
 @pytest.mark.parametrize("max_error", [0.1, 1e-5])

@@ -17,7 +17,6 @@ from hushfleet.ckks.layout import Layout
 from hushfleet.ckks.ring import automorphisms
 from hushfleet.ckks.ring.parameters import next_prime
 from hushfleet.ckks.ring.seal import Ring
-from hushfleet.ckks.runtime import sums
 from hushfleet.ml import cloud_plan
 from hushfleet.ml.acc_dtcn.network import Network
 from support import JOB_CONFIG
@@ -144,16 +143,6 @@ def test_a_half_ring_that_is_weaker_than_the_whole_is_refused(stream):
     assert weak.special.bit_length() + 57 > 106
     with pytest.raises(ValueError, match="do not fit"):
         replace(stream.contract, parameters=weak).check()
-
-
-def test_replies_add_up_only_within_one_length(stream):
-    x, y = stream.latents(3), stream.latents(3, seed=1)
-    first = stream.reply(x)
-    found = stream.key.decrypt(sums.add_replies(stream.plan, [first, stream.reply(y)]))
-    expected = in_torch(stream.module, x) + in_torch(stream.module, y)
-    np.testing.assert_allclose(found, expected, atol=2 * stream.plan.max_error)
-    with pytest.raises(hf.InputError, match="rows or steps"):
-        sums.add_replies(stream.plan, [first, stream.reply(stream.latents(0))])
 
 
 def test_another_length_is_refused(stream):

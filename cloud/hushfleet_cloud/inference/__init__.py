@@ -1,1 +1,1 @@
-"""Computing on ciphertext: the worker processes, and daily sums."""
+"""Computing on ciphertext, in worker processes."""

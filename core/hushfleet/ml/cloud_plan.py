@@ -14,11 +14,11 @@ from hushfleet.support.arrays import Floats
 
 # Scores are logits, so this moves a probability by at most half a percentage point.
 MAX_SCORE_ERROR = 0.01
-# Retrained weights may give larger scores, and the cloud adds up a day's replies.
+# Retrained weights may give larger scores.
 SPARE_BITS = 10
 # Weights whose bound is already large get fewer, down to this many, so that replies need room for
-# no more than 2^15. The few bits beyond that would take two more primes, and twice the time.
-_FEWEST_SPARE_BITS, _CAPACITY_BITS = 6, 15
+# no more than 2^13. The few bits beyond that would take two more primes, and twice the time.
+_FEWEST_SPARE_BITS, _CAPACITY_BITS = 4, 13
 # This many of the spare bits also buy precision. A table's cloud stage has little to learn at
 # first, so retraining multiplies its gains, and it sends few enough requests to pay for more.
 _RETRAINING_BITS = 2
@@ -64,7 +64,7 @@ def prepare(
     halvings = _halvings(network.job_config, windows)
     affordable = _CAPACITY_BITS - math.log2(max(task.traced.bounds[-1].max(), 1))
     spare = min(max(affordable, _FEWEST_SPARE_BITS, bits), SPARE_BITS)
-    return dataclasses.replace(task, summing_bits=spare - bits, streams=True, halvings=halvings)
+    return dataclasses.replace(task, range_bits=spare - bits, streams=True, halvings=halvings)
 
 
 def _halvings(job_config: JobConfig, windows: int) -> int:

@@ -35,11 +35,11 @@ class ReplyLimits:
         return cls(answer=contract.capacity, spare=128 * contract.reply.step, spare_share=1 / 8)
 
     @classmethod
-    def of_release(cls, plan: Plan, addends: int = 1) -> Self:
-        """Return limits for a sum of replies, where the plan's samples covered its input range."""
+    def of_release(cls, plan: Plan) -> Self:
+        """Return limits for a reply, where the plan's samples covered its input range."""
         return cls(
-            answer=addends * (plan.output_bound + plan.max_error),
-            spare=addends * 2 * plan.max_error,
+            answer=plan.output_bound + plan.max_error,
+            spare=2 * plan.max_error,
             spare_share=1 / 256,
         )
 

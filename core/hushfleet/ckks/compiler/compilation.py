@@ -62,7 +62,7 @@ class Compilation:
     headroom_bits: float
     traced: trace.Traced
     noise_limit: float  # the error that is left for noise
-    summing_bits: float = 0  # more headroom, in range alone, for adding replies together
+    range_bits: float = 0  # more headroom, which buys no precision
     streams: bool = False  # see `Problem`
     halvings: int = 0
 
@@ -142,7 +142,7 @@ class Compilation:
             step=2.0
             ** math.floor(math.log2(2 * _ROUNDING_SHARE * _before(self.finish, self.max_error))),
             security=self.security,
-            headroom_bits=self.headroom_bits + self.summing_bits,
+            headroom_bits=self.headroom_bits + self.range_bits,
             streams=self.streams,
             halvings=self.halvings,
             finish=self.finish,

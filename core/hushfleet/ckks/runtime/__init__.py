@@ -1,1 +1,1 @@
-"""The side that has no secret key: it runs plans on requests, and adds up replies."""
+"""The side that has no secret key: it runs plans on requests."""

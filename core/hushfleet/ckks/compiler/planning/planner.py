@@ -127,7 +127,7 @@ def _moduli(packed: CircuitPacking, degree: int, limit: int) -> Iterator[Moduli]
     specials = [bits for bits in (FAST_PRIME_BITS, 47, 44, 38, 32, 26) if bits <= limit // 2]
     if not packed.needs_keys:  # it has no special prime, so one size will do
         specials = specials[:1]
-    sizes = FAST_PRIME_BITS, 47, 44, 40, 35, 28
+    sizes = FAST_PRIME_BITS, 49, 47, 44, 40, 35, 28
     for prime, special, skipped in itertools.product(sizes, specials, (0, 1, 2)):
         yield Moduli(
             degree=degree, prime_bits=prime, special_bits=special, trims=(math.inf,) * skipped
