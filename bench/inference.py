@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -18,9 +17,8 @@ from torch import nn
 
 import hushfleet as hf
 from peers import reference
+from peers.environments import PEERS, openfhe_python
 
-PEERS = Path(__file__).with_name("peers")
-OPENFHE = Path(__file__).parent.parent / ".venv-openfhe"
 MAX_ERROR = 1e-3
 
 
@@ -44,18 +42,6 @@ def peer(python: str | Path, script: str) -> dict[int, Timing]:
     printed = subprocess.check_output([python, "-B", PEERS / script], text=True)
     rows = [json.loads(line) for line in printed.splitlines()]
     return {row["batch"]: Timing(*(row[name] for name in Timing.__annotations__)) for row in rows}
-
-
-def openfhe_python() -> Path:
-    """OpenFHE's wheel needs Python 3.10, so it gets an environment of its own."""
-    if not (OPENFHE / "installed").exists():
-        pyenv = os.environ | {"PYENV_VERSION": "3.10"}
-        subprocess.check_call(["python3.10", "-m", "venv", OPENFHE], env=pyenv)
-        subprocess.check_call(
-            [OPENFHE / "bin/pip", "install", "-q", "openfhe==1.6.1.0.22.4", "numpy"]
-        )
-        (OPENFHE / "installed").touch()
-    return OPENFHE / "bin/python"
 
 
 def ours(module: nn.Module, samples: np.ndarray, x: np.ndarray) -> Timing:
@@ -104,7 +90,7 @@ def measure(_: Path | None) -> Iterator[Row]:
     samples = rng.normal(size=(4096, 32))
     head = {n: ours(reference_head(), samples, reference.INPUTS[:n]) for n in (1, 8, 64, 512, 4096)}
 
-    for batch, target in ((1, 6), (4096, 20)):
+    for batch, target in ((1, 10), (4096, 40)):
         name, timing = f"head, batch {batch}", head[batch]
         theirs = [timings[batch] for timings in peers.values()]
         for label, other in zip(peers, theirs, strict=True):
