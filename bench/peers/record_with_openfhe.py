@@ -2,7 +2,7 @@
 
 It gets the same circuit as ours: folded linear layers, a residual path at no extra depth, hoisted
 baby steps through the channels that layers share, and no more primes than each step needs.
-It is timed with 2, 3 and 6 digits for key switching, and the quickest counts.
+It is timed under several parameters, and the quickest that keeps the error counts.
 """
 
 import json
@@ -14,6 +14,9 @@ import numpy as np
 import openfhe as fhe
 
 CHANNELS, STEPS, TOWERS = 16, 256, 6
+MAX_ERROR = 0.01
+# The bits of the first prime and of the scale, and the digits. The first fits a ring of 8192.
+PARAMETERS = (31, 25, 6), (45, 34, 2)
 ARRAYS = np.load(sys.argv[1])
 
 
@@ -30,13 +33,13 @@ def folded(weight, pointwise):
 
 
 class Server:
-    def __init__(self, digits):
+    def __init__(self, first_bits, scale_bits, digits):
         params = fhe.CCParamsCKKSRNS()
         params.SetSecurityLevel(fhe.HEStd_128_classic)
         params.SetMultiplicativeDepth(TOWERS - 1)
-        params.SetFirstModSize(45)
-        params.SetScalingModSize(34)
-        params.SetScalingTechnique(fhe.FIXEDMANUAL)
+        params.SetFirstModSize(first_bits)
+        params.SetScalingModSize(scale_bits)
+        params.SetScalingTechnique(fhe.FLEXIBLEAUTO)
         params.SetNumLargeDigits(digits)
         params.SetBatchSize(CHANNELS * STEPS)
         fhe.ClearEvalMultKeys()
@@ -53,10 +56,14 @@ class Server:
         )
         linear = np.einsum("oi,ijk->ojk", f[..., 0], l2)
         self.inner1 = self.diagonals([i1], 16, 0), self.by_channel(bi1, 0, degree=2)
-        self.carry = [self.by_channel(l1[..., k].diagonal(), 0) for k in range(4)]
-        self.carry_bias = self.by_channel(bl1 + bo1, 0, degree=2)
+        # A value that skips a level keeps its scale, so weights make up the difference.
+        scale = cc.GetScalingFactorReal
+        gain = scale(2) / scale(1)
+        self.carry = [self.by_channel(gain * l1[..., k].diagonal(), 0) for k in range(4)]
+        self.carry_bias = self.by_channel(gain * (bl1 + bo1), 0, degree=2)
         self.inner2 = self.diagonals([i2, folded(i2, o1)], 16, 2), self.by_channel(bi2, 2, degree=2)
-        last = [linear, folded(linear, o1), folded(f, o2)]
+        gain = scale(4) / scale(2)
+        last = [gain * linear, gain * folded(linear, o1), folded(f, o2)]
         bias = np.pad(f[..., 0] @ (bl2 + bo2) + bf, (0, 9))
         self.last = self.diagonals(last, 8, 4), self.by_channel(bias, 4, degree=2)
 
@@ -106,16 +113,19 @@ class Server:
         )
         first = self.squared(x[:16], self.inner1, 1, towers=4)
         carry = cc.Compress(cc.EvalAdd(self.dot([x[0], *x[16:]], self.carry), self.carry_bias), 4)
+        carry.SetScalingFactor(first.GetScalingFactor())
         babies = [*self.rotations(carry, channels), *self.rotations(first, channels)]
         second = self.squared(babies, self.inner2, 4, towers=2)
         babies = [cc.Compress(baby, 2) for baby in babies[:8] + babies[16:24]]
+        for baby in babies:
+            baby.SetScalingFactor(second.GetScalingFactor())
         y = self.convolve(babies + self.rotations(second, channels[:8]), self.last[0], 4)
         y = cc.EvalAdd(cc.EvalAdd(y, cc.EvalRotate(y, 8 * STEPS)), self.last[1])
         return fhe.Serialize(cc.Compress(y, 1), fhe.BINARY)
 
 
-def measure(digits):
-    server = Server(digits)
+def measure(parameters):
+    server = Server(*parameters)
     cc, expected = server.cc, ARRAYS["y"]
     plain = cc.MakeCKKSPackedPlaintext(ARRAYS["x"].ravel().tolist())
     request, times = fhe.Serialize(cc.Encrypt(server.key, plain), fhe.BINARY), []
@@ -126,6 +136,7 @@ def measure(digits):
     plain = cc.Decrypt(fhe.DeserializeCiphertextString(reply, fhe.BINARY), server.key)
     y = np.reshape(plain.GetRealPackedValue(), (CHANNELS, STEPS))
     return {
+        "degree": cc.GetRingDimension(),
         "server_ms": statistics.median(times) * 1e3,
         "request_bytes": len(request),
         "reply_bytes": len(reply),
@@ -133,4 +144,5 @@ def measure(digits):
     }
 
 
-print(json.dumps(min(map(measure, (2, 3, 6)), key=lambda row: row["server_ms"])))
+rows = [row for row in map(measure, PARAMETERS) if row["error"] <= MAX_ERROR]
+print(json.dumps(min(rows, key=lambda row: row["server_ms"])))

@@ -32,6 +32,7 @@ def tune(
     max_request: float | None = None,
     max_memory: float | None = None,
     uplink: float | None = None,
+    monthly_mb: float | None = None,
     rate: float | None = None,
     security: int = 128,
     profile: Path | str | None = None,
@@ -51,8 +52,17 @@ def tune(
     from hushfleet_owner import tuned_plan
 
     network = export.network_from(model.job_config, model.weights)
+    rate = rate or model.job_config.data.rate or model.scaling.rate
     windows_per_s = rate and rate / model.job_config.data.hop
-    goal = Goal(least, max_delay, max_request, max_memory, uplink, windows_per_s)
+    goal = Goal(
+        least=least,
+        max_delay_s=max_delay,
+        max_request_bytes=max_request,
+        max_memory_bytes=max_memory,
+        uplink_bits_per_s=uplink,
+        answers_per_s=windows_per_s,
+        monthly_mb=monthly_mb,
+    )
     effort = Effort(optimizer, budget, seed, device, progress=lambda text: progress(Update(text)))
     if (max_delay or uplink) and not rate:
         progress(Update("Without --rate, the limits leave out how long a request takes to fill"))

@@ -151,8 +151,8 @@ def test_the_worst_input_in_range_does_not_overflow():
 
 
 def test_outputs_with_more_bits_than_a_machine_word():
-    layers = [layer for _ in range(3) for layer in (nn.Linear(16, 16), square())]
-    plan = assert_matches_torch(nn.Sequential(*layers), (16,), input_range=(-40, 40))
+    layers = [layer for _ in range(3) for layer in (nn.Linear(2, 2), square())]
+    plan = assert_matches_torch(nn.Sequential(*layers), (2,), input_range=(-40, 40))
     assert max(plan.contract.reply.bits) > 64
 
 

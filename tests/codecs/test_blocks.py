@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.codecs import learning
@@ -197,3 +198,18 @@ assert not {{"torch", "numba", "polars"}} & set(sys.modules)
     assert (segment.channels, times.tolist()) == (CHANNELS, list(range(300)))
     with pytest.raises(hf.InputError, match="compressed with a model"):
         segment.rows()
+
+
+def test_a_quiet_segment_learns_its_own_frequencies():
+    """A reading that flickers between two levels is unlike what the plain tables expect."""
+    rng, times = np.random.default_rng(0), np.arange(4096)
+    values = (rng.uniform(size=(4096, 2)) < 0.1) * 0.2 + np.array([20.0, 41.0])
+    made = Segment.of(values, times, "xy", 0.05, jit=True)
+    plain = Codec(Settings((0.05, 0.05), rows=4096)).encode(values, times)
+    assert len(made.counts) + sum(map(len, made.blocks)) < 0.95 * len(plain)
+    found, found_times = Segment.from_bytes(made.to_bytes()).rows()
+    assert np.abs(found - values).max() <= 0.05
+    np.testing.assert_equal(found_times, times)
+    for counts in (made.counts[:-40], b"x"):
+        with pytest.raises(hf.IntegrityError, match="damaged"):
+            replace(made, counts=counts).rows()

@@ -51,19 +51,20 @@ _SIZE = _Amount(
     "--goal",
     "least",
     default="cloud-time,bytes",
-    help="What to minimise: cloud-time, device-time, time, bytes, memory, a product (a,b=2), "
-    "a sum (a+b), or ohem (time+memory).",
+    help="What to minimise: cloud-time, uplink, device-time, time, bytes, memory, "
+    "a product (a,b=2), a sum (a+b), or ohem (time+memory).",
 )
 @click.option("--max-error", type=float, help="The largest error in a score.  [default: release's]")
 @click.option("--max-delay", type=_DURATION, help="From a window to the cloud's answer.")
 @click.option("--max-request", type=_SIZE, help="The largest request.")
 @click.option("--max-memory", type=_SIZE, help="For the plan, in a cloud worker.")
 @click.option("--uplink", type=_SPEED, help="A device's link, such as 256kbit.")
+@click.option("--monthly-mb", type=float, help="For a device's requests and keys.")
 @click.option(
     "--rate",
     type=_FREQUENCY,
     help="Readings a second. With it, the delay counts the wait for a request to fill, and the "
-    "uplink must keep up with the stream.",
+    "uplink must keep up with the stream.  [default: the training data's]",
 )
 @click.option("--security", type=click.Choice([128, 192, 256]), default=128, help="In bits.")
 @click.option("--profile", type=options.PATH, help="A device's speed, from `doctor --profile`.")
@@ -81,7 +82,7 @@ def tune(folder: Path, least: str, as_json: bool, **settings: Any) -> None:
 
     \b
     Example:
-      hushfleet tune --goal bytes --rate 50Hz --max-delay 2min --uplink 256kbit
+      hushfleet tune --goal uplink --rate 50Hz --max-delay 2min --uplink 256kbit
     """
     saved = opening.fleet(folder).tune(least, **settings)
     from hushfleet_optim.tuner import report
@@ -95,6 +96,7 @@ def tune(folder: Path, least: str, as_json: bool, **settings: Any) -> None:
             "tuned": tuned.best.measured,
             "predicted": tuned.best.predicted,
             "delay_s": saved.delay_s,
+            "monthly_bytes": tuned.goal.monthly_bytes(tuned.best.measured),
             "parameters": tuned.plan.contract.parameters,
             "plan": saved.plan_path,
             "report": saved.report_path,

@@ -48,7 +48,7 @@ class Domain:
         So few samples, or heavy tails, give a wide domain.
 
         A sparse value, which is the same in half of the samples, shows too little of itself. It
-        gets the range of all values together, and at least the deviation of all the sparse ones.
+        gets the range of all values together, and at least the deviation of the usual sparse one.
         """
         x = samples.reshape(len(samples), -1)
         low, high = _widened(x)
@@ -58,8 +58,8 @@ class Domain:
         centre, deviation = x.mean(0), x.std(0) * (np.ptp(x, axis=0) > 0)
         sparse = (x == np.quantile(x, 0.5, axis=0, method="lower")).mean(0) >= 0.5
         sparse |= (x == x.max(0)).mean(0) >= 0.5
-        if sparse.any():
-            deviation[sparse] = deviation[sparse].clip(min=np.mean(deviation[sparse] ** 2) ** 0.5)
+        if len(seen := deviation[sparse & (deviation > 0)]):
+            deviation[sparse] = deviation[sparse].clip(min=np.mean(seen**2) ** 0.5)
         if not deviation.any():
             return cls.box(lows, highs)
         gain = 1 / np.where(deviation > 0, deviation, math.inf)

@@ -56,12 +56,24 @@ def fit_predictor(
         centres=StoredArray.of(centres, "<f4"),
         counts=PLAIN.counts,
     )
-    coder = TableCoder(predictor, bounds)
-    counts = np.zeros_like(counts)
-    for block, side in pairs:
+    return replace(predictor, counts=fit_counts(predictor, blocks, bounds, sides))
+
+
+def fit_counts(
+    predictor: Predictor,
+    blocks: Sequence[Floats],
+    bounds: Floats,
+    sides: Sequence[Floats] | None = None,
+    *,
+    jit: bool = True,
+) -> StoredArray:
+    """Return the square roots of how often a predictor leaves each token, in each context."""
+    coder = TableCoder(predictor, bounds, jit)
+    counts = np.zeros((CONTEXTS, TOKENS), np.int64)
+    for block, side in zip(blocks, sides or [np.empty((0, 0))] * len(blocks), strict=True):
         coder.observe(block, side, counts)
     shrink = np.maximum(counts.max(1, keepdims=True) / 255**2, 1)
-    return replace(predictor, counts=StoredArray.of(np.sqrt(counts / shrink), "u1"))
+    return StoredArray.of(np.sqrt(counts / shrink), "u1")
 
 
 def _references(steps: Floats) -> Ints:

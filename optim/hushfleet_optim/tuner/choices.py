@@ -154,6 +154,10 @@ class Choices:
             reply_bytes=wire.reply_size(contract, batch),
             key_bytes=wire.keys_size(contract),
             memory_bytes=found.memory_bytes,
+            shorter_requests=tuple(
+                (form.reply.shape[-1], wire.request_size(form, batch))
+                for form in contract.forms[1:]
+            ),
         )
         return Candidate(variant, problem, found, figures)
 

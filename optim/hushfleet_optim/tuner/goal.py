@@ -10,6 +10,8 @@ from hushfleet.support.errors import CompileError, InputError
 DEFAULT = "cloud-time,bytes"
 # Keys are sent once in 30 days, which is about this many requests.
 _REQUESTS_PER_KEY = 10_000
+_MONTH_S = 30 * 86_400
+_USUAL_DELAY_S = 300  # a device's `max_delay`, unless its settings give another
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Figures:
     reply_bytes: int
     key_bytes: int
     memory_bytes: int  # of a worker's weights, keys and ciphertexts
+    # The answers and the bytes of each shorter request that the plan takes, longest first.
+    shorter_requests: tuple[tuple[int, int], ...] = ()
 
     @property
     def traffic_bytes(self) -> float:
@@ -35,6 +39,7 @@ QUANTITIES: dict[str, Callable[[Figures], float]] = {
     "device-time": lambda f: f.device_ms / f.answers,
     "time": lambda f: (f.cloud_ms + f.device_ms) / f.answers,
     "bytes": lambda f: f.traffic_bytes / f.answers,
+    "uplink": lambda f: (f.request_bytes + f.key_bytes / _REQUESTS_PER_KEY) / f.answers,
     "memory": lambda f: f.memory_bytes,
 }
 _ALIASES = {"ohem": "time+memory"}  # the OHEM paper's equation 10
@@ -77,6 +82,7 @@ class Goal:
     max_memory_bytes: float | None = None
     uplink_bits_per_s: float | None = None
     answers_per_s: float | None = None  # how fast the device makes windows, or rows
+    monthly_mb: float | None = None  # of a device's requests and keys
 
     _weights: dict[str, float] = field(init=False, repr=False, compare=False)
     _adds: bool = field(init=False, repr=False, compare=False)
@@ -85,6 +91,8 @@ class Goal:
         for name, value in vars(self).items():
             if name != "least" and value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, not {value!r}")
+        if self.monthly_mb and not self.answers_per_s:
+            raise InputError("a monthly limit needs the device's rate", "Give --rate.")
         text = _ALIASES.get(self.least.strip().lower(), self.least.lower())
         object.__setattr__(self, "_weights", _weights(text))
         object.__setattr__(self, "_adds", "+" in text)
@@ -92,12 +100,30 @@ class Goal:
     def score(self, figures: Figures, untuned: Figures) -> float:
         """The goal's value, where the untuned plan's is 1."""
         ratios = [
-            (QUANTITIES[name](figures) / QUANTITIES[name](untuned), weight)
+            (self.quantity(name, figures) / self.quantity(name, untuned), weight)
             for name, weight in self._weights.items()
         ]
         if self._adds:
             return sum(r * weight for r, weight in ratios) / sum(self._weights.values())
         return math.exp(sum(weight * math.log(r) for r, weight in ratios))
+
+    def quantity(self, name: str, figures: Figures) -> float:
+        """Return one of QUANTITIES. At a known rate, the uplink is what a device really sends."""
+        monthly = self.monthly_bytes(figures) if name == "uplink" else None
+        return monthly or QUANTITIES[name](figures)
+
+    def monthly_bytes(self, figures: Figures) -> float | None:
+        """Return the bytes of a device's requests and keys in a month, if its rate is known.
+
+        A request leaves when it is full or the delay is up, in the shortest form that holds it.
+        So a longer request saves nothing if the device cannot fill it in time.
+        """
+        if not self.answers_per_s:
+            return None
+        held = min(figures.answers, self.answers_per_s * (self.max_delay_s or _USUAL_DELAY_S))
+        sizes = (size for answers, size in figures.shorter_requests if answers >= held)
+        requests = _MONTH_S * self.answers_per_s / held
+        return requests * min(sizes, default=figures.request_bytes) + figures.key_bytes
 
     def delay_s(self, figures: Figures) -> float:
         """Return the seconds until the cloud has answered a request's first window.
@@ -115,6 +141,7 @@ class Goal:
             ("request size", "B", self.max_request_bytes, figures.request_bytes),
             ("memory", "B", self.max_memory_bytes, figures.memory_bytes),
             ("uplink", "bit/s", self.uplink_bits_per_s, stream),
+            ("a month's uplink", "MB", self.monthly_mb, (self.monthly_bytes(figures) or 0) / 1e6),
         )
         return [
             Breach(name, unit, allowed, needed)

@@ -25,6 +25,11 @@ def verdict(tuned: Tuned) -> str:
     if tuned.best is tuned.untuned:
         return f"Nothing did better on {goal} than the untuned plan, so that is kept."
     said = f"On {goal}, the tuned plan costs {tuned.score:.2f} times the untuned one."
+    if goal != "uplink":
+        before, after = (
+            tuned.goal.quantity("uplink", f.measured) for f in (tuned.untuned, tuned.best)
+        )
+        said += f" A device sends {after / before:.2f} times as much."
     broken = [breach.limit for breach in tuned.goal.breaches(tuned.untuned.measured)]
     return (
         f"The untuned plan breaks the limit on {' and '.join(broken)}. {said}" if broken else said
@@ -56,6 +61,7 @@ def front(designs: list[Figures]) -> list[Figures]:
 def _describe(finalist: Finalist, tuned: Tuned) -> dict[str, str]:
     figures = finalist.measured
     parameters = finalist.plan.contract.parameters
+    monthly = tuned.goal.monthly_bytes(figures)
     return {
         "security, bits": str(parameters.security),
         "ring degree": str(parameters.degree),
@@ -67,6 +73,7 @@ def _describe(finalist: Finalist, tuned: Tuned) -> dict[str, str]:
         "request bytes": f"{figures.request_bytes:,}",
         "reply bytes": f"{figures.reply_bytes:,}",
         "key bytes": f"{figures.key_bytes:,}",
+        **({"requests and keys, MB a month": f"{monthly / 1e6:,.0f}"} if monthly else {}),
         "cloud memory, estimated MB": f"{figures.memory_bytes / 1e6:,.1f}",
         _delay_label(tuned.goal): f"{tuned.goal.delay_s(figures):,.2f}",
         "largest noise in trials": f"{finalist.noise:.2g}",

@@ -18,7 +18,7 @@ CERTAINTY = 16.0
 _HALVINGS = 12
 # Weights and outputs are doubles. An output so large that max_error is less than this share of it
 # is held to that share.
-RELATIVE_FLOOR = 2.0**-32
+RELATIVE_FLOOR = 2.0**-36
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ def analyse(
         tolerance.append(level * share / max(response, share))
     bound = output_bound(circuit, bounds, tolerance, magnitude)
     # Noise that no sample feels can still be squared again and again in the bound. Halving it
-    # takes about a bit at each node, so do that while the bound gives back more.
+    # takes up to a bit at each node, so do that while the bound gives back a good part of those.
     for _ in range(_HALVINGS):
         tighter = [min(each, max(tolerance) / 2) for each in tolerance]
         smaller = output_bound(circuit, bounds, tighter, magnitude)
-        if math.isfinite(bound) and math.log2(bound / smaller) <= len(circuit):
+        if math.isfinite(bound) and math.log2(bound / smaller) <= len(circuit) / 4:
             break
         tolerance, bound = tighter, smaller
     return NoiseBudget(
