@@ -138,11 +138,12 @@ def test_the_secret_for_replies_is_drawn_apart_and_its_key_has_noise(stream):
 
 def test_a_half_ring_that_is_weaker_than_the_whole_is_refused(stream):
     degree = stream.contract.parameters.degree
-    primes = [next_prime(degree, bits, ()) for bits in (57, 40, 41, 22)]
-    weak = replace(stream.contract.parameters, primes=tuple(primes))
-    assert weak.special.bit_length() + 57 > 106
-    with pytest.raises(ValueError, match="do not fit"):
+    primes = [next_prime(degree, bits, ()) for bits in (57, 40, 41, 22, 50)]
+    weak = replace(stream.contract.parameters, primes=tuple(primes[:-1]), special=primes[-1])
+    with pytest.raises(ValueError, match="do not fit"):  # 107 bits, where 106 are secure
         replace(stream.contract, parameters=weak).check()
+    whole_ring = replace(stream.contract.reply, half_ring=False)
+    replace(stream.contract, parameters=weak, reply=whole_ring).check()
 
 
 def test_another_length_is_refused(stream):

@@ -165,7 +165,7 @@ def test_the_front_keeps_only_designs_that_nothing_beats():
         (lambda: Effort("ant"), "Choose from"),
         (lambda: tune(small(), SAMPLES, splits=(3,)), "from 0 to 2"),
         (lambda: tune(small(), SAMPLES, security=100), "128, 192 or 256"),
-        (lambda: tune(nn.Softmax(1), SAMPLES), "cannot run on ciphertext"),
+        (lambda: tune(nn.LayerNorm(12), SAMPLES), "cannot run on ciphertext"),
         (lambda: measuring.on_one_thread(hf.Plan.from_bytes, b"?"), "measuring process failed"),
     ],
 )
