@@ -120,8 +120,8 @@ def test_version_1_replies_far_from_the_samples_are_not_refused(max_error):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(8, 8), square(), nn.Linear(8, 8), square(), nn.Linear(8, 3))
     plan = hf.compile(module, uniform(32, 8), input_range=(-40, 40), max_error=max_error)
-    for x in 40 * np.sign(uniform(8, 1, 8, seed=1)):
-        far = Exchange(plan, x)
-        np.testing.assert_equal(
-            far.key.decrypt(as_version_1(far.reply)), far.key.decrypt(far.reply)
-        )
+    corners = 40 * np.sign(uniform(8, 1, 8, seed=1))
+    far = Exchange(plan, corners[0])
+    for x in corners:
+        reply = far.runner.run(far.key.encrypt(x))
+        np.testing.assert_equal(far.key.decrypt(as_version_1(reply)), far.key.decrypt(reply))
