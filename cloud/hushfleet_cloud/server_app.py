@@ -87,14 +87,14 @@ class _Driver:
             if not self._can_go_on_without(old, number, error):
                 raise
             log.warning("sum %d is lost: %s", number, error.fault)
-            total = Total(sums=(), buckets={}, upload_bytes=0)
+            total = Total(sums=(), cells={}, upload_bytes=0)
         seconds = self._clock.monotonic() - began
         entry = StoredSum(total.sums, total.upload_bytes, seconds).to_bytes()
         new = replace(
             old,
             heads=(*old.heads, extended(old.heads[-1], entry)),
             contributors=(*old.contributors, total.devices),
-            buckets=old.buckets | total.buckets,
+            cells=old.cells | total.cells,
             complete=number == self._job.last_sum,
         )
         return new, entry
@@ -133,7 +133,7 @@ class _Driver:
             raise CloudError("the devices cannot go on from the job's earlier sums")
         if len(ready) > self._job.max_cohort:
             ready = random.sample(ready, self._job.max_cohort)
-        return secure_sum.total(secure_sum.start(ready, number), checkpoint.buckets)
+        return secure_sum.total(secure_sum.start(ready, number), number, checkpoint.cells)
 
     def _await_quorum(self, unable: set[int]) -> list[int]:
         """Return the idle nodes, once there are enough besides those known to be unable."""

@@ -176,7 +176,7 @@ class Checkpoint(Document, frozen=True):
     heads: tuple[bytes, ...] = ()  # of the history, after each of its entries
     history: tuple[bytes, ...] = ()  # the entries, unless a database has them
     contributors: tuple[int, ...] = ()  # how many devices were in each sum
-    buckets: dict[str, int] = field(default_factory=dict)  # each device's, by its name
+    cells: dict[str, int] = field(default_factory=dict)  # which give each device's buckets
     complete: bool = False  # whether the history has all of the job's sums
     failure: str = ""  # what to tell the owner, if the job ended before that
     # A job of Hushfleet 0.1.0 has no key, and ends in a model that is the server's word.

@@ -48,6 +48,13 @@ def of_suspect(suspect: Suspect, job_config: JobConfig) -> Update:
     return Update(f"{where}: {suspect.described()}.")
 
 
+def tell_of_common_suspects(model: TrainedModel, progress: OnProgress) -> None:
+    """Name the devices that several different suspect buckets all had."""
+    named = {frozenset(suspect.devices) for suspect in model.suspects}
+    if len(named) > 1 and (common := frozenset.intersection(*named)):
+        progress(Update(f"Every suspect sum had {', '.join(map(repr, sorted(common)))} in it."))
+
+
 def tell_of_far_devices(model: TrainedModel, progress: OnProgress) -> None:
     if count := model.far_devices:
         devices = "1 device has" if count == 1 else f"{count} devices have"

@@ -19,7 +19,13 @@ from hushfleet.support.retry import persistently
 from hushfleet_owner import privacy_account, releases
 from hushfleet_owner.derivation import Derivation
 from hushfleet_owner.folder import Owner
-from hushfleet_owner.progress import OnProgress, Update, ignore, tell_of_far_devices
+from hushfleet_owner.progress import (
+    OnProgress,
+    Update,
+    ignore,
+    tell_of_common_suspects,
+    tell_of_far_devices,
+)
 from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
 
 # A message holds the sums of three buckets, and must fit the link's limit.
@@ -271,6 +277,7 @@ def _accept(
 ) -> TrainedModel:
     """Keep a model for release, unless it is unsound or worse than the release in use."""
     tell_of_far_devices(model, progress)
+    tell_of_common_suspects(model, progress)
     export.network_from(job.job_config, model.weights)
     scaling = model.scaling
     if not np.isfinite([*updates.flatten(model.weights), *scaling.mean, *scaling.deviation]).all():

@@ -210,7 +210,7 @@ class BreachedCloud(Simulation):
         """Take a job's first sum, and return the number of devices in it."""
         secure_sum = self.secure_sum(first)
         offers = secure_sum.start(self.catch_up(first, NODES), MAGNITUDES)
-        return secure_sum.total(offers, {}).devices
+        return secure_sum.total(offers, MAGNITUDES, {}).devices
 
 
 @pytest.fixture
@@ -373,7 +373,8 @@ def test_the_trainer_takes_no_key_start_or_history_of_the_clouds_making(cloud):
 
     # The same true sum, in two entries that differ, makes two histories.
     secure_sum = cloud.secure_sum(first)
-    votes = secure_sum.total(secure_sum.start(cloud.catch_up(first, NODES), MAGNITUDES), {}).sums
+    voters = secure_sum.start(cloud.catch_up(first, NODES), MAGNITUDES)
+    votes = secure_sum.total(voters, MAGNITUDES, {}).sums
 
     def fault_in_a_cohort(agents_entry):
         offers = []

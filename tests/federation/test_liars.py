@@ -64,7 +64,10 @@ def test_one_liar_of_nine_cannot_spoil_the_model_and_its_bucket_is_named(nine, h
         model = nine.train(JOB_CONFIG)
     assert model.validation.edge.score > honest.validation.edge.score - 0.02
     assert accused(model) == [*range(1, 7)]
-    assert f"Round 6: the sum of {', '.join(map(repr, model.suspects[0].devices))}" in nine.told[-1]
+    assert (
+        f"Round 6: the sum of {', '.join(map(repr, model.suspects[-1].devices))}" in nine.told[-2]
+    )
+    assert nine.told[-1] == f"Every suspect sum had '{LIAR}' in it."
 
 
 @pytest.mark.parametrize(
@@ -196,12 +199,23 @@ def test_no_length_or_claimed_weight_moves_a_step_far(length, weight):
     assert np.linalg.norm(step.change - (one + other) / 2) < np.linalg.norm(one - other)
 
 
+@pytest.mark.parametrize("count", [9, 10, 14])
+def test_buckets_alternate_and_their_sums_give_no_device_to_another(count):
+    names = [f"pi{n:02}" for n in range(count)]
+    cells = buckets.place(names, {})
+    every = [bucket for number in range(6) for bucket in buckets.split(cells, number, 3)]
+    assert max(map(len, every)) - min(map(len, every)) <= 1
+    own, *others = np.eye(count)
+    known = [own, *(np.isin(names, bucket) for bucket in every)]
+    rank = np.linalg.matrix_rank(known)
+    assert all(np.linalg.matrix_rank([*known, other]) > rank for other in others)
+
+
 def test_devices_stay_in_their_buckets_unless_one_is_short():
     names = [f"pi{n:02}" for n in range(12)]
-    assert buckets.assign(names[:8], {}, 3) == buckets.assign(names, {}, 5) == {}
-    first = buckets.assign(names, {}, 3)
-    assert buckets.assign(names[1:], first, 3).items() <= first.items()
-    left = [name for name in names if name not in ("pi00", "pi03")]
-    second = buckets.assign(left, first, 3)
-    assert sum(second[name] != first[name] for name in left) == 1
-    assert sorted(np.bincount([*second.values()])) == [3, 3, 4]
+    cells = buckets.place(names, {})
+    assert buckets.split(cells, 0, min_devices=5) == [names]
+    rows = buckets.split(cells, 0, min_devices=3)
+    assert buckets.split(buckets.place(names[1:], cells), 0, 3) == [rows[0][1:], *rows[1:]]
+    left = buckets.place([name for name in names if name not in rows[0][:2]], cells)
+    assert buckets.split(left, 0, 3) == [rows[0][2:] + rows[1][-1:], rows[1][:-1], rows[2]]

@@ -93,7 +93,7 @@ def test_a_sum_that_began_in_time_cannot_be_finished_later(cloud, set_clock):
     offers = secure_sum.start(cloud.catch_up(start, NODES), MAGNITUDES)
     set_clock(cloud.job(start).expires + HOUR)
     with pytest.raises(SumFailed, match="3 found the job expired"):
-        secure_sum.total(offers, {})
+        secure_sum.total(offers, MAGNITUDES, {})
 
 
 def test_a_job_needs_no_owner_until_it_expires(cloud, set_clock):

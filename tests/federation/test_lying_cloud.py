@@ -57,7 +57,8 @@ class Cloud(Simulation):
 
     def sum(self, checkpoint, number, nodes):
         secure_sum = self.secure_sum(checkpoint)
-        return secure_sum.total(secure_sum.start(self.catch_up(checkpoint, nodes), number), {}).sums
+        offers = secure_sum.start(self.catch_up(checkpoint, nodes), number)
+        return secure_sum.total(offers, number, {}).sums
 
     def state(self, node):
         """What a device holds, as a thief would find it."""

@@ -50,7 +50,9 @@ class Devices:
     def total(self):
         flower.act_as(1, 1)
         offers = dict(enumerate(self.cohort.offers, 2))
-        [padded] = SecureSum(self, self.credentials[0].authority, JOB_CONFIG).total(offers, {}).sums
+        [padded] = (
+            SecureSum(self, self.credentials[0].authority, JOB_CONFIG).total(offers, 1, {}).sums
+        )
         return padded
 
     def send_and_receive(self, sent, timeout):

@@ -15,7 +15,6 @@ from hushfleet.job import Fault
 from hushfleet.ml.config import JobConfig
 from hushfleet.secagg.aggregator import (
     Aggregator,
-    CohortMember,
     TooFewDevices,
     choose_cohort,
     run_together,
@@ -57,7 +56,7 @@ class SumFailed(CloudError):
 @dataclass(frozen=True)
 class Total:
     sums: tuple[PaddedSum, ...]  # one for each bucket that finished
-    buckets: dict[str, int]  # each device's, or nothing if they were too few for buckets
+    cells: dict[str, int]  # each device's, which it keeps for later sums
     upload_bytes: int
 
     @property
@@ -91,7 +90,9 @@ class SecureSum:
         """Whether a quorum cannot go on from the job's history. Then no other device could."""
         return self._faults[Fault.HISTORY_UNUSABLE] >= self.job_config.training.min_devices
 
-    def total(self, offers: Mapping[int, Offer], buckets_before: Mapping[str, int]) -> Total:
+    def total(
+        self, offers: Mapping[int, Offer], number: int, cells_before: Mapping[str, int]
+    ) -> Total:
         """Run the remaining steps with the devices that offered. Raise if no bucket finishes."""
         needed = self.job_config.training.min_devices
         members = choose_cohort(offers, self.authority)
@@ -99,16 +100,17 @@ class SecureSum:
         done = self._faults[Fault.ALREADY_CONTRIBUTED] + self._faults[Fault.ASKED_TOO_OFTEN]
         if done > len(members):
             raise self._explained(TooFewDevices(0, needed), spent=True)
-        assigned = buckets.assign([member.name for member in members], buckets_before, needed)
-        cohorts: dict[int, list[CohortMember]] = {0: []}
-        for member in members:
-            cohorts.setdefault(assigned.get(member.name, 0), []).append(member)
-        aggregators = [Aggregator(cohort, min_cohort=needed) for cohort in cohorts.values()]
+        by_name = {member.name: member for member in members}
+        cells = buckets.place(by_name, cells_before)
+        aggregators = [
+            Aggregator([by_name[name] for name in bucket], min_cohort=needed)
+            for bucket in buckets.split(cells, number, needed)
+        ]
         sums, failures = run_together(aggregators, self.ask)
         if not sums:
             spent = any(aggregator.asked_for_inputs for aggregator in aggregators)
             raise self._explained(failures[0], spent=spent)
-        return Total(tuple(sums), assigned, self._upload_bytes)
+        return Total(tuple(sums), cells, self._upload_bytes)
 
     def ask(
         self,
