@@ -1,5 +1,6 @@
 """The agent with the demo's model, which it trains first: speed, memory, bytes and start-up."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import psutil
 import tomli_w
 import torch
 
@@ -153,13 +155,15 @@ class Device:
 
     def memory(self, name: str, windows: int, text: bytes = b"") -> Iterator[Row]:
         with self.start(text) as process:
-            began, resident = time.perf_counter(), []
+            began, resident, family = time.perf_counter(), [], []
+            threading.Thread(target=watch_family, args=[process.pid, family], daemon=True).start()
             for _ in range(10):
                 assert all(process.stdout.readline() for _ in range(windows // 10))
                 resident.append(megabytes(process.pid, "VmRSS"))
             seconds, peak = time.perf_counter() - began, megabytes(process.pid, "VmHWM")
             process.kill()
         yield at_most(f"{name}: peak resident over a million rows, MB", peak, 150)
+        yield at_most(f"{name}: peak with its children, MB", max(family), 200)
         yield Row(f"{name}: resident at the end, MB", resident[-1])
         growth = max(resident[5:]) - max(resident[:5])
         yield at_most(f"{name}: growth from the first half to the second, MB", growth, 2)
@@ -169,6 +173,16 @@ class Device:
 def megabytes(pid: int, field: str) -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def watch_family(pid: int, totals: list[float]) -> None:
+    """Add up the resident memory of a process and its children, shared pages too, until it ends."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        agent = psutil.Process(pid)
+        while agent.status() != psutil.STATUS_ZOMBIE:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                totals.append(sum(p.memory_info().rss for p in [agent, *agent.children()]) / 1e6)
+            time.sleep(0.02)
 
 
 def help_s() -> float:

@@ -20,7 +20,8 @@ from hushfleet_edge.training.supervisor import Supervisor
 from hushfleet_edge.uplink.connection import CloudConnection
 from hushfleet_edge.uplink.control_plane import ControlPlane
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.sealing import Period, Sealer, make_key_in_child
+from hushfleet_edge.uplink.periods import Period, make_key_in_child
+from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_edge.uplink.token_bucket import TokenBucket
 from hushfleet_edge.uplink.uploader import Uploader
 

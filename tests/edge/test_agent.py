@@ -22,7 +22,8 @@ from hushfleet.ml.job_file import TrainingTable
 from hushfleet.support.clock import Clock
 from hushfleet.transport import Link, mutual_tls
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S, Period
+from hushfleet_edge.uplink.periods import Period
+from hushfleet_edge.uplink.sealing import KEY_LIFETIME_S
 from hushfleet_owner import releases
 from hushfleet_owner.training import train
 from hushfleet_protos.releases_pb2 import SignedRelease

@@ -11,7 +11,8 @@ from hushfleet_edge import settings
 from hushfleet_edge.archive.archiver import ArchiveProgress, Archiver
 from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.outbox import Outbox, QueuedRecord
-from hushfleet_edge.uplink.sealing import Period, Sealer
+from hushfleet_edge.uplink.periods import Period
+from hushfleet_edge.uplink.sealing import Sealer
 from simulated import ToldClock
 
 T0 = 1_700_000_000

@@ -21,7 +21,7 @@ from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.control_plane import MAX_CRASHES, ReleaseTrial
 from hushfleet_edge.uplink.outbox import Outbox, QueuedRecord
-from hushfleet_edge.uplink.sealing import Period
+from hushfleet_edge.uplink.periods import Period
 from hushfleet_owner import changes, releases
 from hushfleet_protos.releases_pb2 import SignedRelease
 from support import JOB_CONFIG, SCHEMA

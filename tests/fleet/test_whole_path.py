@@ -11,7 +11,7 @@ from hushfleet.data.tables import find_tables
 from hushfleet.ml import cloud_plan, export, training
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.sealing import Period
+from hushfleet_edge.uplink.periods import Period
 from hushfleet_owner import releases
 from hushfleet_owner.training import train
 from support import JOB_CONFIG, SCHEMA, Fleet, write_site

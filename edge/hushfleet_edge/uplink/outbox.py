@@ -23,7 +23,7 @@ from hushfleet.support.formats import Document
 from hushfleet.support.retry import Backoff
 from hushfleet_edge.health import warn
 from hushfleet_edge.storage import ABFile, Spool
-from hushfleet_edge.uplink.sealing import NewKey, Period
+from hushfleet_edge.uplink.periods import NewKey, Period
 from hushfleet_protos.devices_pb2 import Record
 
 D = TypeVar("D", bound=Document)
