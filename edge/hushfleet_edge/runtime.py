@@ -17,10 +17,11 @@ from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.sources.base import READ_TIMEOUT_S, Source
 from hushfleet_edge.training.probe import require_training
 from hushfleet_edge.training.supervisor import Supervisor
+from hushfleet_edge.uplink.ckks_keys import generate_in_child
 from hushfleet_edge.uplink.connection import CloudConnection
 from hushfleet_edge.uplink.control_plane import ControlPlane
 from hushfleet_edge.uplink.outbox import Outbox
-from hushfleet_edge.uplink.periods import Period, make_key_in_child
+from hushfleet_edge.uplink.periods import Period
 from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_edge.uplink.token_bucket import TokenBucket
 from hushfleet_edge.uplink.uploader import Uploader
@@ -58,7 +59,7 @@ class DeviceRuntime:
                 period=self.outbox.load(Period),
                 keep=self.outbox.add_key,
                 clock=clock,
-                make=make_key_in_child,
+                generate=functools.partial(generate_in_child, path=self.outbox.new_key_path),
                 latents=settings.uplink.latents,
             )
             self.control = ControlPlane(settings, bundle, self.outbox, self._sealer, self._stopped)

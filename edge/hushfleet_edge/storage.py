@@ -8,7 +8,7 @@ import os
 import shutil
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -143,7 +143,20 @@ class Spool:
                 "Free some space. Until then new records wait in memory, and a restart loses them."
             )
             warn(StorageError(f"cannot write in {self._folder}: {cause}", hint))
-        size = on_disk(len(data) + _FRAME.size)
+        self._count(number, len(data))
+
+    def adopt(self, number: int, written: Path) -> int:
+        """Take in a file that `write_framed` made in this folder, and return its value's size."""
+        try:
+            length = written.replace(self._path(number)).stat().st_size - _FRAME.size
+            files.sync(self._folder)
+        except OSError as error:
+            raise StorageError(f"cannot write in {self._folder}: {error.strerror}") from error
+        self._count(number, length)
+        return length
+
+    def _count(self, number: int, length: int) -> None:
+        size = on_disk(length + _FRAME.size)
         self.total += size - self.sizes.get(number, 0)
         self.sizes[number] = size
 
@@ -205,6 +218,18 @@ def sync_data(path: Path) -> None:
 
 def framed(data: bytes) -> bytes:
     return _FRAME.pack(_FORMAT, len(data), zlib.crc32(data)) + data
+
+
+def write_framed(path: Path, pieces: Iterable[bytes]) -> None:
+    """Write one value for a spool to `adopt`, without holding all of it in memory."""
+    length = check = 0
+    with files.drafted(path, replace=True) as draft, draft.open("wb") as file:
+        file.seek(_FRAME.size)
+        for piece in pieces:
+            length += file.write(piece)
+            check = zlib.crc32(piece, check)
+        file.seek(0)
+        file.write(_FRAME.pack(_FORMAT, length, check))
 
 
 def frames(path: Path) -> Iterator[bytes]:

@@ -36,10 +36,11 @@ many coefficients (Gentry, Halevi, Peikert and Smart, SCN 2012).
 """
 
 import enum
+import itertools
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -90,9 +91,24 @@ def frame(
     form: int = 0,
 ) -> bytes:
     """Put a header and a checksum around the parts of a body."""
+    return b"".join(framed(kind, contract, key_id, rows, body, flags=2 * form + verified))
+
+
+def framed(
+    kind: MessageKind,
+    contract: Contract,
+    key_id: bytes,
+    rows: int,
+    body: Iterable[bytes],
+    flags: int = 1,
+) -> Iterator[bytes]:
+    """Yield the same message in pieces, for a body that is still being made."""
     header = _HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows)
-    parts = [header, bytes([2 * form + verified]), *body]
-    return b"".join([*parts, _checksum(parts)])
+    crc = 0
+    for part in itertools.chain([header, bytes([flags])], body):
+        crc = zlib.crc32(part, crc)
+        yield part
+    yield crc.to_bytes(_CHECKSUM_BYTES)
 
 
 def parse(
@@ -137,7 +153,7 @@ def _unframed(data: memoryview, version: int, what: str, size: int) -> memoryvie
     """
     if version == 1:
         return data[_HEADER.size :]
-    if _checksum([data[:-_CHECKSUM_BYTES]]) != data[-_CHECKSUM_BYTES:]:
+    if zlib.crc32(data[:-_CHECKSUM_BYTES]) != int.from_bytes(data[-_CHECKSUM_BYTES:]):
         length = f", and it has {len(data):,} bytes where it should have {size:,}"
         raise IntegrityError(
             f"the {what} is damaged: its checksum is wrong{length if len(data) != size else ''}"
@@ -147,13 +163,6 @@ def _unframed(data: memoryview, version: int, what: str, size: int) -> memoryvie
             f"the {what} has format {version}, and this Hushfleet reads up to {VERSION}"
         )
     return data[_HEADER.size + 1 : -_CHECKSUM_BYTES]
-
-
-def _checksum(parts: Iterable[bytes | memoryview]) -> bytes:
-    crc = 0
-    for part in parts:
-        crc = zlib.crc32(part, crc)
-    return crc.to_bytes(_CHECKSUM_BYTES)
 
 
 def key_id_of(data: bytes) -> bytes:

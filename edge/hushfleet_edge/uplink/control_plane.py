@@ -21,7 +21,7 @@ from hushfleet.transport import PROTOCOL, Link, fetch_release
 from hushfleet_edge.inference.trial import try_device_stage
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.storage import ABFile
-from hushfleet_edge.uplink.key_trial import try_keys
+from hushfleet_edge.uplink.ckks_keys import try_keys
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_protos.devices_pb2 import Hello, Notice

@@ -90,6 +90,7 @@ class Outbox:
         self._records = Spool(folder / "queue")
         self._keys = Spool(folder / "keys")
         self._evaluation_keys = Spool(folder / "evaluation")  # megabytes, so not in a QueuedKey
+        self.new_key_path = folder / "evaluation" / "new"  # where a child process writes them
         saved = self._state_file.read()
         source = str(self._state_file.path)
         self._state = DeviceState.from_bytes(saved, source) if saved else DeviceState()
@@ -180,12 +181,16 @@ class Outbox:
         """Keep a new key until the cloud has every record that is sealed under it."""
         with self._lock:
             number = self._state.keys + 1
+            if isinstance(key.evaluation, Path):
+                size = self._evaluation_keys.adopt(number, key.evaluation)
+            else:
+                size = len(key.evaluation)
+                self._evaluation_keys.put(number, key.evaluation)
             queued = QueuedKey(
                 first_record=self._state.records,
                 wrapped_keys=key.note,
-                evaluation_bytes=len(key.evaluation),
+                evaluation_bytes=size,
             )
-            self._evaluation_keys.put(number, key.evaluation)
             self._keys.put(number, queued.to_bytes())
             self._first_records[number] = queued.first_record
             self._state = replace(self._state, keys=number)

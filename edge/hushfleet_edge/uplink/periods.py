@@ -1,9 +1,10 @@
-"""Making the keys of one period. A child process does that, so this imports as little as it can."""
+"""The keys of one period: making them, and wrapping each for those who may have it."""
 
-import logging
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 
@@ -12,12 +13,9 @@ from hushfleet.access.abe import envelope
 from hushfleet.access.member_config import DevicePolicy
 from hushfleet.access.pki import signing
 from hushfleet.access.pki.credentials import Credentials
-from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.plan import Plan
-from hushfleet.support import processes
 from hushfleet.support.formats import Document
-
-log = logging.getLogger(__name__)
+from hushfleet_edge.uplink.ckks_keys import CkksKeys
 
 
 class Period(Document, frozen=True):
@@ -39,7 +37,7 @@ class NewKey:
     period: Period
     id: bytes
     note: bytes  # the signed WrappedKeys
-    evaluation: bytes
+    evaluation: bytes | Path  # the evaluation keys, or the file that holds them
 
 
 @dataclass(frozen=True)
@@ -65,20 +63,15 @@ class KeySpec:
         return records.sha256(described.encode())
 
 
-def make_key(spec: KeySpec) -> NewKey:
+def make_key(spec: KeySpec, generate: Callable[[Plan], CkksKeys]) -> NewKey:
     """Draw a period's three secrets, and wrap each under the policy of those who may have it."""
     public = spec.device_policy.public
     access = spec.device_policy.access
-    if spec.plan:
-        key = SecretKey.generate(spec.plan)
-        secret, evaluation = key.to_bytes(), key.evaluation_keys()
-    else:
-        secret, evaluation = secrets.token_bytes(32), b""
-    key_id = key.id if spec.plan else plain_key_id(secret)
+    keys = generate(spec.plan) if spec.plan else _without_ckks()
     period = Period(
         began=spec.now,
         spec_digest=spec.digest,
-        secret_key=secret,
+        secret_key=keys.secret,
         request_key=secrets.token_bytes(32),
         archive_key=secrets.token_bytes(32),
     )
@@ -91,27 +84,21 @@ def make_key(spec: KeySpec) -> NewKey:
 
     wrapped = records.WrappedKeys(
         device=spec.credentials.name,
-        key_id=key_id,
+        key_id=keys.id,
         answers=wrap(period.secret_key, access.for_answers, "answer", "signal"),
         requests=wrap(period.request_key, access.for_requests, "signal"),
         archive=wrap(period.archive_key, access.signal, "signal"),
-        evaluation_digest=records.sha256(evaluation),
+        evaluation_digest=keys.evaluation_digest,
     )
-    return NewKey(period, key_id, signing.sign(wrapped, spec.credentials.key), evaluation)
+    return NewKey(period, keys.id, signing.sign(wrapped, spec.credentials.key), keys.evaluation)
+
+
+def _without_ckks() -> CkksKeys:
+    """Return a random secret in place of a CKKS key, for a device that sends only reports."""
+    secret = secrets.token_bytes(32)
+    return CkksKeys(plain_key_id(secret), secret, b"", evaluation_digest=records.sha256(b""))
 
 
 def plain_key_id(secret: bytes) -> bytes:
     """Return the id of a period that has no CKKS key to take one from."""
     return records.sha256(b"hushfleet key id v1" + secret)[:16]
-
-
-def make_key_in_child(spec: KeySpec) -> NewKey:
-    """Do the same in a child process, since SEAL never gives back the memory that it takes."""
-    if not spec.plan:
-        return make_key(spec)
-    try:
-        with processes.Child() as child:
-            return child.submit(make_key, spec).result()
-    except (OSError, processes.ChildDied) as error:
-        log.warning("making keys in the agent, since a child process failed: %s", error)
-        return make_key(spec)

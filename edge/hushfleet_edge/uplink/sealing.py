@@ -13,6 +13,7 @@ from hushfleet.access.bundles import DeviceBundle
 from hushfleet.access.member_config import Acknowledgement, DevicePolicy
 from hushfleet.access.pki import signing
 from hushfleet.ckks.client.secret_key import SecretKey
+from hushfleet.ckks.plan import Plan
 from hushfleet.expectation import Expectation
 from hushfleet.ml.acc_dtcn.cloud_arrays import PlainCloudStage
 from hushfleet.records import RecordKind, RecordMetadata
@@ -20,6 +21,7 @@ from hushfleet.release import Release
 from hushfleet.report import Report, Room
 from hushfleet.support.arrays import Floats
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
+from hushfleet_edge.uplink.ckks_keys import CkksKeys, generate
 from hushfleet_edge.uplink.periods import KeySpec, NewKey, Period, make_key, plain_key_id
 from hushfleet_protos.devices_pb2 import Record
 
@@ -49,7 +51,7 @@ class Sealer:
         period: Period | None,
         keep: Callable[[NewKey], None],
         clock: Clock = SYSTEM_CLOCK,
-        make: Callable[[KeySpec], NewKey] = make_key,
+        generate: Callable[[Plan], CkksKeys] = generate,
         *,
         latents: bool = True,
     ) -> None:
@@ -59,7 +61,7 @@ class Sealer:
         self._period = period
         self._keep = keep
         self._clock = clock
-        self._make = make
+        self._generate = generate
         self._lock = threading.Lock()
         self._load_key = functools.lru_cache(1)(SecretKey.from_bytes)
 
@@ -153,7 +155,7 @@ class Sealer:
             or abs(spec.now - period.began) >= KEY_LIFETIME_S
         ):
             self._load_key.cache_clear()  # so that the new key takes the old one's memory
-            new_key = self._make(spec)
+            new_key = make_key(spec, self._generate)
             self._keep(new_key)
             period = self._period = new_key.period
         return period

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -82,25 +82,35 @@ class SecretKey:
 
     def evaluation_keys(self) -> bytes:
         """What a `Runner` needs: only the keys that the plan uses. They decrypt nothing."""
+        return b"".join(self.evaluation_key_pieces())
+
+    def evaluation_key_pieces(self) -> Iterator[bytes]:
+        """Yield `evaluation_keys` as they are made, so that only one is in memory at a time."""
+        return wire.framed(wire.MessageKind.KEYS, self.contract, self.id, 0, self._key_set_body())
+
+    def _key_set_body(self) -> Iterator[bytes]:
         parameters = self.contract.parameters
-        ring = Ring(parameters.degree, parameters.primes, parameters.special)
         # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
         ring_key = _RingKey(self._saved.coefficients, parameters.key_primes)
-        generator = seal.KeyGenerator(ring.context, ring_key.key_in(ring))
-        relinearization = seal.RelinKeys()
-        rotation = seal.GaloisKeys()
-        if self.contract.relinearizes:
-            generator.create_relin_keys(relinearization)
-        if elements := self.contract.automorphisms:
-            generator.create_galois_keys(elements, rotation)
-        # `data` gives references, which live as long as the keys do. `key` would give copies.
-        keys = [relinearization.data(0)] if self.contract.relinearizes else []
-        keys += [rotation.data(rotation.get_index(element)) for element in elements]
-        body = ring_key.packed(digit.data() for key in keys for digit in key)
+        yield from ring_key.packed(self._key_digits(ring_key))
         if self.contract.reply.half_ring:
             reply_key = self._reply_key(parameters.reply_key_primes)
-            body += reply_key.packed([reply_key.switching_key(self._saved.coefficients)])
-        return wire.frame(wire.MessageKind.KEYS, self.contract, self.id, 0, *body)
+            yield from reply_key.packed([reply_key.switching_key(self._saved.coefficients)])
+
+    def _key_digits(self, ring_key: "_RingKey") -> Iterator[Ciphertext]:
+        """Yield each digit of each key. It is a reference, valid until the next key is made."""
+        parameters = self.contract.parameters
+        ring = Ring(parameters.degree, parameters.primes, parameters.special)
+        generator = seal.KeyGenerator(ring.context, ring_key.key_in(ring))
+        if self.contract.relinearizes:
+            relinearization = seal.RelinKeys()
+            generator.create_relin_keys(relinearization)
+            yield from (digit.data() for digit in relinearization.data(0))
+            del relinearization
+        for element in self.contract.automorphisms:
+            rotation = seal.GaloisKeys()
+            generator.create_galois_keys([element], rotation)
+            yield from (digit.data() for digit in rotation.data(rotation.get_index(element)))
 
     def encrypt(self, x: ArrayLike) -> bytes:
         """Encrypt up to `batch` rows, each shaped like one of the plan's samples.
@@ -258,11 +268,12 @@ class _RingKey:
         residues: Words = self.ring.view(plaintext)[0]
         return residues
 
-    def packed(self, ciphertexts: Iterable[Ciphertext], period: int = 0) -> list[bytes]:
-        """Return a message's body: fresh ciphertexts, with a seed for their uniform parts."""
+    def packed(self, ciphertexts: Iterable[Ciphertext], period: int = 0) -> Iterator[bytes]:
+        """Yield a message's body: fresh ciphertexts, with a seed for their uniform parts."""
         seed = secrets.token_bytes(wire.SEED_BYTES)
-        firsts = (self._seeded(c, seed, index) for index, c in enumerate(ciphertexts))
-        return [seed, *(wire.pack_fresh(first, self.ring.primes, period) for first in firsts)]
+        yield seed
+        for index, ciphertext in enumerate(ciphertexts):
+            yield wire.pack_fresh(self._seeded(ciphertext, seed, index), self.ring.primes, period)
 
     def _seeded(self, ciphertext: Ciphertext, seed: bytes, index: int) -> Words:
         """Swap SEAL's uniform part a for the seed's a', and return the part that goes with it.
