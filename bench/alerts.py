@@ -1,5 +1,6 @@
 """Alerts, through `train`, `edge run`, the cloud and `read`: how right, how soon, how costly."""
 
+import contextlib
 import json
 import queue
 import socket
@@ -93,9 +94,10 @@ def counted(cloud, counts):
     listener = socket.create_server(("127.0.0.1", 0))
 
     def carry(source, sink):
-        while data := source.recv(2**16):
-            counts.append(len(data))
-            sink.sendall(data)
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                counts.append(len(data))
+                sink.sendall(data)
 
     def accept():
         while near := listener.accept()[0]:

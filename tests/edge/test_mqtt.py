@@ -1,6 +1,7 @@
 """MQTT's delivery rules, against Mosquitto."""
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from paho.mqtt import client as paho
@@ -18,6 +20,7 @@ from hushfleet.data.tables import read_table
 from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import InputError
 from hushfleet_cli.demo.machines import free_address
+from hushfleet_edge import doctor
 from hushfleet_edge.broker import probe
 from hushfleet_edge.inference import publisher
 from hushfleet_edge.settings import Broker, SourceSettings
@@ -297,3 +300,39 @@ def test_the_doctor_logs_in_and_names_what_stops_it(hub):
     ]:
         with pytest.raises(InputError, match=message):
             probe(Broker("t", **sound | change), 150)
+
+
+def test_a_sensor_that_drops_out_of_its_topic_is_an_event_at_the_broker(pi, hub):
+    def send(seconds, channels):
+        for second in seconds:
+            for name in channels:
+                reading = {"value": second % 3 / 2, "timestamp": 1_700_000_000 + second}
+                hub.send(json.dumps(reading), topic=f"plant/{name}")
+
+    hub.start()
+    pi.configure(
+        source={"mqtt": {"port": hub.port, "topic": "plant/#"}},
+        events={"mqtt": {"port": hub.port, "topic": "answers"}},
+        uplink={"latents": False},
+    )
+    pi.start()
+    hub.logs("SUBACK to hushfleet")
+    pi.until(lambda: "using release" in pi.log)
+    send(range(32), "xyz")
+    seconds = itertools.count(32)
+    until(lambda: send([next(seconds)], "xz") or not hub.heard.empty())
+    event = hub.heard.get(timeout=150)
+    assert (event["kind"], event["state"], event["channels"]) == ("missing", "raised", ["y"])
+    assert (pi.answers[0]["quality"], event["window"]) == ("ok", 3)
+
+
+def test_the_doctor_listens_in_without_taking_the_agents_session(pi, hub):
+    hub.start()
+    pi.configure(source={"mqtt": {"port": hub.port, "topic": "$share/pumps/sensor"}})
+    with ThreadPoolExecutor() as pool:
+        findings = pool.submit(list, doctor.examine(pi.toml))
+        hub.logs(f"SUBACK to hushfleet-{pi.name}-doctor")
+        hub.send("x,y,z\n" + pi.lines(20))
+        [found] = [finding for finding in findings.result() if finding.check == "readings"]
+    assert (found.ok, "answers it" in found.found) == (True, True)
+    assert "$share" not in (hub.folder / "log").read_text()

@@ -22,6 +22,7 @@ from hushfleet.support import files
 from hushfleet.support.errors import InputError, IntegrityError, StorageError
 from hushfleet_edge import storage
 from hushfleet_edge.inference.calibration import Calibration
+from hushfleet_edge.inference.outages import OutageWatch
 from hushfleet_edge.inference.predictor import WindowPredictor
 from hushfleet_edge.settings import Broker, DeviceSettings, RecordingSettings, UplinkSettings
 from hushfleet_edge.sources.readings import Arrival, Origin, Readings
@@ -278,3 +279,16 @@ def test_either_copy_of_a_released_training_ledger_is_enough(tmp_path, damaged):
         path.write_bytes(b"")
     with pytest.raises(IntegrityError, match="and its copy are damaged"):
         TrainingLedger(folder).record(Job(99, JOB_CONFIG), 1)
+
+
+@pytest.mark.parametrize(("pause_s", "noticed_by_s"), [(0.02, 31), (60, 241)])
+def test_a_silence_is_longer_than_the_sensors_own_pauses(pause_s, noticed_by_s):
+    now = [0]
+    watch = OutageWatch(ToldClock(lambda: now[0]), window=16, rate=None, silence_s=None)
+    for turn in range(50):
+        now[0] += pause_s
+        assert turn < 2 or not watch.outage()
+        for _ in range(3):  # a burst that is read in pieces
+            watch.heard(100, now[0], made_window=True)
+    now[0] += noticed_by_s
+    assert watch.outage() == ("silent", pytest.approx(now[0]))

@@ -44,7 +44,7 @@ class ScoreTail(Versioned, frozen=True):
 # For a model that tallied nothing. Its alerts begin at about five deviations.
 _ASSUMED_TAIL = ScoreTail(start=3, scale=0.6)
 # A short baseline misses what is rare. So its tail is drawn toward this one, whose default
-# threshold is just above the detector's own limits, as if that had been seen in so many spans of rows.
+# threshold is just above the detector's own limits, as if so many spans had shown it.
 _PRIOR_TAIL = ScoreTail(start=0.735, scale=0.1)
 _PRIOR_SPANS = 200
 

@@ -24,15 +24,18 @@ class OutageWatch:
         self._given_limit_s = 0 if silence_s is None and window == 1 and not rate else silence_s
         self._step_s = 1 / rate if rate else 0
         self._pauses = deque[float](maxlen=15)
-        self._heard_at = clock.monotonic()
+        self._heard_at = self._sampled_at = clock.monotonic()
         self._last_time = clock.now()  # of the last row, by the data's own clock if it has one
         self._barren_rows = 0  # since the last window
         self._barren_since = self._heard_at
 
     def heard(self, rows: int, last_time: float, *, made_window: bool) -> None:
         now = self._clock.monotonic()
-        if now - self._heard_at > _BURST_S or (self._pauses and made_window):
-            self._pauses.append(now - self._heard_at)
+        pause_s = now - self._heard_at
+        # A sensor that seldom pauses has its short steps counted too, now and then.
+        if pause_s > _BURST_S or now - self._sampled_at > SHORTEST_SILENCE_S:
+            self._pauses.append(pause_s)
+            self._sampled_at = now
         if made_window or not self._barren_rows:
             self._barren_since = now
         self._barren_rows = 0 if made_window else self._barren_rows + rows
