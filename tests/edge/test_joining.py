@@ -55,7 +55,7 @@ def test_a_message_for_each_sensor_gives_whole_rows(how):
 @pytest.mark.parametrize("how", ["live", "stamped"])
 def test_rows_fall_into_step_with_sensors_that_are_first_heard_in_mid_beat(how):
     values, _ = rows(sensors(how, flow=range(1, 20), temp=np.arange(20) + 0.01))
-    np.testing.assert_allclose(values[-16:], np.c_[4:20, 4.01:20])
+    np.testing.assert_allclose(values[-14:], np.c_[6:20, 6.01:20])
 
 
 @LIVE_STAMPED_OR_BACKLOG

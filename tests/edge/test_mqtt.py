@@ -254,10 +254,10 @@ def test_channels_on_topics_of_their_own_are_joined_and_a_kill_loses_and_repeats
     pi.until(lambda: len(pi.answers) == 2)
     pi.stop(signal.SIGKILL)
     send(lines[24:])
-    pi.configure(source=source, record=record, uplink={"max_delay": 0.2})
     pi.start()
-    pi.until(lambda: len(pi.read()) == 4)
+    pi.until(lambda: len(pi.answers) == 2 + 4)  # those from the journal are given again
     pi.stop()
+    assert len({answer["window"] for answer in pi.answers}) == 4
     files = sorted((pi.stem.parent / f"{pi.name}-kept").iterdir())
     kept = [row for file in files for row in read_table(file).numbers(["x", "y", "z"]).tolist()]
     assert kept == [json.loads(f"[{line}]") for line in lines]

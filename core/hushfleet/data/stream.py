@@ -96,9 +96,9 @@ class LineParser:
         self._channels = channels
         self._options = options
         self._keys = [key(name) for name in channels]
-        self._header_words = {name for name in self._keys if not notation.is_number(name)}
-        words = "|".join(map(re.escape, self._header_words))
-        self._named = re.compile(rf"(?<!\w)({words})(?!\w)")
+        # Each pattern begins with its name, which is far faster to search for.
+        words = (re.escape(name) for name in self._keys if not notation.is_number(name))
+        self._named = [re.compile(rf"{word}(?<!\w{word})(?!\w)") for word in words]
         self._known_names = {*self._keys, *map(key, options.columns)}  # and each header's
         self._label = label and key(label)
         self._missing = {
@@ -185,17 +185,20 @@ class LineParser:
         """Return the index of the first line that names the columns anew, or else their count."""
         if self._found and not self._separator:
             return len(lines)
-        text = "\n".join(lines).casefold()
-        if not any(name in text for name in self._header_words) or not self._named.search(text):
+        if not self._names_a_channel("\n".join(lines)):
             return len(lines)
         headers = (index for index, line in enumerate(lines) if self._is_header(line))
         if not (self._found or self._options.columns or any(map(self._is_header, self._waiting))):
             next(headers, None)  # the first header, which `_begin` will find
         return next(headers, len(lines))
 
+    def _names_a_channel(self, text: str) -> bool:
+        folded = text.casefold()
+        return any(name.search(folded) for name in self._named)
+
     def _is_header(self, line: str) -> bool:
         """Whether the line holds no value, and names the channels or mostly known columns."""
-        if not self._named.search(line.casefold()):
+        if not self._names_a_channel(line):
             return False
         known = self._known_names
         for separator in self._options.separator or layout.SEPARATORS:

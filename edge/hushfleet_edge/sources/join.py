@@ -57,6 +57,12 @@ class _Channel:
         steps = sorted(self.row_steps)
         return round(statistics.fmean(steps[:-1] or steps), 1) if steps else math.inf
 
+    @property
+    def beat(self) -> int | None:
+        """The time between its messages, if the last few were steady, as a backlog's are not."""
+        last = sorted(list(self.time_steps)[-3:])
+        return last[1] if len(last) == 3 and last[0] > 0.6 * last[2] else None
+
     def is_silent(self, row: int, now: int) -> bool:
         if not self.row_steps:
             return now - self.last.arrived > FIRST_HOLD
@@ -170,7 +176,7 @@ class Joiner:
 
     def _starts_a_beat(self, message: Message) -> bool:
         """Whether most of a beat has passed, so that the message belongs with those after it."""
-        beats = [_habit(each.time_steps) for each in self._heard.values() if each.time_steps]
+        beats = list(filter(None, (each.beat for each in self._heard.values())))
         if not beats or all(2 <= self._heard[name].pace < math.inf for name in self._open):
             return False  # a slow channel alone makes no row
         pause = message.time - max(each.time for each in self._open.values())
