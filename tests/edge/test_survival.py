@@ -97,30 +97,30 @@ def test_a_full_queue_drops_its_oldest_and_says_so(released, pi, cable, full):
     pi.start()
     pi.until(lambda: "using release" in pi.log)
     cable.cut()
-    pi.grow(12 * full)
-    pi.until(lambda: pi.progress.requests == 12)
+    pi.grow(24 * full)
+    pi.until(lambda: pi.progress.requests == 24)
     kept = len(pi.queue)
-    assert 1 < kept < 12
+    assert 1 < kept < 24
     assert sum(path.stat().st_size for path in pi.queue) <= 1e6
 
     cable.plugged = True
-    pi.until(lambda: (pi.status.records, pi.status.dropped) == (kept, 12 - kept))
-    assert windows(pi.read()) == list(range((12 - kept) * full, 12 * full))
+    pi.until(lambda: (pi.status.records, pi.status.dropped) == (kept, 24 - kept))
+    assert windows(pi.read()) == list(range((24 - kept) * full, 24 * full))
     assert "there is a gap" in str(released.physio.unread[0].cause)
 
 
 def test_a_replay_waits_for_room_in_the_queue_and_loses_nothing(pi, cable, full):
     pi.run_until_released()
     cable.cut()
-    pi.grow(8 * full)
+    pi.grow(24 * full)
     pi.configure(source={"files": [pi.data.name]}, uplink={"queue_mb": 1})
     pi.start()
-    pi.until(lambda: pi.progress.requests)
+    pi.until(lambda: "the queue is full" in pi.log)
     pi.stop()
-    assert len(pi.queue) == pi.progress.requests < 8
+    assert len(pi.queue) == pi.progress.requests < 24
     cable.plugged = True
     pi.run_once()
-    assert windows(pi.read()) == list(range(8 * full))
+    assert windows(pi.read()) == list(range(24 * full))
 
 
 def test_a_disk_that_takes_no_record_loses_none(pi, cable, full):
