@@ -9,17 +9,20 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import Row, main
+from harness import Row, at_least, at_most, main
 from rig import Fleet
 
 # isort: split
 import numpy as np
 import polars as pl
 
+from hushfleet.ckks import wire
 from hushfleet.codecs.segments import Segment
 from hushfleet.data.tables import find_tables, read_table
 from hushfleet_cli.demo.study import SHOULDER
+from hushfleet_edge.settings import UplinkSettings
 from hushfleet_edge.storage import Spool
+from hushfleet_edge.uplink.beat import Beat
 from hushfleet_owner import releases
 from peers.compressors import pcodec, pcodec_exact
 from support import hushfleet
@@ -44,16 +47,24 @@ def costs(model, folder):
         )
     )
     seconds = statistics.median(row[0] for row in database.execute("SELECT seconds FROM results"))
-    windows = MONTH_S * ROWS_A_SECOND / release.job_config.data.hop
-    records = max(windows / release.windows_per_request, MONTH_S / 300)
     yield Row("the demo's release: a record, ms", 1e3 * seconds)
     yield Row("the demo's release: windows in a record", release.windows_per_request)
     yield from (
         Row(f"the demo's release: {name}, KB", size / 1e3)
         for name, size in (("request", request), ("reply", reply), ("keys", keys))
     )
-    yield Row("a device-month at 50 Hz: sent, GB", (records * request + keys) / 1e9)
-    yield Row("a device-month at 50 Hz: stored, GB", (records * (request + reply) + keys) / 1e9)
+    usual, prompt = (month(release, UplinkSettings(**some)) for some in ({}, {"max_delay": 10}))
+    yield at_most("a device-month at 50 Hz: sent, GB", usual[0], 0.4)
+    yield at_most("a device-month at 50 Hz: stored, GB", usual[1], 0.8)
+    yield at_most("the same with max_delay = 10: sent, GB", prompt[0], 3)
+    yield Row("the same with max_delay = 10: stored, GB", prompt[1])
+
+
+def month(release, uplink):
+    """The gigabytes that a live device sends on its beat, reports included, and those stored."""
+    beat = Beat.of(release, uplink, rate=ROWS_A_SECOND / release.job_config.data.hop)
+    reply = wire.reply_size(release.plan.contract.form_holding(beat.request_room.windows), 1)
+    return beat.monthly_bytes / 1e9, (beat.monthly_bytes + reply * MONTH_S / beat.request_s) / 1e9
 
 
 def archive(fleet, name, frame):
@@ -76,7 +87,7 @@ def archive(fleet, name, frame):
         )
     assert start == len(frame)
     yield Row(f"the archive of {name}: ratio against float32", values.nbytes / ours)
-    yield Row(f"the archive of {name}: times quantising and pcodec", peers / ours)
+    yield at_least(f"the archive of {name}: times quantising and pcodec", peers / ours, 1)
 
 
 def archives(data, folder):
