@@ -112,7 +112,7 @@ class Choices:
         problem = prepared.with_noise_shares(by_depth("noise"), by_depth("weights"), caution)
         positions = _pick(planner.position_options(problem, degree), point.get("positions", 0))
         request = _pick(planner.request_options(problem, positions), point["request"])
-        reply = _pick(planner.reply_options(problem.circuit, positions), point["reply"])
+        reply = _pick(planner.reply_options(problem, positions), point["reply"])
         if not planner.is_compact(positions, request, reply):
             return Refusal()
         splits = by_depth("split")
@@ -167,12 +167,12 @@ class Choices:
         solution = prepared.variant.task.solution
         problem = replace(solution.problem, costs=prepared.problem.costs)
         moduli = solution.moduli
-        contract, circuit = solution.plan.contract, problem.circuit
+        contract = solution.plan.contract
         positions = contract.positions
         indices = {
             "positions": planner.position_options(problem, moduli.degree).index(positions),
             "request": planner.request_options(problem, positions).index(contract.request.packing),
-            "reply": planner.reply_options(circuit, positions).index(contract.reply.packing),
+            "reply": planner.reply_options(problem, positions).index(contract.reply.packing),
         }
         point = (
             dict.fromkeys(self.space.variables, 0)
@@ -211,7 +211,7 @@ class Choices:
             (
                 len(options),
                 len(planner.request_options(prepared.problem, positions)),
-                len(planner.reply_options(prepared.problem.circuit, positions)),
+                len(planner.reply_options(prepared.problem, positions)),
             )
             for prepared in self._prepared
             for options in (

@@ -5,6 +5,7 @@ SEAL's own notion of scale is not used: every object carries 1, and the plan hol
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -94,6 +95,14 @@ class Ring:
         if carrier.is_ntt_form() != forward:
             raise Error(*_UNSUPPORTED)
         return view[:count]
+
+
+def pooled_zeros(*shape: int) -> Words:
+    """Return an array from SEAL's pool, which keeps freed memory for the next array of that size.
+
+    The system takes large arrays back, and getting them again takes a fifth of a large batch's run.
+    """
+    return _words(seal.Plaintext(math.prod(shape))).reshape(shape)
 
 
 class _DynArray(ctypes.Structure):

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hushfleet.ckks.ring.parameters import Parameters
-from hushfleet.ckks.ring.seal import Ring
+from hushfleet.ckks.ring.seal import Ring, pooled_zeros
 from hushfleet.ckks.runtime import kernels
 from hushfleet.support.arrays import Words
 
@@ -123,7 +123,7 @@ class Rns:
         for factor in (left, right):  # the kernel checks no index
             if len(factor.residues) != 2 or factor.level < level:
                 raise ValueError("a factor does not have the parts or primes of its product")
-        residues = self.empty(3, level)
+        residues = pooled_zeros(3, level, self.degree)
         for row, prime in enumerate(self.primes(level)):
             kernels.multiply(prime.number, residues, left.residues, right.residues, row)
         return Ciphertext(residues)

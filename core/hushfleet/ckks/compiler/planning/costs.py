@@ -58,12 +58,12 @@ def _nominal(degree: int) -> Costs:
         unpack=LinearCost(0, 0.02 + 0.025 * size),
         key_switch=LinearCost(0, 1.25 * transform),
         plain_product=LinearCost(0, 0.0035 * size),
-        product=LinearCost(0, 0.012 * size),
+        product=LinearCost(0, 0.025 * size),
         rescale=LinearCost(0, 2.4 * transform),
         reply=LinearCost(0, 1.5 * transform),
         long_reply=LinearCost(1.2 * size, 0.42 * size),
         matrix_read=LinearCost(0, 0.006 + 0.004 * size),
-        matrix_product=LinearCost(0, 0.0004 * size),
+        matrix_product=LinearCost(0, 0.00016 * size),
         matrix_reduce=LinearCost(0, 0.002 + 0.016 * size),
     )
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TypeVar
 
-from hushfleet.ckks.circuit import Affine, Circuit, depths_of, sources
+from hushfleet.ckks.circuit import Affine, depths_of, sources
 from hushfleet.ckks.compiler.planning import subring
 from hushfleet.ckks.compiler.planning.chain import Moduli
 from hushfleet.ckks.compiler.planning.design import MAX_MEMORY_BYTES, Design, design, least_cost
@@ -61,7 +61,7 @@ def packings(problem: Problem, router: Router, degree: int) -> Iterator[CircuitP
     """Yield the packings that most often win. The tuner tries the rest."""
     for positions in _some(position_options(problem, degree), 0, 1, 2):
         requests = _some(request_options(problem, positions), 0, 1, 2, 3, 4)
-        replies = _some(reply_options(problem.circuit, positions), 0, 2)
+        replies = _some(reply_options(problem, positions), 0, 2)
         keys = subring.offered_keys(problem, positions)
         for request, reply in itertools.product(requests, replies):
             if is_compact(positions, request, reply):
@@ -98,13 +98,20 @@ def request_options(problem: Problem, positions: int) -> list[InputPacking]:
     return options
 
 
-def reply_options(circuit: Circuit, positions: int) -> list[OutputPacking]:
-    """Return the packings of a reply, from the fewest ciphertexts to the fewest rotations."""
+def reply_options(problem: Problem, positions: int) -> list[OutputPacking]:
+    """Return the packings of a reply, from the fewest ciphertexts to the fewest rotations.
+
+    A stream's replies are stored for good, so it gets only the first, whatever is being minimised.
+    """
+    circuit = problem.circuit
     last = circuit[-1]
     span = min(positions, max(circuit[s].layout.width for s in sources(last)))
     stack = positions // span
     blocks = _halvings(min(span, last.layout.width // stack))
-    return [OutputPacking(last.layout, block, stack) for block in blocks]
+    return [
+        OutputPacking(last.layout, block, stack)
+        for block in blocks[: 1 if problem.streams else None]
+    ]
 
 
 def is_compact(positions: int, request: InputPacking, reply: OutputPacking) -> bool:
