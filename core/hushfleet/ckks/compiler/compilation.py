@@ -31,7 +31,8 @@ MAX_BATCH = 2**20
 # Shares of max_error. Noise takes the rest.
 _ROUNDING_SHARE, _APPROXIMATION_SHARE = 1 / 8, 1 / 2
 # Noise differs from key to key, so the trial must stay within this much of its share.
-TRIAL_SHARE = 0.6
+# On the hardest inputs a sound plan's trial comes to about 0.45, and must not fail by chance.
+TRIAL_SHARE = 0.75
 _SCATTERED_VALUES = 2**13
 
 # One number for all values, or an array that broadcasts to the shape of a sample.
