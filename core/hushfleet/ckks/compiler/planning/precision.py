@@ -97,6 +97,7 @@ def analyse(
     )
 
 
+@np.errstate(over="ignore")  # noise that overflows is too much, and less is tried
 def _response(
     circuit: Circuit,
     values: list[Floats],

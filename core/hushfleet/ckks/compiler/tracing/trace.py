@@ -35,6 +35,7 @@ class Traced:
 
 
 @torch.no_grad()
+@np.errstate(over="ignore", invalid="ignore")  # bounds that are not finite are refused later
 def trace(
     graph: fx.GraphModule,
     shape: tuple[int, ...],
