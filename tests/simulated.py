@@ -75,6 +75,7 @@ class Device:
         table = np.zeros(windows, window_dtype(len(self.release.job_config.data.channels)))
         table["number"], table["time"] = self.window + np.arange(windows), times
         table["anomaly"] = 88 + np.arange(windows) % 64
+        table["flags"] = np.arange(windows) > 80  # an alert
         place, span = Place(self.stream, self.sequence), (float(times.min()), float(times.max()))
         self.sequence, self.window = self.sequence + 1, self.window + windows
         report, room = DeviceReport(table), Room(self.release.windows_per_request)

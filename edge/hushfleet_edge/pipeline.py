@@ -100,6 +100,13 @@ class Pipeline:
         """Whether the source has ended, and all of it is queued."""
         return self._source.ended and not (self._answering and self._answering.dispatcher.waiting)
 
+    @property
+    def may_change_release(self) -> bool:
+        """A change queues all that waits, and a replay must push nothing out of the queue."""
+        if self._waits_for_queue and self._answering:
+            return self._answering.dispatcher.can_flush
+        return True
+
     def check(self, release: Release) -> None:
         """Raise InputError if the source is known to lack a column that this release needs."""
         self._source.check(needed_columns(self._settings, release))

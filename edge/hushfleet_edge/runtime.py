@@ -107,6 +107,8 @@ class DeviceRuntime:
     def take_up_release(self) -> None:
         """Change to a new release, if one has come and it works here."""
         pipeline = self.pipeline
+        if pipeline and not pipeline.may_change_release:
+            return
         if accepted := self.control.next_release(pipeline.check if pipeline else lambda _: None):
             release, stage = accepted
             if pipeline:

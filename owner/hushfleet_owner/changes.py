@@ -122,6 +122,14 @@ def publish_release_keys(owner: Owner, cloud: Link) -> None:
     _publish_configs(owner, cloud)
 
 
+def allow_rescoring(owner: Owner, cloud: Link, release: int) -> None:
+    """Tell readers to accept this release's replies to older records, which no device can check."""
+    if release not in owner.ledger.rescored:
+        owner.ledger.record("allow", f"re-scoring by release {release}", rescores_with=release)
+        owner.sync(cloud)
+    _publish_configs(owner, cloud)
+
+
 def erase(owner: Owner, name: str) -> int:
     """Delete all that the cloud holds from a device, and return the number of records."""
     with owner.link() as cloud:

@@ -188,7 +188,9 @@ class Owner:
             return self.sign(policy)
         keys = issued.keys_for(member, ledger.generations, self.path, self.keys.ledger_key)
         sealed_keys = member_config.seal_keys(keys, member.inbox)
-        return self.sign(member_config.Grant(sealed_keys=sealed_keys, **common))
+        return self.sign(
+            member_config.Grant(sealed_keys=sealed_keys, rescored=ledger.rescored, **common)
+        )
 
     def sync(self, cloud: Link) -> int:
         """Swap missing ledger entries with the cloud, so that whichever was restored catches up.

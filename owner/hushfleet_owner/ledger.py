@@ -56,6 +56,7 @@ class Action(Document, frozen=True):
     charge: Charge | None = None  # in place of any earlier one for the same job
     gives_up_privacy_before: int = 0  # the version of a plain job that follows private ones
     issues_release_keys: bool = False  # members of a fleet from Hushfleet 0.1.0 have none till then
+    rescores_with: int = 0  # a release, whose replies to older records readers are to accept
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
@@ -86,6 +87,7 @@ class Ledger:
         self.changed_at: dict[str, int] = {}  # the action that last changed each one's config
         self.revoked: set[bytes] = set()
         self.generations: list[kem.Authority] = []  # of ABE master keys: a revocation adds one
+        self.rescored: tuple[int, ...] = ()  # see `Grant.rescored`
         self.release_epoch = 0  # of the keys that releases are sealed under
         self.cloud_serial = 0  # how often the cloud's keys have been replaced
         self.cloud = Address(host="", port=0)
@@ -173,8 +175,14 @@ class Ledger:
             self.generations.append(action.generation)
         self.cloud = action.cloud or self.cloud
         self.rollout = action.rollout or self.rollout
+        if action.rescores_with:
+            self.rescored += (action.rescores_with,)
         affects_all = (
-            action.revoked or action.generation or action.cloud or action.issues_release_keys
+            action.revoked
+            or action.generation
+            or action.cloud
+            or action.issues_release_keys
+            or action.rescores_with
         )
         changed = self.members if affects_all else (member.name for member in action.members)
         self.changed_at |= dict.fromkeys(changed, len(self.entries))

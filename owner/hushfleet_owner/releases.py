@@ -142,6 +142,8 @@ def rescore(owner: Owner, version: int | None, devices: Sequence[str]) -> Rescor
         version = version or owner.ledger.rollout.release
         names = [find(owner, name, Role.DEVICE).name for name in devices]
         done = cloud.releases.Rescore(pb.RescoreRequest(release=version, devices=names))
+        if done.queued or version in owner.ledger.rescored:
+            changes.allow_rescoring(owner, cloud, version)
         if done.queued:
             owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
             owner.sync(cloud)

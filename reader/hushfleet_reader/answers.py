@@ -113,7 +113,8 @@ def by_day(download: Download) -> pl.DataFrame:
         value = pl.col("answer").cast(pl.Float64, strict=False)
         frame = frame.with_columns(score=pl.when(pl.col("score").is_not_null()).then(value))
     days = frame.group_by("device", pl.col("time").dt.date().alias("day"), "release")
-    means = days.agg(pl.len().cast(pl.Int64).alias("windows"), pl.col("^score.*$").mean())
+    windows = pl.len().cast(pl.Int64).alias("windows")
+    means = days.agg(windows, pl.col("^checked$").all(), pl.col("^score.*$").mean())
     return means.sort("device", "day", "release")
 
 
@@ -198,9 +199,15 @@ def _decrypted(download: Download, record: OpenRecord, release: Release) -> Floa
     period = record.period
     reply = record.result.contents
     if period.key_id in download.distrusted:
-        raise IntegrityError("a reply was forged, so no more are decrypted under its key")
+        raise IntegrityError(
+            "a reply was forged, so no more are decrypted under its key",
+            f"Once the cloud is sound again, delete {download.distrusted.path}.",
+        )
     key = period.key_for(release)
     if not _is_checked(record):
+        if record.report.expectation and release.version not in download.rescored:
+            fault = f"the cloud says that release {release.version} has re-scored it"
+            raise IntegrityError(f"{fault}, and the owner has not said so")
         return decrypt_scores(key, release, reply)
     wire.parse(wire.MessageKind.REPLY, key.contract, reply)  # mere damage fails its checksum here
     try:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from hushfleet import report
 from hushfleet.access.bundles import DeviceBundle
+from hushfleet.ckks import wire
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.data.readings import as_rows, blank_missing
 from hushfleet.expectation import Expectation
@@ -87,11 +88,7 @@ class Client:
                 self._disconnect()  # gRPC would back off for minutes before it tried this one again
                 raise
         # Only now is anything decrypted, so no call's timing or retry depends on a result.
-        try:
-            scores = list(map(model.checked_scores, replies, model.steps(latents)))
-        except IntegrityError:
-            self._model = None  # the cloud may be probing the key, so the next call has another
-            raise
+        scores = list(map(model.checked_scores, replies, model.steps(latents)))
         return model.frame(table, np.concatenate(scores)[: len(table)])
 
     def close(self) -> None:
@@ -138,6 +135,7 @@ class _Model:
         self.release = release
         self._stage = DeviceStage(release.device_stage)
         self._cloud_stage = PlainCloudStage(release.job_config, release.weights)
+        self._forged: bool = bool(earlier and earlier._forged)
         self.key: SecretKey
         self._key_is_sent: bool
         if earlier and earlier.key.contract == release.plan.contract:
@@ -166,10 +164,21 @@ class _Model:
         return latents, table
 
     def checked_scores(self, reply: bytes, steps: Floats) -> Floats:
-        """Decrypt the reply to these steps, or raise if it is not what they give in plaintext."""
+        """Decrypt the reply to these steps, or raise if it is not what they give in plaintext.
+
+        After a forged one, calls go on as before and nothing is decrypted. A new key, or silence,
+        would tell the cloud how its forgery had fared.
+        """
+        if self._forged:
+            raise IntegrityError("a reply was forged, so this client decrypts no more")
         plan = self.release.plan
+        wire.parse(wire.MessageKind.REPLY, plan.contract, reply)  # mere damage fails here
         expectation = Expectation.of(self._cloud_stage(steps), plan)
-        return expectation.checked(answers.decrypt_scores(self.key, self.release, reply), plan)
+        try:
+            return expectation.checked(answers.decrypt_scores(self.key, self.release, reply), plan)
+        except IntegrityError:
+            self._forged = True
+            raise
 
     def frame(self, table: WindowTable, scores: Floats) -> pl.DataFrame:
         """Return the rows that `read` would give for these windows and the cloud's scores."""

@@ -15,12 +15,14 @@ from google.protobuf import proto
 from hushfleet import records
 from hushfleet.access.abe import envelope, kem
 from hushfleet.access.bundles import ReaderBundle
+from hushfleet.access.member_config import Grant
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.release import Release
 from hushfleet.support.errors import AccessDenied, Error, IntegrityError, StorageError
 from hushfleet_protos import reading_pb2 as pb
+from hushfleet_reader.distrust import DistrustedKeys
 
 _IN_MEMORY_BYTES = 32 * 2**20  # past this, the ciphertext waits on disk
 
@@ -73,12 +75,13 @@ class Download:
         query: pb.ReadQuery,
         items: Iterable[pb.ReadItem],
         fetch: Callable[[int], Release],
-        distrusted: set[bytes],
+        distrusted: DistrustedKeys,
     ) -> None:
-        self.distrusted = distrusted  # ids of the keys under which a forged reply has come
+        self.distrusted = distrusted
         self.query = query
         self.unread: list[Unread] = []
         self._bundle = bundle
+        self.rescored = bundle.credentials.from_owner(Grant, bundle.signed_config).rescored
         self._periods: dict[bytes, OpenPeriod] = {}  # by key id
         self.began = 0.0  # the cursor for a later query
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115

@@ -17,6 +17,7 @@ from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachabl
 from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, wide_mutual_tls
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 from hushfleet_reader import answers
+from hushfleet_reader.distrust import DistrustedKeys
 from hushfleet_reader.download import Download, Unread
 from hushfleet_reader.events import by_event
 from hushfleet_reader.membership import Membership
@@ -43,7 +44,7 @@ class Reader:
     ) -> None:
         self._membership = Membership(ReaderBundle, bundle, cloud, transport)
         self.unread: list[Unread] = []
-        self._distrusted = set[bytes]()
+        self._distrusted = DistrustedKeys(Path(bundle).resolve())
 
     def answers(
         self,

@@ -47,14 +47,17 @@ def opened(download: Download, following: Sequences | None = None) -> Iterator[O
             header = period.header(result, RecordKind.LATENTS, RecordKind.REPORT)
             metadata = header.metadata
             sequences.add(metadata)
-            waits = metadata.kind is RecordKind.LATENTS and not result.release
-            if not (result.made_under and overlaps(metadata, download.query)) or (
-                following and waits
-            ):
+            if not overlaps(metadata, download.query):
                 continue
-            if not sequences.is_repeat(
-                header, result.release if following and result.contents else 0
-            ):
+            if not result.made_under:
+                raise IntegrityError(f"record {metadata.sequence} was withheld, but for its header")
+            awaits_reply = (
+                metadata.kind is RecordKind.LATENTS and not download.query.without_replies
+            )
+            if following and awaits_reply and not result.release:
+                continue
+            answered_by = result.release if following and awaits_reply and result.contents else 0
+            if not sequences.is_repeat(header, answered_by):
                 yield _open(period, header, result, download.release(metadata.release))
             elif not following:
                 raise IntegrityError(f"record {metadata.sequence} came twice, and is counted once")

@@ -76,8 +76,22 @@ def test_a_forged_reply_is_refused_and_nothing_more_is_decrypted_under_its_key(h
     assert "no more are decrypted" in skipped
 
     store(history, lambda reply: reply)
-    assert set(reader.answers()["by"]) == {"device"}
+    assert set(Reader(history.folder / "physio.bundle").answers()["by"]) == {"device"}
+    (history.folder / "physio.distrusted").unlink()
     assert set(history.sound["by", "checked"].rows()) == {("cloud", True)}
+
+
+def test_a_reply_cannot_escape_the_check_under_another_releases_name(history):
+    store(history, lambda reply: reply)
+    first = history.sound["release"][0]
+    history.store.database.run(
+        tables.results.update().values(release=history.release_untrained().version)
+    )
+    try:
+        assert set(history.physio.answers()["by"]) == {"device"}
+        assert "the owner has not said so" in str(history.physio.unread[0])
+    finally:
+        history.store.database.run(tables.results.update().values(release=first))
 
 
 def test_a_sketch_undoes_noise_and_shows_any_larger_change():

@@ -153,8 +153,9 @@ def test_backup_retention_and_erasure(fleet):
     assert fleet.devices()[0].failed == 1
     changes.renew(fleet.owner)
     fleet.device.send(later), fleet.settle()
-    assert fleet.physio.answers()[:12].equals(before)
-    assert fleet.physio.answers()["release"].to_list() == [1] * 15 + [2] * 3
+    after = fleet.physio.answers().sort("release", "window")
+    assert after[:12].equals(before)
+    assert after["release"].to_list() == [1] * 15 + [2] * 3
 
     assert changes.erase(fleet.owner, "pi") == 6
     for table in (tables.records, tables.results, tables.keys, tables.devices):

@@ -80,7 +80,7 @@ def test_following_misses_no_answer_that_was_long_in_committing_or_failed_first(
         failed = tables.results.update().filter_by(record=1)
         store.database.run(failed.values(reply=b"", failure=FailureCode.NO_KEY))
         following = fleet.grant("physio", "role:physio", "site:test").follow()
-        assert next(following)["window"].to_list() == [3, 4, 5]
+        assert next(following).filter(by="cloud")["window"].to_list() == [3, 4, 5]
 
         leased = {"rescoring": False, "attempts": 1, "worker": "slow", "leased_until": 2.0**36}
         store.database.run(tables.tasks.insert().values(record=1, release=1, **leased))

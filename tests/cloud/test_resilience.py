@@ -103,7 +103,7 @@ def test_a_record_that_keeps_stopping_workers_is_set_aside(fleet):
 
     fleet.start_cloud()
     physio = fleet.grant("physio", *PHYSIO)
-    assert physio.answers()["window"].to_list() == [3, 4, 5]
+    assert physio.answers().filter(by="cloud")["window"].to_list() == [3, 4, 5]
     assert "set aside" in str(*physio.unread)
     assert fleet.devices()[0].failed == 1
 

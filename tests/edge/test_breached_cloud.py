@@ -155,7 +155,7 @@ class BreachedCloud(Simulation):
 
     def next_record(self):
         """Return the metadata of a record that is sealed from now on."""
-        after = time.time() + 60  # a live record's span ends a minute after it is sealed
+        after = time.time() + 61  # a live record's span ends a minute after its beat
         sent = self.services.records
         self.until(lambda: any(record.end > after for record in sent), "a record")
         return max(sent, key=lambda record: record.end)
@@ -164,7 +164,10 @@ class BreachedCloud(Simulation):
         model = untrained_model()
         stage = export.device_stage(export.network_from(model.job_config, model.weights))
         release = Release.of(version, model, stage, plan or untrained_plan())
-        self.services.releases[version] = releases.sealed(signer or self.owner, release)
+        owner = signer or self.owner
+        # Sealing would refuse a weak plan, so that one goes as it is.
+        signed = owner.sign(release) if plan else releases.sealed(owner, release)
+        self.services.releases[version] = signed
 
     def roll_out(self, version, release):
         """Send a true rollout, wait until the agent runs its release, and return it as signed."""

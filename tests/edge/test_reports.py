@@ -1,5 +1,6 @@
 """What leaves a live device, and when, and what a reader makes of it."""
 
+import copy
 import logging
 from collections import Counter
 
@@ -10,16 +11,22 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import records
+from hushfleet.access.bundles import ReaderBundle
 from hushfleet.report import window_dtype
+from hushfleet.transport import Link
 from hushfleet_edge.inference.predictor import AnsweredWindows
 from hushfleet_edge.settings import UplinkSettings
 from hushfleet_edge.sources.readings import Origin
-from hushfleet_edge.uplink.beat import Beat
+from hushfleet_edge.uplink.beat import Beat, PublicSpan
 from hushfleet_edge.uplink.dispatcher import Dispatcher
 from hushfleet_edge.uplink.numbering import WindowNumbers
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_edge.uplink.token_bucket import MONTH_S
+from hushfleet_reader.download import Download
+from hushfleet_reader.events import by_event
+from hushfleet_reader.reader import query
+from hushfleet_reader.sequences import Sequences
 from simulated import SkippingClock, ToldClock
 from support import JOB_CONFIG, SCHEMA
 
@@ -42,13 +49,13 @@ def traffic(released, tmp_path_factory):
     clock = ToldClock(lambda: now[0])
     sealer = Sealer(bundle, None, keys.append, clock)
 
-    def run(release, uplink, seconds, window_times, sensor_ahead_s=0):
+    def run(release, uplink, seconds, window_times, sensor_ahead_s=0, late_s=0):
         (outbox := Outbox(tmp_path_factory.mktemp("state"), clock=clock)).open()
         now[0], seen = T0, []
         dispatcher = Dispatcher(release, uplink, outbox, sealer, clock, live=True)
         counts, number = Counter(np.ceil(window_times).astype(int).tolist()), 0
         for second in range(1, seconds + 1):
-            now[0] = T0 + second
+            now[0] = T0 + second + late_s
             if count := counts[second]:
                 table = np.zeros(count, window_dtype(3))
                 table["number"], table["time"] = number + np.arange(count), now[0] + sensor_ahead_s
@@ -83,10 +90,50 @@ def test_the_cloud_sees_the_same_from_a_busy_sensor_a_door_and_a_silent_one(
     assert Counter(shown.kind for _, shown, _ in silent)["latents"] == 2
 
 
+def test_no_span_shows_how_late_the_loop_came_to_its_beat(released, traffic):
+    prompt, late = (
+        traffic(released.release, UplinkSettings(), 100, [], late_s=s) for s in (0, 0.6)
+    )
+    assert [row[:2] for row in prompt] == [row[:2] for row in late] != []
+
+
+def test_after_a_long_outage_no_span_shows_whether_windows_were_left():
+    left, none = (PublicSpan((0, 0), last_sealed_at=T0 - 40_000) for _ in range(2))
+    for second, times in ((30, [T0 - 40_100, T0 - 39_990]), (60, []), (900, [T0 + 890])):
+        shown = left.around(np.array(times), now=T0 + second, wait_s=300)
+        assert shown == none.around(np.empty(0), now=T0 + second, wait_s=300)
+
+
+def test_a_cloud_can_neither_hide_a_report_behind_its_header_nor_repeat_its_events(released, pi):
+    rows = noise(64)
+    rows[32:, 0] = np.nan
+    with hf.Agent(pi.path(".bundle"), latents=False, release_timeout=PATIENCE_S) as agent:
+        agent.push(rows)
+        agent.close(timeout=PATIENCE_S)
+    asked = query([pi.name], reports=True, without_replies=True)
+    with Link(released.owner.admin) as cloud:
+        sound = list(cloud.reading.Read(asked))
+
+    def events(change, following=None):
+        items = copy.deepcopy(sound)
+        for item in items:
+            if item.HasField("result"):
+                change(item.result)
+        bundle = ReaderBundle.load(released.folder / "physio.bundle")
+        download = Download(bundle, asked, items, lambda _: released.release, set())
+        return len(by_event(download, following)), " ".join(map(str, download.unread))
+
+    found, unread = events(lambda result: result.ClearField("made_under"))
+    assert (found, "was withheld" in unread) == (0, True)
+    seen = Sequences()
+    assert events(lambda result: None, seen) == (1, "")
+    assert events(lambda result: setattr(result, "release", 99), seen) == (0, "")
+
+
 def test_the_cost_in_the_log_is_what_is_sent_whatever_max_delay_says(released, traffic, caplog):
     release, uplink = at_rate(released.release, 16), UplinkSettings(max_delay=86_400, monthly_mb=50)
     with caplog.at_level(logging.INFO):
-        seen = traffic(release, uplink, 470, np.arange(0.25, 470, 0.5))
+        seen = traffic(release, uplink, 472, np.arange(0.25, 470, 0.5))
     beat = Beat.of(release, uplink)
     assert sum(size for *_, size in seen) * MONTH_S / 470 == pytest.approx(
         beat.monthly_bytes, rel=0.03

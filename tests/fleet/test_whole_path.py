@@ -87,7 +87,7 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
     period = Outbox(fleet.folder / "new.state").load(Period)
     compute = CloudBundle.load(fleet.folder / "cloud.bundle")
     scaled = fleet.release.scaling.apply(np.array([PLANTED] * SCHEMA.window))
-    latent, local_scores, _ = DeviceStage(fleet.release.device_stage)(scaled.T[None])
+    latent, local_scores = DeviceStage(fleet.release.device_stage)(scaled.T[None])
     scores = fleet.physio.answers().select("^score.*$").to_numpy()
 
     secrets = [

@@ -83,6 +83,7 @@ class Grant(MemberConfig, frozen=True):
     KIND = "grant"
 
     sealed_keys: bytes  # one for each generation, encrypted to the member's inbox key
+    rescored: tuple[int, ...] = ()  # the releases that the owner has had score older records
 
     def keys(self, inbox_key: bytes) -> tuple[kem.Key, ...]:
         try:

@@ -201,7 +201,8 @@ class Archiver:
             self._next_cell = None
             beats_passed = (now - self._cell_due) // self._settings.every + 1
             self._cell_due += beats_passed * self._settings.every
-            self._queue(cell, [self._packed.popleft() for _ in range(completed)])
+            late_s = now - (self._cell_due - self._settings.every)
+            self._queue(cell, [self._packed.popleft() for _ in range(completed)], late_s)
 
     def flush(self) -> None:
         """Wait until every row is in the spool, and the compressor has exited."""
@@ -317,11 +318,11 @@ class Archiver:
         cell = self._packer.cell()
         return cell, len(list(self._unpacker.blocks([cell])))
 
-    def _queue(self, cell: bytes, completed: list[int]) -> None:
+    def _queue(self, cell: bytes, completed: list[int], late_s: float) -> None:
         """Seal and queue a cell, and then take the segments that it completes out of the spool."""
         before = self.progress
         place = Place(before.stream, sequence=before.cells)
-        record = self._sealer.seal_cell(self._release, cell, place, before.latest)
+        record = self._sealer.seal_cell(self._release, cell, place, before.latest, late_s)
         self.progress = replace(
             before,
             cells=before.cells + 1,

@@ -132,15 +132,25 @@ class PublicSpan:
     device's clock. If the sensor's timestamps fall outside, it moves by hours and stays there.
     """
 
-    def __init__(self) -> None:
-        self._earliest = self._latest = 0.0  # seconds from the device's clock
+    def __init__(self, offsets: tuple[float, float], last_sealed_at: float) -> None:
+        self.offsets = offsets  # of its two ends from the device's clock, in seconds
+        self._last_sealed_at = last_sealed_at  # by an earlier run, or 0
+        self._first_at: float | None = None
 
     def around(self, times: Floats, *, now: float, wait_s: float) -> tuple[float, float]:
-        """Return the start and end for a record whose windows may have waited for `wait_s`."""
+        """Return the start and end for a record whose windows may have waited for `wait_s`.
+
+        A run's first records reach back to the last run, whether or not it left any windows.
+        """
+        self._first_at = now if self._first_at is None else self._first_at
         before = 2 * wait_s + _CLOCK_SLACK_S
+        if self._last_sealed_at and now - self._first_at < 2 * wait_s:
+            before += max(0, now - self._last_sealed_at)
         if len(times):
             earliest, latest = float(times.min()) - now, float(times.max()) - now
-            if earliest < self._earliest - before or latest > self._latest + _CLOCK_SLACK_S:
-                self._earliest = (math.floor(earliest / _HOUR_S) - 1) * _HOUR_S
-                self._latest = (math.ceil(latest / _HOUR_S) + 1) * _HOUR_S
-        return now + self._earliest - before, now + self._latest + _CLOCK_SLACK_S
+            if earliest < self.offsets[0] - before or latest > self.offsets[1] + _CLOCK_SLACK_S:
+                self.offsets = (
+                    (math.floor(earliest / _HOUR_S) - 1.0) * _HOUR_S,
+                    (math.ceil(latest / _HOUR_S) + 1.0) * _HOUR_S,
+                )
+        return now + self.offsets[0] - before, now + self.offsets[1] + _CLOCK_SLACK_S

@@ -22,6 +22,7 @@ from hushfleet_edge.uplink.sealing import Place, Sealer
 
 _MAX_UNSEALED_RECORDS = 32
 _BULK_REPORT_WINDOWS = 256
+_SEALING_S = 1  # from a beat until its records leave
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class Dispatcher:
         self._backlog = Backlog(release, progress)
         self._events = list(progress.events)
 
-        self._span = PublicSpan()
+        self._span = PublicSpan(progress.sensor_clock, progress.sealed_at)
         self._beats = 0
         self._keep_to(Beat.of(release, uplink))
         self._meter = PaceMeter(release.windows_per_request, clock.monotonic())
@@ -75,6 +76,11 @@ class Dispatcher:
     def blocked(self) -> bool:
         """Whether a full record waits, and would push another out of the queue."""
         return len(self._backlog) >= self._full.windows and not self._has_room
+
+    @property
+    def can_flush(self) -> bool:
+        """Whether what waits would push no record out of the queue."""
+        return not self.waiting or (self._has_room and len(self._backlog) <= self._full.windows)
 
     @property
     def overflowing(self) -> bool:
@@ -112,10 +118,11 @@ class Dispatcher:
             passed = int(late_s // beat.seconds) + 1  # more than one if the agent was held up
             self._beats += passed
             self._next_beat += passed * beat.seconds
-            self._queue_report(beat.report_room)
+            due = self._next_beat - beat.seconds
+            self._queue_report(beat.report_room, due)
             every = beat.beats_a_request
             if every and self._beats // every > beats_before // every:
-                self._queue_request(beat.request_room)
+                self._queue_request(beat.request_room, due)
 
     def flush(self, *, if_room: bool = False) -> None:
         """Queue all that waits. A beat ends in a last record whether anything waits or not."""
@@ -160,14 +167,21 @@ class Dispatcher:
         else:
             self._queue_report(self._full)
 
-    def _queue_report(self, room: Room) -> None:
+    def _queue_report(self, room: Room, due: float | None = None) -> None:
         table = self._backlog.take_for_report(room.windows, keep=self._uplink.latents)
         report = self._with_events(table, room)
         place = Place(self._progress.report_stream, self._progress.reports)
-        record = self._sealer.seal_report(self._release, report, room, place, self._span_of(report))
-        self._outbox.add(record, self._advanced(is_request=False), urgent=self._live)
+        record = self._sealer.seal_report(
+            self._release, report, room, place, self._span_of(report, due)
+        )
+        self._outbox.add(
+            record,
+            self._advanced(is_request=False),
+            urgent=self._live,
+            not_before=self._departure(due),
+        )
 
-    def _queue_request(self, room: Room) -> None:
+    def _queue_request(self, room: Room, due: float | None = None) -> None:
         batch = self._backlog.take_for_request(room.windows)
         context = self._release.job_config.context
         tainted = mark_tainted(batch.table, context, carried=self._progress.tainted)
@@ -179,9 +193,9 @@ class Dispatcher:
             report=report,
             room=room,
             place=Place(self._progress.stream, self._progress.requests),
-            span=self._span_of(report),
+            span=self._span_of(report, due),
         )
-        self._outbox.add(record, self._advanced(is_request=True))
+        self._outbox.add(record, self._advanced(is_request=True), not_before=self._departure(due))
 
     def _steps_of(self, batch: Batch, room: Room) -> Floats:
         """Return a request's [step, latent]: the context, the windows, and then padding."""
@@ -205,13 +219,21 @@ class Dispatcher:
         del self._events[:count]
         return report
 
-    def _span_of(self, report: Report) -> tuple[float, float]:
+    def _departure(self, due: float | None) -> float:
+        """Return when a record of the beat leaves. How late it was sealed depends on the sensor."""
+        return 0 if due is None else due + min(_SEALING_S, self._beat.seconds)
+
+    def _span_of(self, report: Report, due: float | None) -> tuple[float, float]:
         """Return the times between which the cloud is told that a record lies."""
         times = report.times
         if not self._live:
             return float(times.min()), float(times.max())
         wait_s = max(self._beat.request_s, self._beat.seconds)
-        return self._span.around(times, now=self._clock.now(), wait_s=wait_s)
+        late_s = 0 if due is None else self._clock.monotonic() - due
+        now = round(self._clock.now() - late_s)
+        span = self._span.around(times, now=now, wait_s=wait_s)
+        self._progress = replace(self._progress, sealed_at=now, sensor_clock=self._span.offsets)
+        return span
 
     def _advanced(self, *, is_request: bool) -> Progress:
         """Use up a record's number, and return the progress to save with it."""

@@ -28,6 +28,7 @@ from hushfleet_protos.devices_pb2 import Record
 
 D = TypeVar("D", bound=Document)
 
+_LARGEST_URGENT_BYTES = 2**13  # a larger record is not opened at a start, to see if it is a report
 SECOND_TRY_S = 86_400  # after the cloud has rejected a record
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class QueuedRecord(Document, frozen=True):
     key: int  # the number of the key that it was sealed under
     header: bytes
     body: bytes
+    urgent: bool = False
 
 
 class QueuedKey(Document, frozen=True):
@@ -70,9 +72,10 @@ class QueuedKey(Document, frozen=True):
 
 @dataclass
 class _Retry:
-    """When a record that the cloud did not take may be sent again."""
+    """When a record may be sent, if it is early or the cloud did not take it."""
 
     not_before: float = 0
+    early: bool = False  # whether it only waits for its first sending
     rejected: bool = False
     backoff: Backoff = field(default_factory=lambda: Backoff(first_s=1, longest_s=3 * 3600))
 
@@ -98,7 +101,7 @@ class Outbox:
         self._retries = dict[int, _Retry]()  # by record
         self._first_records = dict[int, int]()  # by key
         self._newest_first = False
-        self._urgent = dict[int, int]()  # the sizes of this run's reports, by number
+        self._urgent = dict[int, int]()  # the sizes of the queued reports, by number
 
     def check_holder(self, credentials: Credentials) -> StateHolder:
         """Return the holder to save, or raise if the state is another device's.
@@ -128,6 +131,10 @@ class Outbox:
             )
         for number in [n for n in self._records.sizes if n >= self._state.records]:
             self._records.remove(number)
+        for number, size in self._records.sizes.items():
+            data = self._records.get(number) if size <= _LARGEST_URGENT_BYTES else None
+            if data and QueuedRecord.from_bytes(data).urgent:
+                self._urgent[number] = size
         for number in sorted({*self._keys.sizes, *self._evaluation_keys.sizes}):
             sound = number <= self._state.keys and self._evaluation_keys.get(number) is not None
             if sound and (key := self.key(number)):
@@ -142,6 +149,17 @@ class Outbox:
     def backlog(self) -> int:
         """How many records are queued."""
         return len(self._records.sizes)
+
+    @property
+    def shown_backlog(self) -> int:
+        """The same, without those whose time has not come."""
+        with self._lock:
+            now = self._clock.monotonic()
+            queued = self._records.sizes
+            waiting = (
+                n for n, retry in self._retries.items() if retry.early and retry.not_before > now
+            )
+            return len(queued) - sum(number in queued for number in waiting)
 
     @property
     def rejected(self) -> int:
@@ -204,11 +222,16 @@ class Outbox:
         """Yield a key's evaluation keys in pieces, unchecked. The cloud checks their digest."""
         return self._evaluation_keys.pieces(number, piece_bytes)
 
-    def add(self, record: Record, *progress: Document, urgent: bool = False) -> None:
-        """Queue a record that was sealed under the newest key, and save the progress with it."""
+    def add(
+        self, record: Record, *progress: Document, urgent: bool = False, not_before: float = 0
+    ) -> None:
+        """Queue a record that was sealed under the newest key, and save the progress with it.
+
+        Until `not_before`, by the monotonic clock, it is neither sent nor shown to the cloud.
+        """
         with self._lock:
             number = self._state.records
-            queued = QueuedRecord(number, self._state.keys, record.header, record.body)
+            queued = QueuedRecord(number, self._state.keys, record.header, record.body, urgent)
             for spool in (self._evaluation_keys, self._keys, self._records):
                 spool.retry_writes()
             self._records.put(number, queued.to_bytes())
@@ -216,6 +239,8 @@ class Outbox:
                 warn("the queue is full, so its oldest records are being dropped")
             self._state = replace(self._state, records=number + 1, dropped=self.dropped + dropped)
             self.save(*progress)
+            if not_before:
+                self._retries[number] = _Retry(not_before, early=True)
             if urgent:
                 self._urgent[number] = len(record.body)
             self._tidy()
@@ -251,6 +276,7 @@ class Outbox:
         """Let the other records go first, for longer after each failure."""
         with self._lock:
             retry = self._retries.setdefault(record.number, _Retry())
+            retry.early = False
             retry.not_before = self._clock.monotonic() + retry.backoff.next_pause()
 
     def reject(self, record: QueuedRecord, cause: Error) -> None:
@@ -265,6 +291,7 @@ class Outbox:
             else:
                 log.warning("record %d is set aside for a day: %s", record.number, cause)
                 retry.rejected = True
+                retry.early = False
                 retry.not_before = self._clock.monotonic() + SECOND_TRY_S
 
     def count_dropped(self, *progress: Document) -> None:

@@ -32,6 +32,9 @@ class Progress(Document, frozen=True):
     alerts: TrackerState = TrackerState()
     events: tuple[Event, ...] = ()  # that no record holds yet
 
+    sealed_at: float = 0  # by the device's clock, when the last live record was
+    sensor_clock: tuple[float, float] = (0, 0)  # see `PublicSpan.offsets`
+
     # The rest belongs to this release.
     release: int = 0
     context: bytes = b""  # the last latents that were sent, which the next request repeats

@@ -26,6 +26,7 @@ from hushfleet_edge.uplink.periods import KeySpec, NewKey, Period, make_key, pla
 from hushfleet_protos.devices_pb2 import Record
 
 KEY_LIFETIME_S = 30 * 86_400
+_CELL_SLACK_S = 60  # for the readings that come while a cell is late
 
 Span = tuple[float, float]  # the start and the end that a record shows, in seconds since 1970
 
@@ -108,15 +109,19 @@ class Sealer:
             metadata = self._metadata(RecordKind.REPORT, release, period, place, span)
             return self._record(metadata, packed, records.readers_key(period.secret_key))
 
-    def seal_cell(self, release: Release, cell: bytes, place: Place, latest: float) -> Record:
+    def seal_cell(
+        self, release: Release, cell: bytes, place: Place, latest: float, late_s: float = 0
+    ) -> Record:
         """Seal a cell of the archive, whose readings are none later than `latest`.
 
-        Which readings a cell holds is a secret, so its metadata gives the time that it is sealed.
+        Which readings a cell holds is a secret, so its metadata gives the time that it was due.
         A read from a later time skips the cell. So if the sensor's clock is ahead of the device's,
         the metadata ends at the next whole hour of the sensor's clock.
         """
-        now = self._clock.now()
-        end = now if latest <= now else math.ceil(latest / 3600) * 3600.0
+        now = round(self._clock.now() - late_s)
+        end = now + _CELL_SLACK_S
+        if latest > end:
+            end = math.ceil(latest / 3600) * 3600
         with self._lock:
             period = self._current_period(release)
             metadata = self._metadata(RecordKind.SIGNAL, release, period, place, (now, end))
@@ -134,8 +139,8 @@ class Sealer:
             stream=place.stream,
             sequence=place.sequence,
             release=release.version,
-            start=max(start, records.FIRST_TIME),
-            end=min(end, records.LAST_TIME),
+            start=float(max(start, records.FIRST_TIME)),
+            end=float(min(end, records.LAST_TIME)),
         )
 
     def _record(

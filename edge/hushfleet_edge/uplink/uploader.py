@@ -81,7 +81,7 @@ class Uploader:
         return Report(
             acknowledgement=acknowledgement,
             release=release,
-            backlog=self._outbox.backlog,
+            backlog=self._outbox.shown_backlog,
             dropped=self._outbox.dropped,
         )
 
