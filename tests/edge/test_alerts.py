@@ -1,6 +1,7 @@
 """A pump with no labels, from training to a reader: its faults, its anomalies and their events."""
 
 import json
+import logging
 import subprocess
 import sys
 import threading
@@ -169,28 +170,20 @@ def test_a_higher_rate_of_false_alarms_gives_about_that_many(plant):
     assert share_above(0.001) < 0.002
 
 
-def test_silence_and_rows_without_windows_are_raised_and_cleared(plant, device):
+def test_silence_and_rows_without_windows_are_raised_and_cleared(plant, device, caplog):
     clock = SkippingClock()
-
-    def await_events(count):
-        clock.skipped += 10  # to the next beat
-        plant.wait(
-            lambda: len(events_of(plant, device.name)) >= count or clock.skip(10),
-            "events",
-            PATIENCE_S,
-        )
-
-    with device(clock=clock, report_every=10, events={}) as agent:
+    caplog.set_level(logging.INFO)
+    with device(clock=clock, events={"silence": 1000}) as agent:
         push(agent, pump(32))
-        clock.skip(31)
-        await_events(1)
+        clock.skip(1001)
+        plant.wait(lambda: ": silent" in caplog.text, "the silence", PATIENCE_S)
         push(agent, pump(32), 100)
-        await_events(2)
         for burst in range(8):
             push(agent, pump(10), 200 + 100 * burst)
-            clock.skipped += 6
-        await_events(3)
-    assert events_of(plant, device.name)[:3] == [
+            clock.skip(6)
+        plant.wait(lambda: ": no windows" in caplog.text, "the second alert", PATIENCE_S)
+        agent.close(timeout=PATIENCE_S)
+    assert events_of(plant, device.name) == [
         ("silent", "raised", []),
         ("silent", "cleared", []),
         ("no windows", "raised", []),
