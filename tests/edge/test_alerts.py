@@ -179,7 +179,7 @@ def test_silence_and_rows_without_windows_are_raised_and_cleared(plant, device, 
         plant.wait(lambda: ": silent" in caplog.text, "the silence", PATIENCE_S)
         push(agent, pump(32), 100)
         for burst in range(8):
-            push(agent, pump(10), 200 + 100 * burst)
+            push(agent, pump(10), 2000 + 100 * burst)
             clock.skip(6)
         plant.wait(lambda: ": no windows" in caplog.text, "the second alert", PATIENCE_S)
         agent.close(timeout=PATIENCE_S)

@@ -1,6 +1,7 @@
 """Turning what each window shows into alerts that are raised once and cleared once."""
 
 import logging
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -13,6 +14,7 @@ from hushfleet.support.hashing import digest
 # An alert is cleared by this many windows in a row without it, so that a flicker is one alert.
 CLEARING_WINDOWS = 4
 
+_MOMENT_S = 0.001
 _FAULTS = {quality: EventKind(str(quality)) for quality in Quality if quality is not Quality.OK}
 _OUTAGES = EventKind.SILENT, EventKind.NO_WINDOWS
 
@@ -31,6 +33,7 @@ class EventTracker:
         self._device = device
         self._raised = dict.fromkeys(state.raised, 0)  # and the windows since each was last seen
         self._next_window = state.next_window
+        self._outage_time = -math.inf  # of the last one that this run has raised
         self._new = list[Event]()
 
     @property
@@ -54,6 +57,7 @@ class EventTracker:
         """Raise an alert that the next window will clear."""
         if kind not in self._raised:
             self._raised[kind] = 0
+            self._outage_time = time
             self._add(kind, "raised", window, time)
 
     def note_interruption(self, *, window: int, time: float) -> None:
@@ -66,7 +70,9 @@ class EventTracker:
             self._raised[kind] += 1
             if kind in _OUTAGES or self._raised[kind] >= CLEARING_WINDOWS:
                 del self._raised[kind]
-                self._add(kind, "cleared", window, time)
+                # Rows that were held up during a silence may be dated before its alert.
+                after_alert = self._outage_time + _MOMENT_S if kind in _OUTAGES else time
+                self._add(kind, "cleared", window, max(time, after_alert))
         for kind, channels in shown.items():
             if kind not in self._raised:
                 self._add(kind, "raised", window, time, channels)
