@@ -128,7 +128,7 @@ def run(variants: Sequence[Variant], goal: Goal, effort: Effort) -> Tuned:
             late_s = goal.delay_s(leader.measured) - goal.delay_s(leader.predicted)
             limits = replace(goal, max_delay_s=max(goal.max_delay_s - late_s, 1e-9))
         effort.progress("None kept the limits in its trial. Searching again")
-        explorer.correct(limits, max(1, 1.15 * leader.noise / leader.noise_allowed))
+        explorer.correct(limits, max(1, 1.4 * leader.noise / leader.noise_allowed))
     if not passed:
         raise _failure(goal, explorer.candidates, [untuned, *finalists])
     best = min(passed, key=lambda finalist: goal.score(finalist.expected, untuned.expected))
