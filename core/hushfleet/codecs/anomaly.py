@@ -29,6 +29,7 @@ _CLEARS = 0.7  # an alert ends below this share of the threshold
 _DRIFT = 0.01  # the share of a quiet channel's error that its baseline takes up in a row
 _TRAINING_WINDOWS = 2**14
 _BATCH = 1024
+_FURTHEST = 1e9  # deviations, so that no square overflows
 
 
 class Detector(Document, frozen=True):
@@ -67,7 +68,8 @@ class Detector(Document, frozen=True):
         deviation = np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-12)
         scaled = ((rows - mean) / deviation).filled(0)
         windows = sliding_window_view(scaled, window, axis=0)[:: 1 + len(rows) // _TRAINING_WINDOWS]
-        shapes = (windows - windows.mean(2, keepdims=True)).reshape(len(windows), -1)
+        centred = windows - windows.mean(2, keepdims=True)
+        shapes = centred.reshape(len(windows), -1)
         [(basis, _)] = fit_linear(shapes, max(shapes.shape[1] // 8, 1)).encoder
         # The correlation of neighbouring rows tells drift from noise.
         correlation = (1 - (np.diff(scaled, axis=0) ** 2).mean(0) / 2).clip(0, 0.999)
@@ -75,7 +77,7 @@ class Detector(Document, frozen=True):
         level = np.maximum(
             _SIGMAS / np.sqrt(window) / (1 - correlation**2) ** 2, np.abs(windows.mean(2)).max(0)
         )
-        shape = _MARGIN * np.maximum(_shape_errors(windows, basis).max(0), 1e-3)
+        shape = _MARGIN * np.maximum(_shape_errors(centred, basis).max(0), 1e-3)
         return cls(
             window=window,
             mean=tuple(mean.tolist()),
@@ -132,15 +134,18 @@ class Monitor:
         an alert. A channel that `ignored` marks has no error.
         """
         with np.errstate(over="ignore"):
-            scaled = ((groups - self._mean) / self._deviation).clip(-1e9, 1e9)
-        if np.isnan(scaled).any():  # a blank takes its window's level, and so adds no shape
+            scaled = (groups - self._mean) / self._deviation
+        if not np.abs(scaled).max() <= _FURTHEST:  # a NaN fails this too
+            scaled = scaled.clip(-_FURTHEST, _FURTHEST)
+            # A blank takes its window's level, and so adds no shape.
             levels = np.ma.masked_invalid(scaled).mean(axis=-1, keepdims=True).filled(0)
             scaled = np.where(np.isnan(scaled), levels, scaled)
         if ignored is not None:  # or the autoencoder would spread its fault over the others
             scaled = np.where(ignored[:, None, :, None], 0, scaled)
-        shapes = _shape_errors(scaled, self._basis).max(axis=1) / self._shape_limit
-        levels = self._level_errors(scaled.mean(axis=-1), rows_apart, ignored)
-        errors = np.maximum(shapes, levels)
+        levels = _means(scaled)
+        shapes = _shape_errors(scaled - levels[..., None], self._basis).max(axis=1)
+        level_errors = self._level_errors(levels, rows_apart, ignored)
+        errors = np.maximum(shapes / self._shape_limit, level_errors)
         if ignored is not None:
             errors[ignored] = 0
         return errors, self._alerting(errors)
@@ -163,6 +168,8 @@ class Monitor:
     def _alerting(self, errors: Floats) -> Bools:
         """Mark the channels that keep an alert up, in the groups where one is up."""
         clears = _CLEARS * self._threshold
+        if not self._alert and errors.max() <= self._threshold:
+            return np.zeros(errors.shape, bool)
         alerts = []
         for score in errors.max(axis=1).tolist():
             self._alert = score > (clears if self._alert else self._threshold)
@@ -170,10 +177,15 @@ class Monitor:
         return np.asarray((errors > clears) & alerts)
 
 
-def _shape_errors(windows: Floats, basis: Floats) -> Floats:
+def _shape_errors(centred: Floats, basis: Floats) -> Floats:
     """[..., channel, step] -> [..., channel], as root mean squares."""
-    errors = windows - windows.mean(axis=-1, keepdims=True)
+    errors = centred
     if basis.size:
-        shapes = errors.reshape(-1, len(basis))
-        errors = (shapes - shapes @ basis @ basis.T).reshape(windows.shape)
-    return np.asarray(np.sqrt((errors**2).mean(axis=-1)))
+        shapes = centred.reshape(-1, len(basis))
+        errors = (shapes - shapes @ basis @ basis.T).reshape(centred.shape)
+    return np.asarray(np.sqrt(np.einsum("...s,...s->...", errors, errors) / errors.shape[-1]))
+
+
+def _means(windows: Floats) -> Floats:
+    """Average the last axis. For so short a one, `mean` takes several times as long."""
+    return np.asarray(np.einsum("...s->...", windows) / windows.shape[-1])

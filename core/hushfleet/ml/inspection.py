@@ -1,5 +1,6 @@
 """Judging a stream's windows: can each be trusted, and is it normal?"""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,7 +61,7 @@ class Inspector:
         With `continues`, they follow the last call's. With `any_level`, none is out of range.
         """
         with np.errstate(over="ignore"):
-            offsets = np.minimum.reduce([np.abs(rows - middle) for middle in self._middles])
+            offsets = functools.reduce(np.minimum, (np.abs(rows - each) for each in self._middles))
             distances = offsets / self._fleet_deviation
         if any_level:
             distances = distances.clip(max=0)  # which keeps the NaNs

@@ -151,7 +151,10 @@ class AnomalyScorer:
         alerting = np.empty(errors.shape, bool)
         for first in range(0, len(starts), _WINDOWS_AT_ONCE):
             some = slice(first, first + _WINDOWS_AT_ONCE)
-            spans = rows[starts[some, None, None] + self._spans].swapaxes(2, 3)
+            # Taken by channel, each span's steps lie together in memory.
+            spans = rows.T.take(starts[some, None, None] + self._spans, axis=1).transpose(
+                1, 2, 0, 3
+            )
             errors[some], alerting[some] = self._monitor.assess(
                 spans, rows_apart=hop, ignored=None if ignored is None else ignored[some]
             )

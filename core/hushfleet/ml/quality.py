@@ -125,14 +125,19 @@ class QualityCheck:
         earlier_run = self._earlier_run if continues else 0
         self._earlier_run = 0
         repeated = rows[1:] == rows[:-1]
-        if self._schema.window == 1 or not (repeated.any() or np.any(earlier_run)):
+        if self._schema.window == 1:
+            return None
+        # A live sensor repeats a reading now and then. Too few for a fault need not be measured.
+        few = np.count_nonzero(repeated) + 1 < _SHORTEST_STUCK and isinstance(earlier_run, int)
+        if few and not np.count_nonzero(repeated[count * self._schema.hop - 1]):
             return None
         numbers = np.arange(len(rows))[:, None]
         run_starts = np.empty(rows.shape, np.int64)
         run_starts[0] = -earlier_run
         run_starts[1:] = np.where(repeated, run_starts[0], numbers[1:])
         runs = numbers + 1 - np.maximum.accumulate(run_starts)
-        self._earlier_run = runs[count * self._schema.hop] - 1
+        carried = runs[count * self._schema.hop] - 1
+        self._earlier_run = carried if carried.any() else 0
         if self._frozen_is_stuck:
             frozen = runs.min(axis=1, keepdims=True) >= _shortest_stuck(self._schema)
             stuck = np.broadcast_to(frozen, rows.shape)
