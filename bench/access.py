@@ -11,12 +11,12 @@ from py_arkworks_bls12381 import GT, G1Point, G2Point
 
 import hushfleet as hf
 from hushfleet import records
-from hushfleet.access.abe.envelope import encrypt
+from hushfleet.access import one_way
 from hushfleet.report import Room
 from rig import demo_fleet
 
 # isort: split
-from simulated import Device
+from simulated import Device, owners_keys
 
 
 def measure(_: Path | None) -> Iterator[Row]:
@@ -62,14 +62,14 @@ def measure(_: Path | None) -> Iterator[Row]:
         request = key.encrypt(device.latents[None])
         report = bytes(Room(windows).bytes(len(release.job_config.data.channels)))
         identity = signer.identity
+        to_readers, to_cloud = map(one_way.Sender, (period.report_key, period.request_key))
+        decrypt = records.checked_note(made.note, identity).open_requests(owners_keys(fleet.owner))
 
         def there_and_back() -> None:
-            extra = encrypt(records.readers_key(period.secret_key), report, record.header)
-            header, body = records.wrap(
-                record.metadata, request, period.request_key, signer.key, extra
-            )
+            extra = to_readers.encrypt(report, record.header)
+            header, body = records.wrap(record.metadata, request, to_cloud, signer.key, extra)
             label = records.checked_header(header, identity, body).metadata
-            records.unwrap(label, body, period.request_key)
+            records.unwrap(label, body, decrypt)
 
         envelope = cpu_ms(there_and_back, 99)
         bare = cpu_ms(lambda: runner.run(key.encrypt(device.latents[None])))

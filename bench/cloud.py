@@ -21,7 +21,6 @@ import sqlalchemy as sa
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet import records
 from hushfleet.access.pki.credentials import Address
 from hushfleet.release import Release
 from hushfleet.support.errors import Unreachable
@@ -44,7 +43,7 @@ def measure(_: Path | None) -> Iterator[Row]:
         devices = [ready_device(fleet, release, f"pi{n}") for n in range(8)]
         rates = {}
         for workers in (1, 2):
-            bare = bare_ms(devices[0], release)
+            bare = bare_ms(devices[0], fleet)
             rates[workers], spent_ms = throughput(fleet, devices, workers)
             yield Row(f"{workers} workers: bare engine, ms a record", bare)
             yield Row(f"{workers} workers: records a second", rates[workers])
@@ -64,11 +63,11 @@ def ready_device(fleet: Fleet, release: Release, name: str) -> Device:
     return device
 
 
-def bare_ms(device: Device, release: Release) -> float:
+def bare_ms(device: Device, fleet: Fleet) -> float:
     record, [key] = device.seal(), device.keys
     device.send(record)
-    request = records.unwrap(record.metadata, record.body, key.period.request_key)
-    runner = hf.Runner(release.plan, key.evaluation)
+    request = device.request_in(record, fleet.owner)
+    runner = hf.Runner(device.release.plan, key.evaluation)
     return cpu_ms(lambda: runner.run(request), 15)
 
 

@@ -21,10 +21,10 @@ from hushfleet.codecs.segments import Segment
 from hushfleet.data.tables import find_tables, read_table
 from hushfleet_cli.demo.study import SHOULDER
 from hushfleet_edge.settings import UplinkSettings
-from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.beat import Beat
 from hushfleet_owner import releases
 from peers.compressors import pcodec, pcodec_exact
+from simulated import spooled_segments
 from support import hushfleet
 
 MONTH_S, ROWS_A_SECOND = 30 * 86_400, 50
@@ -75,10 +75,9 @@ def archive(fleet, name, frame):
     frame.with_columns(**unused).write_parquet(fleet.folder / f"{name}.parquet")
     fleet.enroll(name, source={"files": [f"{name}.parquet"]}, archive={"max_error": bounds})
     fleet.replay(name)
-    spool = Spool(fleet.folder / f"{name}.state/spool")
     ours, peers, values, start = 0, 0, frame.select(channels).to_numpy().astype(np.float32), 0
-    for number in spool.listed():
-        _, times = Segment.from_bytes(segment := spool.get(number)).rows()
+    for segment in spooled_segments(fleet.folder / f"{name}.state", fleet.owner):
+        _, times = Segment.from_bytes(segment).rows()
         block, start = values[start : start + len(times)], start + len(times)
         ours += len(segment)
         peers += pcodec_exact(times) + sum(

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hushfleet.records import RecordMetadata, checked_header
+from hushfleet.access.abe.envelope import unseal_any
+from hushfleet.records import RecordMetadata, SealedSegment, checked_header, checked_note, unwrap
 from hushfleet.report import Report as DeviceReport
 from hushfleet.report import Room, window_dtype
 from hushfleet.support.clock import Clock
 from hushfleet.transport import KEY_CHUNK_BYTES, Link
+from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.sealing import Place, Sealer
 from hushfleet_protos.devices_pb2 import KeyPart, Record, Report
 from hushfleet_protos.members_pb2 import TermsQuery
@@ -43,6 +45,18 @@ class Sealed:
     metadata: RecordMetadata
     header: bytes
     body: bytes
+
+
+def owners_keys(owner):
+    """ABE keys that open all that is under the default signal policy."""
+    return [generation.issue(["role:owner"]) for generation in owner.ledger.generations]
+
+
+def spooled_segments(state, owner):
+    """The bytes of each segment in a device's spool, opened as its owner could."""
+    spool = Spool(state / "spool")
+    sealed = [SealedSegment.from_bytes(spool.get(number)) for number in spool.listed()]
+    return [each.opened(unseal_any(each.wrapped_key, owners_keys(owner))) for each in sealed]
 
 
 class Device:
@@ -82,6 +96,12 @@ class Device:
         record = self.sealer.seal_request(self.release, self.latents, report, room, place, span)
         header = checked_header(record.header, self.bundle.credentials.identity)
         return Sealed(header.metadata, record.header, record.body)
+
+    def request_in(self, record, owner):
+        """The CKKS request inside a record, which the device itself cannot open."""
+        note = next(key.note for key in self.keys if key.id == record.metadata.key_id)
+        wrapped = checked_note(note, self.bundle.credentials.identity)
+        return unwrap(record.metadata, record.body, wrapped.open_requests(owners_keys(owner)))
 
     def put_keys(self, cloud):
         for key in list(self.unsent_keys):

@@ -1,12 +1,15 @@
 """What a device sends: CKKS inside, ABE outside, and its signature on both."""
 
 import enum
+import functools
 import hashlib
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 from msgspec import Meta, field
 
-from hushfleet.access.abe import envelope
+from hushfleet.access import one_way
+from hushfleet.access.abe import envelope, kem
 from hushfleet.access.pki import signing
 from hushfleet.access.pki.certificates import Identity, Role
 from hushfleet.support.errors import IntegrityError
@@ -20,6 +23,7 @@ TIME_RESOLUTION_S = 1e-6  # a reader rounds times to this
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(ge=FIRST_TIME, le=LAST_TIME)]
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Decrypt = Callable[[bytes, bytes], bytes]  # opens an envelope, given its body and its context
 
 
 class RecordKind(enum.StrEnum):
@@ -32,15 +36,36 @@ class WrappedKeys(Document, frozen=True):
     """One period's three secrets, each sealed under a policy and, if opted in, for auditors."""
 
     KIND = "key note"
+    VERSION = 2
 
     device: str
     key_id: Id
-    answers: tuple[
-        bytes, ...
-    ]  # the readers' secret (the CKKS key, if any), under (read) or (signal)
-    requests: tuple[bytes, ...]  # the envelope key of latents, under role:compute or (signal)
-    archive: tuple[bytes, ...]  # the envelope key of signal cells, under signal alone
+    # Each holds the private key of a kind of envelope. The device keeps only the public halves.
+    answers: tuple[bytes, ...]  # of reports, and then any CKKS key, under (read) or (signal)
+    requests: tuple[bytes, ...]  # of latents, under role:compute or (signal)
+    archive: tuple[bytes, ...]  # of signal cells, under signal alone
     evaluation_digest: bytes
+    symmetric: bool = False  # whether the envelopes have the AES keys of Hushfleet 0.1.0
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        return fields | {"symmetric": True}
+
+    def open_answers(self, keys: Sequence[kem.Key]) -> tuple[Decrypt, bytes]:
+        """Return what decrypts the period's reports, and its CKKS secret key if it has one."""
+        secret = envelope.unseal_any(self.answers, keys)
+        if self.symmetric:
+            return self._decrypt_with(sha256(b"hushfleet sidecar v1" + secret)), secret
+        return self._decrypt_with(secret[: one_way.KEY_BYTES]), secret[one_way.KEY_BYTES :]
+
+    def open_requests(self, keys: Sequence[kem.Key]) -> Decrypt:
+        return self._decrypt_with(envelope.unseal_any(self.requests, keys))
+
+    def open_archive(self, keys: Sequence[kem.Key]) -> Decrypt:
+        return self._decrypt_with(envelope.unseal_any(self.archive, keys))
+
+    def _decrypt_with(self, key: bytes) -> Decrypt:
+        return functools.partial(envelope.decrypt if self.symmetric else one_way.decrypt, key)
 
 
 class RecordMetadata(Verbatim, frozen=True):
@@ -54,6 +79,7 @@ class RecordMetadata(Verbatim, frozen=True):
     release: Count
     start: Seconds  # of a span that holds the times of all that is in it
     end: Seconds
+    companions: Count = 0  # the reports that were sealed before a request, or the other way round
     # Only the requests of Hushfleet 0.1.0 show these. Later ones seal them in a report.
     first_window: Count = 0
     windows: Count = 0
@@ -66,7 +92,24 @@ class RecordHeader(Document, frozen=True):
 
     metadata: RecordMetadata = field(name="label")
     body_digest: bytes
-    sealed_metadata: bytes = field(name="sidecar")  # a request's report, under `readers_key`
+    sealed_metadata: bytes = field(name="sidecar", default=b"")  # a request's report
+
+
+class SealedSegment(Document, frozen=True):
+    """A segment of the archive, as a device spools it."""
+
+    KIND = "sealed segment"
+
+    wrapped_key: tuple[bytes, ...]  # under the signal policy and, if opted in, for auditors
+    body: bytes
+
+    def opened(self, key: bytes) -> bytes:
+        return envelope.decrypt(key, self.body, b"")
+
+
+def companion_stream(stream: bytes) -> bytes:
+    """Return the stream of a device's reports, given that of its requests, or the reverse."""
+    return stream[:-1] + bytes([stream[-1] ^ 1])
 
 
 def sha256(data: bytes) -> bytes:
@@ -76,18 +119,18 @@ def sha256(data: bytes) -> bytes:
 def wrap(
     metadata: RecordMetadata,
     contents: bytes,
-    envelope_key: bytes,
+    sender: one_way.Sender,
     key: bytes,
     sealed_metadata: bytes = b"",
 ) -> tuple[bytes, bytes]:
     """Return a record's signed header and its body."""
-    body = envelope.encrypt(envelope_key, contents, metadata.stored_bytes)
+    body = sender.encrypt(contents, metadata.stored_bytes)
     return signing.sign(RecordHeader(metadata, sha256(body), sealed_metadata), key), body
 
 
-def unwrap(metadata: RecordMetadata, body: bytes, envelope_key: bytes) -> bytes:
+def unwrap(metadata: RecordMetadata, body: bytes, decrypt: Decrypt) -> bytes:
     """Return what a record's body holds: a CKKS request, a report, or a cell of the archive."""
-    return envelope.decrypt(envelope_key, body, metadata.stored_bytes)
+    return decrypt(body, metadata.stored_bytes)
 
 
 def checked_note(signed: bytes, signer: Identity) -> WrappedKeys:
@@ -114,8 +157,3 @@ def check_body(header: RecordHeader, body: bytes) -> None:
 def _check_author(claimed: str, signer: Identity) -> None:
     if (claimed, Role.DEVICE) != (signer.name, signer.role):
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")
-
-
-def readers_key(secret: bytes) -> bytes:
-    """Return the key that reports are sealed under, from the secret in `WrappedKeys.answers`."""
-    return sha256(b"hushfleet sidecar v1" + secret)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hushfleet.access import member_config
+from hushfleet.access import member_config, one_way
 from hushfleet.access.abe import kem
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki import signing
@@ -16,7 +16,7 @@ from hushfleet.access.pki.credentials import Address
 from hushfleet.support import files
 from hushfleet.support.errors import Unreachable, UpgradeNeeded
 from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
-from hushfleet_owner import members
+from hushfleet_owner import members, pinning
 from hushfleet_owner.folder import Owner, refuse_occupied
 from hushfleet_owner.ledger import Erasure
 from hushfleet_protos.members_pb2 import Update
@@ -66,7 +66,7 @@ def rekey_cloud(owner: Owner, out: Path) -> None:
     [old] = ledger.active(Role.CLOUD)
     key = signing.new_key()
     public_key = signing.public_half(key)
-    inbox_key, inbox = member_config.new_inbox()
+    inbox_key, inbox = one_way.new_pair()
     certificate = owner.certify(old.name, Role.CLOUD, public_key, ledger.cloud_serial + 1)
     new = replace(old, public_key=public_key, certificate=certificate, inbox=inbox)
     with members.reserving([out]):
@@ -96,6 +96,7 @@ def renew(owner: Owner, address: Address | None = None) -> None:
         _recertify(owner, address)
         _publish(owner, cloud)
         # A cloud that was restored from a backup may lack these.
+        pinning.publish_again(owner, cloud)
         for path in owner.path.glob("releases/[0-9]*"):
             cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=BULK_TIMEOUT_S)
         owner.fetch_releases(cloud)
@@ -165,6 +166,8 @@ def _publish(owner: Owner, cloud: Link) -> None:
     """Send the cloud the revocation list, and every member's current config."""
     owner.sync(cloud)
     _publish_configs(owner, cloud, Update(roster=_revocation_list(owner)))
+    if pinning.pin_revoked(owner, cloud):
+        _publish_configs(owner, cloud, role=Role.READER)
 
 
 def _revocation_list(owner: Owner) -> bytes:
@@ -178,8 +181,8 @@ def _revocation_list(owner: Owner) -> bytes:
     return owner.sign(revocation_list)
 
 
-def _publish_configs(owner: Owner, cloud: Link, *first: Update) -> None:
-    configs = [Update(terms=owner.config_for(member)) for member in owner.ledger.active()]
+def _publish_configs(owner: Owner, cloud: Link, *first: Update, role: Role | None = None) -> None:
+    configs = [Update(terms=owner.config_for(member)) for member in owner.ledger.active(role)]
     cloud.members.PublishTerms(iter([*first, *configs]), timeout=BULK_TIMEOUT_S)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
-from hushfleet.access import member_config
+from hushfleet.access import member_config, one_way
 from hushfleet.access.abe import attributes, kem
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki import certificates, signing
@@ -67,7 +67,7 @@ class Owner:
         refuse_occupied(path)
         keys = Keys.create(SYSTEM_CLOCK.now())
         owner = cls(path, keys, Ledger(path, keys, SYSTEM_CLOCK))
-        inbox_key, inbox = member_config.new_inbox()
+        inbox_key, inbox = one_way.new_pair()
         credentials = owner.credentials("cloud", Role.CLOUD, signing.new_key(), cloud)
         member = member_for(credentials, inbox=inbox, attributes=(attributes.COMPUTE,))
         files.write(cloud_bundle, b"")  # a path that cannot be used fails before anything is made
@@ -188,9 +188,10 @@ class Owner:
             return self.sign(policy)
         keys = issued.keys_for(member, ledger.generations, self.path, self.keys.ledger_key)
         sealed_keys = member_config.seal_keys(keys, member.inbox)
-        return self.sign(
-            member_config.Grant(sealed_keys=sealed_keys, rescored=ledger.rescored, **common)
+        grant = member_config.Grant(
+            sealed_keys=sealed_keys, rescored=ledger.rescored, pins=ledger.pins, **common
         )
+        return self.sign(grant)
 
     def sync(self, cloud: Link) -> int:
         """Swap missing ledger entries with the cloud, so that whichever was restored catches up.

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from msgspec import field
+
 from hushfleet import records
 from hushfleet.access.abe import envelope, kem
 from hushfleet.access.member_config import Access
@@ -57,6 +59,7 @@ class Action(Document, frozen=True):
     gives_up_privacy_before: int = 0  # the version of a plain job that follows private ones
     issues_release_keys: bool = False  # members of a fleet from Hushfleet 0.1.0 have none till then
     rescores_with: int = 0  # a release, whose replies to older records readers are to accept
+    pins: dict[bytes, bytes] = field(default_factory=dict)  # see `Grant.pins`
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
@@ -86,6 +89,8 @@ class Ledger:
         self.members: dict[str, Member] = {}  # revoked ones too: their names stay taken
         self.changed_at: dict[str, int] = {}  # the action that last changed each one's config
         self.revoked: set[bytes] = set()
+        self.device_keys: dict[bytes, str] = {}  # whose each was, replaced ones too
+        self.pins: dict[bytes, bytes] = {}
         self.generations: list[kem.Authority] = []  # of ABE master keys: a revocation adds one
         self.rescored: tuple[int, ...] = ()  # see `Grant.rescored`
         self.release_epoch = 0  # of the keys that releases are sealed under
@@ -169,7 +174,9 @@ class Ledger:
         if action.revoked and any(member.role is Role.CLOUD for member in action.members):
             self.cloud_serial += 1
         self.members |= {member.name: member for member in action.members}
+        self.device_keys |= {m.public_key: m.name for m in action.members if m.role is Role.DEVICE}
         self.revoked.update(action.revoked)
+        self.pins |= action.pins
         self.release_epoch += bool(action.revoked)
         if action.generation:
             self.generations.append(action.generation)
@@ -186,3 +193,6 @@ class Ledger:
         )
         changed = self.members if affects_all else (member.name for member in action.members)
         self.changed_at |= dict.fromkeys(changed, len(self.entries))
+        if action.pins:
+            with_grants = (member.name for member in self.members.values() if not member.access)
+            self.changed_at |= dict.fromkeys(with_grants, len(self.entries))

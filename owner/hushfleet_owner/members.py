@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hushfleet.access import member_config
+from hushfleet.access import member_config, one_way
 from hushfleet.access.abe import attributes, kem, policy
 from hushfleet.access.bundles import DeviceBundle, ReaderBundle
 from hushfleet.access.pki import signing
@@ -133,7 +133,7 @@ def grant_auditor(owner: Owner, name: str, text: str, kind: kem.AuditKind, out: 
 def _admit_reader(owner: Owner, name: str, out: Path, detail: str, **rights: object) -> None:
     _check_names(owner, [name])
     credentials = owner.credentials(name, Role.READER, signing.new_key())
-    inbox_key, inbox = member_config.new_inbox()
+    inbox_key, inbox = one_way.new_pair()
     member = member_for(credentials, inbox=inbox, **rights)
     with reserving([out]):
         owner.ledger.record("grant", name, detail, members=(member,))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehushfleet_protos/members.proto\x12\x0chushfleet.v1\"5\n\x06Update\x12\x10\n\x06roster\x18\x01 \x01(\x0cH\x00\x12\x0f\n\x05terms\x18\x02 \x01(\x0cH\x00\x42\x08\n\x06update\"\x06\n\x04\x44one\"\x0c\n\nTermsQuery\",\n\x0bLedgerEntry\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\"$\n\nLedgerKept\x12\x16\n\x0e\x65rased_through\x18\x01 \x01(\x03\"\x1c\n\x0bLedgerQuery\x12\r\n\x05start\x18\x01 \x01(\x03\"\x0c\n\nEventQuery\"B\n\x05\x45vent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\x0c\n\x04what\x18\x03 \x01(\t\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\"V\n\nDeviceName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x0cstored_until\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61\x63tion\x18\x03 \x01(\x03\x42\x0f\n\r_stored_until\"\x19\n\x06\x45rased\x12\x0f\n\x07records\x18\x01 \x01(\x03\x32\x81\x03\n\x07Members\x12:\n\x0cPublishTerms\x12\x14.hushfleet.v1.Update\x1a\x12.hushfleet.v1.Done(\x01\x12:\n\x08GetTerms\x12\x18.hushfleet.v1.TermsQuery\x1a\x14.hushfleet.v1.Update\x12\x42\n\tPutLedger\x12\x19.hushfleet.v1.LedgerEntry\x1a\x18.hushfleet.v1.LedgerKept(\x01\x12\x43\n\tGetLedger\x12\x19.hushfleet.v1.LedgerQuery\x1a\x19.hushfleet.v1.LedgerEntry0\x01\x12<\n\tGetEvents\x12\x18.hushfleet.v1.EventQuery\x1a\x13.hushfleet.v1.Event0\x01\x12\x37\n\x05\x45rase\x12\x18.hushfleet.v1.DeviceName\x1a\x14.hushfleet.v1.Erasedb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehushfleet_protos/members.proto\x12\x0chushfleet.v1\"5\n\x06Update\x12\x10\n\x06roster\x18\x01 \x01(\x0cH\x00\x12\x0f\n\x05terms\x18\x02 \x01(\x0cH\x00\x42\x08\n\x06update\"\x06\n\x04\x44one\"\x0c\n\nTermsQuery\",\n\x0bLedgerEntry\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\r\n\x05\x65ntry\x18\x02 \x01(\x0c\"$\n\nLedgerKept\x12\x16\n\x0e\x65rased_through\x18\x01 \x01(\x03\"\x1c\n\x0bLedgerQuery\x12\r\n\x05start\x18\x01 \x01(\x03\"*\n\x06Signer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\"-\n\nRecordList\x12\x0e\n\x06key_id\x18\x01 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x02 \x01(\x0c\"1\n\x0cKeyInventory\x12\x0e\n\x06key_id\x18\x01 \x01(\x0c\x12\x11\n\tinventory\x18\x02 \x01(\x0c\"\x0c\n\nEventQuery\"B\n\x05\x45vent\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0e\n\x06member\x18\x02 \x01(\t\x12\x0c\n\x04what\x18\x03 \x01(\t\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\"V\n\nDeviceName\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x0cstored_until\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06\x61\x63tion\x18\x03 \x01(\x03\x42\x0f\n\r_stored_until\"\x19\n\x06\x45rased\x12\x0f\n\x07records\x18\x01 \x01(\x03\x32\x86\x04\n\x07Members\x12:\n\x0cPublishTerms\x12\x14.hushfleet.v1.Update\x1a\x12.hushfleet.v1.Done(\x01\x12:\n\x08GetTerms\x12\x18.hushfleet.v1.TermsQuery\x1a\x14.hushfleet.v1.Update\x12\x42\n\tPutLedger\x12\x19.hushfleet.v1.LedgerEntry\x1a\x18.hushfleet.v1.LedgerKept(\x01\x12\x43\n\tGetLedger\x12\x19.hushfleet.v1.LedgerQuery\x1a\x19.hushfleet.v1.LedgerEntry0\x01\x12?\n\x0bListRecords\x12\x14.hushfleet.v1.Signer\x1a\x18.hushfleet.v1.RecordList0\x01\x12\x42\n\x0ePutInventories\x12\x1a.hushfleet.v1.KeyInventory\x1a\x12.hushfleet.v1.Done(\x01\x12<\n\tGetEvents\x12\x18.hushfleet.v1.EventQuery\x1a\x13.hushfleet.v1.Event0\x01\x12\x37\n\x05\x45rase\x12\x18.hushfleet.v1.DeviceName\x1a\x14.hushfleet.v1.Erasedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,14 +43,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LEDGERKEPT']._serialized_end=207
   _globals['_LEDGERQUERY']._serialized_start=209
   _globals['_LEDGERQUERY']._serialized_end=237
-  _globals['_EVENTQUERY']._serialized_start=239
-  _globals['_EVENTQUERY']._serialized_end=251
-  _globals['_EVENT']._serialized_start=253
-  _globals['_EVENT']._serialized_end=319
-  _globals['_DEVICENAME']._serialized_start=321
-  _globals['_DEVICENAME']._serialized_end=407
-  _globals['_ERASED']._serialized_start=409
-  _globals['_ERASED']._serialized_end=434
-  _globals['_MEMBERS']._serialized_start=437
-  _globals['_MEMBERS']._serialized_end=822
+  _globals['_SIGNER']._serialized_start=239
+  _globals['_SIGNER']._serialized_end=281
+  _globals['_RECORDLIST']._serialized_start=283
+  _globals['_RECORDLIST']._serialized_end=328
+  _globals['_KEYINVENTORY']._serialized_start=330
+  _globals['_KEYINVENTORY']._serialized_end=379
+  _globals['_EVENTQUERY']._serialized_start=381
+  _globals['_EVENTQUERY']._serialized_end=393
+  _globals['_EVENT']._serialized_start=395
+  _globals['_EVENT']._serialized_end=461
+  _globals['_DEVICENAME']._serialized_start=463
+  _globals['_DEVICENAME']._serialized_end=549
+  _globals['_ERASED']._serialized_start=551
+  _globals['_ERASED']._serialized_end=576
+  _globals['_MEMBERS']._serialized_start=579
+  _globals['_MEMBERS']._serialized_end=1097
 # @@protoc_insertion_point(module_scope)

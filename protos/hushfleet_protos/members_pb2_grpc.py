@@ -55,6 +55,16 @@ class MembersStub:
                 request_serializer=hushfleet__protos_dot_members__pb2.LedgerQuery.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_members__pb2.LedgerEntry.FromString,
                 _registered_method=True)
+        self.ListRecords = channel.unary_stream(
+                '/hushfleet.v1.Members/ListRecords',
+                request_serializer=hushfleet__protos_dot_members__pb2.Signer.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_members__pb2.RecordList.FromString,
+                _registered_method=True)
+        self.PutInventories = channel.stream_unary(
+                '/hushfleet.v1.Members/PutInventories',
+                request_serializer=hushfleet__protos_dot_members__pb2.KeyInventory.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_members__pb2.Done.FromString,
+                _registered_method=True)
         self.GetEvents = channel.unary_stream(
                 '/hushfleet.v1.Members/GetEvents',
                 request_serializer=hushfleet__protos_dot_members__pb2.EventQuery.SerializeToString,
@@ -99,6 +109,20 @@ class MembersServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRecords(self, request, context):
+        """The digests of the records that a revoked key has signed, for each of its key periods.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutInventories(self, request_iterator, context):
+        """Keeps each inventory with its key, for readers. One for a key that is gone is ignored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetEvents(self, request, context):
         """Reads and refusals, oldest first.
         """
@@ -135,6 +159,16 @@ def add_MembersServicer_to_server(servicer, server):
                     servicer.GetLedger,
                     request_deserializer=hushfleet__protos_dot_members__pb2.LedgerQuery.FromString,
                     response_serializer=hushfleet__protos_dot_members__pb2.LedgerEntry.SerializeToString,
+            ),
+            'ListRecords': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListRecords,
+                    request_deserializer=hushfleet__protos_dot_members__pb2.Signer.FromString,
+                    response_serializer=hushfleet__protos_dot_members__pb2.RecordList.SerializeToString,
+            ),
+            'PutInventories': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutInventories,
+                    request_deserializer=hushfleet__protos_dot_members__pb2.KeyInventory.FromString,
+                    response_serializer=hushfleet__protos_dot_members__pb2.Done.SerializeToString,
             ),
             'GetEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.GetEvents,
@@ -256,6 +290,60 @@ class Members:
             '/hushfleet.v1.Members/GetLedger',
             hushfleet__protos_dot_members__pb2.LedgerQuery.SerializeToString,
             hushfleet__protos_dot_members__pb2.LedgerEntry.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRecords(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hushfleet.v1.Members/ListRecords',
+            hushfleet__protos_dot_members__pb2.Signer.SerializeToString,
+            hushfleet__protos_dot_members__pb2.RecordList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutInventories(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/hushfleet.v1.Members/PutInventories',
+            hushfleet__protos_dot_members__pb2.KeyInventory.SerializeToString,
+            hushfleet__protos_dot_members__pb2.Done.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,10 @@ class MembersStub:
     """The cloud keeps a copy of the owner's ledger, which it cannot read."""
     GetLedger: _grpc.UnaryStreamMultiCallable[_members_pb2.LedgerQuery, _members_pb2.LedgerEntry]
     """The entries from `start` on or, if there are none, the last."""
+    ListRecords: _grpc.UnaryStreamMultiCallable[_members_pb2.Signer, _members_pb2.RecordList]
+    """The digests of the records that a revoked key has signed, for each of its key periods."""
+    PutInventories: _grpc.StreamUnaryMultiCallable[_members_pb2.KeyInventory, _members_pb2.Done]
+    """Keeps each inventory with its key, for readers. One for a key that is gone is ignored."""
     GetEvents: _grpc.UnaryStreamMultiCallable[_members_pb2.EventQuery, _members_pb2.Event]
     """Reads and refusals, oldest first."""
     Erase: _grpc.UnaryUnaryMultiCallable[_members_pb2.DeviceName, _members_pb2.Erased]
@@ -59,6 +63,10 @@ class MembersAsyncStub(MembersStub):
     """The cloud keeps a copy of the owner's ledger, which it cannot read."""
     GetLedger: _aio.UnaryStreamMultiCallable[_members_pb2.LedgerQuery, _members_pb2.LedgerEntry]  # type: ignore[assignment]
     """The entries from `start` on or, if there are none, the last."""
+    ListRecords: _aio.UnaryStreamMultiCallable[_members_pb2.Signer, _members_pb2.RecordList]  # type: ignore[assignment]
+    """The digests of the records that a revoked key has signed, for each of its key periods."""
+    PutInventories: _aio.StreamUnaryMultiCallable[_members_pb2.KeyInventory, _members_pb2.Done]  # type: ignore[assignment]
+    """Keeps each inventory with its key, for readers. One for a key that is gone is ignored."""
     GetEvents: _aio.UnaryStreamMultiCallable[_members_pb2.EventQuery, _members_pb2.Event]  # type: ignore[assignment]
     """Reads and refusals, oldest first."""
     Erase: _aio.UnaryUnaryMultiCallable[_members_pb2.DeviceName, _members_pb2.Erased]  # type: ignore[assignment]
@@ -98,6 +106,22 @@ class MembersServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_members_pb2.LedgerEntry], _abc.AsyncIterator[_members_pb2.LedgerEntry]]:
         """The entries from `start` on or, if there are none, the last."""
+
+    @_abc_1.abstractmethod
+    def ListRecords(
+        self,
+        request: _members_pb2.Signer,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_members_pb2.RecordList], _abc.AsyncIterator[_members_pb2.RecordList]]:
+        """The digests of the records that a revoked key has signed, for each of its key periods."""
+
+    @_abc_1.abstractmethod
+    def PutInventories(
+        self,
+        request_iterator: _MaybeAsyncIterator[_members_pb2.KeyInventory],
+        context: _ServicerContext,
+    ) -> _typing.Union[_members_pb2.Done, _abc.Awaitable[_members_pb2.Done]]:
+        """Keeps each inventory with its key, for readers. One for a key that is gone is ignored."""
 
     @_abc_1.abstractmethod
     def GetEvents(

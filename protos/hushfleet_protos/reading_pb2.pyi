@@ -128,20 +128,24 @@ class StoredKey(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
+    INVENTORY_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     note: _builtins.bytes
     certificate: _builtins.bytes
     """Of the device that signed the note and the key's records."""
+    inventory: _builtins.bytes
+    """If that device has been revoked: the records that the owner has pinned."""
     def __init__(
         self,
         *,
         id: _builtins.bytes = ...,
         note: _builtins.bytes = ...,
         certificate: _builtins.bytes = ...,
+        inventory: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "id", b"id", "note", b"note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "id", b"id", "inventory", b"inventory", "note", b"note"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,6 +59,7 @@ class ReadingServicer:
     def Read(self, request, context):
         """Each device's records in order of time, with their replies. After those of a range of times come
         the bare headers of any that lie between them in number but outside the range, to show no gap.
+        With a `start`, so does the header before each stream's first, to show that none was left off.
         ABORTED means that an erasure cut it short.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -36,6 +36,7 @@ class ReadingStub:
     Read: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
     """Each device's records in order of time, with their replies. After those of a range of times come
     the bare headers of any that lie between them in number but outside the range, to show no gap.
+    With a `start`, so does the header before each stream's first, to show that none was left off.
     ABORTED means that an erasure cut it short.
     """
     Summarise: _grpc.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]
@@ -50,6 +51,7 @@ class ReadingAsyncStub(ReadingStub):
     Read: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
     """Each device's records in order of time, with their replies. After those of a range of times come
     the bare headers of any that lie between them in number but outside the range, to show no gap.
+    With a `start`, so does the header before each stream's first, to show that none was left off.
     ABORTED means that an erasure cut it short.
     """
     Summarise: _aio.UnaryStreamMultiCallable[_reading_pb2.ReadQuery, _reading_pb2.ReadItem]  # type: ignore[assignment]
@@ -67,6 +69,7 @@ class ReadingServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_reading_pb2.ReadItem], _abc.AsyncIterator[_reading_pb2.ReadItem]]:
         """Each device's records in order of time, with their replies. After those of a range of times come
         the bare headers of any that lie between them in number but outside the range, to show no gap.
+        With a `start`, so does the header before each stream's first, to show that none was left off.
         ABORTED means that an erasure cut it short.
         """
 

@@ -9,15 +9,16 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from google.protobuf import proto
 
-from hushfleet import records
-from hushfleet.access.abe import envelope, kem
+from hushfleet import pins, records
 from hushfleet.access.bundles import ReaderBundle
 from hushfleet.access.member_config import Grant
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity
+from hushfleet.access.pki.wrapping import recipient_id
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.release import Release
 from hushfleet.support.errors import AccessDenied, Error, IntegrityError, StorageError
@@ -44,7 +45,9 @@ class OpenPeriod:
 
     signer: Identity
     key_id: bytes
-    secret: bytes = field(repr=False)  # the readers' secret, or the archive's key
+    decrypt: records.Decrypt = field(repr=False)  # its reports, or its cells
+    secret: bytes = field(repr=False)  # its CKKS key, if it has one
+    pinned: frozenset[bytes] | None = field(repr=False)  # its only records, once it is revoked
 
     def key_for(self, release: Release) -> SecretKey:
         return _secret_key(self.secret, release.plan.contract)
@@ -54,6 +57,8 @@ class OpenPeriod:
 
         Contents that the device sealed itself are checked against the header too.
         """
+        if self.pinned is not None and pins.record_digest(result.header) not in self.pinned:
+            raise IntegrityError("a record was added after its key was revoked, and is left out")
         header = records.checked_header(result.header, self.signer)
         metadata = header.metadata
         if metadata.key_id != self.key_id or metadata.kind not in kinds:
@@ -80,8 +85,12 @@ class Download:
         self.distrusted = distrusted
         self.query = query
         self.unread: list[Unread] = []
+        self.complete_until: dict[str, datetime] = {}  # see `Sequences.complete_until`
         self._bundle = bundle
-        self.rescored = bundle.credentials.from_owner(Grant, bundle.signed_config).rescored
+        self.keys = bundle.keys
+        grant = bundle.credentials.from_owner(Grant, bundle.signed_config)
+        self.rescored = grant.rescored
+        self._pins = grant.pins
         self._periods: dict[bytes, OpenPeriod] = {}  # by key id
         self.began = 0.0  # the cursor for a later query
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
@@ -108,14 +117,13 @@ class Download:
 
     def opened(self) -> Iterator[tuple[OpenPeriod, pb.ReadItem]]:
         """Yield the items whose period this reader's keys open. This works only once."""
-        keys = self._bundle.keys
         with self._file as file:
             file.seek(0)
             while (item := proto.parse_length_prefixed(pb.ReadItem, file)) is not None:  # type: ignore[arg-type]
                 if period := self._periods.get(item.result.key_id):
                     yield period, item
                 elif item.HasField("key"):
-                    self._periods |= self._open(item.key, keys)
+                    self._periods |= self._open(item.key)
 
     @property
     def denied(self) -> bool:
@@ -126,15 +134,29 @@ class Download:
     def note(self, device: str, cause: Error) -> None:
         self.unread.append(Unread(device, cause))
 
-    def _open(self, key: pb.StoredKey, keys: tuple[kem.Key, ...]) -> dict[bytes, OpenPeriod]:
+    def _open(self, key: pb.StoredKey) -> dict[bytes, OpenPeriod]:
         name = "an unknown device"
         try:
             signer = certificates.identify(key.certificate, self._bundle.credentials.authority)
             name = signer.name
             wrapped = records.checked_note(key.note, signer)
-            copies = wrapped.archive if self.query.signal else wrapped.answers
-            secret = envelope.unseal_any(copies, keys)
+            if self.query.signal:
+                decrypt, secret = wrapped.open_archive(self.keys), b""
+            else:
+                decrypt, secret = wrapped.open_answers(self.keys)
+            pinned = self._pinned(key, signer)
         except Error as error:
             self.note(name, error)
             return {}
-        return {key.id: OpenPeriod(signer, wrapped.key_id, secret)}
+        return {key.id: OpenPeriod(signer, wrapped.key_id, decrypt, secret, pinned)}
+
+    def _pinned(self, key: pb.StoredKey, signer: Identity) -> frozenset[bytes] | None:
+        """Return the digests of the only records to accept under a key, if its device is out."""
+        if not (pin := self._pins.get(recipient_id(signer.public_key))):
+            return None
+        if not key.inventory:
+            raise IntegrityError(
+                "its key was revoked, and the cloud does not show that some records came before",
+                "They are left out. If the cloud was restored, the owner must run `renew`.",
+            )
+        return pins.Inventory.from_bytes(key.inventory).checked(pin)

@@ -32,7 +32,8 @@ class Reader:
     """Reads with a bundle from `hushfleet grant`, and keeps that file's keys up to date.
 
     Times without a zone are UTC. After each call, `unread` lists what was denied, missing or
-    unsound. If the key opens nothing that was asked for, the call raises AccessDenied.
+    unsound, and `complete_until` gives each device the time up to which no answer or event is
+    missing. If the key opens nothing that was asked for, the call raises AccessDenied.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Reader:
     ) -> None:
         self._membership = Membership(ReaderBundle, bundle, cloud, transport)
         self.unread: list[Unread] = []
+        self.complete_until: dict[str, datetime] = {}
         self._distrusted = DistrustedKeys(Path(bundle).resolve())
 
     def answers(
@@ -112,15 +114,16 @@ class Reader:
         threading.Thread(target=self._poll, args=polling, daemon=True).start()
         try:
             frame = first_rows(first, sequences)
-            first.unread += sequences.gaps(from_the_start=not start)
+            first.unread += sequences.gaps()
             looks_open.update(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
             yield self.checked(frame, first)
             while not isinstance(download := downloads.get(), Error):
                 frame = answers.within(new_rows(download, sequences), asked)
-                gaps = list(sequences.gaps(from_the_start=False))
+                gaps = list(sequences.gaps())
                 looks_open.update(map(str, gaps))
                 lasting = [gap for gap in gaps if looks_open[str(gap)] == _GAP_LOOKS]
                 self.unread = download.unread + lasting
+                self.complete_until = download.complete_until
                 yield frame
             raise download
         finally:
@@ -183,6 +186,7 @@ class Reader:
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
         """Note what was left unread, and return the frame, or raise if the key opened nothing."""
         self.unread = download.unread
+        self.complete_until = download.complete_until
         if download.denied:
             names = list(dict.fromkeys(item.device for item in self.unread))
             raise AccessDenied(

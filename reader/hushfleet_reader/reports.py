@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushfleet import records
-from hushfleet.access.abe import envelope
 from hushfleet.ml.quality import Quality
 from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
 from hushfleet.release import Release
@@ -46,11 +45,13 @@ def opened(download: Download, following: Sequences | None = None) -> Iterator[O
         try:
             header = period.header(result, RecordKind.LATENTS, RecordKind.REPORT)
             metadata = header.metadata
-            sequences.add(metadata)
             if not overlaps(metadata, download.query):
+                sequences.add(metadata, reaches=None)
                 continue
             if not result.made_under:
                 raise IntegrityError(f"record {metadata.sequence} was withheld, but for its header")
+            record = _open(period, header, result, download.release(metadata.release))
+            sequences.add(metadata, float(record.report.times.max(initial=metadata.start)))
             awaits_reply = (
                 metadata.kind is RecordKind.LATENTS and not download.query.without_replies
             )
@@ -58,18 +59,14 @@ def opened(download: Download, following: Sequences | None = None) -> Iterator[O
                 continue
             answered_by = result.release if following and awaits_reply and result.contents else 0
             if not sequences.is_repeat(header, answered_by):
-                yield _open(period, header, result, download.release(metadata.release))
+                yield record
             elif not following:
                 raise IntegrityError(f"record {metadata.sequence} came twice, and is counted once")
         except Error as error:
             download.note(period.signer.name, error)
     if not following:
-        download.unread += sequences.gaps(from_the_start=wants_everything(download.query))
-
-
-def wants_everything(query: pb.ReadQuery) -> bool:
-    """Whether each stream's first record must be among those sent. Times need not rise."""
-    return not (query.HasField("start") or (query.HasField("end") and not query.signal))
+        download.unread += sequences.gaps()
+    download.complete_until = sequences.complete_until(with_reports=download.query.reports)
 
 
 def overlaps(metadata: RecordMetadata, query: pb.ReadQuery) -> bool:
@@ -85,7 +82,7 @@ def _open(
     metadata = header.metadata
     schema = release.job_config.data
     sealed = result.contents if metadata.kind is RecordKind.REPORT else header.sealed_metadata
-    data = envelope.decrypt(records.readers_key(period.secret), sealed, metadata.stored_bytes)
+    data = records.unwrap(metadata, sealed, period.decrypt)
     errors = None
     if metadata.windows:
         report, errors = _of_first_form(data, metadata, release)

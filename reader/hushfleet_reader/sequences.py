@@ -1,28 +1,64 @@
-"""Noticing records that are missing or that come twice."""
+"""Noticing records that are missing or come twice, and so how far a history is complete."""
 
 import bisect
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
 
-from hushfleet.records import RecordHeader, RecordMetadata
+from hushfleet.records import RecordHeader, RecordMetadata, companion_stream
 from hushfleet.support.errors import Error
 from hushfleet_reader.download import Unread
 
+_HINT = "They are still on the device, or were dropped, deleted or withheld."
 _REMEMBERED = 2**19  # answered records, so that following takes no more memory as time passes
 
 
-class _Runs:
-    """A set of numbers kept as runs, so that its memory grows with its gaps and not its size."""
+@dataclass(frozen=True)
+class _RunEnd:
+    """What the last of some consecutive records says of the device's history."""
+
+    time: float  # that their contents reach
+    companions: int  # records of the other stream that were sealed before it
+
+
+class _Stream:
+    """The numbers seen in one stream, as runs, so that memory grows with gaps and not records."""
 
     def __init__(self) -> None:
         self.edges: list[int] = []  # where each run starts and stops, in turn
+        self.anchored = False  # whether the lowest is the very first, or is outside the range
+        self.in_range = False  # whether any is inside it
+        self._ends: dict[int, _RunEnd] = {}  # by the edge at which the run stops
 
-    def add(self, number: int) -> None:
+    def add(self, metadata: RecordMetadata, reaches: float | None) -> None:
+        number = metadata.sequence
         at = bisect.bisect(self.edges, number)
         if at % 2:
             return
+        if at == 0:
+            self.anchored = number == 0 or reaches is None
+        self.in_range |= reaches is not None
         near = slice(max(at - 1, 0), at + 1)  # an edge that the new run shares is no edge
         self.edges[near] = sorted(set(self.edges[near]) ^ {number, number + 1})
+
+        own = _RunEnd(metadata.start if reaches is None else reaches, metadata.companions)
+        stop = self.edges[bisect.bisect(self.edges, number)]
+        before, last = self._ends.pop(number, own), self._ends.get(stop, own)
+        self._ends[stop] = _RunEnd(max(before.time, own.time, last.time), last.companions)
+
+    @property
+    def unbroken(self) -> int:
+        """The number of the first record that is missing, or has yet to come."""
+        return self.edges[1] if self.anchored else 0
+
+    @property
+    def unbroken_end(self) -> _RunEnd | None:
+        return self._ends.get(self.unbroken)
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self.edges) and self.unbroken != self.edges[-1]
 
 
 class Sequences:
@@ -33,11 +69,12 @@ class Sequences:
     """
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, bytes], _Runs] = defaultdict(_Runs)
+        self._seen: dict[tuple[str, bytes], _Stream] = defaultdict(_Stream)
         self._answered = OrderedDict[int, None]()
 
-    def add(self, metadata: RecordMetadata) -> None:
-        self._seen[metadata.device, metadata.stream].add(metadata.sequence)
+    def add(self, metadata: RecordMetadata, reaches: float | None) -> None:
+        """Note a sound record, and the time that it reaches, or None if it is outside the range."""
+        self._seen[metadata.device, metadata.stream].add(metadata, reaches)
 
     def is_repeat(self, header: RecordHeader, release: int) -> bool:
         """Note that a release has answered a record, and return whether it had before."""
@@ -49,11 +86,40 @@ class Sequences:
             self._answered.popitem(last=False)
         return False
 
-    def gaps(self, *, from_the_start: bool) -> Iterator[Unread]:
+    def gaps(self) -> Iterator[Unread]:
         for (device, _), seen in self._seen.items():
-            edges = [0 if from_the_start else seen.edges[0], *seen.edges]
-            for first, after in zip(edges[::2], edges[1::2], strict=False):
-                if after > first:
-                    fault = f"there is a gap: records {first} to {after - 1} are missing"
-                    hint = "They are still on the device, or were dropped, deleted or withheld."
-                    yield Unread(device, Error(fault, hint))
+            if not seen.anchored:
+                yield Unread(device, Error(f"there is a gap before record {seen.edges[0]}", _HINT))
+            for first, after in zip(seen.edges[1::2], seen.edges[2::2], strict=False):
+                fault = f"there is a gap: records {first} to {after - 1} are missing"
+                yield Unread(device, Error(fault, _HINT))
+
+    def complete_until(self, *, with_reports: bool) -> dict[str, datetime]:
+        """Return, by each device's own signatures, a time before which none of its records lack.
+
+        Each record counts those of both kinds that came before it. So the cloud can withhold
+        unnoticed only what comes after this time. A device that has no such time is left out.
+        """
+        whole = defaultdict[str, list[float]](list)
+        broken = defaultdict[str, list[float | None]](list)
+        for (device, stream), seen in self._seen.items():
+            if not seen.in_range:
+                continue
+            companion = self._seen.get((device, companion_stream(stream)), _Stream())
+            ends = [(seen.unbroken_end, companion), (companion.unbroken_end, seen)]
+            times = [
+                end.time
+                for end, other in ends
+                if end and (end.companions <= other.unbroken or not with_reports)
+            ]
+            if times and not seen.has_gaps:
+                whole[device].append(max(times))
+            else:
+                broken[device].append(max(times, default=None))
+
+        # A device starts new streams when it loses its state. The first that is broken ends it all.
+        until = {device: max(times) for device, times in whole.items() if device not in broken}
+        for device, limits in broken.items():
+            if None not in limits:
+                until[device] = min(limit for limit in limits if limit is not None)
+        return {device: datetime.fromtimestamp(time, UTC) for device, time in until.items()}

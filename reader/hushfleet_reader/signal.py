@@ -1,19 +1,21 @@
 """From downloaded archive cells to the signal."""
 
+import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import polars as pl
 
 from hushfleet import records
+from hushfleet.access.abe import envelope
 from hushfleet.codecs.cells import CELL_NUMBERS, Unpacker, number_of
 from hushfleet.codecs.segments import Segment
 from hushfleet.support.errors import Error
 from hushfleet_protos.reading_pb2 import ReadQuery
 from hushfleet_reader.answers import TIME, within
 from hushfleet_reader.download import Download
-from hushfleet_reader.reports import overlaps, wants_everything
+from hushfleet_reader.reports import overlaps
 from hushfleet_reader.sequences import Sequences
 
 _MOMENT = "%Y-%m-%dT%H:%M:%SZ"
@@ -28,16 +30,18 @@ def by_row(download: Download) -> pl.DataFrame:
         result = item.result
         try:
             metadata = period.header(result, records.RecordKind.SIGNAL).metadata
-            if result.contents or overlaps(metadata, query):
-                cell = records.unwrap(metadata, result.contents, period.secret)
+            in_range = overlaps(metadata, query)
+            if result.contents or in_range:
+                cell = records.unwrap(metadata, result.contents, period.decrypt)
                 cells[metadata.device].append((metadata, cell))
         except Error as error:
             download.note(period.signer.name, error)
             continue
-        sequences.add(metadata)
-    download.unread += sequences.gaps(from_the_start=wants_everything(query))
+        sequences.add(metadata, reaches=metadata.start if in_range else None)
+    download.unread += sequences.gaps()
 
     frames = [pl.DataFrame(schema={"device": pl.String, "time": TIME})]
+    unseal = functools.cache(functools.partial(envelope.unseal_any, keys=download.keys))
     for device, own in cells.items():
         try:
             streams = _blocks(own)
@@ -47,7 +51,7 @@ def by_row(download: Download) -> pl.DataFrame:
                     "A device sends its signal a cell at a time, for as long as its agent runs.",
                 )
             for blocks in streams:
-                segments = list(map(Segment.from_bytes, blocks))
+                segments = _segments(blocks, unseal, functools.partial(download.note, device))
                 whole = [_frame(device, segment) for segment in segments]
                 frames += [within(frame, query) for frame in whole]
                 for loss in _losses(segments, whole, query):
@@ -58,7 +62,7 @@ def by_row(download: Download) -> pl.DataFrame:
 
 
 def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[list[bytes]]:
-    """Return each stream's blocks. Unpack each run of the agent by itself, and keep a block once.
+    """Return each stream's blocks. Unpack each run of the agent by itself.
 
     A card that was restored from an older image uses record numbers again, and sends again the
     blocks that the image held. Within one run, a cell's own number keeps step with its record's.
@@ -68,13 +72,28 @@ def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[list[byte
         offset = (number_of(cell) - metadata.sequence) % CELL_NUMBERS
         runs[metadata.stream, offset][metadata.sequence] = cell
     streams = defaultdict[bytes, list[bytes]](list)
-    seen = set[bytes]()
     for (stream, _), run in runs.items():
-        for block in Unpacker().blocks(run[sequence] for sequence in sorted(run)):
-            if block not in seen:
-                seen.add(block)
-                streams[stream].append(block)
+        streams[stream] += Unpacker().blocks(run[sequence] for sequence in sorted(run))
     return list(streams.values())
+
+
+def _segments(
+    blocks: list[bytes],
+    unseal: Callable[[tuple[bytes, ...]], bytes],
+    note: Callable[[Error], None],
+) -> list[Segment]:
+    """Return each segment once. Those that waited through a restart are sealed a second time."""
+    bare = []
+    for block in blocks:
+        if not records.SealedSegment.is_kind_of(block):
+            bare.append(block)
+            continue
+        try:
+            sealed = records.SealedSegment.from_bytes(block)
+            bare.append(sealed.opened(unseal(sealed.wrapped_key)))
+        except Error as error:  # as when the signal policy has changed since
+            note(error)
+    return [Segment.from_bytes(block) for block in dict.fromkeys(bare)]
 
 
 def _losses(
@@ -85,7 +104,7 @@ def _losses(
     numbers = sorted(number for number in times if number is not None)
     hint = "The device lost power or its sensor, its spool was full, or cells are missing."
     # The first segments of an old archive have no numbers.
-    if numbers and numbers[0] > 0 and None not in times and wants_everything(query):
+    if numbers and numbers[0] > 0 and None not in times and not query.HasField("start"):
         yield Error(f"signal is missing before {times[numbers[0]][0]:{_MOMENT}}", hint)
     for earlier, later in itertools.pairwise(numbers):
         start, end = times[earlier][-1], times[later][0]

@@ -124,7 +124,7 @@ def test_weights_that_outgrow_the_plan_are_released_only_on_the_owners_word(flee
 def test_backup_retention_and_erasure(fleet):
     before, saved = fleet.physio.answers(), fleet.folder / "backup"
     backup.back_up(fleet.store, saved)
-    assert fleet.device.keys[0].period.request_key not in saved.read_bytes()
+    assert fleet.device.keys[0].period.secret_key[-64:] not in saved.read_bytes()
     with pytest.raises(hf.InputError, match="already holds data"):
         backup.restore(saved, fleet.store)
 

@@ -5,28 +5,27 @@ import numpy as np
 
 from hushfleet import records
 from hushfleet.access.bundles import DeviceBundle
-from hushfleet.codecs.cells import Unpacker
-from hushfleet.codecs.segments import Segment
 from hushfleet_edge import settings
 from hushfleet_edge.archive.archiver import ArchiveProgress, Archiver
 from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.outbox import Outbox, QueuedRecord
-from hushfleet_edge.uplink.periods import Period
 from hushfleet_edge.uplink.sealing import Sealer
-from simulated import ToldClock
+from simulated import ToldClock, owners_keys
 
 T0 = 1_700_000_000
 
 
 def queued_cells(pi):
     """The label and the plaintext of each cell that waits on a device whose link is cut."""
-    spool, key = Spool(pi.state / "queue"), Outbox(pi.state).load(Period).archive_key
+    spool, outbox = Spool(pi.state / "queue"), Outbox(pi.state)
     signer, found = pi.identity, []
     for number in spool.listed():
         record = QueuedRecord.from_bytes(spool.get(number))
         label = records.checked_header(record.header, signer, record.body).metadata
         if label.kind is records.RecordKind.SIGNAL:
-            found.append((label, records.unwrap(label, record.body, key)))
+            wrapped = records.checked_note(outbox.key(record.key).wrapped_keys, signer)
+            decrypt = wrapped.open_archive(owners_keys(pi.fleet.owner))
+            found.append((label, records.unwrap(label, record.body, decrypt)))
     return found
 
 
@@ -63,12 +62,6 @@ def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
     assert [label.sequence for label in labels] == list(range(len(labels)))
     assert {len(cell) for cell in cells} == {1024}
     assert {label.stream for label in labels} == {archived(pi).stream} != {pi.progress.stream}
-    segments = [Segment.from_bytes(data) for data in Unpacker().blocks(cells)]
-    rows, times = map(np.concatenate, zip(*(s.rows(jit=False) for s in segments), strict=True))
-    assert {segment.channels for segment in segments} == {("z", "y")}
-    assert (times // 10**6 - T0).tolist() == list(range(3000))
-    np.testing.assert_allclose(rows[:, 0], values[:, 2], atol=0.01)
-    np.testing.assert_array_equal(rows[:, 1], values[:, 1])
     assert pi.progress.windows == (3000 - 16) // 8 + 1
     assert "queued with padding" in pi.log
     assert "Suggested: every" in pi.log
@@ -76,6 +69,12 @@ def test_cells_of_one_size_give_each_row_back_once_despite_kills(pi, cable):
     cable.plugged = True
     pi.run_once()
     assert pi.status.records >= len(cells) + pi.progress.requests
+    engineer = pi.fleet.grant(f"{pi.name}-engineer", "role:owner")
+    rows = engineer.signal([pi.name])
+    assert (rows.columns, engineer.unread) == (["device", "time", "z", "y"], [])
+    assert (rows["time"].dt.epoch("s") - T0).to_list() == list(range(3000))
+    np.testing.assert_allclose(rows["z"], values[:, 2], atol=0.01)
+    np.testing.assert_array_equal(rows["y"], values[:, 1])
 
 
 def test_cells_leave_on_a_beat_whatever_the_spool_holds(released, pi, tmp_path):

@@ -31,6 +31,7 @@ from hushfleet_edge.training.recorder import Recorder
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.sealing import Sealer
 from serial_line import Port
+from simulated import spooled_segments
 from support import SCHEMA
 
 T0 = 1_700_000_000
@@ -232,12 +233,7 @@ def archiver(released, pi, tmp_path):
     return make
 
 
-def spooled(folder):
-    spool = storage.Spool(folder / "spool")
-    return [Segment.from_bytes(spool.get(number)) for number in spool.listed()]
-
-
-def test_times_from_before_the_clock_was_set_are_corrected_everywhere(archiver, tmp_path):
+def test_times_from_before_the_clock_was_set_are_corrected_everywhere(released, archiver, tmp_path):
     clock = SetClock()
     clock.boot = 0
     archive = archiver(clock)
@@ -256,8 +252,9 @@ def test_times_from_before_the_clock_was_set_are_corrected_everywhere(archiver, 
     written.close(keep_rows=True)
 
     files = sorted((tmp_path / "kept").iterdir())
+    spooled = map(Segment.from_bytes, spooled_segments(tmp_path, released.owner))
     for times in (
-        [segment.rows(jit=False)[1] / 1e6 for segment in spooled(tmp_path)],
+        [segment.rows(jit=False)[1] / 1e6 for segment in spooled],
         [read_table(file).numbers(["arrival"])[:, 0] for file in files],
         [each.times / 1e6 for each in Journal(tmp_path / "journal", [{}], clock).recovered()],
     ):

@@ -90,6 +90,13 @@ def test_the_cloud_sees_the_same_from_a_busy_sensor_a_door_and_a_silent_one(
     assert Counter(shown.kind for _, shown, _ in silent)["latents"] == 2
 
 
+def test_each_record_counts_those_of_the_other_kind_before_it(released, traffic):
+    sent = [shown for _, shown, _ in traffic(released.release, UplinkSettings(), 700, [])]
+    counted = {(shown.kind, shown.sequence): shown.companions for shown in sent}
+    assert [counted["latents", number] for number in range(2)] == [10, 20]
+    assert [counted["report", number] for number in (9, 10, 20)] == [0, 1, 2]
+
+
 def test_no_span_shows_how_late_the_loop_came_to_its_beat(released, traffic):
     prompt, late = (
         traffic(released.release, UplinkSettings(), 100, [], late_s=s) for s in (0, 0.6)

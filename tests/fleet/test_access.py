@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet import records
+from hushfleet.access import one_way
 from hushfleet.access.abe import envelope
 from hushfleet.access.bundles import CloudBundle, ReaderBundle
 from hushfleet.access.pki import signing
@@ -266,8 +267,9 @@ def test_the_cloud_refuses_a_changed_or_borrowed_record(fleet):
 
     def forged(**changed):
         metadata = replace(second.metadata, **changed)
+        sender = one_way.Sender(one_way.new_pair()[1])
         return type(first)(
-            metadata, *records.wrap(metadata, b"x", bytes(32), thief.bundle.credentials.key)
+            metadata, *records.wrap(metadata, b"x", sender, thief.bundle.credentials.key)
         )
 
     with pytest.raises(hf.CloudError, match="signed as the device"):
@@ -309,11 +311,11 @@ def test_one_devices_nonsense_spoils_nothing_else(fleet):
     sound, faulty = new_device(fleet), new_device(fleet)
     sound.send()
     record, [key] = faulty.seal(), faulty.keys
-    request = records.unwrap(record.metadata, record.body, key.period.request_key)
-    readers_key = records.readers_key(key.period.secret_key)
-    short = envelope.encrypt(readers_key, b"\x05\0\0\0", record.metadata.stored_bytes)
+    request = faulty.request_in(record, fleet.owner)
+    to_readers, to_cloud = map(one_way.Sender, (key.period.report_key, key.period.request_key))
+    short = to_readers.encrypt(b"\x05\0\0\0", record.metadata.stored_bytes)
     signer = faulty.bundle.credentials.key
-    wrapped = records.wrap(record.metadata, request, key.period.request_key, signer, short)
+    wrapped = records.wrap(record.metadata, request, to_cloud, signer, short)
     faulty.send(type(record)(record.metadata, *wrapped)), fleet.settle()
     assert set(fleet.physio.answers([faulty.name, sound.name])["device"]) == {sound.name}
     assert "the report is malformed" in str(*fleet.physio.unread)

@@ -99,8 +99,6 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
         *encodings(scores[-1])[:4],
         PLANTED_LABEL.encode(),
         period.secret_key[-64:],
-        period.request_key,
-        period.archive_key,
         fleet.device.credentials.key[40:80],
         compute.credentials.key[80:120],
         *compute.keys[0].points.g1,
@@ -111,7 +109,7 @@ def test_the_cloud_holds_no_reading_latent_score_or_secret_key(fleet, plain):
     # The search does find things where they are.
     assert hf.SecretKey.from_bytes(period.secret_key).id in everything
     on_device = b"".join(p.read_bytes() for p in (fleet.folder / "new.state").glob("state*"))
-    assert period.request_key in on_device
+    assert period.secret_key[-64:] in on_device
     assert encodings(latent)[0] in on_device
 
 

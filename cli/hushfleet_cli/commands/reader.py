@@ -92,6 +92,16 @@ def read(
             output.progress(f"There is nothing to read, for those devices and times.{needs}")
         for line in dict.fromkeys(map(str, reader.unread)):
             output.progress(line)
+    if form == "table" and not out and reader.complete_until:
+        output.progress(_completeness(reader.complete_until))
+
+
+def _completeness(until: dict[str, datetime]) -> str:
+    """Say up to when the rows are known to be whole, for the devices that lag the most."""
+    lagging = sorted(until, key=until.__getitem__)
+    shown = [f"{name} until {until[name]:%Y-%m-%d %H:%M:%S} UTC" for name in lagging[:3]]
+    rest = f", and {len(lagging) - 3:,} more until then or later" if lagging[3:] else ""
+    return f"Complete: {', '.join(shown)}{rest}."
 
 
 @click.command()

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from pathlib import Path
 
 from hushfleet import records
-from hushfleet.access.abe import envelope
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity
@@ -55,9 +54,9 @@ class Worker:
         if task.attempts > ATTEMPTS:
             return EvaluationFailure(FailureCode.SET_ASIDE)
         try:
-            signer, envelope_key = self._envelope(record.key_id)
+            signer, decrypt = self._envelope(record.key_id)
             metadata = records.checked_header(record.header, signer).metadata
-            request = records.unwrap(metadata, record.body, envelope_key)
+            request = records.unwrap(metadata, record.body, decrypt)
             return self._runner(task.release, record.key_id).run(request)
         except AccessDenied:
             return EvaluationFailure(FailureCode.NO_KEY)
@@ -82,15 +81,15 @@ class Worker:
         signed = self._store.published.release(version)
         return Program(self._bundle.credentials.from_owner(Release, signed).plan), OrderedDict()
 
-    def _open_envelope(self, key_id: bytes) -> tuple[Identity, bytes]:
-        """Return the device that put a key, and the envelope key of its requests."""
+    def _open_envelope(self, key_id: bytes) -> tuple[Identity, records.Decrypt]:
+        """Return the device that put a key, and what opens its requests."""
         credentials = self._bundle.credentials
         own_config = self._store.published.member_config(credentials.identity.public_key)
         self._bundle = self._bundle.updated(own_config)  # the key may be of a new generation
         key = self._store.history.key(key_id)
         signer = certificates.identify(key.certificate, credentials.authority)
         wrapped = records.checked_note(key.wrapped_keys, signer)
-        return signer, envelope.unseal_any(wrapped.requests, self._bundle.keys)
+        return signer, wrapped.open_requests(self._bundle.keys)
 
 
 # The pool calls the functions below in the worker's process, which has this one Worker.

@@ -59,6 +59,21 @@ class MembersService:
             await call.send(pb.LedgerEntry(number=stored.number, entry=stored.entry))
 
     @allow(Role.OWNER)
+    async def list_records(self, signer: pb.Signer, call: Call) -> None:
+        inventories = self.store.inventories
+        for key_id, certificate in (await to_thread(inventories.certificates, signer.name)).items():
+            holder = certificates.identify(certificate, self.credentials.authority)
+            if holder.public_key == signer.public_key:
+                digests = await to_thread(inventories.record_digests, key_id)
+                await call.send(pb.RecordList(key_id=key_id, digests=digests))
+
+    @allow(Role.OWNER)
+    async def put_inventories(self, items: AsyncIterator[pb.KeyInventory], call: Call) -> pb.Done:
+        async for item in items:
+            await to_thread(self.store.inventories.put, item.key_id, item.inventory)
+        return pb.Done()
+
+    @allow(Role.OWNER)
     async def get_events(self, query: pb.EventQuery, call: Call) -> None:
         for event in await to_thread(self.store.activity.events):
             await call.send(

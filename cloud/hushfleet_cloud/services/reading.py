@@ -66,7 +66,12 @@ class ReadingService:
 
     def _key(self, key_id: bytes) -> pb.ReadItem:
         key = self.store.history.key(key_id)
-        stored = pb.StoredKey(id=key_id, note=key.wrapped_keys, certificate=key.certificate)
+        stored = pb.StoredKey(
+            id=key_id,
+            note=key.wrapped_keys,
+            certificate=key.certificate,
+            inventory=self.store.inventories.get(key_id),
+        )
         return pb.ReadItem(key=stored)
 
     def _devices(self, query: pb.ReadQuery, reader: str, what: str) -> list[str]:

@@ -12,6 +12,7 @@ from hushfleet_cloud.store.activity import Activity
 from hushfleet_cloud.store.coordination import Coordination
 from hushfleet_cloud.store.database import Database, url_of
 from hushfleet_cloud.store.history import History
+from hushfleet_cloud.store.inventories import Inventories
 from hushfleet_cloud.store.published import Published
 from hushfleet_cloud.store.queries import Queries
 from hushfleet_cloud.store.tasks import TaskQueue
@@ -29,6 +30,7 @@ class Store:
         self.history = History(self.database, clock)
         self.tasks = TaskQueue(self.database, clock)
         self.queries = Queries(self.database)
+        self.inventories = Inventories(self.database)
         self.usage = Usage(self.database)
         self.coordination = Coordination(self.database, clock)
 

@@ -77,6 +77,7 @@ class RecordSelection:
         """After `pages`, yield the records outside the range whose numbers lie among those in it.
 
         Times need not rise with numbers. Without these, a reader would take them for lost records.
+        The one before each stream's first shows that none at the start of the range is withheld.
         """
         in_range = self._in_range()
         if not in_range or self._wanted.finished_after is not None:
@@ -84,8 +85,9 @@ class RecordSelection:
         own_keys = records.c.key_id.in_(sa.select(keys.c.id).where(keys.c.device == self._device))
         headers = sa.select(*records.c["id", "key_id", "header"])
         outside = headers.where(own_keys, ~sa.and_(*in_range), *self._not_erased())
-        for stream, (lowest, highest) in self._numbers.items():
-            among = [records.c.stream == stream, records.c.sequence > lowest]
+        for stream, (lowest, highest) in (self._numbers or self._after_last_earlier()).items():
+            first = 0 if self._wanted.start is None else lowest - 1
+            among = [records.c.stream == stream, records.c.sequence >= first]
             if not self._wanted.following:
                 among.append(records.c.sequence < highest)
             for page in self._paged(outside.where(*among), order=[records.c.id]):
@@ -98,6 +100,18 @@ class RecordSelection:
                 f"the records of {self._device} were erased while they were being read",
                 "Read again, to get what is left.",
             )
+
+    def _after_last_earlier(self) -> dict[bytes, tuple[int, int]]:
+        """For a range with no records, return the number that follows the last one before it."""
+        if self._wanted.start is None:
+            return {}
+        earlier = sa.select(records.c.stream, records.c.sequence).where(
+            records.c.device == self._device,
+            records.c.kind == self._kind,
+            records.c.end_time < self._wanted.start,
+        )
+        last = self._database.first(earlier.order_by(records.c.end_time.desc()).limit(1))
+        return {last.stream: (last.sequence + 1, last.sequence + 1)} if last else {}
 
     def _selected(self, row: Row) -> SelectedRecord:
         finished, failure = 0.0, None

@@ -85,6 +85,14 @@ keys = _table(
     evaluation=Bytes,
 )
 
+# Only the keys of a revoked device have one. See `hushfleet.pins`.
+inventories = _table(
+    "inventories",
+    Key("key_id"),
+    key_id=(Bytes, sa.ForeignKey("keys.id", ondelete="CASCADE")),
+    inventory=Bytes,
+)
+
 records = _table(
     "records",
     Key("id"),

@@ -3,6 +3,7 @@
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric import x25519
+from msgspec import field
 
 from hushfleet.access.abe import attributes, kem, policy
 from hushfleet.access.pki import wrapping
@@ -84,6 +85,7 @@ class Grant(MemberConfig, frozen=True):
 
     sealed_keys: bytes  # one for each generation, encrypted to the member's inbox key
     rescored: tuple[int, ...] = ()  # the releases that the owner has had score older records
+    pins: dict[bytes, bytes] = field(default_factory=dict)  # by each revoked device's recipient id
 
     def keys(self, inbox_key: bytes) -> tuple[kem.Key, ...]:
         try:
@@ -123,12 +125,6 @@ class Acknowledgement(Document, frozen=True):
 
     version: int
     generation: int
-
-
-def new_inbox() -> tuple[bytes, bytes]:
-    """Return a private key that ABE keys can be sent to, and its public half."""
-    key = x25519.X25519PrivateKey.generate()
-    return key.private_bytes_raw(), key.public_key().public_bytes_raw()
 
 
 def wrap_release_keys(keys: tuple[bytes, ...], public_key: bytes) -> bytes:

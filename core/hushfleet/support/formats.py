@@ -111,6 +111,12 @@ class Document(Versioned, frozen=True):
             raise IntegrityError(f"{source} is a damaged {cls.KIND}: {error.fault}") from None
 
     @classmethod
+    def is_kind_of(cls, data: bytes) -> bool:
+        """Return whether these bytes start as a document of this kind, in any version."""
+        header = _HEADER.match(data)
+        return header is not None and header[1].decode() == cls.KIND
+
+    @classmethod
     def load(cls, path: Path | str) -> Self:
         try:
             data = Path(path).read_bytes()

@@ -22,11 +22,11 @@ from hushfleet.support import processes
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.formats import Document
 from hushfleet_edge.archive.compressor import RawSegment, compress
+from hushfleet_edge.archive.sealed_spool import SealedSpool
 from hushfleet_edge.health import warn
 from hushfleet_edge.settings import ArchiveSettings
 from hushfleet_edge.sources.files import FileOrigin
 from hushfleet_edge.sources.readings import Cursor, Origin, Readings, cursors_at
-from hushfleet_edge.storage import Spool
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.sealing import Place, Sealer
 from hushfleet_edge.uplink.token_bucket import MONTH_S
@@ -87,13 +87,12 @@ class Archiver:
         self._sealer = sealer
         self._counts = counts
         self._clock = clock
-        self._spool = Spool(folder / "spool")
-        self._spool.open()
-        newest = max(self._spool.sizes, default=-1)
+        self._spool = SealedSpool(folder / "spool", sealer)
+        newest = max(self._spool.files.sizes, default=-1)
         self.progress = outbox.load(ArchiveProgress) or ArchiveProgress(segments=newest + 1)
-        for number in list(self._spool.sizes):
+        for number in list(self._spool.files.sizes):
             if not self.progress.sent <= number < self.progress.segments:
-                self._spool.remove(number)
+                self._spool.files.remove(number)
 
         # Rows that are not yet cut into segments
         self._gathered = list[Readings]()
@@ -125,7 +124,7 @@ class Archiver:
     @property
     def spooled(self) -> int:
         """How many segments wait in the spool."""
-        return len(self._spool.sizes)
+        return len(self._spool.files.sizes)
 
     def use(self, release: Release) -> None:
         """Archive this release's channels from now on, unless the settings name others."""
@@ -278,14 +277,14 @@ class Archiver:
             return
         segments = future.result()
         before = self.progress
-        self._spool.retry_writes()
+        self._spool.files.retry_writes()
         for index, (raw, data) in enumerate(zip(batch.segments, segments, strict=True)):
             number = batch.number(index, first=before.segments)
             self._spool.put(number, replace(Segment.from_bytes(data), number=number).to_bytes())
             if index in batch.predating_clock:
                 self._predating_clock[number] = batch.predating_clock[index]
             self._recent.append((len(data), raw.seconds))
-        if dropped := self._spool.trim(self._settings.spool_mb * 1e6):
+        if dropped := self._spool.files.trim(self._settings.spool_mb * 1e6):
             self._counts["archive_segments_dropped"] += dropped
             warn("the archive's spool is full, and its oldest signal goes. Lower `every`.")
         self.progress = replace(
@@ -305,7 +304,7 @@ class Archiver:
     def _pack_cell(self) -> tuple[bytes, int]:
         """Return the next cell, and how many segments a reader will have whole once it has that."""
         last_packed = self._packed[-1] if self._packed else -1
-        for number in [n for n in self._spool.sizes if n > last_packed]:
+        for number in [n for n in self._spool.files.sizes if n > last_packed]:
             full = self._packer.backlog_bytes >= self._settings.cell_bytes
             if full or number in self._predating_clock:
                 break
@@ -314,7 +313,7 @@ class Archiver:
                 self._packed.append(number)
             else:
                 self._counts["archive_segments_dropped"] += 1
-                self._spool.remove(number)
+                self._spool.files.remove(number)
         cell = self._packer.cell()
         return cell, len(list(self._unpacker.blocks([cell])))
 
@@ -331,7 +330,7 @@ class Archiver:
         )
         self._outbox.add(record, self.progress)
         for number in completed:
-            self._spool.remove(number)
+            self._spool.files.remove(number)
 
 
 def _lost_between(earlier: Readings, later: Readings) -> bool:

@@ -153,4 +153,5 @@ class PublicSpan:
                     (math.floor(earliest / _HOUR_S) - 1.0) * _HOUR_S,
                     (math.ceil(latest / _HOUR_S) + 1.0) * _HOUR_S,
                 )
-        return now + self.offsets[0] - before, now + self.offsets[1] + _CLOCK_SLACK_S
+        start, end = now + self.offsets[0] - before, now + self.offsets[1] + _CLOCK_SLACK_S
+        return math.floor(start), math.ceil(end)  # whole numbers take half the bytes

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hushfleet.ml.device_stage import clip_latents
+from hushfleet.records import companion_stream
 from hushfleet.release import Release
 from hushfleet.report import MAX_WINDOWS, Event, Report, Room, WindowTable, mark_tainted
 from hushfleet.support.arrays import Floats
@@ -170,7 +171,8 @@ class Dispatcher:
     def _queue_report(self, room: Room, due: float | None = None) -> None:
         table = self._backlog.take_for_report(room.windows, keep=self._uplink.latents)
         report = self._with_events(table, room)
-        place = Place(self._progress.report_stream, self._progress.reports)
+        before = self._progress
+        place = Place(companion_stream(before.stream), before.reports, companions=before.requests)
         record = self._sealer.seal_report(
             self._release, report, room, place, self._span_of(report, due)
         )
@@ -187,12 +189,13 @@ class Dispatcher:
         tainted = mark_tainted(batch.table, context, carried=self._progress.tainted)
         self._progress = replace(self._progress, tainted=tainted)
         report = self._with_events(batch.table, room)
+        before = self._progress
         record = self._sealer.seal_request(
             self._release,
             latents=self._steps_of(batch, room).T,
             report=report,
             room=room,
-            place=Place(self._progress.stream, self._progress.requests),
+            place=Place(before.stream, before.requests, companions=before.reports),
             span=self._span_of(report, due),
         )
         self._outbox.add(record, self._advanced(is_request=True), not_before=self._departure(due))

@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from hushfleet import records
+from hushfleet.access import one_way
 from hushfleet.access.abe import envelope
 from hushfleet.access.member_config import DevicePolicy
 from hushfleet.access.pki import signing
@@ -22,12 +24,21 @@ class Period(Document, frozen=True):
     """The keys in use. ABE is paid for once a period, and not for each record."""
 
     KIND = "key period"
+    VERSION = 2
 
     began: float
     spec_digest: bytes = msgspec.field(name="locks")  # see KeySpec.digest
-    secret_key: bytes  # the readers' secret: a CKKS key, or random bytes if no latents are sent
-    request_key: bytes  # for the envelopes of latents
-    archive_key: bytes  # for the envelopes of signal cells
+    key_id: bytes = b""
+    secret_key: bytes = b""  # for CKKS, if latents are sent
+    # The public keys of the three kinds of envelope. With these the card opens none of them.
+    report_key: bytes = b""
+    request_key: bytes = b""
+    archive_key: bytes = b""
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        """Version 1 held keys that open its envelopes, so its period ends."""
+        return {"began": fields["began"], "locks": b""}
 
 
 @dataclass(frozen=True)
@@ -62,43 +73,41 @@ class KeySpec:
         described = repr((self.credentials.key, readers, self.plan and self.plan.contract.digest))
         return records.sha256(described.encode())
 
+    def wrap(self, secret: bytes, policy: str, *kinds: str) -> tuple[bytes, ...]:
+        """Seal a secret under the policy and, if there are tags, also for auditors."""
+        public = self.device_policy.public
+        sealed = envelope.seal(secret, policy, public)
+        tags = self.tags(*kinds)
+        return (sealed, envelope.seal_tagged(secret, tags, public)) if tags else (sealed,)
+
 
 def make_key(spec: KeySpec, generate: Callable[[Plan], CkksKeys]) -> NewKey:
     """Draw a period's three secrets, and wrap each under the policy of those who may have it."""
-    public = spec.device_policy.public
     access = spec.device_policy.access
     keys = generate(spec.plan) if spec.plan else _without_ckks()
+    report_secret, report_key = one_way.new_pair()
+    request_secret, request_key = one_way.new_pair()
+    archive_secret, archive_key = one_way.new_pair()
     period = Period(
         began=spec.now,
         spec_digest=spec.digest,
+        key_id=keys.id,
         secret_key=keys.secret,
-        request_key=secrets.token_bytes(32),
-        archive_key=secrets.token_bytes(32),
+        report_key=report_key,
+        request_key=request_key,
+        archive_key=archive_key,
     )
-
-    def wrap(secret: bytes, policy: str, *kinds: str) -> tuple[bytes, ...]:
-        """Seal a secret under the policy and, if there are tags, also for auditors."""
-        sealed = envelope.seal(secret, policy, public)
-        tags = spec.tags(*kinds)
-        return (sealed, envelope.seal_tagged(secret, tags, public)) if tags else (sealed,)
-
     wrapped = records.WrappedKeys(
         device=spec.credentials.name,
         key_id=keys.id,
-        answers=wrap(period.secret_key, access.for_answers, "answer", "signal"),
-        requests=wrap(period.request_key, access.for_requests, "signal"),
-        archive=wrap(period.archive_key, access.signal, "signal"),
+        answers=spec.wrap(report_secret + keys.secret, access.for_answers, "answer", "signal"),
+        requests=spec.wrap(request_secret, access.for_requests, "signal"),
+        archive=spec.wrap(archive_secret, access.signal, "signal"),
         evaluation_digest=keys.evaluation_digest,
     )
     return NewKey(period, keys.id, signing.sign(wrapped, spec.credentials.key), keys.evaluation)
 
 
 def _without_ckks() -> CkksKeys:
-    """Return a random secret in place of a CKKS key, for a device that sends only reports."""
-    secret = secrets.token_bytes(32)
-    return CkksKeys(plain_key_id(secret), secret, b"", evaluation_digest=records.sha256(b""))
-
-
-def plain_key_id(secret: bytes) -> bytes:
-    """Return the id of a period that has no CKKS key to take one from."""
-    return records.sha256(b"hushfleet key id v1" + secret)[:16]
+    """Return only an id, for a device that sends no latents."""
+    return CkksKeys(secrets.token_bytes(16), b"", b"", evaluation_digest=records.sha256(b""))

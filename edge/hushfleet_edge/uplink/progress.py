@@ -21,10 +21,9 @@ class Progress(Document, frozen=True):
     KIND = "progress"
     VERSION = 2
 
-    # Requests and reports are each numbered in a stream of their own.
+    # Requests are numbered in this stream, and reports in its companion.
     stream: bytes = msgspec.field(default_factory=_new_stream)
     requests: int = msgspec.field(default=0, name="records")
-    report_stream: bytes = msgspec.field(default_factory=_new_stream)
     reports: int = 0
 
     windows: int = 0  # the number of the first window that no record holds

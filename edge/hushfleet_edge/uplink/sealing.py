@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
+import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from hushfleet import records
-from hushfleet.access.abe import envelope
+from hushfleet.access import one_way
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.access.member_config import Acknowledgement, DevicePolicy
 from hushfleet.access.pki import signing
@@ -22,7 +23,7 @@ from hushfleet.report import Report, Room
 from hushfleet.support.arrays import Floats
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_edge.uplink.ckks_keys import CkksKeys, generate
-from hushfleet_edge.uplink.periods import KeySpec, NewKey, Period, make_key, plain_key_id
+from hushfleet_edge.uplink.periods import KeySpec, NewKey, Period, make_key
 from hushfleet_protos.devices_pb2 import Record
 
 KEY_LIFETIME_S = 30 * 86_400
@@ -37,6 +38,7 @@ class Place:
 
     stream: bytes
     sequence: int
+    companions: int = 0  # see `RecordMetadata`
 
 
 class Sealer:
@@ -65,6 +67,8 @@ class Sealer:
         self._generate = generate
         self._lock = threading.Lock()
         self._load_key = functools.lru_cache(1)(SecretKey.from_bytes)
+        self._sender_to = functools.lru_cache(3)(one_way.Sender)
+        self._spool_keys = dict[bytes, tuple[bytes, tuple[bytes, ...]]]()  # by `KeySpec.digest`
 
     def adopt(self, device_policy: DevicePolicy) -> bytes:
         """Seal under this device policy from now on, and return a signed acknowledgement of it."""
@@ -95,8 +99,7 @@ class Sealer:
         with self._lock:
             period = self._current_period(release)
             metadata = self._metadata(RecordKind.LATENTS, release, period, place, span)
-            readers_key = records.readers_key(period.secret_key)
-            sealed = envelope.encrypt(readers_key, packed, metadata.stored_bytes)
+            sealed = self._sender_to(period.report_key).encrypt(packed, metadata.stored_bytes)
             request = self._load_key(period.secret_key).encrypt(latents[None])
             return self._record(metadata, request, period.request_key, sealed)
 
@@ -107,7 +110,7 @@ class Sealer:
         with self._lock:
             period = self._current_period(release)
             metadata = self._metadata(RecordKind.REPORT, release, period, place, span)
-            return self._record(metadata, packed, records.readers_key(period.secret_key))
+            return self._record(metadata, packed, period.report_key)
 
     def seal_cell(
         self, release: Release, cell: bytes, place: Place, latest: float, late_s: float = 0
@@ -127,26 +130,37 @@ class Sealer:
             metadata = self._metadata(RecordKind.SIGNAL, release, period, place, (now, end))
             return self._record(metadata, cell, period.archive_key)
 
+    def spool_key(self) -> tuple[bytes, tuple[bytes, ...]]:
+        """Return a key for spooled segments, which must stay in memory, and its wrapped copies."""
+        with self._lock:
+            spec = KeySpec(self._credentials, self._device_policy, None, self._clock.now())
+            if spec.digest not in self._spool_keys:
+                key = secrets.token_bytes(32)
+                policy = self._device_policy.access.signal
+                self._spool_keys[spec.digest] = key, spec.wrap(key, policy, "signal")
+            return self._spool_keys[spec.digest]
+
     def _metadata(
         self, kind: RecordKind, release: Release, period: Period, place: Place, span: Span
     ) -> RecordMetadata:
-        secret = period.secret_key
         start, end = span
         return RecordMetadata(
             device=self._credentials.name,
             kind=kind,
-            key_id=self._load_key(secret).id if self._latents else plain_key_id(secret),
+            key_id=period.key_id,
             stream=place.stream,
             sequence=place.sequence,
+            companions=place.companions,
             release=release.version,
-            start=float(max(start, records.FIRST_TIME)),
-            end=float(min(end, records.LAST_TIME)),
+            start=max(start, records.FIRST_TIME),
+            end=min(end, records.LAST_TIME),
         )
 
     def _record(
-        self, metadata: RecordMetadata, contents: bytes, envelope_key: bytes, sealed: bytes = b""
+        self, metadata: RecordMetadata, contents: bytes, recipient: bytes, sealed: bytes = b""
     ) -> Record:
-        header, body = records.wrap(metadata, contents, envelope_key, self._credentials.key, sealed)
+        sender = self._sender_to(recipient)
+        header, body = records.wrap(metadata, contents, sender, self._credentials.key, sealed)
         return Record(header=header, body=body)
 
     def _current_period(self, release: Release) -> Period:
