@@ -31,7 +31,7 @@ from hushfleet.transport import (
     fetch_release,
     mutual_tls,
 )
-from hushfleet_owner import issued, release_keys
+from hushfleet_owner import device_list, issued, release_keys
 from hushfleet_owner import keys as key_file
 from hushfleet_owner.keys import Keys
 from hushfleet_owner.ledger import Ledger, Member
@@ -188,6 +188,9 @@ class Owner:
             return self.sign(policy)
         keys = issued.keys_for(member, ledger.generations, self.path, self.keys.ledger_key)
         sealed_keys = member_config.seal_keys(keys, member.inbox)
+        if member.role is Role.READER:
+            devices = device_list.for_reader(member, ledger, self.clock.now())
+            common["wrapped_devices"] = member_config.wrap_devices(devices, member.public_key)
         grant = member_config.Grant(
             sealed_keys=sealed_keys, rescored=ledger.rescored, pins=ledger.pins, **common
         )

@@ -88,6 +88,8 @@ class Ledger:
         self.actions: list[Action] = []
         self.members: dict[str, Member] = {}  # revoked ones too: their names stay taken
         self.changed_at: dict[str, int] = {}  # the action that last changed each one's config
+        self.accesses: dict[str, set[Access]] = {}  # all that each device has had
+        self._readers: set[str] = set()
         self.revoked: set[bytes] = set()
         self.device_keys: dict[bytes, str] = {}  # whose each was, replaced ones too
         self.pins: dict[bytes, bytes] = {}
@@ -196,3 +198,10 @@ class Ledger:
         if action.pins:
             with_grants = (member.name for member in self.members.values() if not member.access)
             self.changed_at |= dict.fromkeys(with_grants, len(self.entries))
+        for member in action.members:
+            if member.access:
+                self.accesses.setdefault(member.name, set()).add(member.access)
+            elif member.role is Role.READER:
+                self._readers.add(member.name)
+        if any(member.access for member in action.members):  # readers' configs list the devices
+            self.changed_at |= dict.fromkeys(self._readers, len(self.entries))

@@ -13,10 +13,12 @@ from hushfleet.access.pki import signing
 from hushfleet.access.pki.certificates import Role
 from hushfleet.data.options import ReadOptions
 from hushfleet.support import files
-from hushfleet.support.errors import InputError
+from hushfleet.support.errors import InputError, Unreachable
+from hushfleet.transport import BULK_TIMEOUT_S
 from hushfleet_owner.folder import Owner, member_for
 from hushfleet_owner.ledger import Member
 from hushfleet_owner.progress import OnProgress, Update
+from hushfleet_protos import members_pb2 as pb
 
 DEFAULT_SIGNAL = "role:owner"
 _NAME = re.compile(r"\w[\w.-]*")
@@ -58,8 +60,15 @@ def admitting(owner: Owner, progress: OnProgress) -> Iterator[Owner]:
             )
         )
     yield owner
-    if in_touch:
-        owner.try_to_sync()
+    if in_touch and owner.try_to_sync():
+        _tell_readers(owner)
+
+
+def _tell_readers(owner: Owner) -> None:
+    """Publish the readers' configs, which list the devices. A later change does so too."""
+    configs = [pb.Update(terms=owner.config_for(m)) for m in owner.ledger.active(Role.READER)]
+    with contextlib.suppress(Unreachable), owner.link() as cloud:
+        cloud.members.PublishTerms(iter(configs), timeout=BULK_TIMEOUT_S)
 
 
 def enroll(

@@ -1,5 +1,7 @@
 """What the owner signs for each member. Any of it may travel through the cloud."""
 
+import enum
+
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric import x25519
@@ -16,6 +18,7 @@ from hushfleet.support.formats import Document, Versioned
 _HPKE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 _PURPOSE = b"hushfleet keys v1"
 _RELEASE_PURPOSE = b"hushfleet release keys v1"
+_DEVICES_PURPOSE = b"hushfleet device list v1"
 
 
 class MemberConfig(Document, frozen=True, kw_only=True):
@@ -78,6 +81,14 @@ class DevicePolicy(MemberConfig, frozen=True):
     revoked: tuple[bytes, ...]  # the public keys of members who were revoked
 
 
+class Standing(enum.IntFlag):
+    """What the owner tells a reader of one device. It serves displays, and enforces nothing."""
+
+    REVOKED = 1
+    OPENS_ANSWERS = 2  # the reader's key opens at least some of them
+    OPENS_SIGNAL = 4
+
+
 class Grant(MemberConfig, frozen=True):
     """A reader's or the cloud's config: its ABE keys."""
 
@@ -86,6 +97,16 @@ class Grant(MemberConfig, frozen=True):
     sealed_keys: bytes  # one for each generation, encrypted to the member's inbox key
     rescored: tuple[int, ...] = ()  # the releases that the owner has had score older records
     pins: dict[bytes, bytes] = field(default_factory=dict)  # by each revoked device's recipient id
+    # A reader's list of the fleet's devices. It is wrapped, since it shows what the key opens.
+    wrapped_devices: bytes = b""
+
+    def devices(self, private_key: bytes) -> dict[str, Standing]:
+        """Return every device that the owner has enrolled, by name."""
+        if not self.wrapped_devices:
+            return {}
+        listed = wrapping.unwrap(self.wrapped_devices, private_key, purpose=_DEVICES_PURPOSE)
+        flags = formats.decode(listed, dict[str, int])
+        return {name: Standing(value) for name, value in flags.items()}
 
     def keys(self, inbox_key: bytes) -> tuple[kem.Key, ...]:
         try:
@@ -129,6 +150,10 @@ class Acknowledgement(Document, frozen=True):
 
 def wrap_release_keys(keys: tuple[bytes, ...], public_key: bytes) -> bytes:
     return wrapping.wrap(formats.encode(keys), public_key, purpose=_RELEASE_PURPOSE)
+
+
+def wrap_devices(devices: dict[str, Standing], public_key: bytes) -> bytes:
+    return wrapping.wrap(formats.encode(devices), public_key, purpose=_DEVICES_PURPOSE)
 
 
 def seal_keys(keys: list[kem.Key], inbox: bytes) -> bytes:
