@@ -52,6 +52,11 @@ def save(frame: pl.DataFrame, path: Path) -> None:
         _write(frame, file, form_of(path), header=True)
 
 
+def as_csv(frame: pl.DataFrame) -> bytes:
+    _write(frame, text := io.BytesIO(), "csv", header=True)
+    return text.getvalue()
+
+
 def _write(frame: pl.DataFrame, file: BinaryIO, form: str, header: bool) -> None:
     if form == "parquet":
         frame.write_parquet(packed := io.BytesIO())  # Polars would not call a full disk an OSError

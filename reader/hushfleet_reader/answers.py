@@ -1,6 +1,7 @@
 """From downloaded reports and replies to data frames of answers."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from hushfleet.ml.quality import Quality
 from hushfleet.records import RecordKind
 from hushfleet.release import Release
 from hushfleet.report import EventKind, Flag, WindowTable
-from hushfleet.support.arrays import Floats
+from hushfleet.support.arrays import Bools, Floats
 from hushfleet.support.errors import Error, IntegrityError
 from hushfleet_protos import reading_pb2 as pb
 from hushfleet_reader import reports
@@ -53,6 +54,9 @@ class _Rows:
     reconstruction_errors: Floats | None = None
 
 
+_Groups = defaultdict[_Origin, list[_Rows]]
+
+
 def by_window(
     download: Download, following: Sequences | None = None, *, only_news: bool = False
 ) -> pl.DataFrame:
@@ -60,37 +64,18 @@ def by_window(
 
     With `only_news`, a request repeats none of the device's answers that a report has held.
     """
-    groups = defaultdict[_Origin, list[_Rows]](list)
+    groups = _Groups(list)
     for record in reports.opened(download, following):
         _note_interruptions(download, record)
-        metadata = record.metadata
-        table = record.report.windows
-        errors = record.reconstruction_errors
-        own = np.ones(len(table), bool)
+        flags = record.report.windows["flags"]
+        own = np.ones(len(flags), bool)
         if (scores := _cloud_scores(download, record)) is not None:
-            own = (table["flags"] & Flag.TAINTED.value) > 0
-            origin = _Origin(
-                device=metadata.device,
-                release=record.result.release,
-                kind=metadata.kind,
-                by_cloud=True,
-                checked=_is_checked(record),
-                first_form=errors is not None,
-            )
-            groups[origin].append(_Rows(table[~own], scores[~own], errors))
+            _add_clouds(groups, record, scores)
+            own = (flags & Flag.TAINTED.value) > 0
         if only_news:
-            own &= (table["flags"] & Flag.REPORTED.value) == 0
-        wanted = scores is not None or download.query.release in (0, metadata.release)
-        if wanted and errors is None and own.any():
-            origin = _Origin(
-                metadata.device,
-                metadata.release,
-                metadata.kind,
-                by_cloud=False,
-                checked=True,
-                first_form=False,
-            )
-            groups[origin].append(_Rows(table[own], scores=None))
+            own &= (flags & Flag.REPORTED.value) == 0
+        if scores is not None or download.query.release in (0, record.metadata.release):
+            _add_devices(groups, record, own)
 
     frames = {kind: [pl.DataFrame(schema=_ANSWERS)] for kind in RecordKind}
     for origin, parts in groups.items():
@@ -102,6 +87,17 @@ def by_window(
     not_requested = of_reports.join(of_requests, on=["device", "window", "time"], how="anti")
     frame = pl.concat([of_requests, not_requested], how="diagonal_relaxed")
     return in_order(within(frame, download.query))
+
+
+def by_source(download: Download, records: Iterable[OpenRecord]) -> list[pl.DataFrame]:
+    """Every answer in these records, the device's and the cloud's. Each frame has one `by`."""
+    groups = _Groups(list)
+    for record in records:
+        _add_devices(groups, record, slice(None))
+        was_evaluated = record.result.release
+        if was_evaluated and (scores := _cloud_scores(download, record)) is not None:
+            _add_clouds(groups, record, scores)
+    return [_frame(key, download.release(key.release), parts) for key, parts in groups.items()]
 
 
 def by_day(download: Download) -> pl.DataFrame:
@@ -168,6 +164,36 @@ def within(frame: pl.DataFrame, query: pb.ReadQuery) -> pl.DataFrame:
 
 def in_order(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.sort("device", "time", "window", maintain_order=True)
+
+
+def _add_clouds(groups: _Groups, record: OpenRecord, scores: Floats) -> None:
+    """Add the cloud's answers, but for those that rest on a window which cannot be trusted."""
+    table = record.report.windows
+    sound = (table["flags"] & Flag.TAINTED.value) == 0
+    origin = _Origin(
+        device=record.metadata.device,
+        release=record.result.release,
+        kind=record.metadata.kind,
+        by_cloud=True,
+        checked=_is_checked(record),
+        first_form=record.reconstruction_errors is not None,
+    )
+    groups[origin].append(_Rows(table[sound], scores[sound], record.reconstruction_errors))
+
+
+def _add_devices(groups: _Groups, record: OpenRecord, chosen: Bools | slice) -> None:
+    """Add some of the device's own answers. A device of Hushfleet 0.1.0 sent none."""
+    table = record.report.windows[chosen]
+    if len(table) and record.reconstruction_errors is None:
+        origin = _Origin(
+            device=record.metadata.device,
+            release=record.metadata.release,
+            kind=record.metadata.kind,
+            by_cloud=False,
+            checked=True,
+            first_form=False,
+        )
+        groups[origin].append(_Rows(table, scores=None))
 
 
 def _cloud_scores(download: Download, record: OpenRecord) -> Floats | None:

@@ -1,6 +1,7 @@
 """A member's bundle file, kept up to date with what the owner publishes."""
 
 import logging
+import threading
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -29,6 +30,7 @@ class Membership(Generic[B]):
         self._path = Path(path).resolve()
         self._address = Address.parse(cloud) if cloud else None
         self._transport = transport
+        self._renewing = threading.Lock()
         self._releases: dict[int, release.Release] = {}  # a version never changes
 
     def connect(self) -> Link:
@@ -39,14 +41,15 @@ class Membership(Generic[B]):
     def renew(self, cloud: Link) -> None:
         """Take any newer certificate, address or keys, and save them in the bundle's file."""
         newest = cloud.members.GetTerms(TermsQuery(), timeout=CALL_TIMEOUT_S).terms
-        renewed = self.bundle.updated(newest)
-        if renewed is self.bundle:
-            return
-        self.bundle = renewed
-        try:
-            files.write(self._path, renewed.to_bytes(), replace=True)
-        except StorageError as error:
-            log.warning("the renewed bundle is used, but not saved: %s", error)
+        with self._renewing:
+            renewed = self.bundle.updated(newest)
+            if renewed is self.bundle:
+                return
+            self.bundle = renewed
+            try:
+                files.write(self._path, renewed.to_bytes(), replace=True)
+            except StorageError as error:
+                log.warning("the renewed bundle is used, but not saved: %s", error)
 
     def release(self, cloud: Link, version: int) -> release.Release:
         """Return a release that the owner has signed, downloading it the first time."""

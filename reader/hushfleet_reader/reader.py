@@ -2,25 +2,26 @@
 
 import contextlib
 import functools
-import queue
-import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 
 import polars as pl
 
 from hushfleet.access.bundles import ReaderBundle
+from hushfleet.access.member_config import Grant, Standing
 from hushfleet.release import Release
 from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachable
+from hushfleet.support.hashing import digest
 from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, wide_mutual_tls
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
-from hushfleet_reader import answers
+from hushfleet_reader import answers, episodes
 from hushfleet_reader.distrust import DistrustedKeys
 from hushfleet_reader.download import Download, Unread
 from hushfleet_reader.events import by_event
 from hushfleet_reader.membership import Membership
+from hushfleet_reader.polling import Poller
 from hushfleet_reader.sequences import Sequences
 
 FOLLOW_S = 2.0
@@ -46,6 +47,7 @@ class Reader:
         self._membership = Membership(ReaderBundle, bundle, cloud, transport)
         self.unread: list[Unread] = []
         self.complete_until: dict[str, datetime] = {}
+        self.cursor: float | None = None  # see `follow`
         self._distrusted = DistrustedKeys(Path(bundle).resolve())
 
     def answers(
@@ -83,6 +85,40 @@ class Reader:
         download = self.download(query(devices, start, end, release))
         return self.checked(answers.by_day(download), download)
 
+    def episodes(
+        self,
+        devices: Sequence[str] = (),
+        start: datetime | None = None,
+        end: datetime | None = None,
+        release: int | None = None,
+    ) -> pl.DataFrame:
+        """A row for each run of one class, with stray windows smoothed away.
+
+        Where `answer` is null, the sensor had a fault or the answers never settled.
+        """
+        download = self.download(query(devices, start, end, release, reports=not release))
+        windows = self.checked(answers.by_window(download), download)
+        found = episodes.by_episode(windows, download.release)
+        return episodes.clipped(found, start and zoned(start), end and zoned(end))
+
+    def minutes(
+        self,
+        devices: Sequence[str] = (),
+        start: datetime | None = None,
+        end: datetime | None = None,
+        release: int | None = None,
+        *,
+        time_zone: str = "UTC",
+    ) -> pl.DataFrame:
+        """The minutes of `episodes` for each device, day and class. Times are in `time_zone`."""
+        zone = episodes.zone_named(time_zone)
+        found = self.episodes(
+            devices, start and zoned(start, zone), end and zoned(end, zone), release
+        )
+        totals = episodes.minutes_by_day(found, zone, "device", "answer")
+        rows = totals.select("device", "day", "answer", pl.col("minutes").round(3))
+        return rows.sort("device", maintain_order=True)
+
     def signal(
         self,
         devices: Sequence[str] = (),
@@ -96,66 +132,79 @@ class Reader:
         return self.checked(signal.by_row(download), download)
 
     def follow(
-        self, devices: Sequence[str] = (), start: datetime | None = None, *, events: bool = False
+        self,
+        devices: Sequence[str] = (),
+        start: datetime | None = None,
+        *,
+        events: bool = False,
+        after: float | None = None,
     ) -> Iterator[pl.DataFrame]:
         """The answers or `events` so far, and then new ones. It waits out a cloud that is away.
 
         A live device's window comes twice: with its own answer, and later with the cloud's.
+        To go on from an earlier run, pass as `after` the `cursor` that followed its last frame.
         """
         asked = query(devices, start, reports=True, without_replies=events, following=True)
         first_rows = by_event if events else answers.by_window
         new_rows = by_event if events else functools.partial(answers.by_window, only_news=True)
-        first = self.download(asked)
         sequences = Sequences()
-        looks_open = Counter[str]()  # for how many looks each gap has lasted
-        downloads = queue.SimpleQueue[Download | Error]()
-        stop = threading.Event()
-        polling = asked, first.began, downloads, stop
-        threading.Thread(target=self._poll, args=polling, daemon=True).start()
-        try:
-            frame = first_rows(first, sequences)
-            first.unread += sequences.gaps()
-            looks_open.update(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
-            yield self.checked(frame, first)
-            while not isinstance(download := downloads.get(), Error):
+        with Poller(self.news(asked, after), FOLLOW_S) as poller:
+            downloads = iter(poller)
+            if isinstance(first := next(downloads), Error):
+                raise first
+            frame = answers.within(first_rows(first, sequences), asked)
+            first.unread += sequences.gaps(from_the_start=after is None)
+            looks_open = Counter(dict.fromkeys(map(str, first.unread), _GAP_LOOKS))
+            self.cursor = first.began
+            self.unread = first.unread
+            yield self.checked(frame, first) if after is None else frame
+            for download in downloads:
+                if isinstance(download, Unreachable):
+                    continue
+                if isinstance(download, Error):
+                    raise download
                 frame = answers.within(new_rows(download, sequences), asked)
-                gaps = list(sequences.gaps())
+                gaps = list(sequences.gaps(from_the_start=after is None))
                 looks_open.update(map(str, gaps))
                 lasting = [gap for gap in gaps if looks_open[str(gap)] == _GAP_LOOKS]
                 self.unread = download.unread + lasting
                 self.complete_until = download.complete_until
+                self.cursor = download.began
                 yield frame
-            raise download
-        finally:
-            stop.set()
 
-    def _poll(
-        self,
-        asked: ReadQuery,
-        cursor: float,
-        downloads: "queue.SimpleQueue[Download | Error]",
-        stop: threading.Event,
-    ) -> None:
-        """Download what is new, on a beat. It has a thread, so its pace owes nothing to decryption.
+    def news(self, asked: ReadQuery, after: float | None = None) -> Callable[[], Download]:
+        """Return a function that downloads a query, and at each later call only what is new.
 
-        It asks for records of any time, since one outside the range would look like a gap.
+        The later calls ask for records of any time, since one outside the range would look like a
+        gap.
         """
-        while not stop.wait(FOLLOW_S):
-            news = ReadQuery(
+        cursor = after
+
+        def fetch() -> Download:
+            nonlocal cursor
+            newer = ReadQuery(
                 devices=asked.devices,
                 finished_after=cursor,
-                reports=True,
+                reports=asked.reports,
                 without_replies=asked.without_replies,
             )
-            try:
-                download = self.download(news)
-            except Unreachable:
-                continue
-            except Error as error:
-                downloads.put(error)
-                return
+            download = self.download(asked if cursor is None else newer)
             cursor = download.began
-            downloads.put(download)
+            return download
+
+        return fetch
+
+    @property
+    def identity(self) -> str:
+        """The reader's name, and a digest of its fleet's, which together outlast a renewal."""
+        credentials = self._membership.bundle.credentials
+        return f"{credentials.name}@{digest(credentials.owner)[:8].hex()}"
+
+    def enrolled(self) -> dict[str, Standing]:
+        """The fleet's devices, by the owner's signed list as of the last call to the cloud."""
+        bundle = self._membership.bundle
+        grant = bundle.credentials.from_owner(Grant, bundle.signed_config)
+        return grant.devices(bundle.credentials.key)
 
     def fleet(self) -> pl.DataFrame:
         """A row for each device, as the cloud reports it."""
@@ -209,12 +258,7 @@ def query(
     **flags: bool,
 ) -> ReadQuery:
     """Check a caller's choice of devices, times and release, and return it as a message."""
-    if not all(isinstance(moment, datetime | None) for moment in (start, end)):
-        raise InputError("start and end are datetimes", "An example is datetime(2027, 3, 1).")
-    start_s, end_s = (
-        moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None
-        for moment in (start, end)
-    )
+    start_s, end_s = (None if at is None else zoned(at).timestamp() for at in (start, end))
     if start_s is not None and end_s is not None and start_s > end_s:
         raise InputError(f"the start, {start}, is after the end, {end}")
     names = [devices] if isinstance(devices, str) else devices
@@ -222,3 +266,10 @@ def query(
         return ReadQuery(devices=names, start=start_s, end=end_s, release=release or 0, **flags)
     except (TypeError, ValueError):
         raise InputError("devices are a list of names, and a release is a number") from None
+
+
+def zoned(moment: datetime, zone: tzinfo = UTC) -> datetime:
+    """Return a caller's time in UTC. One that names no zone is taken to be in this one."""
+    if not isinstance(moment, datetime):
+        raise InputError("start and end are datetimes", "An example is datetime(2027, 3, 1).")
+    return moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC)

@@ -33,11 +33,13 @@ class OpenRecord:
     reconstruction_errors: Floats | None = None
 
 
-def opened(download: Download, following: Sequences | None = None) -> Iterator[OpenRecord]:
+def opened(
+    download: Download, following: Sequences | None = None, *, with_waiting: bool = False
+) -> Iterator[OpenRecord]:
     """Yield each sound record once, and note the others and the gaps in `download.unread`.
 
     When following, downloads overlap, so a repeat is no fault. And a request that only waits for
-    its reply is left out, since it will come again.
+    its reply is left out, since it will come again, unless it is wanted `with_waiting`.
     """
     sequences = following or Sequences()
     for period, item in download.opened():
@@ -55,7 +57,7 @@ def opened(download: Download, following: Sequences | None = None) -> Iterator[O
             awaits_reply = (
                 metadata.kind is RecordKind.LATENTS and not download.query.without_replies
             )
-            if following and awaits_reply and not result.release:
+            if following and awaits_reply and not (result.release or with_waiting):
                 continue
             answered_by = result.release if following and awaits_reply and result.contents else 0
             if not sequences.is_repeat(header, answered_by):

@@ -86,9 +86,9 @@ class Sequences:
             self._answered.popitem(last=False)
         return False
 
-    def gaps(self) -> Iterator[Unread]:
+    def gaps(self, *, from_the_start: bool = True) -> Iterator[Unread]:
         for (device, _), seen in self._seen.items():
-            if not seen.anchored:
+            if from_the_start and not seen.anchored:
                 yield Unread(device, Error(f"there is a gap before record {seen.edges[0]}", _HINT))
             for first, after in zip(seen.edges[1::2], seen.edges[2::2], strict=False):
                 fault = f"there is a gap: records {first} to {after - 1} are missing"

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import polars as pl
 
@@ -18,19 +18,19 @@ from hushfleet_reader.download import Download
 from hushfleet_reader.reports import overlaps
 from hushfleet_reader.sequences import Sequences
 
+Cell = tuple[records.RecordMetadata, bytes]
+
 _MOMENT = "%Y-%m-%dT%H:%M:%SZ"
 
 
-def by_row(download: Download) -> pl.DataFrame:
-    """A row for each reading: the device, the time, and a column for each channel."""
-    cells: dict[str, list[tuple[records.RecordMetadata, bytes]]] = defaultdict(list)
-    sequences = Sequences()
-    query = download.query
+def opened_cells(download: Download, sequences: Sequences) -> dict[str, list[Cell]]:
+    """Check and decrypt each device's cells, and add their numbers to `sequences`."""
+    cells = defaultdict[str, list[Cell]](list)
     for period, item in download.opened():
         result = item.result
         try:
             metadata = period.header(result, records.RecordKind.SIGNAL).metadata
-            in_range = overlaps(metadata, query)
+            in_range = overlaps(metadata, download.query)
             if result.contents or in_range:
                 cell = records.unwrap(metadata, result.contents, period.decrypt)
                 cells[metadata.device].append((metadata, cell))
@@ -38,20 +38,28 @@ def by_row(download: Download) -> pl.DataFrame:
             download.note(period.signer.name, error)
             continue
         sequences.add(metadata, reaches=metadata.start if in_range else None)
+    return cells
+
+
+def by_row(download: Download) -> pl.DataFrame:
+    """A row for each reading: the device, the time, and a column for each channel."""
+    query = download.query
+    sequences = Sequences()
+    cells = opened_cells(download, sequences)
     download.unread += sequences.gaps()
 
     frames = [pl.DataFrame(schema={"device": pl.String, "time": TIME})]
     unseal = functools.cache(functools.partial(envelope.unseal_any, keys=download.keys))
     for device, own in cells.items():
         try:
-            streams = _blocks(own)
+            streams = blocks_of(own)
             if not any(streams):
                 raise Error(
                     f"its {len(own)} cells hold no whole stretch of signal yet",
                     "A device sends its signal a cell at a time, for as long as its agent runs.",
                 )
             for blocks in streams:
-                segments = _segments(blocks, unseal, functools.partial(download.note, device))
+                segments = segments_of(blocks, unseal, functools.partial(download.note, device))
                 whole = [_frame(device, segment) for segment in segments]
                 frames += [within(frame, query) for frame in whole]
                 for loss in _losses(segments, whole, query):
@@ -61,7 +69,7 @@ def by_row(download: Download) -> pl.DataFrame:
     return pl.concat(frames, how="diagonal")
 
 
-def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[list[bytes]]:
+def blocks_of(cells: Iterable[Cell]) -> list[list[bytes]]:
     """Return each stream's blocks. Unpack each run of the agent by itself.
 
     A card that was restored from an older image uses record numbers again, and sends again the
@@ -77,7 +85,7 @@ def _blocks(cells: list[tuple[records.RecordMetadata, bytes]]) -> list[list[byte
     return list(streams.values())
 
 
-def _segments(
+def segments_of(
     blocks: list[bytes],
     unseal: Callable[[tuple[bytes, ...]], bytes],
     note: Callable[[Error], None],

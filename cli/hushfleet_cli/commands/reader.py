@@ -3,10 +3,14 @@
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from hushfleet_cli import options, output
+
+if TYPE_CHECKING:
+    from hushfleet_reader.reader import Reader
 
 _cloud = click.option("--cloud", metavar="HOST:PORT", help="If the cloud has moved.")
 
@@ -26,13 +30,22 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime
 )
 @click.option("--to", "end", metavar="TIME", callback=_moment, help="Up to, and not including.")
 @click.option("--release", type=click.IntRange(1, 2**62), help="[default: the newest for each]")
-@click.option("--summary", type=click.Choice(["day"]), help="The mean of the cloud's scores.")
+@click.option(
+    "--summary",
+    type=click.Choice(["minutes", "episodes", "day"]),
+    help="Each day's minutes of each class, runs of one class, or each day's mean scores.",
+)
+@click.option("--time-zone", metavar="ZONE", help="For --summary minutes.  [default: UTC]")
 @click.option("--signal", is_flag=True, help="The archived readings, in place of answers.")
 @click.option("--events", is_flag=True, help="Alerts as they were raised and cleared.")
 @click.option("--follow", is_flag=True, help="Keep printing new answers or events.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @options.as_json
 @click.option("-o", "--out", type=options.PATH, help="Write a .csv, .jsonl or .parquet file.")
+@click.option(
+    "--into", metavar="DATABASE", help="Keep a table in a SQLite file or at a postgresql:// URL."
+)
+@click.option("--table", metavar="NAME", help="For --into.  [default: answers, or events]")
 @_cloud
 def read(
     bundle: Path,
@@ -41,12 +54,15 @@ def read(
     end: datetime | None,
     release: int | None,
     summary: str | None,
+    time_zone: str | None,
     signal: bool,
     events: bool,
     follow: bool,
     as_csv: bool,
     as_json: bool,
     out: Path | None,
+    into: str | None,
+    table: str | None,
     cloud: str | None,
 ) -> None:
     """Decrypt the results that the reader's BUNDLE opens. JSON is one line for each row.
@@ -54,6 +70,8 @@ def read(
     \b
     Example:
       hushfleet read physio.bundle --device home-1 --from 2027-03-01 -o march.parquet
+      hushfleet read physio.bundle --summary minutes --time-zone Europe/London
+      hushfleet read physio.bundle --follow --into postgresql://grafana@localhost/clinic
     """
     from polars import DataFrame
 
@@ -67,10 +85,21 @@ def read(
         raise click.UsageError("--signal cannot go with --follow, --release or --summary.")
     if events and (signal or release or summary):
         raise click.UsageError("--events cannot go with --signal, --release or --summary.")
+    if into and (end or release or summary or signal or out or as_csv or as_json):
+        raise click.UsageError(
+            "--into goes only with --follow, --events, --table, --device and --from."
+        )
+    if table and not into:
+        raise click.UsageError("--table goes with --into.")
+    if time_zone and summary != "minutes":
+        raise click.UsageError("--time-zone goes with --summary minutes.")
     form = frames.form_of(out) if out else "csv" if as_csv else "jsonl" if as_json else "table"
     if out:
         files.refuse_existing(out)
     reader = Reader(bundle, cloud=cloud)
+    if into:
+        _fill_table(reader, into, table, devices, start, events=events, follow=follow)
+        return
     parts: Iterable[DataFrame]
     if follow:
         parts = reader.follow(devices, start, events=events)
@@ -78,8 +107,11 @@ def read(
         parts = [reader.events(devices, start, end)]
     elif signal:
         parts = [reader.signal(devices, start, end)]
+    elif summary == "minutes":
+        parts = [reader.minutes(devices, start, end, release, time_zone=time_zone or "UTC")]
     else:
-        parts = [(reader.daily if summary else reader.answers)(devices, start, end, release)]
+        rows = {None: reader.answers, "episodes": reader.episodes, "day": reader.daily}[summary]
+        parts = [rows(devices, start, end, release)]
     printer = frames.Printer(form)
     for frame in parts:
         if out:
@@ -90,8 +122,7 @@ def read(
         elif not follow:
             needs = " A device sends its signal only if it has an [archive]." if signal else ""
             output.progress(f"There is nothing to read, for those devices and times.{needs}")
-        for line in dict.fromkeys(map(str, reader.unread)):
-            output.progress(line)
+        _list_unread(reader)
     if form == "table" and not out and reader.complete_until:
         output.progress(_completeness(reader.complete_until))
 
@@ -102,6 +133,32 @@ def _completeness(until: dict[str, datetime]) -> str:
     shown = [f"{name} until {until[name]:%Y-%m-%d %H:%M:%S} UTC" for name in lagging[:3]]
     rest = f", and {len(lagging) - 3:,} more until then or later" if lagging[3:] else ""
     return f"Complete: {', '.join(shown)}{rest}."
+
+
+def _fill_table(
+    reader: "Reader",
+    database: str,
+    name: str | None,
+    devices: tuple[str, ...],
+    start: datetime | None,
+    *,
+    events: bool,
+    follow: bool,
+) -> None:
+    from hushfleet_reader.sql_table import SqlTable
+
+    table = SqlTable(database, name, events=events)
+    for look, count in enumerate(table.fill(reader, devices, start)):
+        if not look:
+            output.progress(f"Wrote {count:,} rows to {table}.")
+        _list_unread(reader)
+        if not follow:
+            return
+
+
+def _list_unread(reader: "Reader") -> None:
+    for line in dict.fromkeys(map(str, reader.unread)):
+        output.progress(line)
 
 
 @click.command()
