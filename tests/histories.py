@@ -3,14 +3,18 @@
 import secrets
 
 import numpy as np
+from msgspec.structs import replace
 
 from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
+from hushfleet.job import RoundReport
 from hushfleet.report import ANOMALY_SCORES, MAX_WINDOWS, Event, EventKind, Flag, Report, Room
 from hushfleet.report import window_dtype as dtype_of
+from hushfleet.support import files
 from hushfleet_edge.uplink.sealing import Place, Sealer
 from hushfleet_protos.devices_pb2 import Report as CheckIn
 from simulated import Device
+from support import JOB_CONFIG, SCHEMA, untrained_model
 
 STEP_S = 1.28  # between windows, as in the demo
 
@@ -59,7 +63,7 @@ class Reporter(Device):
         for first in range(0, len(table), MAX_WINDOWS):
             report = Report(table[first : first + MAX_WINDOWS], () if first else events)
             room = Room(max(len(report.windows), 8 * len(report.events)))
-            span = report.times.min(), report.times.max()
+            span = float(report.times.min()), float(report.times.max())
             place = Place(self.stream, self.sequence)
             sealed.append(self.sealer.seal_report(self.release, report, room, place, span))
             self.sequence += 1
@@ -80,3 +84,12 @@ class Reporter(Device):
     def check_in(self, backlog=0):
         with self.link() as cloud:
             cloud.devices.CheckIn(CheckIn(release=self.release.version, backlog=backlog))
+
+
+def release_for(fleet, **schema):
+    """Release an untrained model for another task. Only a `Reporter` can run it."""
+    job_config = replace(JOB_CONFIG, data=replace(SCHEMA, **schema))
+    rounds = tuple(RoundReport(n, 3, 1 - 0.5 / n, 1 - 0.4 / n, 0, 0) for n in range(1, 9))
+    model = replace(untrained_model(job_config), rounds=rounds)
+    files.write(fleet.owner.model_path, model.to_bytes(), replace=True)
+    return fleet.release_model()

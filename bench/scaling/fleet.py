@@ -21,7 +21,6 @@ from hushfleet.codecs.cells import Packer
 from hushfleet.codecs.segments import Segment
 from hushfleet.release import Release
 from hushfleet.transport import Link, wide_mutual_tls
-from hushfleet_cli.dashboard import page
 from hushfleet_cloud.store import Store, tables
 from hushfleet_edge.uplink.sealing import Place
 from hushfleet_owner import changes
@@ -108,7 +107,6 @@ def history(size: int) -> Costs:
         looks = itertools.islice(following, 8)  # most of them are still to be made
         yield f"Reader.follow, 8 more looks after {day}", timed(lambda: list(looks))
         following.close()
-        yield f"dashboard, a page of {day}", timed(lambda: page.render(reader, None, "day"))
         for options in ("", "--csv", "--json", "-o a.parquet", "--summary day", "--signal --csv"):
             yield f"read {options}: {day}", run("read", "physio.bundle", *options.split())
 

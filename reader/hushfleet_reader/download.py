@@ -27,6 +27,9 @@ from hushfleet_reader.distrust import DistrustedKeys
 
 _IN_MEMORY_BYTES = 32 * 2**20  # past this, the ciphertext waits on disk
 
+# The secrets of key notes, by each note's digest and whether they are the signal's.
+Unwrapped = dict[tuple[bytes, bool], tuple[records.Decrypt, bytes]]
+
 
 @dataclass(frozen=True)
 class Unread:
@@ -81,7 +84,9 @@ class Download:
         items: Iterable[pb.ReadItem],
         fetch: Callable[[int], Release],
         distrusted: DistrustedKeys,
+        unwrapped: Unwrapped | None = None,
     ) -> None:
+        self._unwrapped = {} if unwrapped is None else unwrapped
         self.distrusted = distrusted
         self.query = query
         self.unread: list[Unread] = []
@@ -108,12 +113,12 @@ class Download:
                 f"cannot keep the download in {tempfile.gettempdir()}: {error.strerror}",
                 "Free some space, set TMPDIR to another folder, or read a shorter time.",
             ) from None
-        self._releases = {version: fetch(version) for version in versions - {0}}
+        self.releases = {version: fetch(version) for version in versions - {0}}
 
     def release(self, version: int) -> Release:
-        if version not in self._releases:
+        if version not in self.releases:
             raise IntegrityError("a reply names no release")
-        return self._releases[version]
+        return self.releases[version]
 
     def opened(self) -> Iterator[tuple[OpenPeriod, pb.ReadItem]]:
         """Yield the items whose period this reader's keys open. This works only once."""
@@ -140,15 +145,23 @@ class Download:
             signer = certificates.identify(key.certificate, self._bundle.credentials.authority)
             name = signer.name
             wrapped = records.checked_note(key.note, signer)
-            if self.query.signal:
-                decrypt, secret = wrapped.open_archive(self.keys), b""
-            else:
-                decrypt, secret = wrapped.open_answers(self.keys)
+            decrypt, secret = self._unwrap(key.note, wrapped)
             pinned = self._pinned(key, signer)
         except Error as error:
             self.note(name, error)
             return {}
         return {key.id: OpenPeriod(signer, wrapped.key_id, decrypt, secret, pinned)}
+
+    def _unwrap(self, note: bytes, wrapped: records.WrappedKeys) -> tuple[records.Decrypt, bytes]:
+        """Open a period's secrets. That takes pairings, so a reader who follows does it once."""
+        place = records.sha256(note), self.query.signal
+        if place not in self._unwrapped:
+            self._unwrapped[place] = (
+                (wrapped.open_archive(self.keys), b"")
+                if self.query.signal
+                else wrapped.open_answers(self.keys)
+            )
+        return self._unwrapped[place]
 
     def _pinned(self, key: pb.StoredKey, signer: Identity) -> frozenset[bytes] | None:
         """Return the digests of the only records to accept under a key, if its device is out."""

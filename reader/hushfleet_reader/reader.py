@@ -18,7 +18,7 @@ from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, wide_mutual_tls
 from hushfleet_protos.reading_pb2 import ReadQuery, StatusQuery
 from hushfleet_reader import answers, episodes
 from hushfleet_reader.distrust import DistrustedKeys
-from hushfleet_reader.download import Download, Unread
+from hushfleet_reader.download import Download, Unread, Unwrapped
 from hushfleet_reader.events import by_event
 from hushfleet_reader.membership import Membership
 from hushfleet_reader.polling import Poller
@@ -48,6 +48,7 @@ class Reader:
         self.unread: list[Unread] = []
         self.complete_until: dict[str, datetime] = {}
         self.cursor: float | None = None  # see `follow`
+        self._unwrapped: Unwrapped = {}
         self._distrusted = DistrustedKeys(Path(bundle).resolve())
 
     def answers(
@@ -228,9 +229,9 @@ class Reader:
         """Fetch all that a query needs, and close the connection."""
         with self._link() as cloud:
             fetch = functools.partial(self._membership.release, cloud)
-            return Download(
-                self._membership.bundle, asked, cloud.reading.Read(asked), fetch, self._distrusted
-            )
+            items = cloud.reading.Read(asked)
+            bundle = self._membership.bundle
+            return Download(bundle, asked, items, fetch, self._distrusted, self._unwrapped)
 
     def checked(self, frame: pl.DataFrame, download: Download) -> pl.DataFrame:
         """Note what was left unread, and return the frame, or raise if the key opened nothing."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import polars as pl
 
@@ -49,7 +49,6 @@ def by_row(download: Download) -> pl.DataFrame:
     download.unread += sequences.gaps()
 
     frames = [pl.DataFrame(schema={"device": pl.String, "time": TIME})]
-    unseal = functools.cache(functools.partial(envelope.unseal_any, keys=download.keys))
     for device, own in cells.items():
         try:
             streams = blocks_of(own)
@@ -59,7 +58,7 @@ def by_row(download: Download) -> pl.DataFrame:
                     "A device sends its signal a cell at a time, for as long as its agent runs.",
                 )
             for blocks in streams:
-                segments = segments_of(blocks, unseal, functools.partial(download.note, device))
+                segments = segments_of(blocks, download, device)
                 whole = [_frame(device, segment) for segment in segments]
                 frames += [within(frame, query) for frame in whole]
                 for loss in _losses(segments, whole, query):
@@ -85,12 +84,9 @@ def blocks_of(cells: Iterable[Cell]) -> list[list[bytes]]:
     return list(streams.values())
 
 
-def segments_of(
-    blocks: list[bytes],
-    unseal: Callable[[tuple[bytes, ...]], bytes],
-    note: Callable[[Error], None],
-) -> list[Segment]:
+def segments_of(blocks: list[bytes], download: Download, device: str) -> list[Segment]:
     """Return each segment once. Those that waited through a restart are sealed a second time."""
+    unseal = functools.cache(functools.partial(envelope.unseal_any, keys=download.keys))
     bare = []
     for block in blocks:
         if not records.SealedSegment.is_kind_of(block):
@@ -100,7 +96,7 @@ def segments_of(
             sealed = records.SealedSegment.from_bytes(block)
             bare.append(sealed.opened(unseal(sealed.wrapped_key)))
         except Error as error:  # as when the signal policy has changed since
-            note(error)
+            download.note(device, error)
     return [Segment.from_bytes(block) for block in dict.fromkeys(bare)]
 
 

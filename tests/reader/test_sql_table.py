@@ -40,7 +40,7 @@ def test_each_window_has_one_row_across_restarts(clinic, database, monkeypatch):
     table["number"] = np.arange(10)
 
     def report(number):
-        span, place = table["time"][[0, -1]], Place(bytes(16), number)
+        span, place = table["time"][[0, -1]].tolist(), Place(bytes(16), number)
         device.send(device.sealer.seal_report(clinic.release, Report(table), Room(10), place, span))
 
     def filling():

@@ -166,7 +166,7 @@ def _list_unread(reader: "Reader") -> None:
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="0 for any that is free.")
 @_cloud
 def dashboard(bundle: Path, port: int, cloud: str | None) -> None:
-    """Serve a page on this machine that shows what the reader's BUNDLE opens.
+    """Serve an application on this machine that shows what the reader's BUNDLE opens.
 
     \b
     Example:
@@ -178,7 +178,7 @@ def dashboard(bundle: Path, port: int, cloud: str | None) -> None:
     with Dashboard(Reader(bundle, cloud=cloud), port) as server:
         output.say(server.url)
         output.progress("Open that address in a browser. It is a secret, and lasts until Ctrl-C.")
-        server.serve_forever()
+        server.serve()
 
 
 COMMANDS = (read, dashboard)
