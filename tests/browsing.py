@@ -1,9 +1,11 @@
 """The dashboard in Debian's Chromium, for tests and benchmarks."""
 
 import contextlib
+import json
 import shutil
 import threading
 import time
+import urllib.request
 
 from playwright.sync_api import sync_playwright
 
@@ -11,6 +13,7 @@ from hushfleet_cli.dashboard.server import Dashboard
 
 CHROMIUM = shutil.which("chromium")
 PATIENCE_S = 120
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
@@ -28,6 +31,10 @@ def serving(reader, **options):
         server.start()
         yield dashboard
     server.join(PATIENCE_S)
+
+
+def fetched(url):
+    return json.load(DIRECT.open(url))
 
 
 def until(condition):

@@ -4,13 +4,18 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 
+from browsing import fetched, until
+from hushfleet.data.recordings import Recording
+from hushfleet.data.schema import Schema
 from hushfleet.support.errors import InputError
-from hushfleet_cli.demo import study
+from hushfleet_cli.demo import diary, study
 from support import hushfleet, json_lines, write_site
 
 HOSTILE = "<script>$x$</script>"
@@ -42,6 +47,37 @@ def test_the_demo_runs_on_a_users_tables(tmp_path):
     assert "&lt;script&gt;" in page
     assert "<script" not in page
     assert "http" not in page.replace("http-equiv", "")
+    assert "a model predicts <b>state</b>" in page
+    assert f"hushfleet demo --dashboard --out {out}" in page
+    assert sum(row["true"] for row in summary["minutes"]) == pytest.approx(200 / 60, abs=0.01)
+    assert sum(row["read"] for row in summary["minutes"]) == pytest.approx(200 / 60, abs=0.01)
+
+    command = [sys.executable, "-m", "hushfleet_cli", "demo", "--dashboard", "--out", out]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        try:
+            address = run.stdout.readline().strip()
+            until(lambda: fetched(f"{address}api/fleet")["counts"]["connected"] == 1)
+            device = f"{address}api/device?name={summary['minutes'][0]['device']}"
+            until(lambda: fetched(device).get("windows") == 200)
+            assert 6 < (time.time() - fetched(device)["period"]["start"]) / 86_400 < 8
+        finally:
+            run.terminate()
+    until(lambda: not living(run.pid))
+
+
+def test_the_test_sites_recordings_fall_on_five_past_days_in_order(tmp_path):
+    now, schema = datetime(2027, 3, 10, 0, 5, tzinfo=UTC), Schema(("x",), "", (), window=8)
+
+    def times(rows, rate):
+        recordings = [Recording(np.zeros((rows, 1)), np.zeros(rows))] * 14
+        paths = diary.write(recordings, schema, rate, tmp_path / str(rate), now)
+        return pl.read_parquet(paths)["time"]
+
+    assert times(2000, 50).dt.day().unique().to_list() == [3, 4, 6, 7, 9]
+    for each in (times(2000, 25), times(50, 0.0001)):  # the second takes 13 weeks
+        assert (each.is_sorted(), each.n_unique(), each.max() < now) == (True, len(each), True)
 
 
 def test_the_shipped_data_is_eight_sites_and_two_unseen():
@@ -49,6 +85,7 @@ def test_the_shipped_data_is_eight_sites_and_two_unseen():
     assert [site.name for site in planned.test] == ["s09", "s10"]
     assert len(planned.training) == 8
     assert (planned.job_config.data.window, len(planned.job_config.data.classes)) == (128, 7)
+    assert planned.job_config.data.aliases["FEL"] == "Forward elevation"
 
 
 def test_a_wrong_site_or_label_is_named(tmp_path):

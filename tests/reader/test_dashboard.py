@@ -5,7 +5,6 @@ import re
 import threading
 import time
 import urllib.error
-import urllib.request
 from datetime import UTC, datetime
 from urllib.parse import parse_qs, urlsplit
 
@@ -14,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 import hushfleet as hf
-from browsing import CHROMIUM, PATIENCE_S, chromium, drawn, loaded, serving, until
+from browsing import CHROMIUM, DIRECT, PATIENCE_S, chromium, drawn, loaded, serving, until
 from histories import STEP_S, Reporter, alert, bout, release_for, shock, windows
 from hushfleet.ml.quality import Quality
 from hushfleet.report import EventKind
@@ -31,7 +30,6 @@ HOUR, DAY = 3600, 86_400
 NOW = time.time()
 MONDAY = datetime(2020, 6, 1, tzinfo=UTC).timestamp()
 ROWS = np.sin(np.arange(3000)[:, None] / (40 + 20 * np.arange(len(CHANNELS))))
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 BEAT_S = 0.5
 # The stretches of a track's canvas that are painted solid, as shares of its time axis.
 MARKS = """canvas => {

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from hushfleet_cli import options, output
+from hushfleet_cli.commands.reader import serve_dashboard
+from hushfleet_cli.demo import DEFAULT_OUT
 from hushfleet_cli.reading import read_options
 
 if TYPE_CHECKING:
@@ -20,9 +22,8 @@ if TYPE_CHECKING:
 )
 @click.option("--window", type=click.IntRange(1, 4096), help="Rows in a window; 1 for a table.")
 @click.option("--rounds", type=click.IntRange(1, 10_000), help="Rounds of training.")
-@click.option(
-    "--out", type=options.PATH, default="hushfleet-demo", help="For the report and fleet."
-)
+@click.option("--out", type=options.PATH, default=DEFAULT_OUT, help="For the report and fleet.")
+@click.option("--dashboard", is_flag=True, help="Show the fleet of the demo that last ran.")
 @options.as_json
 def demo(
     data: Path | None,
@@ -31,6 +32,7 @@ def demo(
     window: int | None,
     rounds: int | None,
     out: Path,
+    dashboard: bool,
     as_json: bool,
 ) -> None:
     """Train, release, encrypt and read, with a whole fleet on this machine.
@@ -40,7 +42,17 @@ def demo(
     \b
     Example:
       hushfleet demo --data recordings --label activity --test-sites anna,ben
+      hushfleet demo --dashboard
     """
+    if dashboard:
+        from hushfleet_cli.demo import revisit
+
+        if data or label or test_sites or window or rounds or as_json:
+            raise click.UsageError("--dashboard goes only with --out.")
+        with revisit.running(out) as reader:
+            serve_dashboard(reader)
+        return
+
     from hushfleet_cli.demo import report, run, study
 
     names = [name.strip() for name in test_sites.split(",")] if test_sites else []
@@ -49,7 +61,9 @@ def demo(
     if as_json:
         output.json_lines([summary])
     else:
-        output.say(report.SUMMARY.format_map(summary))
+        output.say(
+            report.SUMMARY.format_map(summary | {"dashboard": report.dashboard_command(out)})
+        )
 
 
 @click.command()

@@ -172,10 +172,15 @@ def dashboard(bundle: Path, port: int, cloud: str | None) -> None:
     Example:
       hushfleet dashboard physio.bundle
     """
-    from hushfleet_cli.dashboard.server import Dashboard
     from hushfleet_reader.reader import Reader
 
-    with Dashboard(Reader(bundle, cloud=cloud), port) as server:
+    serve_dashboard(Reader(bundle, cloud=cloud), port)
+
+
+def serve_dashboard(reader: "Reader", port: int = 0) -> None:
+    from hushfleet_cli.dashboard.server import Dashboard
+
+    with Dashboard(reader, port) as server:
         output.say(server.url)
         output.progress("Open that address in a browser. It is a secret, and lasts until Ctrl-C.")
         server.serve()

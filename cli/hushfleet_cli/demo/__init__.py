@@ -1,1 +1,3 @@
 """`hushfleet demo`: a whole fleet on one machine, made of the product's own commands."""
+
+DEFAULT_OUT = "hushfleet-demo"

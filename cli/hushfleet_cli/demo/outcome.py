@@ -7,15 +7,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import polars as pl
-from msgspec.structs import replace
 
-from hushfleet.data.recordings import UNLABELLED, Recording, stretches
+from hushfleet.data.recordings import UNLABELLED, Recording
 from hushfleet.job import TrainedModel
 from hushfleet.ml import export, training
 from hushfleet.release import Release
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import Error
-from hushfleet_cli.demo.study import Site, Study
+from hushfleet_cli.demo.study import Study
 
 
 @dataclass(frozen=True)
@@ -33,17 +32,39 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Minutes:
+    device: str
+    answer: str
+    true: float
+    read: float
+
+
+@dataclass(frozen=True)
 class Outcome:
     study: Study
     folder: Path
     model: TrainedModel
     release: Release
     streams: list[Stream]
+    minutes_read: pl.DataFrame  # from `Reader.minutes`
     denial: str
     seconds: dict[str, float]
 
     def joined(self, field: str) -> Floats:
         return np.concatenate([getattr(stream, field) for stream in self.streams])
+
+    def minutes(self) -> list[Minutes]:
+        """Return each test device's time in each class: the truth, and what the reader got."""
+        rows_a_minute = 60 * self.study.rate(self.release.rate)
+        found = []
+        for stream in self.streams:
+            labels = np.concatenate([recording.labels for recording in stream.recordings])
+            own = self.minutes_read.filter(device=stream.device)
+            for index, name in enumerate(self.release.job_config.data.class_names):
+                true = int((labels == index).sum()) / rows_a_minute
+                read = float(own.filter(answer=name)["minutes"].sum())
+                found.append(Minutes(stream.device, name, round(true, 3), round(read, 3)))
+        return found
 
     def summary(self) -> dict[str, object]:
         truth, decrypted, plaintext = map(self.joined, ("truth", "decrypted", "plaintext"))
@@ -55,20 +76,17 @@ class Outcome:
             "cloud_accuracy": float((decrypted.argmax(1) == truth)[known].mean()),
             "agreement": float((decrypted.argmax(1) == plaintext.argmax(1)).mean()),
             "max_error": float(np.abs(decrypted - plaintext).max()),
+            "minutes": self.minutes(),
             "seconds": round(sum(self.seconds.values()), 1),
             "denied": self.denial,
         }
 
 
 def compare(
-    release: Release, site: Site, device: str, folder: Path, answers: pl.DataFrame
+    release: Release, replayed: list[Recording], device: str, folder: Path, answers: pl.DataFrame
 ) -> Stream:
     schema = release.job_config.data
-    recordings = [
-        stretch.scaled(release.scaling)
-        for path in site.recordings
-        for stretch in stretches(path, replace(schema, rate=release.rate))
-    ]
+    recordings = [recording.scaled(release.scaling) for recording in replayed]
     plain = training.answer(export.network_from(release.job_config, release.weights), recordings)
     printed = msgspec.json.Decoder().decode_lines((folder / f"{device}.out").read_bytes())
     rows = answers.filter(device=device)

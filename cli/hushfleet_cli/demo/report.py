@@ -1,7 +1,9 @@
 """The demo's report."""
 
+import shlex
+import shutil
+import sys
 import time
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +17,10 @@ from hushfleet.report import Report, Room, window_dtype
 from hushfleet.support import files, pages
 from hushfleet.support.errors import InputError
 from hushfleet_cli import plots
+from hushfleet_cli.demo import DEFAULT_OUT
 from hushfleet_cli.demo.outcome import Outcome
 from hushfleet_cloud.store import Store
-from hushfleet_cloud.store.values import Contents, ContentsSize
+from hushfleet_cloud.store.values import Contents
 from hushfleet_edge.uplink.sealing import Place, Sealer
 
 SUMMARY = """
@@ -27,15 +30,22 @@ Accuracy in the cloud        {cloud_accuracy:.1%}, computed on ciphertext
 Agreement with plaintext     {agreement:.1%}, scores within {max_error:.1g}
 Billing was denied           {denied}
 Time                         {seconds:.0f} s
-Report                       {report}"""
+Report                       {report}
 
+Next, see the fleet as its reader does:
+  {dashboard}"""
+
+# What the cloud stores, and what it can make of each.
 _STORED = {
-    Contents.RECORD_BODIES: "Requests: CKKS ciphertexts of latents, inside ABE envelopes",
-    Contents.REPLIES: "Replies: CKKS ciphertexts of scores",
-    Contents.EVALUATION_KEYS: "Evaluation keys, which decrypt nothing",
-    Contents.WRAPPED_KEYS: "Wrapped keys: each device's CKKS key, sealed under its read policy",
-    Contents.RECORD_HEADERS: "Signed headers: device, number, span of time, and a sealed report",
-    Contents.RELEASES: "The release: the model, which is no secret from the cloud",
+    Contents.RECORD_BODIES: ("Requests", "Nothing: they are CKKS ciphertexts, in ABE envelopes"),
+    Contents.REPLIES: ("Replies", "Nothing: they are CKKS ciphertexts"),
+    Contents.EVALUATION_KEYS: ("Evaluation keys", "They let it compute, and decrypt nothing"),
+    Contents.WRAPPED_KEYS: ("Wrapped keys", "Who may read each device, but not the keys to do so"),
+    Contents.RECORD_HEADERS: (
+        "Signed headers",
+        "The device, the record's number and its span of time, but not the report inside",
+    ),
+    Contents.RELEASES: ("The release", "The job's settings and the cloud's half of the model"),
 }
 _TIMED_BATCH = 64  # windows in one call of the device stage
 _SHOWN_CHANNELS, _SHOWN_WINDOWS, _SHOWN_CURVES = 6, 4, 8
@@ -62,10 +72,22 @@ def write(outcome: Outcome, out: Path) -> Path:
         rounds=plots.rounds(outcome.model.rounds),
         reconstruction=_reconstruction(outcome),
         stages=_stages(outcome, store),
-        stored=[_stored(store.usage.size(contents), what) for contents, what in _STORED.items()],
+        stored=[(*words, store.usage.size(contents)) for contents, words in _STORED.items()],
+        dashboard=dashboard_command(out),
     )
     files.write(out / "report.html", page.encode(), replace=True)
     return out / "report.html"
+
+
+def dashboard_command(out: Path) -> str:
+    """Return the command that opens this demo's dashboard, from the same folder."""
+    program = (
+        "hushfleet"
+        if shutil.which("hushfleet")
+        else str(Path(sys.executable).with_name("hushfleet"))
+    )
+    place = [] if out == Path(DEFAULT_OUT) else ["--out", str(out)]
+    return shlex.join([program, "demo", "--dashboard", *place])
 
 
 @pages.style()
@@ -163,16 +185,3 @@ def _sealing_seconds(outcome: Outcome, requests: int) -> float:
     for _ in range(requests):
         seal()
     return time.thread_time() - began
-
-
-def _stored(size: ContentsSize, what: str) -> dict[str, object]:
-    first = size.sample
-    middle = first[len(first) // 2 :][:12].hex(" ")
-    compressed = min(1, len(zlib.compress(first, 1)) / len(first))
-    return {
-        "what": what,
-        "count": size.count,
-        "bytes": size.total_bytes,
-        "middle": middle,
-        "compressed": compressed,
-    }

@@ -5,14 +5,19 @@ import re
 import shutil
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 import tomli_w
+from msgspec.structs import replace
 
+from hushfleet.data.recordings import Recording, stretches
+from hushfleet.release import Release
 from hushfleet.support import files
 from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachable
 from hushfleet_cli import output
+from hushfleet_cli.demo import diary, revisit
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.outcome import Outcome, compare
 from hushfleet_cli.demo.study import Site, Study, shared_out
@@ -27,7 +32,7 @@ _MARKER = "made-by-hushfleet-demo"
 
 def run(study: Study, out: Path) -> Outcome:
     """Run a whole fleet on this machine, and compare its answers with the truth."""
-    folder = _fresh_folder(out / "fleet")
+    folder = _fresh_folder(out / revisit.FLEET)
     seconds: dict[str, float] = {}
     data = study.job_config.data
     output.progress(
@@ -67,16 +72,20 @@ def run(study: Study, out: Path) -> Outcome:
             release = fleet.release(model)
 
         with step("answer", f"Replaying {len(testers)} unseen sites, and answering on ciphertext"):
+            recordings = {
+                name: _prepare_replay(name, site, study, release, folder)
+                for name, site in testers.items()
+            }
             for name in testers:
                 machines.start(name, "edge", "run", folder / f"{name}.toml", "--once")
             machines.wait(lambda: all(map(machines.finished, testers)), "the replays")
             machines.wait(lambda: not any(d.waiting for d in fleet.status().devices), "the answers")
 
         with step("read", f"Reading as a physiotherapist and as billing, under {READ_POLICY!r}"):
-            answers, denial = _read(folder)
+            answers, minutes, denial = _read(folder)
 
-    streams = [compare(release, site, name, folder, answers) for name, site in testers.items()]
-    return Outcome(study, folder, model, release, streams, denial, seconds)
+    streams = [compare(release, own, name, folder, answers) for name, own in recordings.items()]
+    return Outcome(study, folder, model, release, streams, minutes, denial, seconds)
 
 
 def _fresh_folder(folder: Path) -> Path:
@@ -98,17 +107,30 @@ def _enroll(fleet: Fleet, study: Study, folder: Path) -> tuple[dict[str, Site], 
     for number, site in enumerate(sites + study.test, 1):
         name = f"pi{number}-" + re.sub(r"[^\w.-]", "_", site.name)[:14]
         fleet.enroll(name, READ_POLICY, signal=SIGNAL_POLICY)
-        settings: dict[str, object] = {"bundle": f"{name}.bundle"}
         if site in sites:
             trainers[name] = site
-            settings["training"] = {"data": str(site.path)}
+            _configure(name, folder, training={"data": str(site.path)})
         else:
-            # The recordings are shuffled, so their own times would put the answers in disorder.
-            source = {"files": list(map(str, site.recordings)), "read": {"time": []}}
             testers[name] = site
-            settings["source"] = source
-        files.write(folder / f"{name}.toml", tomli_w.dumps(settings).encode())
     return trainers, testers
+
+
+def _prepare_replay(
+    name: str, site: Site, study: Study, release: Release, folder: Path
+) -> list[Recording]:
+    """Set a test device to replay its site's recordings over the last week, and return them."""
+    schema = replace(release.job_config.data, rate=release.rate)
+    recordings = [stretch for path in site.recordings for stretch in stretches(path, schema)]
+    own = folder / revisit.DIARIES / name
+    paths = diary.write(recordings, schema, study.rate(release.rate), own, datetime.now())
+    replayed = [str(path.relative_to(folder)) for path in paths]
+    _configure(name, folder, source={"files": replayed, "read": {"time": [diary.TIME_COLUMN]}})
+    return recordings
+
+
+def _configure(name: str, folder: Path, **tables: object) -> None:
+    settings = tomli_w.dumps({"bundle": f"{name}.bundle", **tables})
+    files.write(folder / f"{name}.toml", settings.encode())
 
 
 def _cloud_answers(fleet: Fleet) -> bool:
@@ -118,7 +140,7 @@ def _cloud_answers(fleet: Fleet) -> bool:
     return False
 
 
-def _read(folder: Path) -> tuple[pl.DataFrame, str]:
+def _read(folder: Path) -> tuple[pl.DataFrame, pl.DataFrame, str]:
     physio, billing = (Reader(folder / f"{name}.bundle") for name in READERS)
     answers = physio.answers()
     for item in physio.unread:
@@ -126,5 +148,5 @@ def _read(folder: Path) -> tuple[pl.DataFrame, str]:
     try:
         billing.answers()
     except AccessDenied:
-        return answers, str(billing.unread[0].cause)
+        return answers, physio.minutes(), str(billing.unread[0].cause)
     raise Error("billing was not denied", "This is a fault in Hushfleet: please report it.")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from msgspec.structs import replace
 
 from hushfleet.data.recordings import find_recordings
 from hushfleet.data.schema import Schema
@@ -18,6 +19,16 @@ from hushfleet.support import files
 from hushfleet.support.errors import InputError
 
 SHOULDER = Path(__file__).with_name("shoulder")
+SHOULDER_RATE = 50  # rows a second. Its files have no times.
+EXERCISES = {
+    "ABD": "Abduction",
+    "ER": "External rotation",
+    "FEL": "Forward elevation",
+    "IR": "Internal rotation",
+    "PEN": "Pendulum",
+    "ROW": "Upright row",
+    "TRAP": "Trapezius extension",
+}
 MAX_SITES = 64  # each is two processes on this machine
 _COUNTER = re.compile(r"(time|date|epoch|index|id|row)([ _(].*)?", re.IGNORECASE)
 
@@ -38,6 +49,11 @@ class Study:
     training: list[Site]
     test: list[Site]
     ignored: list[str]  # columns that are neither channels nor the label
+    is_shoulder: bool  # whether the data is the demo's own
+
+    def rate(self, trained_at: float | None) -> float:
+        """Return the rows a second to replay at. Files with no times get one row a second."""
+        return trained_at or (SHOULDER_RATE if self.is_shoulder else 1)
 
 
 def plan(
@@ -64,6 +80,8 @@ def plan(
     for table in everything:  # a bad file should fail here, by name, and not in a device's log
         table.numbers(channels)
     schema = Schema(tuple(channels), label, classes, window or _window(seen, channels, label))
+    if not data:
+        schema = replace(schema, classes=tuple(EXERCISES.values()), aliases={**EXERCISES})
     if short := [name for name in sites if max(map(len, tables[name])) < schema.window]:
         raise InputError(
             f"site {short[0]!r} has no recording of {schema.window} rows",
@@ -77,6 +95,7 @@ def plan(
         training,
         [site for name, site in sites.items() if name in test],
         [name for name in others if name not in channels],
+        is_shoulder=not data,
     )
 
 
