@@ -152,6 +152,8 @@ def misfit(newer: Release, older: Release) -> str | None:
     """Say why a release cannot run on the latents that an older one made, or None if it can."""
     if newer.latents_id != older.latents_id:
         return "its device stage differs, so its latents mean something else"
-    if newer.plan.contract != older.plan.contract:
+    if newer.plan.contract.input_digest != older.plan.contract.input_digest:
         return "its CKKS parameters differ"
+    if newer.job_config.context != older.job_config.context:
+        return "its answers rest on another number of windows"
     return None

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from hushfleet.access.pki.certificates import Role
 from hushfleet.ckks.plan import Plan
 from hushfleet.job import TrainedModel
@@ -114,14 +112,12 @@ def _compiled(
         note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
         return stage, last.plan
     elif last and last.device_stage == stage:
-        allowed = replace(last.plan, max_error=max(last.plan.max_error, allow_error))
         try:
-            return stage, cloud_plan.recompile_stage(allowed, network)
+            return stage, cloud_plan.compile_within(last.plan, network.cloud, allow_error)
         except CompileError as error:
             raise CompileError(
                 f"it cannot run on the records of release {last.version}: {error.fault}",
-                f"Nothing was released. Pass --allow-error {4 * allowed.max_error:g} to accept "
-                "more noise in the scores, or train for fewer rounds. "
+                f"Nothing was released. {error.hint} --allow-error sets that error. "
                 "Pass --new-keys if you will not re-score.",
             ) from None
     return stage, tuned_plan.for_release(owner.path, network)

@@ -138,8 +138,8 @@ class _Model:
         self._forged: bool = bool(earlier and earlier._forged)
         self.key: SecretKey
         self._key_is_sent: bool
-        if earlier and earlier.key.contract == release.plan.contract:
-            self.key = earlier.key
+        if earlier and earlier.key.contract.input_digest == release.plan.contract.input_digest:
+            self.key = earlier.key.for_plan(release.plan)
             self._key_is_sent = earlier._key_is_sent
         else:
             self.key = SecretKey.generate(release.plan)

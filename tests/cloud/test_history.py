@@ -111,13 +111,15 @@ def test_rescoring_with_the_device_away(fleet):
 
 
 @pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
-def test_weights_that_outgrow_the_plan_are_released_only_on_the_owners_word(fleet):
+def test_far_larger_weights_keep_the_history_and_only_absurd_ones_need_the_owners_word(fleet):
     retrain(fleet, "cloud.2.", gain=16)
-    with pytest.raises(hf.CompileError, match=r"Nothing was released. Pass --allow-error 0.04"):
-        releases.release(fleet.owner)
-    second = releases.release(fleet.owner, allow_error=0.5)
-    assert (second.version, second.plan.max_error) == (2, 0.5)
+    assert releases.release(fleet.owner).plan.max_error <= cloud_plan.LOOSEST_SCORE_ERROR
     assert releases.rescore(fleet.owner, None, ()) == (2, 4, [])
+
+    retrain(fleet, "cloud.2.", gain=256)
+    with pytest.raises(hf.CompileError, match="Nothing was released. Allow an error of"):
+        releases.release(fleet.owner)
+    assert releases.release(fleet.owner, allow_error=1).plan.max_error > 0.1
     assert releases.release(fleet.owner, new_keys=True).plan.max_error == 0.01
 
 

@@ -71,8 +71,19 @@ class ReplySpec(Versioned, frozen=True):
     finish: Finish | None = None  # the module's last step, if that is left until after decrypting
 
 
+class Origin(Versioned, frozen=True):
+    """The earlier contract whose requests and keys a later one takes."""
+
+    digest: bytes
+    has_reply_key: bool
+
+
 class Contract(Verbatim, frozen=True):
-    """All that a key depends on. Plans with equal contracts run on the same requests and keys."""
+    """The form of a plan's requests, keys and replies.
+
+    Only `reply` depends on the model. Contracts with equal `input_digest`s share all the rest, and
+    so their plans run on the same requests and keys.
+    """
 
     parameters: Parameters
     batch: int  # the most rows in a request
@@ -81,11 +92,26 @@ class Contract(Verbatim, frozen=True):
     reply: ReplySpec
     rotations: tuple[int, ...]  # in slots
     relinearizes: bool
+    origin: Origin | None = None
 
     @property
     def digest(self) -> bytes:
-        """The short hash by which each message names its contract."""
+        """The short hash by which a reply names its contract."""
         return hashlib.sha256(self.stored_bytes).digest()[:16]
+
+    @property
+    def input_digest(self) -> bytes:
+        """The same for a request or a key set, which name the first contract that took them."""
+        return self.origin.digest if self.origin else self.digest
+
+    @property
+    def has_reply_key(self) -> bool:
+        """Whether its keys can switch a reply to the half ring."""
+        return self.origin.has_reply_key if self.origin else self.reply.half_ring
+
+    def with_reply(self, reply: ReplySpec) -> "Contract":
+        """Return the contract of another model, on the same requests and keys."""
+        return replace(self, reply=reply, origin=Origin(self.input_digest, self.has_reply_key))
 
     @property
     def positions(self) -> int:
@@ -115,7 +141,7 @@ class Contract(Verbatim, frozen=True):
         """Whether a secret in X^2 would be secure, and could decrypt all of a reply's answers."""
         parameters = self.parameters
         powers = self.reply.packing.powers(parameters.degree, self.lanes)
-        has_key = parameters.special and parameters.has_secure_half_ring
+        has_key = self.origin.has_reply_key if self.origin else parameters.has_secure_half_ring
         return bool(has_key and len(self.reply.bits) == 2 and not (powers % 2).any())
 
     @functools.cached_property
@@ -165,6 +191,7 @@ class Contract(Verbatim, frozen=True):
             and (not request.period or repeats_after <= request.period <= self.parameters.slots)
             and (not reply.finish or reply.finish.axis <= len(reply.shape))
             and (not reply.half_ring or self.can_halve_reply)
+            and (not self.has_reply_key or self.parameters.has_secure_half_ring)
             and math.prod(request.shape) <= MAX_VALUES
             and len(request.arrays) in (0, 0 if request.halvings else 32 * math.prod(request.shape))
             and inputs.layout == Layout.dense(request.shape)

@@ -52,6 +52,9 @@ class Stage(Versioned, frozen=True):
     precision_bits: float  # of each source of noise here
     magnitude: float  # of the values that this was worked out for
     estimated_ms: float
+    # The last sum is multiplied by 2 to this power, to fill a modulus that was given. Weights at
+    # that scale would be rounded below a double's precision, and so differently on each processor.
+    boost_bits: int = 0
 
 
 class Plan(Document, frozen=True):

@@ -28,6 +28,7 @@ class CircuitPacking:
     diagonals: dict[int, Diagonals]  # for each affine node
     bsgs_plans: dict[int, BsgsPlan]
     keys: KeySet
+    always_relinearizes: bool = False  # which takes time, and saves a third part in the reply
 
     @property
     def positions(self) -> int:
@@ -62,7 +63,7 @@ class CircuitPacking:
         A product has three parts. It keeps them if it goes straight into an unrotated reply.
         """
         last = self.bsgs_plans[len(self.circuit) - 1]
-        rotated = any(map(any, (last.giants, *last.babies.values())))
+        rotated = self.always_relinearizes or any(map(any, (last.giants, *last.babies.values())))
         read_earlier = {s for node in self.circuit[:-1] for s in sources(node)}
         parts = [
             3 if isinstance(node, Product) and i not in read_earlier and not rotated else 2
@@ -98,10 +99,12 @@ class Router:
         self._diagonals = functools.cache(functools.partial(diagonals_of, circuit))
         self._routed = functools.lru_cache(4096)(self._route)
 
-    def within(self, contract: Contract) -> CircuitPacking:
-        """Return the quickest packing that takes the contract's messages, and only its keys."""
-        request, reply = contract.request.packing, contract.reply.packing
-        return self._route(keys_of(contract), request, reply, _Policy(reach=0))
+    def within(self, contract: Contract, reply: OutputPacking) -> CircuitPacking:
+        """Return the quickest packing that takes the contract's requests, and only its keys.
+
+        Raise KeyError if those cannot reach some rotation.
+        """
+        return self._route(keys_of(contract), contract.request.packing, reply, _Policy(reach=0))
 
     def pack(
         self,

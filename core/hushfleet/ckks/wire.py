@@ -103,7 +103,7 @@ def framed(
     flags: int = 1,
 ) -> Iterator[bytes]:
     """Yield the same message in pieces, for a body that is still being made."""
-    header = _HEADER.pack(MAGIC, VERSION, kind, contract.digest, key_id, rows)
+    header = _HEADER.pack(MAGIC, VERSION, kind, _named(kind, contract), key_id, rows)
     crc = 0
     for part in itertools.chain([header, bytes([flags])], body):
         crc = zlib.crc32(part, crc)
@@ -130,7 +130,7 @@ def parse(
         MessageKind.KEYS: keys_size(contract),
     }[kind]
     body = _unframed(memoryview(data), version, what, size)
-    if digest != contract.digest:
+    if digest != _named(kind, contract):
         raise IntegrityError(f"the {what} was made for another plan")
     if key_id not in (None, found_id):
         raise IntegrityError(f"the {what} is for key {found_id.hex()}, not {key_id.hex()}")
@@ -143,6 +143,11 @@ def parse(
             f"the {what} has {len(data):,} bytes, and should have {len(data) + missing:,}"
         )
     return CkksMessage(key_id=found_id, rows=rows, body=body, verified=bool(verified), form=form)
+
+
+def _named(kind: MessageKind, contract: Contract) -> bytes:
+    """Return the digest that a message of this kind has in its header."""
+    return contract.digest if kind is MessageKind.REPLY else contract.input_digest
 
 
 def _unframed(data: memoryview, version: int, what: str, size: int) -> memoryview:
@@ -191,7 +196,7 @@ def request_size(contract: Contract, rows: int) -> int:
 def keys_size(contract: Contract) -> int:
     parameters = contract.parameters
     size = _FRAME_BYTES + reply_key_start(contract)
-    if contract.reply.half_ring:
+    if contract.has_reply_key:
         size += SEED_BYTES + polynomial_size(parameters.degree, parameters.reply_key_primes)
     return size
 
@@ -223,32 +228,44 @@ def unpack_fresh(
     """Fill [part, prime, degree] with a request's or a key set's ciphertext of this index."""
     degree = out.shape[2]
     count = period or degree
-    start = SEED_BYTES + index * polynomial_size(count, primes)
     sent = out[0, :, :count]
-    for row, q in zip(sent, primes, strict=True):
-        end = start + bits.packed_size(count, q.bit_length())
-        row[:] = bits.unpack(body[start:end], count, q.bit_length())
-        start = end
-        if row.max() >= q:
-            raise IntegrityError("a ciphertext is damaged: a residue exceeds its prime")
+    for row, packed, q in zip(sent, packed_rows(body, index, primes, count), primes, strict=True):
+        row[:] = bits.unpack(packed, count, q.bit_length())
+        check_residues(row, q)
     if period:
         out[0] = automorphisms.from_subring(sent, degree)
     expand(bytes(body[:SEED_BYTES]), index, primes, out[1])
 
 
+def packed_rows(
+    body: memoryview, index: int, primes: Sequence[int], count: int
+) -> Iterator[memoryview]:
+    """Yield, for each prime, the bytes that hold `count` residues of a ciphertext's first part."""
+    start = SEED_BYTES + index * polynomial_size(count, primes)
+    for q in primes:
+        end = start + bits.packed_size(count, q.bit_length())
+        yield body[start:end]
+        start = end
+
+
+def check_residues(row: Words, q: int) -> None:
+    if row.max() >= q:
+        raise IntegrityError("a ciphertext is damaged: a residue exceeds its prime")
+
+
 def expand(seed: bytes, index: int, primes: Sequence[int], out: Words) -> None:
     """Fill [prime, degree] with exactly uniform residues, by rejection."""
     stream = Cipher(algorithms.AES(seed), modes.CTR(struct.pack(">QQ", index, 0))).encryptor()
+    zeros = memoryview(bytes(out[0].nbytes))
 
-    def draw(count: int, q: int) -> Words:
-        words = np.frombuffer(stream.update(bytes(8 * count)), "<u8")
-        return np.asarray(words & np.uint64(2 ** q.bit_length() - 1))
+    def draw(into: Words, q: int) -> Words:
+        words = np.frombuffer(stream.update(zeros[: into.nbytes]), "<u8")
+        return np.bitwise_and(words, np.uint64(2 ** q.bit_length() - 1), out=into)
 
     for row, q in zip(out, primes, strict=True):
-        row[:] = draw(len(row), q)
-        rejected = np.flatnonzero(row >= q)
+        rejected = (draw(row, q) >= q).nonzero()[0]
         while len(rejected):
-            row[rejected] = draw(len(rejected), q)
+            row[rejected] = draw(row[rejected], q)
             rejected = rejected[row[rejected] >= q]
 
 

@@ -1,19 +1,27 @@
 """A network's cloud stage as a CKKS plan."""
 
+import contextlib
 import dataclasses
 import math
 
 import numpy as np
+from torch import nn
 
 from hushfleet.ckks.compiler import compilation
+from hushfleet.ckks.compiler.planning.problem import GivenChain
+from hushfleet.ckks.compiler.refusals import TooNoisy
 from hushfleet.ckks.layout import MAX_VALUES, ceil_power
 from hushfleet.ckks.plan import Plan
+from hushfleet.ckks.ring.parameters import Parameters, next_prime
 from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.config import JobConfig
 from hushfleet.support.arrays import Floats
+from hushfleet.support.errors import CompileError
 
 # Scores are logits, so this moves a probability by at most half a percentage point.
 MAX_SCORE_ERROR = 0.01
+# A later model that cannot stay within that on stored requests may have up to this.
+LOOSEST_SCORE_ERROR = 0.08
 # Retrained weights may give larger scores.
 SPARE_BITS = 10
 # Weights whose bound is already large get fewer, down to this many, so that replies need room for
@@ -27,6 +35,12 @@ _RETRAINING_BITS_OF_A_TABLE = 7
 _REQUEST_VALUES = 4096
 # Each halving of a request takes one more key, and half a bit of every request's modulus.
 _MOST_HALVINGS = 3
+# What stored requests commit to, so that it does not depend on the first model to use them. It is
+# the largest secure modulus at this degree. From the end, its primes rescale a first layer, then
+# a square and a second layer, and two hold another square and the outputs.
+_STANDARD_DEGREE = 8192
+_STANDARD_PRIME_BITS, _STANDARD_SPECIAL_BITS = (48, 44, 49, 23), 50
+_STANDARD_SCALE = 2.0**29
 
 
 def compile_like(earlier: Plan, network: Network) -> Plan:
@@ -36,14 +50,40 @@ def compile_like(earlier: Plan, network: Network) -> Plan:
     return prepare(network, windows, earlier.max_error, security).solution.plan
 
 
-def recompile_stage(plan: Plan, network: Network) -> Plan:
-    """Compile this network's cloud stage so that it takes an earlier plan's keys and requests."""
-    return compilation.recompile(plan, network.cloud, latent_samples(*plan.contract.request.shape))
+def compile_within(earlier: Plan, module: nn.Module, allow_error: float = 0) -> Plan:
+    """Compile [sequence, latent, step] -> [sequence, output, step] for an earlier plan's requests.
+
+    It gets the usual error if it can, and otherwise the least that it needs, up to a limit.
+    """
+    samples = latent_samples(*earlier.contract.request.shape)
+    max_error = min(earlier.max_error, MAX_SCORE_ERROR)
+    while True:
+        try:
+            task = compilation.prepare_within(earlier.contract, module, samples, max_error)
+            return dataclasses.replace(task, streams=True).solution.plan
+        except TooNoisy as error:
+            if error.serves > max(LOOSEST_SCORE_ERROR, earlier.max_error, allow_error):
+                raise
+            max_error = error.serves
 
 
 def compile_stage(network: Network) -> Plan:
-    """Compile the cloud stage with the default security, error and request length."""
-    return prepare(network, usual_windows(network.job_config)).solution.plan
+    """Compile the cloud stage with the default security, error and request length.
+
+    It takes the standard chain, unless it needs more. A table always gets a chain of its own.
+    """
+    task = prepare(network, usual_windows(network.job_config))
+    if network.job_config.data.window > 1:
+        standard = dataclasses.replace(task, given=_standard_chain(), headroom_bits=0, range_bits=0)
+        with contextlib.suppress(CompileError):
+            return standard.solution.plan
+    return task.solution.plan
+
+
+def _standard_chain() -> GivenChain:
+    sizes = *_STANDARD_PRIME_BITS, _STANDARD_SPECIAL_BITS
+    *primes, special = (next_prime(_STANDARD_DEGREE, bits, taken=()) for bits in sizes)
+    return GivenChain(Parameters(_STANDARD_DEGREE, tuple(primes), special, 128), _STANDARD_SCALE)
 
 
 def prepare(

@@ -70,7 +70,8 @@ class KeySpec:
         """A digest of who can open the keys, and what they fit. A change needs new keys."""
         access = self.device_policy.access
         readers = self.device_policy.public.id, access.read, access.signal, self.tags()
-        described = repr((self.credentials.key, readers, self.plan and self.plan.contract.digest))
+        fits = self.plan and self.plan.contract.input_digest
+        described = repr((self.credentials.key, readers, fits))
         return records.sha256(described.encode())
 
     def wrap(self, secret: bytes, policy: str, *kinds: str) -> tuple[bytes, ...]:

@@ -32,7 +32,7 @@ class _StoredKey(Document, frozen=True):
     def __post_init__(self) -> None:
         self.contract.check()
         degree = self.contract.parameters.degree
-        half = degree // 2 if self.contract.reply.half_ring else 0
+        half = degree // 2 if self.contract.has_reply_key else 0
         if (len(self.coefficients), len(self.half_ring_coefficients)) != (degree, half):
             raise ValueError("it does not fit its own parameters")
 
@@ -45,11 +45,10 @@ class SecretKey:
         self.id = saved.id
         self.contract = saved.contract
         self._ring_key = functools.cache(functools.partial(_RingKey, saved.coefficients))
-        self._reply_key = self._ring_key
-        if self.contract.reply.half_ring:
-            in_x_squared = bytearray(len(saved.coefficients))
-            in_x_squared[::2] = saved.half_ring_coefficients
-            self._reply_key = functools.cache(functools.partial(_RingKey, bytes(in_x_squared)))
+        in_x_squared = np.zeros(len(saved.coefficients), np.uint8)
+        in_x_squared[: 2 * len(saved.half_ring_coefficients) : 2] = [*saved.half_ring_coefficients]
+        self._half_ring_key = functools.cache(functools.partial(_RingKey, in_x_squared.tobytes()))
+        self._reply_key = self._half_ring_key if self.contract.reply.half_ring else self._ring_key
 
     @classmethod
     def generate(cls, plan: Plan) -> Self:
@@ -60,7 +59,7 @@ class SecretKey:
             id=secrets.token_bytes(wire.KEY_ID_BYTES),
             coefficients=_new_secret(degree, prime),
             half_ring_coefficients=(
-                _new_secret(degree // 2, prime) if contract.reply.half_ring else b""
+                _new_secret(degree // 2, prime) if contract.has_reply_key else b""
             ),
         )
         return cls(saved)
@@ -68,10 +67,20 @@ class SecretKey:
     @classmethod
     def from_bytes(cls, data: bytes, contract: Contract | None = None) -> Self:
         """Load a key. If someone else made it, give the contract that it must have."""
-        saved = _StoredKey.from_bytes(data)
-        if contract not in (None, saved.contract):
+        key = cls(_StoredKey.from_bytes(data))
+        return key._under(contract) if contract else key
+
+    def for_plan(self, plan: Plan) -> Self:
+        """Return this key as it decrypts the replies of a plan that was compiled within its own."""
+        return self._under(plan.contract)
+
+    def _under(self, contract: Contract) -> Self:
+        saved = self._saved
+        if contract.input_digest != saved.contract.input_digest:
             raise IntegrityError("the secret key is for another plan")
-        return cls(saved)
+        return type(self)(
+            _StoredKey(contract, saved.id, saved.coefficients, saved.half_ring_coefficients)
+        )
 
     def to_bytes(self) -> bytes:
         """The secret itself, with all that `decrypt` needs. Seal it before it leaves the device."""
@@ -93,8 +102,8 @@ class SecretKey:
         # With the special prime as an ordinary one, evaluation keys are ordinary ciphertexts.
         ring_key = _RingKey(self._saved.coefficients, parameters.key_primes)
         yield from ring_key.packed(self._key_digits(ring_key))
-        if self.contract.reply.half_ring:
-            reply_key = self._reply_key(parameters.reply_key_primes)
+        if self.contract.has_reply_key:
+            reply_key = self._half_ring_key(parameters.reply_key_primes)
             yield from reply_key.packed([reply_key.switching_key(self._saved.coefficients)])
 
     def _key_digits(self, ring_key: "_RingKey") -> Iterator[Ciphertext]:

@@ -1,5 +1,6 @@
 """`compile`: from a torch module to a plan that has been checked under real encryption."""
 
+import bisect
 import functools
 import math
 from collections.abc import Collection
@@ -13,12 +14,13 @@ from numpy.typing import ArrayLike
 from torch import fx, nn
 
 from hushfleet.ckks import circuit, packing
-from hushfleet.ckks.compiler import trial
-from hushfleet.ckks.compiler.planning import extremes, planner, precision
+from hushfleet.ckks.compiler import refusals, trial
+from hushfleet.ckks.compiler.planning import extremes, given, planner, precision
 from hushfleet.ckks.compiler.planning.chain import Moduli, required_capacity
 from hushfleet.ckks.compiler.planning.design import Design
-from hushfleet.ckks.compiler.planning.problem import Problem
+from hushfleet.ckks.compiler.planning.problem import GivenChain, Problem
 from hushfleet.ckks.compiler.tracing import fidelity, graphs, reference, trace
+from hushfleet.ckks.contract import Contract
 from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.finish import Finish
 from hushfleet.ckks.plan import Plan
@@ -34,6 +36,7 @@ _ROUNDING_SHARE, _APPROXIMATION_SHARE = 1 / 8, 1 / 2
 # On the hardest inputs a sound plan's trial comes to about 0.45, and must not fail by chance.
 TRIAL_SHARE = 0.75
 _SCATTERED_VALUES = 2**13
+_MOST_DOUBLINGS = 10  # of max_error, in looking for one that would fit a given chain
 
 # One number for all values, or an array that broadcasts to the shape of a sample.
 InputRange = tuple[ArrayLike, ArrayLike]
@@ -66,6 +69,8 @@ class Compilation:
     range_bits: float = 0  # more headroom, which buys no precision
     streams: bool = False  # see `Problem`
     halvings: int = 0
+    given: GivenChain | None = None
+    within: Contract | None = None
 
     @property
     def target(self) -> float:
@@ -93,7 +98,7 @@ class Compilation:
         """The planner's choice, made more precise until it passes a trial."""
         problem, target = self.problem, self.target
         for _ in range(4):
-            design, moduli = planner.best_design(problem, self.router)
+            design, moduli = self._best_design(problem, target)
             plan = self.plan(problem, design)
             error = trial.run(plan, problem.circuit, self.hard_inputs).error
             if (excess := error / (TRIAL_SHARE * self.target)) <= 1:
@@ -127,6 +132,20 @@ class Compilation:
         )
         return replace(self, traced=traced, noise_limit=noise_limit)
 
+    def _best_design(self, problem: Problem, target: float) -> tuple[Design, Moduli]:
+        if not self.given:
+            return planner.best_design(problem, self.router)
+        if found := given.best_design(problem, self.router):
+            return found
+
+        def fits(doublings: int) -> bool:
+            return bool(given.best_design(self._problem(target * 2**doublings), self.router))
+
+        if not fits(_MOST_DOUBLINGS):
+            raise refusals.too_deep_to_fit(circuit.depths_of(problem.circuit)[-1] - 1)
+        doublings = bisect.bisect_left(range(_MOST_DOUBLINGS), True, lo=1, key=fits)
+        raise refusals.too_noisy(self.max_error, serves=self.max_error * 2**doublings)
+
     @functools.cached_property
     def _saved(self) -> bytes:
         return circuit.to_bytes(self.traced.circuit)
@@ -147,6 +166,8 @@ class Compilation:
             streams=self.streams,
             halvings=self.halvings,
             finish=self.finish,
+            given=self.given,
+            within=self.within,
         )
 
 
@@ -159,6 +180,7 @@ def compile(
     input_range: InputRange | None = None,
     security: int = 128,
     headroom_bits: float = 0,
+    within: Plan | None = None,
 ) -> Plan:
     """Compile a module, in evaluation mode, to run on ciphertext.
 
@@ -169,9 +191,42 @@ def compile(
         accepted, and no others. By default, those are accepted that lie near the samples.
     security: 128, 192 or 256 bits.
     headroom_bits: spare range and precision, so that retrained weights fit the same keys.
+    within: an earlier plan, whose keys and stored requests this one must run on. That plan's
+        batch, range and security then hold.
     """
-    task = prepare(module, samples, batch, max_error, input_range, security, headroom_bits)
+    if within is None:
+        task = prepare(module, samples, batch, max_error, input_range, security, headroom_bits)
+    elif (batch, input_range, security) != (1, None, 128) or not isinstance(within, Plan):
+        raise InputError("within takes a Plan, which sets the batch, input_range and security")
+    else:
+        task = prepare_within(within.contract, module, samples, max_error, headroom_bits)
     return task.solution.plan
+
+
+def prepare_within(
+    contract: Contract,
+    module: nn.Module,
+    samples: ArrayLike,
+    max_error: float,
+    headroom_bits: float = 0,
+) -> Compilation:
+    """Trace a module that is to run on the requests and keys of an earlier contract."""
+    request = contract.request
+    x = _samples_for(contract, samples)
+    security = contract.parameters.security
+    task = prepare(module, x, contract.batch, max_error, request.domain, security, headroom_bits)
+    if request.halvings:
+        try:
+            circuit.shortened(task.traced.circuit, request.halvings)
+        except ValueError:
+            raise refusals.not_a_stream() from None
+    return replace(
+        task,
+        streams=request.halvings > 0,
+        halvings=request.halvings,
+        given=GivenChain(contract.parameters, request.scale),
+        within=contract,
+    )
 
 
 def prepare(
@@ -179,7 +234,7 @@ def prepare(
     samples: ArrayLike,
     batch: int,
     max_error: float,
-    input_range: InputRange | None,
+    input_range: InputRange | Domain | None,
     security: int,
     headroom_bits: float,
 ) -> Compilation:
@@ -193,7 +248,10 @@ def prepare(
     if not 0 <= headroom_bits <= 32:
         raise InputError(f"headroom_bits must be from 0 to 32, not {headroom_bits!r}")
     x = as_samples(samples)
-    domain = Domain.around(x) if input_range is None else _box(x, input_range)
+    if isinstance(input_range, Domain):
+        domain = input_range
+    else:
+        domain = Domain.around(x) if input_range is None else _box(x, input_range)
     graph, finish, outputs = _checked_graph(module, x, domain, int(batch), max_error)
     traced, noise_limit = _circuit(graph, x, outputs, domain, _before(finish, max_error), security)
     return Compilation(
@@ -214,13 +272,9 @@ def prepare(
 def recompile(plan: Plan, module: nn.Module, samples: ArrayLike) -> Plan:
     """Put retrained weights in a plan. The result runs on the same keys and stored requests."""
     contract = plan.contract
-    x = as_samples(samples)
-    hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
-    if x.shape[1:] != contract.request.shape:
-        raise CompileError(f"the plan takes inputs of shape {contract.request.shape}", hint)
-    _box(x, (contract.request.low, contract.request.high))
+    x = _samples_for(contract, samples)
+    hint = "Compile it `within` this plan, or else as a new one, which needs new keys."
     domain = contract.request.domain
-    x = domain.pulled_in(x.reshape(len(x), -1)).reshape(x.shape)
     graph, finish, outputs = _checked_graph(
         module, x, domain, contract.batch, plan.max_error, finishes=bool(contract.reply.finish)
     )
@@ -275,6 +329,17 @@ def as_samples(samples: ArrayLike) -> Floats:
     if x.ndim < 2 or not x.size or not np.isfinite(x).all():
         raise InputError(f"samples must be finite, one input to a row; their shape is {x.shape}")
     return x
+
+
+def _samples_for(contract: Contract, samples: ArrayLike) -> Floats:
+    """Return the samples, checked against an earlier contract and pulled into its domain."""
+    request = contract.request
+    x = as_samples(samples)
+    if x.shape[1:] != request.shape:
+        hint = "Compile a new plan. It needs new keys, and cannot run on stored requests."
+        raise CompileError(f"the plan takes inputs of shape {request.shape}", hint)
+    _box(x, (request.low, request.high))
+    return request.domain.pulled_in(x.reshape(len(x), -1)).reshape(x.shape)
 
 
 def _box(x: Floats, given: InputRange) -> Domain:

@@ -59,7 +59,7 @@ class Parameters(Versioned, frozen=True):
     @property
     def has_secure_half_ring(self) -> bool:
         limit = MAX_MODULUS_BITS[self.security].get(self.degree // 2, 0)
-        return math.prod(self.reply_key_primes).bit_length() <= limit
+        return bool(self.special) and math.prod(self.reply_key_primes).bit_length() <= limit
 
     @property
     def slots(self) -> int:

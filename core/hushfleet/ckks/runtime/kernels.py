@@ -200,6 +200,24 @@ def switch_key(
 
 
 @_kernel
+def gather_key(
+    q: Number, out: Array, packed: Array, width: int, uniform: Array, order: Array
+) -> None:
+    """Fill one row of a key's digit, as [part, entry], with its entries in this order.
+
+    packed: the first part, `width` bits to an entry, as words. See `ring.bits`.
+    """
+    mask = np.uint64((1 << width) - 1)
+    for n in range(len(order)):
+        start = np.uint64(order[n]) * np.uint64(width)
+        word, shift = start >> np.uint64(6), start & np.uint64(63)
+        last = (start + np.uint64(width - 1)) >> np.uint64(6)
+        above = packed[last] << np.uint64(1) << (np.uint64(63) - shift)
+        out[0, n] = (packed[word] >> shift | above) & mask
+        out[1, n] = uniform[np.uint64(order[n])]
+
+
+@_kernel
 def add_weighted(
     q: Number,
     sums: Array,

@@ -54,13 +54,21 @@ class EvaluationKeys:
         """
         primes = self._contract.parameters.key_primes
         degree = self._rns.degree
-        fresh = self._rns.empty(2, len(primes))
+        uniform = self._rns.empty(len(primes))
+        seed = bytes(message.body[: wire.SEED_BYTES])
         for number, (element, key) in enumerate(self._keys):
             order = automorphisms.permutation(degree, pow(element, -1, 2 * degree))
             for digit in range(key.shape[1]):
-                wire.unpack_fresh(message.body, number * key.shape[1] + digit, primes, fresh)
-                key[:, digit] = fresh.take(order, axis=2).swapaxes(0, 1)
-        if self._contract.reply.half_ring:
+                index = number * key.shape[1] + digit
+                wire.expand(seed, index, primes, uniform)
+                rows = wire.packed_rows(message.body, index, primes, degree)
+                for q, out, row, drawn in zip(primes, key[:, digit], rows, uniform, strict=True):
+                    words = np.frombuffer(row, "<u8")
+                    kernels.gather_key(
+                        np.int64(q), out, words, 8 * len(row) // degree, drawn, order
+                    )
+                    wire.check_residues(out[0], q)
+        if self._contract.has_reply_key:
             rest = message.body[wire.reply_key_start(self._contract) :]
             out = self._reply_key[:, 0].swapaxes(0, 1)
             wire.unpack_fresh(rest, 0, self._contract.parameters.reply_key_primes, out)

@@ -66,7 +66,7 @@ class AffineLayer:
 
         output_packing = self.bsgs.output_packing
         dropped = rns.primes(stage.level)[stage.level - stage.drops :]
-        scale = stage.scale * math.prod(prime.q for prime in dropped)
+        scale = stage.scale * math.prod(prime.q for prime in dropped) / 2**stage.boost_bits
         # Partial sums that are not folded come back as their mean, so they need a larger scale.
         unfolded = self.bsgs.span // output_packing.block >> len(self.bsgs.folds)
         self.weight_scales = {s: scale * unfolded / blueprint.stages[s].scale for s in node.terms}
@@ -90,6 +90,8 @@ class AffineLayer:
         for target, bias in enumerate(self.biases):
             total = sums.pop(target, None) or Ciphertext(self.zeros(stage.parts, stage.level))
             self.rns.add_plaintext_to(total, bias)
+            if stage.boost_bits:
+                self.rns.multiply_by(total, 2**stage.boost_bits)
             if not self._is_last:
                 total = self.rns.rescaled(total, stage.drops)
             if self.bsgs.folds_last:

@@ -129,7 +129,7 @@ def _evaluator(rns: Rns, plan: Plan, form: int) -> Evaluator:
     stages = plan.stages
     if form:
         nodes = circuit.shortened(nodes, halvings=form)
-        routes = routing.Router(nodes).within(contract).bsgs_plans
+        routes = routing.Router(nodes).within(contract, contract.reply.packing).bsgs_plans
         stages = tuple(replace(stage, bsgs=routes.get(k)) for k, stage in enumerate(stages))
     hops = routing.baby_hops((s.bsgs for s in stages if s.bsgs), routing.keys_of(contract))
     return Evaluator(Blueprint(rns, contract, nodes, stages, hops))

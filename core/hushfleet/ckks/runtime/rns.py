@@ -118,6 +118,13 @@ class Rns:
         for row, prime in enumerate(self.primes(total.level)):
             prime.combine(first[row], first[row], 1, plaintext[row], factor)
 
+    def multiply_by(self, ciphertext: Ciphertext, factor: int) -> None:
+        """Multiply by a whole number, in place."""
+        for part in ciphertext.residues:
+            primes = self.primes(ciphertext.level, ciphertext.extended)
+            for prime, row in zip(primes, part, strict=True):
+                prime.multiply(row, row, factor)
+
     def product(self, left: Ciphertext, right: Ciphertext, level: int) -> Ciphertext:
         """Return the three parts of the product of two ciphertexts that are not extended."""
         for factor in (left, right):  # the kernel checks no index

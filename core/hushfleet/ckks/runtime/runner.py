@@ -8,7 +8,7 @@ from hushfleet.ckks import wire
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.runtime.key_switching import EvaluationKeys
 from hushfleet.ckks.runtime.program import Program, as_integrity_error
-from hushfleet.support.errors import IntegrityError
+from hushfleet.support.errors import InputError, IntegrityError
 
 
 class Runner:
@@ -27,6 +27,15 @@ class Runner:
         """Serve another secret key from now on. This is quicker than making a new runner."""
         self._load(wire.parse(wire.MessageKind.KEYS, self._contract, evaluation_keys))
 
+    def switch_to(self, plan: Plan | Program) -> None:
+        """Run another plan from now on, with the keys that are loaded. It must take those."""
+        program = plan if isinstance(plan, Program) else Program(plan)
+        if program.plan.contract.input_digest != self._contract.input_digest:
+            raise InputError("the plan does not take this runner's keys")
+        with self._keys_lock:
+            self._program = program
+            self._contract = program.plan.contract
+
     def _load(self, message: wire.CkksMessage) -> None:
         with self._keys_lock:
             self.key_id = b""  # if these keys prove damaged, no request may run on half of them
@@ -37,8 +46,8 @@ class Runner:
     @as_integrity_error("the request, its keys or the plan are not sound")
     def run(self, request: bytes) -> bytes:
         """Return the encrypted reply to a request."""
-        contract = self._contract
         with self._keys_lock:
+            contract = self._contract
             if not self.key_id:
                 raise IntegrityError("the last evaluation keys were damaged", "Rekey the runner.")
             message = wire.parse(wire.MessageKind.REQUEST, contract, request, self.key_id)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from hushfleet.ckks.circuit import Affine, Circuit, Product, sources
 from hushfleet.ckks.compiler.planning import noise, subring
@@ -13,6 +14,8 @@ from hushfleet.ckks.routing import CircuitPacking
 # A reply's spare slots have weights of zero, but rounded: they hold a trace of the hidden values.
 # It is kept this many times below the reply's own noise.
 DROWNING = 8
+# A request whose scale is given may have this many times its share of the noise. The trial decides.
+_GIVEN_INPUT_LENIENCE = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Chain:
     drops: dict[int, list[int]]  # primes, by the depth that drops them. The deepest never are.
     special: int | None
     scales: list[float]  # for each node
+    boost_bits: int = 0  # see `Stage`
 
     @property
     def modulus_bits(self) -> float:
@@ -46,16 +50,20 @@ def chain_for(problem: Problem, packed: CircuitPacking, moduli: Moduli, limit_bi
 
     The limit only says when to give up. It is `design.assemble` that refuses an insecure chain.
     """
-    circuit = problem.circuit
     last = len(problem.circuit) - 1
     primes = _Primes(moduli, packed.needs_keys, limit_bits)
-    scales = _scales(problem, packed, moduli, primes)
-    capacity = required_capacity(circuit, problem.needs.output_bound)
-    room = REPLY_ROOM * capacity * 2**problem.headroom_bits
+    scales = least_scales(problem, packed, moduli, primes)
+    room = reply_room(problem)
     # A reply in the half ring has only the first prime, and is switched under the special one.
     first_bits = min(moduli.prime_bits, moduli.special_bits - 2) if packed.positions > 1 else 0
     primes.take(packed.depths[last], math.log2(scales[last] * room), last, first_bits)
     return Chain(moduli.degree, primes.drops, primes.special, scales)
+
+
+def reply_room(problem: Problem) -> float:
+    """Return how many times its scale the modulus of a reply must be."""
+    capacity = required_capacity(problem.circuit, problem.needs.output_bound)
+    return float(REPLY_ROOM * capacity * 2**problem.headroom_bits)
 
 
 def required_capacity(circuit: Circuit, output_bound: float) -> float:
@@ -67,6 +75,16 @@ def required_capacity(circuit: Circuit, output_bound: float) -> float:
     last = circuit[-1]
     assert isinstance(last, Affine)
     return max(output_bound, 8 / REPLY_ROOM * float(abs(last.bias).max()))
+
+
+class PrimeSource(Protocol):
+    """Where the primes come from that each depth rescales by."""
+
+    def take(self, depth: int, bits: float, node: int) -> int:
+        """Take primes whose product is about 2^bits, and return it."""
+
+    def check(self, more_bits: float, node: int) -> None:
+        """Raise Infeasible unless this many bits of modulus are left."""
 
 
 class _Primes:
@@ -104,8 +122,8 @@ class _Primes:
             raise Infeasible(node)
 
 
-def _scales(
-    problem: Problem, packed: CircuitPacking, moduli: Moduli, primes: _Primes
+def least_scales(
+    problem: Problem, packed: CircuitPacking, moduli: Moduli, primes: PrimeSource
 ) -> list[float]:
     """Give each node the least scale that keeps its noise within tolerance, depth by depth."""
     circuit = problem.circuit
@@ -150,6 +168,10 @@ def _scales(
     scales = [1.0] * len(circuit)
     fresh = noise.fresh(degree) * max(1, 2 * copies**0.5)
     scales[0] = math.hypot(fresh / needs.tolerance[0], floor[0])
+    if problem.given:
+        if scales[0] > _GIVEN_INPUT_LENIENCE * problem.given.input_scale:
+            raise Infeasible(0)
+        scales[0] = problem.given.input_scale
     rescaling = noise.rounding(degree, 1, degree // 2)
     for depth in range(depths[last] + 1):
         here = [index for index in range(1, len(circuit)) if depths[index] == depth]

@@ -72,11 +72,19 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
     )
     bits = tuple(min(math.ceil(math.log2(steps * r)), base.bit_length() - 1) for r in roundings)
     level = len(chain.drops[depths[last]])
-    contract = Contract(
-        parameters=Parameters(degree, primes, chain.special, problem.security),
-        batch=problem.batch,
-        lanes=lanes,
-        request=InputSpec(
+    reply = ReplySpec(
+        shape=problem.output_shape,
+        packing=output_packing,
+        scale=scales[last],
+        level=level,
+        bits=bits,
+        step=problem.step,
+        finish=problem.finish,
+    )
+    if problem.within:
+        contract = problem.within.with_reply(reply)
+    else:
+        request = InputSpec(
             shape=problem.input_shape,
             low=0,
             high=0,
@@ -84,19 +92,16 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
             scale=scales[0],
             period=subring.period(problem, packed, degree),
             halvings=problem.halvings,
-        ).with_domain(problem.domain),
-        reply=ReplySpec(
-            shape=problem.output_shape,
-            packing=output_packing,
-            scale=scales[last],
-            level=level,
-            bits=bits,
-            step=problem.step,
-            finish=problem.finish,
-        ),
-        rotations=tuple(step * lanes for step in sorted(packed.keys.steps)),
-        relinearizes=packed.relinearizes,
-    )
+        )
+        contract = Contract(
+            parameters=Parameters(degree, primes, chain.special, problem.security),
+            batch=problem.batch,
+            lanes=lanes,
+            request=request.with_domain(problem.domain),
+            reply=reply,
+            rotations=tuple(step * lanes for step in sorted(packed.keys.steps)),
+            relinearizes=packed.relinearizes or bool(problem.given),  # for later models
+        )
 
     second_bits = math.log2(steps * noise.rounding(degree, 1, output_packing.block * lanes))
     if contract.can_halve_reply and _has_bits_to_halve(contract.parameters, second_bits):
@@ -124,6 +129,7 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
                 precision_bits=precision,
                 magnitude=needs.magnitude[index],
                 estimated_ms=ms,
+                boost_bits=chain.boost_bits * (index == last),
             )
         )
     if memory > MAX_MEMORY_BYTES:

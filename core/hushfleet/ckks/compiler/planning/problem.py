@@ -7,8 +7,18 @@ from hushfleet.ckks.circuit import Circuit
 from hushfleet.ckks.compiler.planning import costs
 from hushfleet.ckks.compiler.planning.costs import Costs
 from hushfleet.ckks.compiler.planning.precision import NoiseBudget
+from hushfleet.ckks.contract import Contract
 from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.finish import Finish
+from hushfleet.ckks.ring.parameters import Parameters
+
+
+@dataclass(frozen=True)
+class GivenChain:
+    """Primes and an input scale that were fixed before the model was."""
+
+    parameters: Parameters
+    input_scale: float
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,8 @@ class Problem:
     streams: bool = False
     halvings: int = 0  # of the length of a stream's requests. See `InputSpec`.
     finish: Finish | None = None
+    given: GivenChain | None = None
+    within: Contract | None = None  # whose requests and keys it must take. Its chain is `given`.
 
     @property
     def ms_per_byte(self) -> float:

@@ -16,6 +16,8 @@ def period(problem: Problem, packed: CircuitPacking, degree: int, halvings: int 
     is. Any other takes the first, if that adds little to its time.
     """
     slots = degree // 2
+    if problem.within:
+        return problem.within.forms[halvings].request.period
     if problem.streams:
         return min(slots, (packed.request.width >> halvings) * slots // packed.positions)
     each = sum(packed.efforts.values()) / packed.request.ciphertexts(packed.positions)

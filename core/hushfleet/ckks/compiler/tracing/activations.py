@@ -10,7 +10,7 @@ from hushfleet.ckks.compiler.tracing.builder import Builder, Value
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError
 
-MAX_DEGREE = 255
+MAX_DEGREE = 511
 _POINTS = 8 * (MAX_DEGREE + 1)
 # Noise may push a value a little past its range, and a series grows fast outside its interval.
 _WIDEN = 1.02
@@ -28,7 +28,7 @@ def approximate(
     exact = function(intervals[0] + np.outer(nodes, intervals[1]))
     series = fft.dct(exact, axis=0) / _POINTS
 
-    for terms in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, MAX_DEGREE + 1):
+    for terms in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, MAX_DEGREE + 1):
         fitted = fft.idct(series[:terms], n=_POINTS, axis=0) * _POINTS
         if (error := np.abs(fitted - exact).max()) <= tolerance:
             break
