@@ -260,7 +260,8 @@ def expand(seed: bytes, index: int, primes: Sequence[int], out: Words) -> None:
 
     def draw(into: Words, q: int) -> Words:
         words = np.frombuffer(stream.update(zeros[: into.nbytes]), "<u8")
-        return np.bitwise_and(words, np.uint64(2 ** q.bit_length() - 1), out=into)
+        np.bitwise_and(words, np.uint64(2 ** q.bit_length() - 1), out=into)
+        return into
 
     for row, q in zip(out, primes, strict=True):
         rejected = (draw(row, q) >= q).nonzero()[0]
