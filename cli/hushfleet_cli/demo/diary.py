@@ -23,7 +23,7 @@ def write(
     recordings: Sequence[Recording], schema: Schema, rate: float, folder: Path, now: datetime
 ) -> list[Path]:
     """Write each recording once, with no labels and at `rate` rows a second. Return the files."""
-    paths = []
+    paths: list[Path] = []
     for recording, start in zip(recordings, _starts(recordings, schema, rate, now), strict=True):
         microseconds = np.rint(1e6 * (start + np.arange(len(recording)) / rate)).astype(np.int64)
         times = pl.Series(TIME_COLUMN, microseconds).cast(pl.Datetime("us", "UTC"))
