@@ -1,21 +1,24 @@
 """Writing files that are whole or absent, and reading settings."""
 
 import difflib
-import fcntl
 import json
 import os
 import re
+import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 import msgspec.inspect
 
 from hushfleet.support.errors import AlreadyExists, InputError, StorageError
+
+if sys.platform != "win32":
+    import fcntl
 
 T = TypeVar("T")
 
@@ -44,15 +47,26 @@ def drafted(path: Path, *, replace: bool = False) -> Iterator[Path]:
             draft.touch(0o600)
             yield draft
             sync(draft)
-            with _opened(path.parent) as folder:
-                # A hard link would refuse an existing name by itself, but USB sticks have none.
-                fcntl.flock(folder, fcntl.LOCK_EX)
-                if not replace:
-                    refuse_existing(path)
-                draft.replace(path)
-                os.fsync(folder)
+            _put_in_place(draft, path, replace=replace)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _put_in_place(draft: Path, path: Path, *, replace: bool) -> None:
+    if sys.platform == "win32":  # where a plain rename refuses an existing name by itself
+        try:
+            (draft.replace if replace else draft.rename)(path)
+        except FileExistsError:
+            refuse_existing(path)
+            raise
+    else:
+        with _opened(path.parent, os.O_RDONLY) as folder:
+            # A hard link would refuse an existing name by itself, but USB sticks have none.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            if not replace:
+                refuse_existing(path)
+            draft.replace(path)
+            os.fsync(folder)
 
 
 def make_folder(path: Path) -> None:
@@ -65,8 +79,28 @@ def make_folder(path: Path) -> None:
 
 def sync(path: Path) -> None:
     """Wait until a file's contents, or a folder's names, are on the disk."""
-    with _opened(path) as descriptor:
+    on_windows = sys.platform == "win32"  # which syncs only what is open to write, and no folder
+    if not (on_windows and path.is_dir()):
+        with _opened(path, os.O_RDWR if on_windows else os.O_RDONLY) as descriptor:
+            os.fsync(descriptor)
+
+
+def sync_contents(descriptor: int) -> None:
+    """Wait until an open file's bytes are on the disk. On Linux, its times need not be."""
+    if sys.platform == "linux":
+        os.fdatasync(descriptor)
+    else:
         os.fsync(descriptor)
+
+
+def allocate(file: IO[bytes], size: int) -> None:
+    """Lengthen a file to this size with blocks of its own, so that writes there need no room."""
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        position = file.tell()
+        file.write(bytes(max(0, size - file.seek(0, os.SEEK_END))))
+        file.seek(position)
 
 
 def refuse_existing(path: Path) -> None:
@@ -132,8 +166,8 @@ def _keys(info: msgspec.inspect.Type, table: str) -> Iterator[tuple[str, str]]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags)
     try:
         yield descriptor
     finally:

@@ -16,13 +16,14 @@ import contextlib
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
@@ -55,14 +56,15 @@ class Child:
     """
 
     def __init__(self, *, environment: Mapping[str, str] | None = None) -> None:
-        self._connection, childs_end = Pipe()
+        our_end, childs_end = socket.socketpair()
+        self._connection = _connection(our_end)
         with childs_end:
             descriptor = childs_end.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, str(descriptor), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[descriptor],
                 env={**os.environ, **(environment or {})},
+                **_passing(childs_end),
             )
         self.pid = self._process.pid
         self._calls = SimpleQueue[tuple[bytes, Future[Any]] | None]()
@@ -123,6 +125,21 @@ class Child:
             raise ChildDied(f"its process {ending(self.wait())}") from None
 
 
+def _connection(end: socket.socket) -> "Connection[Any, Any]":
+    end.setblocking(True)
+    end.set_inheritable(False)
+    return Connection(end.detach())
+
+
+def _passing(end: socket.socket) -> dict[str, Any]:
+    """Return the arguments of Popen that let the child, and no other, inherit a socket."""
+    if sys.platform == "win32":
+        end.set_inheritable(True)
+        handles = {"handle_list": [end.fileno()]}
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=handles)}
+    return {"pass_fds": [end.fileno()]}
+
+
 def _result(reply: bytes) -> object:
     """Return what the child's call returned, or raise what it raised."""
     result, error = pickle.loads(reply)
@@ -179,8 +196,7 @@ def ending(exit_code: int) -> str:
 
 def _serve(descriptor: int) -> None:
     """Answer the parent's calls until it has no more."""
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
+    connection = _connection(socket.socket(fileno=descriptor))
     requests = SimpleQueue[bytes]()
 
     def listen() -> None:

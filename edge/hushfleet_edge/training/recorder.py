@@ -156,7 +156,7 @@ class Recorder:
                 file.seek(size)
                 file.write(data)
                 file.flush()
-                os.fdatasync(file.fileno())
+                files.sync_contents(file.fileno())
             if not size:
                 files.sync(path.parent)
             self._sizes[path] = size + len(data)
