@@ -60,10 +60,11 @@ def spooled_segments(state, owner):
 
 
 class Device:
-    def __init__(self, bundle, release, clock=time.time):
+    def __init__(self, bundle, release, clock=time.time, latents=True):
         self.bundle, self.release, self.clock = bundle, release, clock
         self.keys, self.unsent_keys = [], []
-        self.sealer = Sealer(bundle, None, self._keep, ToldClock(clock))
+        self.sealer = Sealer(bundle, None, self._keep, ToldClock(clock), latents=latents)
+        self.reports = 0
         self.stream, self.sequence, self.window = secrets.token_bytes(16), 0, 0
 
     def _keep(self, key):
@@ -82,18 +83,34 @@ class Device:
 
     def seal(self, windows=3, times=None):
         """A record of random latents, which are left in `self.latents`."""
-        times = self.clock() + np.arange(windows) / 1000 if times is None else np.array(times)
-        windows = len(times)
         shape = self.release.plan.contract.request.shape
         self.latents = np.random.default_rng(self.sequence).uniform(-1, 1, shape)
+        report, span = self._next_windows(windows, times)
+        place, room = Place(self.stream, self.sequence), Room(self.release.windows_per_request)
+        self.sequence += 1
+        return self._sealed(
+            self.sealer.seal_request(self.release, self.latents, report, room, place, span)
+        )
+
+    def seal_report(self, windows=3):
+        report, span = self._next_windows(windows)
+        place = Place(self.stream[::-1], self.reports)
+        self.reports += 1
+        return self._sealed(
+            self.sealer.seal_report(self.release, report, Room(windows), place, span)
+        )
+
+    def _next_windows(self, windows, times=None):
+        times = self.clock() + np.arange(windows) / 1000 if times is None else np.array(times)
+        windows = len(times)
         table = np.zeros(windows, window_dtype(len(self.release.job_config.data.channels)))
         table["number"], table["time"] = self.window + np.arange(windows), times
         table["anomaly"] = 88 + np.arange(windows) % 64
         table["flags"] = np.arange(windows) > 80  # an alert
-        place, span = Place(self.stream, self.sequence), (float(times.min()), float(times.max()))
-        self.sequence, self.window = self.sequence + 1, self.window + windows
-        report, room = DeviceReport(table), Room(self.release.windows_per_request)
-        record = self.sealer.seal_request(self.release, self.latents, report, room, place, span)
+        self.window += windows
+        return DeviceReport(table), (float(times.min()), float(times.max()))
+
+    def _sealed(self, record):
         header = checked_header(record.header, self.bundle.credentials.identity)
         return Sealed(header.metadata, record.header, record.body)
 

@@ -1,9 +1,11 @@
 """Small data, and a real fleet on loopback."""
 
+import contextlib
 import functools
 import json
 import subprocess
 import sys
+from http.client import HTTPConnection
 from pathlib import Path
 from unittest import mock
 
@@ -48,6 +50,12 @@ def devices(owner):
         return None
 
 
+def http_status(address, path):
+    with contextlib.closing(HTTPConnection(address.host, address.port, timeout=60)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().status
+
+
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
 
@@ -90,8 +98,9 @@ def weakened(plan):
 
 
 class Fleet(Machines):
-    def __init__(self, folder, data=None):
+    def __init__(self, folder, data=None, objects=None):
         super().__init__(folder)
+        self.objects = objects
         self.folder, self.data = folder, data or folder / "cloud-data"
         self.owner = Owner.create(folder / "owner", free_address(), folder / "cloud.bundle")
 
@@ -105,6 +114,7 @@ class Fleet(Machines):
 
     def start_cloud(self, *options, name="cloud"):
         places = "--bundle", self.folder / "cloud.bundle", "--data", self.data
+        places += ("--objects", self.objects) if self.objects else ()
         self.start(name, "cloud", "serve", *places, "--workers", 1, *options)
         self.wait(lambda: self.devices() is not None, "the cloud", 60)
 

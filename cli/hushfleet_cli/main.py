@@ -8,6 +8,7 @@ import sys
 
 import click
 
+from hushfleet.support import libraries
 from hushfleet.support.errors import Error
 from hushfleet_cli import output
 from hushfleet_cli.commands import (
@@ -58,7 +59,8 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its faults reach the user as our errors
     atexit.register(gc.freeze)  # a last collection would walk every library that was loaded
     try:
-        hushfleet(prog_name="hushfleet")
+        with libraries.naming_the_missing():
+            hushfleet(prog_name="hushfleet")
     except Error as error:
         output.progress(f"Error: {error.fault}\n{error.hint}".rstrip())
         sys.exit(1)

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
@@ -50,6 +50,7 @@ class Limits:
     def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
         self._clock = clock
         self._calls = Slots(total=64, each=8)
+        self._bulk = Slots(total=48)
         self._uploads = Slots(total=16, each=1)
         self._refilled_at: dict[str, float] = {}  # when each device's bucket will be full again
 
@@ -66,15 +67,23 @@ class Limits:
             self._refilled_at[device] = due
             yield
 
+    def storing_in_bulk(self, device: str) -> AbstractContextManager[None]:
+        """Let a request wait for the object store, unless that would leave reports no room."""
+        return self._bulk.taken(device)
+
     async def gather_keys(self, device: str, pieces: AsyncIterator[bytes]) -> bytes:
         """Join the pieces of an upload of evaluation keys."""
         with self._uploads.taken(device):
             whole = bytearray()
             while (piece := await _next(pieces)) is not None:
                 whole += piece
-                if len(whole) > MAX_KEY_BYTES:
-                    raise InputError(f"evaluation keys may take at most {MAX_KEY_BYTES >> 20} MiB")
+                check_key_size(len(whole))
             return bytes(whole)
+
+
+def check_key_size(size: int) -> None:
+    if size > MAX_KEY_BYTES:
+        raise InputError(f"evaluation keys may take at most {MAX_KEY_BYTES >> 20} MiB")
 
 
 async def _next(pieces: AsyncIterator[bytes]) -> bytes | None:

@@ -1,5 +1,6 @@
 """Prometheus metrics and probes. They count and time things, and hold no name or value."""
 
+import socket
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,6 +19,12 @@ WORKER_DEATHS = Counter("hushfleet_worker_deaths", "Workers that died and were r
 WAITING = Gauge("hushfleet_waiting_records", "New records with no answer, on all replicas.")
 ATTACHED = Gauge("hushfleet_attached_devices", "Devices attached to this replica.")
 COORDINATOR = Gauge("hushfleet_coordinator", "1 on the replica that runs training.")
+READY = Gauge("hushfleet_ready", "1 while this replica can store records.")
+DISK_FULL = Gauge("hushfleet_disk_full", "1 while the database lacks room for new records.")
+OBJECT_STORE_UP = Gauge("hushfleet_object_store_up", "1 unless an object store fails to answer.")
+CERTIFICATE_EXPIRY = Gauge(
+    "hushfleet_certificate_expiry_timestamp_seconds", "When the cloud's newest certificate ends."
+)
 
 
 class _Quiet(WSGIRequestHandler):
@@ -36,8 +43,11 @@ def serve(address: Address, ready: Callable[[], bool]) -> None:
         respond(probes.get(path, "404 Not Found"), [])
         return []
 
+    class Server(ThreadingWSGIServer):
+        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+
     try:
-        server = make_server(address.host, address.port, app, ThreadingWSGIServer, _Quiet)
+        server = make_server(address.host, address.port, app, Server, _Quiet)
     except OSError as error:
         raise InputError(f"cannot serve metrics on {address}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -18,10 +18,12 @@ from hushfleet import transport
 from hushfleet.access.member_config import NO_REVOCATIONS, RevocationList
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity, Role
-from hushfleet.support.errors import Error, InputError, Refused, Unreachable
+from hushfleet.support import logs
+from hushfleet.support.errors import Error, InputError, Overloaded, Refused, Unreachable
 from hushfleet_cloud import metrics
 from hushfleet_cloud.limits import OPEN_CALLS, Slots
-from hushfleet_cloud.store import Store
+from hushfleet_cloud.store import OUTAGES, Store
+from hushfleet_cloud.store.bucket import BucketOutage
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -142,6 +144,13 @@ async def _answering(name: str, context: Context) -> AsyncIterator[None]:
     except Error as error:
         code = _CODES.get(type(error), grpc.StatusCode.INVALID_ARGUMENT)
         await context.abort(code, str(error)[:_MAX_DETAILS])
+    except OUTAGES as error:
+        log.error("%s failed: %s", name, logs.first_line(error))
+        # Another replica may reach the database. A device that loses only the object store keeps
+        # its connection, for its reports.
+        is_bucket = isinstance(error, BucketOutage)
+        code = _CODES[Overloaded if is_bucket else Unreachable]
+        await context.abort(code, f"its {'object store' if is_bucket else 'database'} is away")
     except Exception:
         log.exception("%s failed", name)
         code = grpc.StatusCode.INTERNAL

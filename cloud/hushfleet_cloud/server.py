@@ -1,7 +1,9 @@
 """Putting one replica together, and running it until it is told to stop."""
 
 import asyncio
+import contextlib
 import logging
+import resource
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,12 +14,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki.credentials import Address
+from hushfleet.support import logs
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet_cloud import cluster_state, metrics
 from hushfleet_cloud.coordinator import LEASE_S, Coordinator
 from hushfleet_cloud.inference.pool import Pool
 from hushfleet_cloud.limits import Limits
 from hushfleet_cloud.listener import Listener, refuse_taken
+from hushfleet_cloud.readiness import OBJECTS_PROBE_S, PROBE_S, Readiness
+from hushfleet_cloud.retention import SWEEP_S, Retention
 from hushfleet_cloud.rpc import AuthInterceptor
 from hushfleet_cloud.services.devices import DevicesService
 from hushfleet_cloud.services.members import MembersService
@@ -34,7 +39,7 @@ from hushfleet_protos import (
     training_pb2,
 )
 
-SWEEP_S = 3600
+_WARNING_S = 3600
 
 log = logging.getLogger(__name__)
 
@@ -46,14 +51,16 @@ class ServerSettings:
     listen: Address | None = None
     metrics: Address | None = None
     keep_days: float | None = None
+    objects: str | None = None  # the URL of an S3 bucket, for large ciphertext
 
 
 async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SYSTEM_CLOCK) -> None:
     """Serve until SIGINT or SIGTERM."""
     credentials = bundle.credentials
-    store = Store(settings.data, clock)
-    store.migrate()
-    store.belong_to(credentials.authority)
+    _allow_many_connections()
+    store = Store(settings.data, clock, settings.objects)
+    store.prepare(credentials.authority)
+    readiness = Readiness(store, clock)
 
     auth = AuthInterceptor(credentials.authority, store)
     cluster = cluster_state.ClusterState(bundle, store, clock)
@@ -65,6 +72,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
     members = MembersService(credentials, store, cluster, pool)
     await members.publish_from(bundle)
     training = TrainingService(credentials, store, cluster, clock)
+    retention = Retention(store, settings.keep_days, clock)
     coordinator = Coordinator(store, training.coordinate, clock)
     checks = health.aio.HealthServicer()
     handlers = [
@@ -81,33 +89,23 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
     stop = asyncio.Event()
-    ready = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     if settings.metrics:
-        metrics.serve(settings.metrics, lambda: ready.is_set() and not stop.is_set())
+        metrics.serve(settings.metrics, readiness.is_ready)
 
-    async def poll() -> None:
-        """Look for announcements, and report the replica as ready only if the store answers."""
+    async def report_health() -> None:
         states = health_pb2.HealthCheckResponse
-        try:
-            await cluster.poll()
-        except Exception:
-            ready.clear()
-            raise
-        else:
-            ready.set()
-        finally:
-            await checks.set("", states.SERVING if ready.is_set() else states.NOT_SERVING)
+        await checks.set("", states.SERVING if readiness.is_ready() else states.NOT_SERVING)
+        metrics.CERTIFICATE_EXPIRY.set(cluster.bundle.credentials.identity.expires.timestamp())
 
-    async def sweep() -> None:
-        """Warn of a certificate near its end, and delete what is too old to keep."""
+    async def warn_of_expiry() -> None:
         if warning := cluster.bundle.credentials.identity.expiry_warning(clock.now()):
             log.warning("%s: the owner must run `hushfleet renew`", warning)
+
+    async def sweep() -> None:
         if coordinator.leads():
-            before = settings.keep_days and clock.now() - settings.keep_days * 86_400
-            if count := await asyncio.to_thread(store.history.expire, before):
-                log.info("%d records have expired", count)
+            await store.in_bulk(retention.sweep)
 
     async def renew() -> None:
         await listener.renew(cluster.bundle.credentials, clock.now())
@@ -115,32 +113,51 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
     public = cluster.bundle.credentials.cloud
     address = settings.listen or (public if public.is_loopback else Address("::", public.port))
     await refuse_taken(address, cluster.bundle.credentials)
-    await coordinator.campaign()
+    # A replica whose disk is full starts too, and says that it is not ready.
+    for first in (readiness.probe_database, report_health, coordinator.campaign):
+        await _attempt(first)
     listener = await Listener.open(address, add_services, cluster.bundle.credentials)
     async with asyncio.TaskGroup() as group:
         chores = [
-            _every(cluster_state.POLL_S, poll),
+            _every(cluster_state.POLL_S, cluster.poll),
+            _every(cluster_state.POLL_S, report_health),
+            _every(PROBE_S, readiness.probe_database),
+            _every(OBJECTS_PROBE_S, readiness.probe_objects),
             _every(cluster_state.POLL_S, renew),
             _every(cluster_state.HEARTBEAT_S, cluster.heartbeat),
             _every(LEASE_S / 8, coordinator.campaign),
             _every(SWEEP_S, sweep),
+            _every(_WARNING_S, warn_of_expiry),
             *(pool.run_worker() for _ in range(settings.workers)),
         ]
         running = [group.create_task(chore) for chore in chores]
         await stop.wait()
+        readiness.stopping = True
         await checks.enter_graceful_shutdown()
         cluster.close()
         await listener.close()
         for task in running:
             task.cancel()
-    await coordinator.resign()
+    await _attempt(coordinator.resign)
+    store.room.close()
+
+
+def _allow_many_connections() -> None:
+    """Each device has two, and a shell's usual limit is 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
     """Repeat a chore. If it fails, as when the database restarts, it runs at its next turn."""
     while True:
-        try:
-            await chore()
-        except Exception as error:
-            log.error("%s failed: %s", chore.__name__, str(error).partition("\n")[0])
+        await _attempt(chore)
         await asyncio.sleep(seconds)
+
+
+async def _attempt(chore: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await chore()
+    except Exception as error:
+        log.error("%s failed: %s", chore.__name__, logs.first_line(error))

@@ -14,6 +14,8 @@ os.environ.update(
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
     ORT_DISABLE_TELEMETRY="1",
 )
+# gRPC's own resolver asks only DNS. The system's also knows `.local` names.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 
 if TYPE_CHECKING:
     from hushfleet.access.abe.envelope import seal, seal_tagged, unseal
@@ -86,7 +88,10 @@ _HOMES = dict.fromkeys(__all__, "hushfleet.support.errors") | {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'hushfleet' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    from hushfleet.support import libraries
+
+    with libraries.naming_the_missing():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

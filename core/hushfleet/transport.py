@@ -29,16 +29,19 @@ from hushfleet_protos.releases_pb2_grpc import ReleasesStub
 from hushfleet_protos.training_pb2_grpc import TrainingStub
 
 PROTOCOL = 2
-KEY_CHUNK_BYTES = 2**16  # the cloud gives up on an upload if one piece takes minutes
+KEY_CHUNK_BYTES = 2**16  # the cloud gives up on an upload if one message takes minutes
+SMALLEST_PIECE_BYTES = 2**13  # of a key or a release that travels in several calls
 MAX_MESSAGE_BYTES = 64 * 2**20
 CALL_TIMEOUT_S = 120
 BULK_TIMEOUT_S = 3600  # for a release or the owner's changes, on a slow link
 
-# For both ends. Pings keep a quiet stream alive through routers, and find one that has died.
+# For both ends. Pings keep a quiet connection alive through routers and balancers, and find one
+# that has died. The connection that carries records has no call open between them.
 OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 120_000),
+    ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.keepalive_timeout_ms", 120_000),
     ("grpc.http2.ping_timeout_ms", 120_000),  # the one that gRPC's core really applies to a ping
     ("grpc.http2.max_pings_without_data", 0),

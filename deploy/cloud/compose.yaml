@@ -8,10 +8,18 @@ services:
       context: ../..
       dockerfile: deploy/cloud/Dockerfile
     deploy:
+      # A replica opens 8 connections and one for each core, and PostgreSQL allows 100.
       replicas: 2
+      resources:
+        limits: {cpus: "${CLOUD_CPUS:-2}"}
     environment:
       HUSHFLEET_DATA: postgresql://hushfleet@database/hushfleet
       PGPASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+      # To keep large ciphertext in S3, set these in your own environment.
+      HUSHFLEET_OBJECTS:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_REGION:
     secrets: [cloud.bundle]
     read_only: true
     tmpfs: [/tmp]

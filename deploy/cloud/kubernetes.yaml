@@ -1,6 +1,7 @@
 # First: kubectl create secret generic hushfleet --from-file=cloud.bundle \
 #          --from-literal=database=postgresql://USER:PASSWORD@HOST/NAME
-# and set `image` to where you pushed it.
+# and set `image` to where you pushed it. To keep large ciphertext in S3, make a secret
+# hushfleet-objects with HUSHFLEET_OBJECTS, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,6 +9,8 @@ metadata:
 spec:
   selector:
     matchLabels: {app: hushfleet}
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # a further pod would need connections too
   template:
     metadata:
       labels: {app: hushfleet}
@@ -25,9 +28,14 @@ spec:
             - serve
             - --bundle=/secrets/cloud.bundle
             - --listen=0.0.0.0:7450
-            - --metrics=0.0.0.0:9450  # probes come from outside the pod; the service does not expose it
+            - "--metrics=[$(POD_IP)]:9450"  # for probes. The service does not expose it.
             - --workers=2
+          envFrom:
+            - secretRef: {name: hushfleet-objects, optional: true}
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: HUSHFLEET_DATA
               valueFrom:
                 secretKeyRef: {name: hushfleet, key: database}
@@ -78,7 +86,8 @@ metadata:
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: hushfleet}
   minReplicas: 2
-  maxReplicas: 64
+  # Each opens 10 connections, and PostgreSQL allows 100. For more, put PgBouncer in between.
+  maxReplicas: 8
   metrics:
     - type: Resource
       resource:

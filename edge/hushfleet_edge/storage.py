@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import io
 import logging
 import os
 import shutil
@@ -92,10 +91,10 @@ class ABFile:
                     continue
                 with path.open("r+b") as file:
                     if os.fstat(file.fileno()).st_size < len(frame):
-                        os.posix_fallocate(file.fileno(), 0, len(frame) + _ROOM)
+                        files.allocate(file, len(frame) + _ROOM)
                     file.write(frame)
                     file.flush()
-                    os.fdatasync(file.fileno())
+                    files.sync_contents(file.fileno())
             except OSError as error:
                 raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
@@ -164,16 +163,14 @@ class Spool:
         """Return a value, or None if it is damaged or gone."""
         return self._memory.get(number) or _read(self._path(number))
 
-    def pieces(self, number: int, size: int) -> Iterator[bytes]:
-        """Yield a large value a piece at a time, unchecked. Stop early if it cannot be read."""
-        held = self._memory.get(number)
-        with (
-            contextlib.suppress(OSError),
-            io.BytesIO(held) if held else self._path(number).open("rb") as file,
-        ):
-            file.seek(0 if held else _FRAME.size)
-            while piece := file.read(size):
-                yield piece
+    def piece(self, number: int, offset: int, length: int) -> bytes:
+        """Return part of a large value, unchecked. It is short or empty if it cannot be read."""
+        if held := self._memory.get(number):
+            return held[offset : offset + length]
+        with contextlib.suppress(OSError), self._path(number).open("rb") as file:
+            file.seek(_FRAME.size + offset)
+            return file.read(length)
+        return b""
 
     def remove(self, number: int) -> None:
         self.total -= self.sizes.pop(number, 0)
@@ -211,7 +208,7 @@ def sync_data(path: Path) -> None:
     """Wait until a file's bytes, or a folder's names, are on the disk. Its times need not be."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fdatasync(descriptor)
+        files.sync_contents(descriptor)
     finally:
         os.close(descriptor)
 

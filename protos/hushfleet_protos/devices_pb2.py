@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehushfleet_protos/devices.proto\x12\x0chushfleet.v1\")\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06trains\x18\x02 \x01(\x08\"7\n\x06Notice\x12\x0f\n\x07\x63harter\x18\x01 \x01(\x0c\x12\x0f\n\x07rollout\x18\x02 \x01(\x0c\x12\x0b\n\x03job\x18\x03 \x01(\x04\"T\n\x06Report\x12\x17\n\x0f\x61\x63knowledgement\x18\x01 \x01(\x0c\x12\x0f\n\x07release\x18\x02 \x01(\x03\x12\x0f\n\x07\x62\x61\x63klog\x18\x03 \x01(\x03\x12\x0f\n\x07\x64ropped\x18\x04 \x01(\x03\"0\n\x07KeyPart\x12\x0c\n\x04note\x18\x01 \x01(\x0c\x12\x17\n\x0f\x65valuation_keys\x18\x02 \x01(\x0c\"&\n\x06Record\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"\x08\n\x06Stored2\xe6\x01\n\x07\x44\x65vices\x12\x35\n\x06\x41ttach\x12\x13.hushfleet.v1.Hello\x1a\x14.hushfleet.v1.Notice0\x01\x12\x35\n\x07\x43heckIn\x12\x14.hushfleet.v1.Report\x1a\x14.hushfleet.v1.Stored\x12\x37\n\x06PutKey\x12\x15.hushfleet.v1.KeyPart\x1a\x14.hushfleet.v1.Stored(\x01\x12\x34\n\x06Submit\x12\x14.hushfleet.v1.Record\x1a\x14.hushfleet.v1.Storedb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ehushfleet_protos/devices.proto\x12\x0chushfleet.v1\")\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06trains\x18\x02 \x01(\x08\"7\n\x06Notice\x12\x0f\n\x07\x63harter\x18\x01 \x01(\x0c\x12\x0f\n\x07rollout\x18\x02 \x01(\x0c\x12\x0b\n\x03job\x18\x03 \x01(\x04\"T\n\x06Report\x12\x17\n\x0f\x61\x63knowledgement\x18\x01 \x01(\x0c\x12\x0f\n\x07release\x18\x02 \x01(\x03\x12\x0f\n\x07\x62\x61\x63klog\x18\x03 \x01(\x03\x12\x0f\n\x07\x64ropped\x18\x04 \x01(\x03\"N\n\x07KeyPart\x12\x0c\n\x04note\x18\x01 \x01(\x0c\x12\x17\n\x0f\x65valuation_keys\x18\x02 \x01(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"1\n\tKeyStored\x12\x16\n\tresume_at\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x0c\n\n_resume_at\"&\n\x06Record\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\"\x08\n\x06Stored2\xe9\x01\n\x07\x44\x65vices\x12\x35\n\x06\x41ttach\x12\x13.hushfleet.v1.Hello\x1a\x14.hushfleet.v1.Notice0\x01\x12\x35\n\x07\x43heckIn\x12\x14.hushfleet.v1.Report\x1a\x14.hushfleet.v1.Stored\x12:\n\x06PutKey\x12\x15.hushfleet.v1.KeyPart\x1a\x17.hushfleet.v1.KeyStored(\x01\x12\x34\n\x06Submit\x12\x14.hushfleet.v1.Record\x1a\x14.hushfleet.v1.Storedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,11 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REPORT']._serialized_start=148
   _globals['_REPORT']._serialized_end=232
   _globals['_KEYPART']._serialized_start=234
-  _globals['_KEYPART']._serialized_end=282
-  _globals['_RECORD']._serialized_start=284
-  _globals['_RECORD']._serialized_end=322
-  _globals['_STORED']._serialized_start=324
-  _globals['_STORED']._serialized_end=332
-  _globals['_DEVICES']._serialized_start=335
-  _globals['_DEVICES']._serialized_end=565
+  _globals['_KEYPART']._serialized_end=312
+  _globals['_KEYSTORED']._serialized_start=314
+  _globals['_KEYSTORED']._serialized_end=363
+  _globals['_RECORD']._serialized_start=365
+  _globals['_RECORD']._serialized_end=403
+  _globals['_STORED']._serialized_start=405
+  _globals['_STORED']._serialized_end=413
+  _globals['_DEVICES']._serialized_start=416
+  _globals['_DEVICES']._serialized_end=649
 # @@protoc_insertion_point(module_scope)

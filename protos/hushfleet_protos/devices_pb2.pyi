@@ -107,23 +107,54 @@ class KeyPart(_message.Message):
 
     NOTE_FIELD_NUMBER: _builtins.int
     EVALUATION_KEYS_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     note: _builtins.bytes
     """In the first part: the wrapped keys, signed by the device."""
     evaluation_keys: _builtins.bytes
-    """The next piece of the evaluation keys."""
+    """The next bytes of the evaluation keys."""
+    size: _builtins.int
+    """In the first part, if this call has only a piece: the size of the whole, and where it starts.
+    A piece is empty, the last, or at least 8 KiB. One that does not start at `resume_at` is ignored.
+    """
+    offset: _builtins.int
     def __init__(
         self,
         *,
         note: _builtins.bytes = ...,
         evaluation_keys: _builtins.bytes = ...,
+        size: _builtins.int = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evaluation_keys", b"evaluation_keys", "note", b"note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evaluation_keys", b"evaluation_keys", "note", b"note", "offset", b"offset", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KeyPart: _TypeAlias = KeyPart  # noqa: Y015
+
+@_typing.final
+class KeyStored(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESUME_AT_FIELD_NUMBER: _builtins.int
+    resume_at: _builtins.int
+    """Where the next piece must start. It is absent once the cloud has them all."""
+    def __init__(
+        self,
+        *,
+        resume_at: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_resume_at", b"_resume_at", "resume_at", b"resume_at"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_resume_at", b"_resume_at", "resume_at", b"resume_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__resume_at: _TypeAlias = _typing.Literal["resume_at"]  # noqa: Y015
+    _WhichOneofArgType__resume_at: _TypeAlias = _typing.Literal["_resume_at", b"_resume_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__resume_at) -> _WhichOneofReturnType__resume_at | None: ...
+
+Global___KeyStored: _TypeAlias = KeyStored  # noqa: Y015
 
 @_typing.final
 class Record(_message.Message):

@@ -48,7 +48,7 @@ class DevicesStub:
         self.PutKey = channel.stream_unary(
                 '/hushfleet.v1.Devices/PutKey',
                 request_serializer=hushfleet__protos_dot_devices__pb2.KeyPart.SerializeToString,
-                response_deserializer=hushfleet__protos_dot_devices__pb2.Stored.FromString,
+                response_deserializer=hushfleet__protos_dot_devices__pb2.KeyStored.FromString,
                 _registered_method=True)
         self.Submit = channel.unary_unary(
                 '/hushfleet.v1.Devices/Submit',
@@ -75,7 +75,8 @@ class DevicesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def PutKey(self, request_iterator, context):
-        """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives.
+        """Stores a period's wrapped keys, and all of its evaluation keys or one piece of them. Nothing of
+        a call is kept unless all of it arrives. Only requests need the evaluation keys.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,7 +106,7 @@ def add_DevicesServicer_to_server(servicer, server):
             'PutKey': grpc.stream_unary_rpc_method_handler(
                     servicer.PutKey,
                     request_deserializer=hushfleet__protos_dot_devices__pb2.KeyPart.FromString,
-                    response_serializer=hushfleet__protos_dot_devices__pb2.Stored.SerializeToString,
+                    response_serializer=hushfleet__protos_dot_devices__pb2.KeyStored.SerializeToString,
             ),
             'Submit': grpc.unary_unary_rpc_method_handler(
                     servicer.Submit,
@@ -194,7 +195,7 @@ class Devices:
             target,
             '/hushfleet.v1.Devices/PutKey',
             hushfleet__protos_dot_devices__pb2.KeyPart.SerializeToString,
-            hushfleet__protos_dot_devices__pb2.Stored.FromString,
+            hushfleet__protos_dot_devices__pb2.KeyStored.FromString,
             options,
             channel_credentials,
             insecure,

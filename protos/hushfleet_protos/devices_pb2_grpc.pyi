@@ -36,8 +36,10 @@ class DevicesStub:
     Attach: _grpc.UnaryStreamMultiCallable[_devices_pb2.Hello, _devices_pb2.Notice]
     """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
     CheckIn: _grpc.UnaryUnaryMultiCallable[_devices_pb2.Report, _devices_pb2.Stored]
-    PutKey: _grpc.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.Stored]
-    """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives."""
+    PutKey: _grpc.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.KeyStored]
+    """Stores a period's wrapped keys, and all of its evaluation keys or one piece of them. Nothing of
+    a call is kept unless all of it arrives. Only requests need the evaluation keys.
+    """
     Submit: _grpc.UnaryUnaryMultiCallable[_devices_pb2.Record, _devices_pb2.Stored]
     """Returns once the record is durable. Sending it again changes nothing.
     FAILED_PRECONDITION means that its key must be put first.
@@ -51,8 +53,10 @@ class DevicesAsyncStub(DevicesStub):
     Attach: _aio.UnaryStreamMultiCallable[_devices_pb2.Hello, _devices_pb2.Notice]  # type: ignore[assignment]
     """Stays open. Sends the cloud's current news at once, and again whenever it changes."""
     CheckIn: _aio.UnaryUnaryMultiCallable[_devices_pb2.Report, _devices_pb2.Stored]  # type: ignore[assignment]
-    PutKey: _aio.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.Stored]  # type: ignore[assignment]
-    """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives."""
+    PutKey: _aio.StreamUnaryMultiCallable[_devices_pb2.KeyPart, _devices_pb2.KeyStored]  # type: ignore[assignment]
+    """Stores a period's wrapped keys, and all of its evaluation keys or one piece of them. Nothing of
+    a call is kept unless all of it arrives. Only requests need the evaluation keys.
+    """
     Submit: _aio.UnaryUnaryMultiCallable[_devices_pb2.Record, _devices_pb2.Stored]  # type: ignore[assignment]
     """Returns once the record is durable. Sending it again changes nothing.
     FAILED_PRECONDITION means that its key must be put first.
@@ -81,8 +85,10 @@ class DevicesServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_devices_pb2.KeyPart],
         context: _ServicerContext,
-    ) -> _typing.Union[_devices_pb2.Stored, _abc.Awaitable[_devices_pb2.Stored]]:
-        """Stores a period's wrapped keys and evaluation keys. Nothing is kept unless all of it arrives."""
+    ) -> _typing.Union[_devices_pb2.KeyStored, _abc.Awaitable[_devices_pb2.KeyStored]]:
+        """Stores a period's wrapped keys, and all of its evaluation keys or one piece of them. Nothing of
+        a call is kept unless all of it arrives. Only requests need the evaluation keys.
+        """
 
     @_abc_1.abstractmethod
     def Submit(

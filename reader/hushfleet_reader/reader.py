@@ -24,9 +24,9 @@ from hushfleet_reader.membership import Membership
 from hushfleet_reader.polling import Poller
 from hushfleet_reader.sequences import Sequences
 
-FOLLOW_S = 2.0
+FOLLOW_S = 1.0
 # Workers finish out of order, so a gap is reported once it has lasted this many looks.
-_GAP_LOOKS = 15
+_GAP_LOOKS = 30
 
 
 class Reader:

@@ -2,16 +2,16 @@
 
 import itertools
 import threading
-from types import SimpleNamespace
+import time
 
 import polars as pl
 import sqlalchemy as sa
 
-from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
 from hushfleet.support.clock import Clock
 from hushfleet_cloud.store import Store, tables
 from hushfleet_cloud.store.values import FailureCode, LeasedTask
-from simulated import Device
+from simulated import Device, SkippingClock
+from stocked import Stocked
 from support import Fleet
 
 
@@ -20,25 +20,8 @@ class SlowClock(Clock):
         return super().now() - 60
 
 
-class Queue:
-    """A store with one device, and no cloud around it."""
-
-    def __init__(self, location):
-        self.store, self.numbers = Store(location), itertools.count()
-        self.store.migrate()
-        self.store.published.add_release(1, b"release")
-        self.store.history.add_key(bytes(16), SimpleNamespace(name="pi", certificate=b""), b"", b"")
-
-    def add(self, count):
-        for number in itertools.islice(self.numbers, count):
-            metadata = RecordMetadata(
-                "pi", RecordKind.LATENTS, bytes(16), bytes(16), number, 1, 0, 1, 0.0, 0.0
-            )
-            self.store.history.add_record(RecordHeader(metadata, b"", b""), b"header", b"body")
-
-
 def test_a_claim_leases_one_task_whatever_the_planner_believes(location):
-    queue = Queue(location)
+    queue = Stocked(location)
     queue.add(50)
     while task := queue.store.tasks.claim("first"):
         queue.store.tasks.finish(task, 0, b"reply")
@@ -50,7 +33,7 @@ def test_a_claim_leases_one_task_whatever_the_planner_believes(location):
 
 
 def test_a_slow_commit_lands_after_any_cursor_that_was_taken_meanwhile(location):
-    queue, slow = Queue(location), Store(location)
+    queue, slow = Stocked(location), Store(location)
     queue.add(2)
     first, second = (queue.store.tasks.claim("worker") for _ in range(2))
     committing, may_commit = threading.Event(), threading.Event()
@@ -82,8 +65,23 @@ def test_following_misses_no_answer_that_was_long_in_committing_or_failed_first(
         following = fleet.grant("physio", "role:physio", "site:test").follow()
         assert next(following).filter(by="cloud")["window"].to_list() == [3, 4, 5]
 
-        leased = {"rescoring": False, "attempts": 1, "worker": "slow", "leased_until": 2.0**36}
+        leased = {
+            "rescoring": False,
+            "attempts": 1,
+            "worker": "slow",
+            "leased_until": time.time() + 800,
+        }
         store.database.run(tables.tasks.insert().values(record=1, release=1, **leased))
         Store(fleet.data, SlowClock()).tasks.finish(LeasedTask(1, 1, attempts=1), 0, reply)
         news = pl.concat(itertools.islice(following, 3), how="diagonal")
         assert news["window"].to_list() == [0, 1, 2]
+
+
+def test_a_task_that_was_leased_by_a_fast_clock_does_not_wait_for_that_time(location):
+    queue = Stocked(location, clock := SkippingClock())
+    queue.add(1)
+    clock.wrong_by = 7200
+    assert queue.store.tasks.claim("dead")
+    assert not queue.store.tasks.claim("other")
+    clock.wrong_by = 0
+    assert queue.store.tasks.claim("other")

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -21,18 +22,19 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from msgspec.structs import replace
 
 import hushfleet as hf
-from hushfleet.access.bundles import CloudBundle
+from hushfleet.access.bundles import Address, CloudBundle
 from hushfleet.ml import cloud_plan, export
 from hushfleet.support.errors import Overloaded, Refused, Unreachable
 from hushfleet.transport import PROTOCOL, Link
 from hushfleet_cli.demo.machines import free_address
-from hushfleet_cloud import limits
+from hushfleet_cloud import limits, metrics
 from hushfleet_cloud.inference import worker
 from hushfleet_cloud.store import Store, tables
 from hushfleet_owner import changes
 from hushfleet_protos.devices_pb2 import Hello
+from servers import balancer_config
 from simulated import Device
-from support import ROOT, Fleet
+from support import ROOT, Fleet, http_status
 
 PHYSIO = "role:physio", "site:test"
 
@@ -40,6 +42,11 @@ PHYSIO = "role:physio", "site:test"
 def fetch(address, path):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return direct.open(f"http://{address}{path}", timeout=10).read().decode()
+
+
+def has_ipv6_loopback():
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
 
 
 def workers_of(fleet, name="cloud"):
@@ -85,6 +92,13 @@ def test_probes_metrics_a_direct_call_and_a_dead_worker(tmp_path):
         fleet.__exit__()
     assert process.exit_code == 0
     assert all(json.loads(line)["level"] != "error" for line in fleet.log("cloud").splitlines())
+
+
+@pytest.mark.skipif(not has_ipv6_loopback(), reason="needs IPv6")
+def test_probes_are_served_on_ipv6():
+    address = Address.parse(f"[::1]:{free_address().port}")
+    metrics.serve(address, ready=lambda: False)
+    assert [http_status(address, path) for path in ("/livez", "/readyz")] == [200, 503]
 
 
 def test_a_record_that_keeps_stopping_workers_is_set_aside(fleet):
@@ -133,29 +147,11 @@ def test_limits_push_back_on_one_device_and_not_on_another():
         assert not admitted("quiet")
 
 
-BALANCER = """
-defaults
-    mode tcp
-    timeout connect 2s
-    timeout client 5m
-    timeout server 5m
-    retries 3
-    option redispatch 1
-listen hushfleet
-    bind {}
-    balance roundrobin
-    server a {}
-    server b {}
-"""
-
-
 @pytest.mark.skipif(not shutil.which("haproxy"), reason="needs HAProxy")
 def test_two_replicas_lose_nothing_when_one_is_killed_under_load(tmp_path, postgres):
     fleet, addresses = Fleet(tmp_path, postgres), {"a": free_address(), "b": free_address()}
-    (tmp_path / "haproxy.cfg").write_text(
-        BALANCER.format(fleet.owner.ledger.cloud, *addresses.values())
-    )
-    balancer = subprocess.Popen(["haproxy", "-db", "-f", tmp_path / "haproxy.cfg"])
+    config = balancer_config(tmp_path, fleet.owner.ledger.cloud, addresses.values())
+    balancer = subprocess.Popen(["haproxy", "-db", "-f", config])
     try:
         for name, address in addresses.items():
             fleet.start_cloud("--listen", address, name=name)

@@ -7,6 +7,7 @@ from hushfleet.support.clock import Clock
 from hushfleet.support.errors import StorageError
 from hushfleet_cloud.store import Store, tables
 from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, RecordFilter
+from simulated import ToldClock
 
 # What version 0.1.0 wrote into `results.failure`, and the code that each becomes.
 SENTENCES = {
@@ -78,6 +79,17 @@ def test_a_lease_runs_out_by_the_clock_that_the_store_was_given(location):
     assert not store.coordination.take_lease("second", 8)
     moment = 1009
     assert store.coordination.take_lease("second", 8)
+
+
+def test_a_lease_from_a_fast_clock_ends_once_it_goes_unextended(location):
+    moment = 1000
+    fast, right = (Store(location, ToldClock(lambda s=s: moment + s)) for s in (7200, 0))
+    fast.migrate()
+    for moment in (1000, 1005, 1010, 1015):  # noqa: B007
+        assert fast.coordination.take_lease("fast", 8)
+        assert not right.coordination.take_lease("right", 8)
+    moment = 1024
+    assert right.coordination.take_lease("right", 8)
 
 
 def test_a_database_that_cannot_be_opened_is_a_storage_error(tmp_path):

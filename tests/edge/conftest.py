@@ -130,6 +130,7 @@ class Cable:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = Address(*self._listener.getsockname())
         self.plugged, self.stall_after, self.sent = True, float("inf"), 0
+        self.lifetime_bytes = float("inf")  # each connection drops once it has carried so many
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -157,8 +158,12 @@ class Cable:
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
     def _carry(self, source, sink, outgoing):
+        carried = 0
         with suppress(OSError):
             while data := source.recv(2**16):
+                if (carried := carried + len(data)) > self.lifetime_bytes:
+                    source.shutdown(socket.SHUT_RDWR)
+                    break
                 self.sent += len(data) * outgoing
                 while self.sent > self.stall_after:
                     time.sleep(0.01)

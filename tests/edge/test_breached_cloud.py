@@ -26,7 +26,7 @@ from hushfleet.support.errors import Error
 from hushfleet_cli.demo.machines import Machines
 from hushfleet_owner import releases
 from hushfleet_owner.folder import Owner
-from hushfleet_protos.devices_pb2 import Notice, Stored
+from hushfleet_protos.devices_pb2 import KeyStored, Notice, Stored
 from hushfleet_protos.devices_pb2_grpc import add_DevicesServicer_to_server
 from hushfleet_protos.releases_pb2 import SignedRelease
 from hushfleet_protos.releases_pb2_grpc import add_ReleasesServicer_to_server
@@ -78,7 +78,7 @@ class Services:
         first, *_ = parts
         note = records.WrappedKeys.from_bytes(signing.Signed.from_bytes(first.note).payload)
         self.key_notes[note.key_id] = note
-        return Stored()
+        return KeyStored()
 
     def Submit(self, record, context):
         metadata = records.RecordHeader.from_bytes(

@@ -73,7 +73,8 @@ def smuggle(fleet, thief, record):
     """Store a record as a cloud would that ignored the revocation."""
     identity = thief.bundle.credentials.identity
     for key in thief.keys:
-        fleet.store.history.add_key(key.id, identity, key.note, key.evaluation)
+        fleet.store.keys.add(key.id, identity, key.note)
+        fleet.store.keys.complete(key.id, key.evaluation)
     header = records.checked_header(record.header, identity)
     assert fleet.store.history.add_record(header, record.header, record.body)
 

@@ -198,7 +198,7 @@ def test_a_count_is_partial_while_records_wait(fleet, dashboard, visit):
     fleet.settle()
     # Put the record back in the queue, as one that a worker has leased and not finished.
     [result] = store.database.run(tables.results.select().where(tables.results.c.reply != b""))
-    lease = {"rescoring": False, "attempts": 1, "worker": "slow", "leased_until": 2.0**35}
+    lease = {"rescoring": False, "attempts": 1, "worker": "slow", "leased_until": time.time() + 800}
     store.database.run(
         tables.results.delete().filter_by(record=result.record),
         tables.tasks.insert().values(record=result.record, release=result.release, **lease),

@@ -15,6 +15,14 @@ _data = click.option(
     show_envvar=True,
     help="A folder for SQLite, or a postgresql:// URL.",
 )
+_objects = click.option(
+    "--objects",
+    metavar="URL",
+    envvar="HUSHFLEET_OBJECTS",
+    show_envvar=True,
+    help="Keep large ciphertext in S3, at https://HOST/BUCKET[/PREFIX]. The keys are "
+    "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+)
 
 
 @click.group()
@@ -30,21 +38,21 @@ def cloud() -> None:
 @cloud.command()
 @click.option("--bundle", type=options.PATH, default="cloud.bundle", help="From `hushfleet init`.")
 @_data
+@_objects
 @click.option("--listen", metavar="HOST:PORT", help="[default: the port in the bundle]")
 @click.option(
     "--workers",
     type=click.IntRange(1, 256),
-    default=os.cpu_count() or 1,
-    show_default="one a core",
-    help="Processes that compute on ciphertext.",
+    help="Processes that compute on ciphertext.  [default: one for each core that it may use]",
 )
 @click.option("--metrics", metavar="[HOST:]PORT", help="Serve metrics and probes; on loopback.")
 @click.option("--keep-days", type=click.FloatRange(0, min_open=True), help="[default: for ever]")
 def serve(
     bundle: Path,
     data: str,
+    objects: str | None,
     listen: str | None,
-    workers: int,
+    workers: int | None,
     metrics: str | None,
     keep_days: float | None,
 ) -> None:
@@ -62,14 +70,19 @@ def serve(
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each worker has one core
     logs.start(structured=True)
+    import joblib
+
     from hushfleet_cloud import server
 
+    if metrics and ":" not in metrics:
+        metrics = f"127.0.0.1:{metrics}"
     settings = server.ServerSettings(
-        data,
-        workers,
-        Address.parse(listen) if listen else None,
-        Address.parse(metrics if ":" in metrics else f"127.0.0.1:{metrics}") if metrics else None,
-        keep_days,
+        data=data,
+        objects=objects,
+        workers=workers or joblib.cpu_count(),
+        listen=Address.parse(listen) if listen else None,
+        metrics=Address.parse(metrics) if metrics else None,
+        keep_days=keep_days,
     )
     asyncio.run(server.serve(CloudBundle.load(bundle), settings))
 
@@ -77,9 +90,10 @@ def serve(
 @cloud.command()
 @click.argument("file", type=options.PATH)
 @_data
+@_objects
 @options.as_json
-def backup(file: Path, data: str, as_json: bool) -> None:
-    """Copy the database to FILE, as of one moment. The cloud can keep running.
+def backup(file: Path, data: str, objects: str | None, as_json: bool) -> None:
+    """Copy the database and its objects to FILE, as of one moment. The cloud can keep running.
 
     \b
     Example:
@@ -88,7 +102,7 @@ def backup(file: Path, data: str, as_json: bool) -> None:
     from hushfleet_cloud.store import Store
     from hushfleet_cloud.store.backup import back_up
 
-    back_up(Store(data), file)
+    back_up(Store(data, objects=objects), file)
     text = f"Wrote {file}. It does not hold the cloud's bundle: keep that apart."
     output.result(text, {"file": file}, as_json)
 
@@ -96,9 +110,10 @@ def backup(file: Path, data: str, as_json: bool) -> None:
 @cloud.command()
 @click.argument("file", type=options.PATH)
 @_data
+@_objects
 @options.as_json
-def restore(file: Path, data: str, as_json: bool) -> None:
-    """Fill a new database, of either kind, from a backup.
+def restore(file: Path, data: str, objects: str | None, as_json: bool) -> None:
+    """Fill a new database of either kind, and any object store, from a backup.
 
     \b
     Example:
@@ -107,7 +122,7 @@ def restore(file: Path, data: str, as_json: bool) -> None:
     from hushfleet_cloud.store import Store
     from hushfleet_cloud.store.backup import restore
 
-    restore(file, Store(data))
+    restore(file, Store(data, objects=objects))
     text = (
         "Restored. As soon as it serves, run `hushfleet renew`: until then it knows nothing of "
         "later erasures, revocations or releases."

@@ -8,13 +8,13 @@ from collections import deque
 from dataclasses import dataclass
 
 from hushfleet.access.bundles import CloudBundle
-from hushfleet.support import processes
+from hushfleet.support import logs, processes
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import InputError
 from hushfleet.support.processes import ChildDied
 from hushfleet_cloud import metrics
 from hushfleet_cloud.inference import worker
-from hushfleet_cloud.store import Store, tasks
+from hushfleet_cloud.store import OUTAGES, Store, tasks
 
 IDLE_S = 1  # between looks for records that came through another replica
 
@@ -68,7 +68,7 @@ class Pool:
 
     async def _start(self, child: processes.Child, name: str) -> None:
         bundle = self._bundle.to_bytes()
-        started = child.submit(worker.start, name, bundle, self._store.location, self._clock)
+        started = child.submit(worker.start, name, bundle, *self._store.arguments)
         try:
             await asyncio.wrap_future(started)
         except ChildDied:
@@ -85,6 +85,8 @@ class Pool:
         if self._direct:
             await self._answer_call(child, self._direct.popleft())
             return True
+        if self._store.room.is_short:
+            return False
         began = self._clock.monotonic()
         try:
             running = asyncio.wrap_future(child.submit(worker.answer_next))
@@ -93,6 +95,10 @@ class Pool:
             busy = running.result()
         except ChildDied:
             raise
+        except OUTAGES as error:
+            log.error("an evaluation must wait for the store: %s", logs.first_line(error))
+            await asyncio.sleep(IDLE_S)
+            return False
         except Exception:
             log.exception("an evaluation failed, and will be tried again")
             return False

@@ -15,8 +15,15 @@ from hushfleet.ckks.runtime.runner import Runner
 from hushfleet.release import Release
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import AccessDenied, Error, UnknownKey
-from hushfleet_cloud.store import Store
-from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, LeasedTask, StoredRecord
+from hushfleet_cloud.store import OUTAGES, Store
+from hushfleet_cloud.store.objects import MISSING
+from hushfleet_cloud.store.values import (
+    EvaluationFailure,
+    FailureCode,
+    KeyState,
+    LeasedTask,
+    StoredRecord,
+)
 
 ATTEMPTS = 4  # after which a record that keeps killing its worker is set aside
 CACHED_RELEASES = 2
@@ -35,24 +42,30 @@ class Worker:
     def answer_next(self) -> bool:
         """Evaluate one stored record. Return False if none was waiting."""
         task = self._store.tasks.claim(self._name)
-        record = self._store.history.record(task.record) if task else None
-        if not task or not record:
+        if not task:
             return False
-        began = time.process_time()
-        outcome = self._evaluate(task, record)
-        self._store.tasks.finish(task, time.process_time() - began, outcome)
+        try:
+            if record := self._store.history.record(task.record):  # unless it was just erased
+                began = time.process_time()
+                outcome = self._evaluate(task, record)
+                self._store.tasks.finish(task, time.process_time() - began, outcome)
+        except OUTAGES:
+            self._store.tasks.give_back(task)
+            raise
         return True
 
     def infer(self, device: str, release: int, request: bytes) -> bytes:
         """Answer a direct call, which must be under a key that the same device put."""
         key_id = wire.key_id_of(request)
-        if self._store.history.key_holder(key_id) != device:
+        if self._store.keys.state(key_id) != KeyState(device, whole=True):
             raise UnknownKey(f"key {key_id.hex()} has not been put")
         return self._runner(release, key_id).run(request)
 
     def _evaluate(self, task: LeasedTask, record: StoredRecord) -> bytes | EvaluationFailure:
         if task.attempts > ATTEMPTS:
             return EvaluationFailure(FailureCode.SET_ASIDE)
+        if record.body is None:
+            return EvaluationFailure(FailureCode.UNUSABLE, MISSING)
         try:
             signer, decrypt = self._envelope(record.key_id)
             metadata = records.checked_header(record.header, signer).metadata
@@ -68,7 +81,7 @@ class Worker:
         program, runners = self._release(release)
         runner = runners.pop(key_id, None)
         if runner is None:
-            keys = self._store.history.evaluation_keys(key_id)
+            keys = self._store.keys.evaluation_keys(key_id)
             if len(runners) < CACHED_RUNNERS:
                 runner = Runner(program, keys)
             else:
@@ -86,7 +99,7 @@ class Worker:
         credentials = self._bundle.credentials
         own_config = self._store.published.member_config(credentials.identity.public_key)
         self._bundle = self._bundle.updated(own_config)  # the key may be of a new generation
-        key = self._store.history.key(key_id)
+        [key] = self._store.keys.get(key_id)
         signer = certificates.identify(key.certificate, credentials.authority)
         wrapped = records.checked_note(key.wrapped_keys, signer)
         return signer, wrapped.open_requests(self._bundle.keys)
@@ -96,9 +109,11 @@ class Worker:
 _worker: Worker
 
 
-def start(name: str, bundle: bytes, location: Path | str, clock: Clock) -> None:
+def start(
+    name: str, bundle: bytes, location: Path | str, clock: Clock, objects: str | None
+) -> None:
     global _worker
-    _worker = Worker(name, CloudBundle.from_bytes(bundle), Store(location, clock))
+    _worker = Worker(name, CloudBundle.from_bytes(bundle), Store(location, clock, objects))
 
 
 def answer_next() -> bool:

@@ -5,18 +5,19 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from hushfleet import records
-from hushfleet.access.pki.certificates import Identity, Role
+from hushfleet.access.pki.certificates import Role
 from hushfleet.ckks import wire
 from hushfleet.support.clock import Clock
-from hushfleet.support.errors import InputError, IntegrityError, Overloaded
+from hushfleet.support.errors import InputError, Overloaded
 from hushfleet.transport import PROTOCOL
 from hushfleet_cloud import limits, metrics
 from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.inference.pool import Pool
+from hushfleet_cloud.key_upload import KeyUpload
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.values import DeviceReport
-from hushfleet_protos.devices_pb2 import Hello, KeyPart, Notice, Record, Report, Stored
+from hushfleet_protos.devices_pb2 import Hello, KeyPart, KeyStored, Notice, Record, Report, Stored
 from hushfleet_protos.inference_pb2 import Chunk, InferReply, InferRequest, KeysStored
 
 _MAX_ACKNOWLEDGEMENT_BYTES = 1024
@@ -71,37 +72,57 @@ class DevicesService:
         return Stored()
 
     @allow(Role.DEVICE)
-    async def put_key(self, parts: AsyncIterator[KeyPart], call: Call) -> Stored:
+    async def put_key(self, parts: AsyncIterator[KeyPart], call: Call) -> KeyStored:
+        self._require_room()
         parts = aiter(parts)
         first = await anext(parts, KeyPart())
         wrapped = records.checked_note(first.note, call.caller)
         rest = await self.limits.gather_keys(
             call.caller.name, (part.evaluation_keys async for part in parts)
         )
-        keys = first.evaluation_keys + rest
-        if records.sha256(keys) != wrapped.evaluation_digest:
-            raise IntegrityError("the evaluation keys are not those that the wrapped keys name")
-        await to_thread(self._add_key, wrapped.key_id, call.caller, first.note, keys)
-        return Stored()
+        upload = KeyUpload(self.store, wrapped.key_id, call.caller, first.note, self.clock)
+        data = first.evaluation_keys + rest
+        digest = wrapped.evaluation_digest
+        if not first.size:
+            await self.store.in_bulk(upload.put_whole, data, digest)
+            return KeyStored()
+        with (
+            self.limits.admitting(call.caller.name, len(data)),
+            self.limits.storing_in_bulk(call.caller.name),
+        ):
+            resume_at = await self.store.in_bulk(
+                upload.put_piece, data, first.offset, first.size, digest
+            )
+        return KeyStored(resume_at=resume_at)
 
     @allow(Role.DEVICE)
     async def submit(self, record: Record, call: Call) -> Stored:
-        if self.cluster.waiting > limits.MAX_WAITING:
-            raise Overloaded("too many records are waiting for workers")
+        self._require_room()
+        signed, body = record.header, record.body
         with self.limits.admitting(call.caller.name, record.ByteSize()):
-            signed, body = record.header, record.body
             header = records.checked_header(signed, call.caller, body)
-            if await to_thread(self.store.history.add_record, header, signed, body):
-                metrics.STORED_BYTES.inc(len(signed) + len(body))
+            if header.metadata.kind is records.RecordKind.REPORT:
+                # It may hold an alert, so it waits neither for workers nor for the object store.
+                is_new = await to_thread(self.store.history.add_record, header, signed, body)
+            else:
+                if self.cluster.waiting > limits.MAX_WAITING:
+                    raise Overloaded("too many records are waiting for workers")
+                with self.limits.storing_in_bulk(call.caller.name):
+                    add = self.store.history.add_record
+                    is_new = await self.store.in_bulk(add, header, signed, body)
                 self.pool.wake()
+        if is_new:
+            metrics.STORED_BYTES.inc(len(signed) + len(body))
         return Stored()
 
     @allow(Role.DEVICE)
     async def put_evaluation_keys(self, chunks: AsyncIterator[Chunk], call: Call) -> KeysStored:
+        self._require_room()
         keys = await self.limits.gather_keys(
             call.caller.name, (chunk.data async for chunk in chunks)
         )
-        await to_thread(self._add_key, wire.key_id_of(keys), call.caller, b"", keys)
+        upload = KeyUpload(self.store, wire.key_id_of(keys), call.caller, b"", self.clock)
+        await self.store.in_bulk(upload.put_whole, keys)
         return KeysStored()
 
     @allow(Role.DEVICE)
@@ -110,8 +131,6 @@ class DevicesService:
             reply = await self.pool.infer(call.caller.name, request.release, request.request)
         return InferReply(reply=reply)
 
-    def _add_key(self, key_id: bytes, signer: Identity, wrapped_keys: bytes, keys: bytes) -> None:
-        history = self.store.history
-        if history.keys_since(signer.name, self.clock.now() - 86_400) >= limits.MAX_KEYS_A_DAY:
-            raise Overloaded(f"a device may put {limits.MAX_KEYS_A_DAY} keys a day")
-        history.add_key(key_id, signer, wrapped_keys, keys)
+    def _require_room(self) -> None:
+        if self.store.room.is_short:
+            raise Overloaded("its disk is full")

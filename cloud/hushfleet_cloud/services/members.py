@@ -86,7 +86,9 @@ class MembersService:
         until = (
             device.stored_until if device.HasField("stored_until") else await to_thread(history.now)
         )
-        return pb.Erased(records=await to_thread(history.erase, device.name, until, device.action))
+        return pb.Erased(
+            records=await self.store.in_bulk(history.erase, device.name, until, device.action)
+        )
 
     async def _announce_revocations(self, signed: bytes) -> None:
         version = self.credentials.from_owner(RevocationList, signed).version

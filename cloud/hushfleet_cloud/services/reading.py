@@ -2,7 +2,7 @@
 
 import itertools
 from asyncio import to_thread
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hushfleet.access.pki.certificates import Role
@@ -12,7 +12,13 @@ from hushfleet_cloud.cluster_state import ClusterState
 from hushfleet_cloud.rpc import Call, allow
 from hushfleet_cloud.store import Store
 from hushfleet_cloud.store.queries import RecordSelection
-from hushfleet_cloud.store.values import BareHeader, DeviceActivity, RecordFilter, SelectedRecord
+from hushfleet_cloud.store.values import (
+    BareHeader,
+    DeviceActivity,
+    DeviceKey,
+    RecordFilter,
+    SelectedRecord,
+)
 from hushfleet_protos import reading_pb2 as pb
 
 _Batches = Iterator[list[pb.ReadItem]]
@@ -42,52 +48,53 @@ class ReadingService:
         )
 
     async def _send(self, query: pb.ReadQuery, call: Call, what: str) -> None:
-        """Send each device's items, a batch at a time, so a slow reader holds up only itself."""
+        """Send the items a batch at a time, so that a slow reader holds up only itself."""
         await call.send(pb.ReadItem(began=await to_thread(self.store.tasks.committed_until)))
-        sent_keys = set[bytes]()
-        for device in await to_thread(self._devices, query, call.caller.name, what):
-            remaining = self._batches(device, query, sent_keys)
-            while batch := await to_thread(next, remaining, None):
-                for item in batch:
-                    await call.send(item)
+        asked = await to_thread(self._check, query, call.caller.name, what)
+        remaining = self._batches(query, asked)
+        while batch := await self.store.in_bulk(next, remaining, None):
+            for item in batch:
+                await call.send(item)
 
-    def _batches(self, device: str, query: pb.ReadQuery, sent_keys: set[bytes]) -> _Batches:
+    def _batches(self, query: pb.ReadQuery, asked: list[str]) -> _Batches:
+        queries, filters = self.store.queries, _filters(query)
+        if query.HasField("finished_after"):
+            cursor = query.finished_after
+            yield from self._with_keys([queries.news(asked, each, cursor) for each in filters])
+        else:
+            for device in asked or self.store.activity.device_names():
+                yield from self._with_keys([queries.select(device, each) for each in filters])
+
+    def _with_keys(self, selections: Sequence[RecordSelection]) -> _Batches:
         """Put each key before the first item that needs it, and fail if an erasure intervenes."""
-        selections = [self.store.queries.select(device, wanted) for wanted in _filters(query)]
+        sent = set[bytes]()
         try:
             for batch in itertools.chain.from_iterable(map(_results, selections)):
-                needed = dict.fromkeys(item.result.key_id for item in batch)
-                yield [self._key(key_id) for key_id in needed if key_id not in sent_keys] + batch
-                sent_keys.update(needed)
+                needed = list({item.result.key_id for item in batch} - sent)
+                yield [*map(_key, needed, self.store.keys.get(*needed)), *batch]
+                sent.update(needed)
         except UnknownKey:
             selections[0].require_whole()
             raise
         selections[0].require_whole()
 
-    def _key(self, key_id: bytes) -> pb.ReadItem:
-        key = self.store.history.key(key_id)
-        stored = pb.StoredKey(
-            id=key_id,
-            note=key.wrapped_keys,
-            certificate=key.certificate,
-            inventory=self.store.inventories.get(key_id),
-        )
-        return pb.ReadItem(key=stored)
-
-    def _devices(self, query: pb.ReadQuery, reader: str, what: str) -> list[str]:
-        """Check a query, note it in the audit trail, and return the devices to read."""
-        known = self.store.activity.device_names()
+    def _check(self, query: pb.ReadQuery, reader: str, what: str) -> list[str]:
+        """Check a query, note it in the audit trail, and return the devices that it names."""
         asked = list(dict.fromkeys(query.devices))
-        if unknown := set(asked).difference(known):
+        if asked and (unknown := set(asked).difference(self.store.activity.device_names())):
             raise InputError(f"no device named {min(unknown)!r} has been in touch")
         if query.release:
             self.store.published.release(query.release)  # raises if it is unknown
         names = ", ".join(asked[:20]) + (f" and {len(asked) - 20} more" if asked[20:] else "")
         self.store.activity.note_event(reader, f"fetched {what} of {names or 'all devices'}")
-        if query.HasField("finished_after"):
-            fresh = self.store.queries.devices_with_results(query.finished_after)
-            return [name for name in asked or known if name in fresh]
-        return asked or known
+        return asked
+
+
+def _key(key_id: bytes, key: DeviceKey) -> pb.ReadItem:
+    stored = pb.StoredKey(
+        id=key_id, note=key.wrapped_keys, certificate=key.certificate, inventory=key.inventory
+    )
+    return pb.ReadItem(key=stored)
 
 
 def _filters(query: pb.ReadQuery) -> list[RecordFilter]:
@@ -100,7 +107,6 @@ def _filters(query: pb.ReadQuery) -> list[RecordFilter]:
             start=query.start if query.HasField("start") else None,
             end=query.end if query.HasField("end") else None,
             release=query.release,
-            finished_after=query.finished_after if query.HasField("finished_after") else None,
             kind=kind,
             replies=not query.without_replies,
             following=query.following,

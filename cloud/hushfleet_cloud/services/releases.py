@@ -56,7 +56,8 @@ class ReleasesService:
         signed = await to_thread(published.release, version)
         if call.caller.role is Role.READER:
             signed = self.credentials.from_owner(Release, signed).for_readers or signed
-        return pb.SignedRelease(release=signed)
+        piece = signed[query.offset :][: query.limit or None]
+        return pb.SignedRelease(release=piece, size=len(signed))
 
     @allow(Role.OWNER, Role.DEVICE, Role.READER)
     async def get_rollout(self, query: pb.RolloutQuery, call: Call) -> pb.SignedRollout:

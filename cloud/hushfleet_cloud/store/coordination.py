@@ -1,7 +1,9 @@
 """Which replica coordinates, and the checkpoint from which the next one carries a job on."""
 
+import enum
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
@@ -11,19 +13,49 @@ from hushfleet_cloud.store.database import Database
 from hushfleet_cloud.store.tables import job_history, jobs, leases
 
 
+class Lease(enum.StrEnum):
+    COORDINATOR = "coordinator"
+    BACKUP = "backup"  # while it is held, no object is deleted
+
+
 @dataclass(frozen=True)
 class Coordination:
     _database: Database
     _clock: Clock
+    # The end of each lease that another holds, and when it was first seen, by the monotonic clock.
+    _seen: dict[Lease, tuple[float, float]] = field(default_factory=dict)
 
-    def take_lease(self, holder: str, seconds: float) -> bool:
-        """Take or extend the coordinator's lease, unless another holds it. Zero gives it up."""
+    def take_lease(self, holder: str, seconds: float, lease: Lease = Lease.COORDINATOR) -> bool:
+        """Take or extend a lease, unless another holds it. Zero seconds gives it up.
+
+        A clock that was fast can leave an end that is hours away. So a lease is also free once it
+        has been seen to go unextended for its own length.
+        """
         now = self._clock.now()
-        values = {"holder": holder, "until": now + seconds}
+        values = {"holder": holder, "until": now + seconds if seconds else 0}
         free = sa.or_(leases.c.holder == holder, leases.c.until < now)
-        insert = self._database.insert(leases).values(name="coordinator", **values)
+        until, since = self._seen.get(lease, (0, math.inf))
+        if seconds and self._clock.monotonic() - since > seconds:
+            free |= leases.c.until == until
+        insert = self._database.insert(leases).values(name=lease, **values)
         upsert = insert.on_conflict_do_update(index_elements=["name"], set_=values, where=free)
-        return bool(self._database.run(upsert.returning(leases.c.name)))
+        if self._database.run(upsert.returning(leases.c.name)):
+            return True
+        if (found := self._until(lease)) != until:
+            self._seen[lease] = found, self._clock.monotonic()
+        return False
+
+    def is_held(self, lease: Lease) -> bool:
+        return self._until(lease) > self._clock.now()
+
+    def try_writing(self) -> None:
+        """Commit a change that means nothing, or raise if the database will not."""
+        now = {"until": self._clock.now()}
+        insert = self._database.insert(leases).values(name="probe", holder="", **now)
+        self._database.run(insert.on_conflict_do_update(index_elements=["name"], set_=now))
+
+    def _until(self, lease: Lease) -> float:
+        return float(self._database.value(sa.select(leases.c.until).filter_by(name=lease)) or 0)
 
     def save_checkpoint(
         self, version: int, checkpoint: bytes, entries: Mapping[int, bytes]

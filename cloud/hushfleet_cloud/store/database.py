@@ -1,9 +1,10 @@
 """SQLite or PostgreSQL, behind one way of running statements."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -12,6 +13,17 @@ from hushfleet.support import files
 from hushfleet.support.errors import InputError, StorageError, UpgradeNeeded
 
 Row: TypeAlias = sa.Row[*tuple[Any, ...]]
+
+CONNECTIONS = 8  # the most that a replica opens. Each of its workers opens one more.
+# What a database raises while it is away, read-only or full. No record is to blame for these.
+OUTAGES = (
+    sa.exc.OperationalError,
+    sa.exc.InterfaceError,
+    sa.exc.InternalError,
+    sa.exc.TimeoutError,
+)
+
+_READ_ONLY = "25006"  # PostgreSQL's error code
 _MIGRATION_LOCK = 0x48555348
 # Without these, a database host that vanishes holds every thread for a quarter of an hour.
 _TIMEOUTS = {"connect_timeout": "10", "keepalives_idle": "30", "tcp_user_timeout": "60000"}
@@ -24,50 +36,87 @@ _DURABLE_SQLITE = (
     "PRAGMA foreign_keys = ON",
     "PRAGMA secure_delete = ON",
 )
+# On a synchronous standby's disk too. The timeout frees the locks of a client that has frozen.
+# Both are set for each transaction, since PgBouncer may give each one another session.
 _DURABLE_POSTGRESQL = (
-    "SELECT set_config('synchronous_commit', 'on', false)"
-    " WHERE current_setting('synchronous_commit') = 'off'",
+    "SELECT set_config('idle_in_transaction_session_timeout', '30s', true),"
+    " CASE WHEN current_setting('synchronous_commit') <> 'remote_apply'"
+    " THEN set_config('synchronous_commit', 'on', true) END"
 )
 
 
-def url_of(location: Path | str) -> sa.URL:
-    """Return the URL of a location, which is a folder for SQLite or a postgresql:// URL."""
-    if "://" not in str(location):
-        return sa.URL.create("sqlite", database=str(Path(location, "cloud.sqlite")))
-    if not str(location).startswith(("postgresql://", "postgres://")):
-        raise InputError("a database URL must start with postgresql://")
-    try:
-        url = sa.make_url(str(location))
-    except (ValueError, sa.exc.ArgumentError):
-        raise InputError("the database URL is not postgresql://USER@HOST:PORT/NAME") from None
-    return url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query})
-
-
 class Database:
-    """A pool of connections. All that differs between the kinds of database is in this class."""
+    """A pool of connections, and the statements that differ between the kinds of database."""
 
-    def __init__(self, url: sa.URL, *, durable: bool = True) -> None:
-        self.url = url
-        self._is_sqlite = url.get_backend_name() == "sqlite"
-        options = {"connect_args": {"timeout": 60}} if self._is_sqlite else {"pool_pre_ping": True}
-        self.engine = sa.create_engine(url, hide_parameters=True, **options)
-        if durable:
-            sa.event.listen(self.engine, "connect", self._make_durable)
+    def __init__(self, engine: sa.Engine, name: str, file: Path | None = None) -> None:
+        self.engine = engine
+        self.file = file  # if it is SQLite
+        self._name = name
+        self._autocommit = (
+            engine if file else engine.execution_options(isolation_level="AUTOCOMMIT")
+        )
 
-    def _make_durable(self, connection: Any, _: object) -> None:
-        for statement in _DURABLE_SQLITE if self._is_sqlite else _DURABLE_POSTGRESQL:
-            connection.execute(statement)
-        connection.commit()
+    @classmethod
+    def at(cls, location: Path | str) -> Self:
+        """Return the database in a folder, for SQLite, or at a postgresql:// URL."""
+        if "://" in str(location):
+            return cls._postgresql(str(location))
+        database = cls.in_file(Path(location, "cloud.sqlite"))
+        sa.event.listen(database.engine, "connect", _make_durable)
+        return database
+
+    @classmethod
+    def in_file(cls, file: Path, *, read_only: bool = False) -> Self:
+        """Return a SQLite database with SQLite's own defaults, as suits a backup."""
+        query = {"uri": "true", "mode": "ro" if read_only else "rwc"}
+        url = sa.URL.create("sqlite", database=file.resolve().as_uri(), query=query)
+        engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": 60})
+        return cls(engine, str(file), file)
+
+    @classmethod
+    def _postgresql(cls, url: str) -> Self:
+        """Leave the URL to libpq, so that it means what it does to psql."""
+        import psycopg
+
+        if not url.startswith(("postgresql://", "postgres://")):
+            raise InputError("a database URL must start with postgresql://")
+        try:
+            given = psycopg.conninfo.conninfo_to_dict(url)
+        except psycopg.Error:  # whose text may hold the password
+            raise InputError("the database URL is not postgresql://USER@HOST:PORT/NAME") from None
+        hosts = str(given.get("host", ""))
+        primary = {"target_session_attrs": "read-write"} if "," in hosts else {}
+        engine = sa.create_engine(
+            "postgresql+psycopg://",
+            # PgBouncer would run a prepared statement in a session that has not prepared it.
+            connect_args={**_TIMEOUTS, **primary, **given, "prepare_threshold": None},
+            pool_size=CONNECTIONS,
+            max_overflow=0,
+            hide_parameters=True,
+        )
+        sa.event.listen(engine, "handle_error", _leave_if_read_only)
+        return cls(engine, f"the database {given.get('dbname', '')} on {hosts or 'this machine'}")
+
+    @contextmanager
+    def transaction(self) -> Iterator[sa.Connection]:
+        """Open a transaction that is durable once the block has ended."""
+        with self.engine.begin() as connection:
+            if not self.file:
+                connection.exec_driver_sql(_DURABLE_POSTGRESQL)
+            yield connection
 
     @contextmanager
     def migrating(self, to: str = "head") -> Iterator[sa.Connection]:
         """Open a transaction that first brings the tables up to a revision. One runs at a time."""
-        lock = f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+        lock = (
+            "SELECT set_config('idle_in_transaction_session_timeout', '0', true),"
+            f" pg_advisory_xact_lock({_MIGRATION_LOCK})"
+        )
         with self.explained():
-            if self._is_sqlite:
-                files.make_folder(Path(str(self.url.database)).parent)
-            with self.engine.begin() as connection:
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if self._is_sqlite else lock)
+            if self.file:
+                _create(self.file)
+            with self.transaction() as connection:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else lock)
                 self._upgrade(connection, to)
                 yield connection
 
@@ -76,22 +125,12 @@ class Database:
         """Open a connection that sees the database as of one moment, while others write."""
         repeatable = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
         with self.explained(), self.engine.connect() as connection:
-            connection.exec_driver_sql("BEGIN" if self._is_sqlite else repeatable)
+            connection.exec_driver_sql("BEGIN" if self.file else repeatable)
             yield connection
-
-    def is_missing(self) -> bool:
-        """Return whether this is a file that does not exist, and that connecting would make."""
-        return self._is_sqlite and not Path(str(self.url.database)).exists()
-
-    def limit_idle_time(self, connection: sa.Connection, seconds: int) -> None:
-        """Have the server end this transaction, and free its locks, if the client freezes."""
-        if not self._is_sqlite:
-            setting = "idle_in_transaction_session_timeout"
-            connection.exec_driver_sql(f"SET LOCAL {setting} = '{seconds}s'")
 
     def resume_record_ids(self, connection: sa.Connection) -> None:
         """Make new records' ids follow those that were copied in."""
-        if not self._is_sqlite:
+        if not self.file:
             connection.exec_driver_sql("SELECT setval('records_id_seq', max(id)) FROM records")
 
     @contextmanager
@@ -120,13 +159,19 @@ class Database:
 
     def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         """Return an insert that can say what to do on a conflict."""
-        return sqlite.insert(table) if self._is_sqlite else postgresql.insert(table)
+        return sqlite.insert(table) if self.file else postgresql.insert(table)
 
     def run(self, *statements: sa.Executable) -> Sequence[Row]:
         """Run in one transaction, and return the last statement's rows."""
-        with self.engine.begin() as connection:
+        only_reads = len(statements) == 1 and statements[0].is_select
+        with self._autocommit.connect() if only_reads else self.transaction() as connection:
             *_, last = map(connection.execute, statements)
             return last.all() if last.returns_rows else []
+
+    def run_alone(self, sql: str) -> None:
+        """Run a statement that no transaction may hold, such as VACUUM."""
+        with self._autocommit.connect() as connection:
+            connection.exec_driver_sql(sql)
 
     def first(self, query: sa.Executable) -> Row | None:
         return next(iter(self.run(query)), None)
@@ -137,4 +182,25 @@ class Database:
         return None if row is None else row[0]
 
     def __str__(self) -> str:
-        return str(self.url.database if self._is_sqlite else self.url.set(query={}))
+        return self._name
+
+
+def _make_durable(connection: Any, _: object) -> None:
+    for statement in _DURABLE_SQLITE:
+        connection.execute(statement)
+
+
+def _leave_if_read_only(failure: sa.engine.ExceptionContext) -> None:
+    """Drop the connections to a server that has stopped taking writes. Another may be primary."""
+    if getattr(failure.original_exception, "sqlstate", None) == _READ_ONLY:
+        failure.is_disconnect = True
+
+
+def _create(file: Path) -> None:
+    """Make an empty database if there is none. Root makes it for the owner of its folder."""
+    files.make_folder(file.parent)
+    if not file.exists():
+        file.touch(0o600)
+        if file.stat().st_uid == 0 != file.parent.stat().st_uid:
+            folder = file.parent.stat()
+            shutil.chown(file, folder.st_uid, folder.st_gid)

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError
 from hushfleet_cloud.store.database import Database
+from hushfleet_cloud.store.room import Room
 from hushfleet_cloud.store.tables import ledger, member_configs, news, releases
 from hushfleet_cloud.store.values import SignedMemberConfig, StoredLedgerEntry, Topic, TopicVersions
 
@@ -15,6 +16,7 @@ from hushfleet_cloud.store.values import SignedMemberConfig, StoredLedgerEntry, 
 @dataclass(frozen=True)
 class Published:
     _database: Database
+    _room: Room
     _clock: Clock
 
     def add_release(self, version: int, signed: bytes) -> None:
@@ -65,7 +67,7 @@ class Published:
         new = {"version": insert.excluded.version, "signed": insert.excluded.signed}
         newer = member_configs.c.version < insert.excluded.version
         upsert = insert.on_conflict_do_update(index_elements=["public_key"], set_=new, where=newer)
-        with self._database.engine.begin() as connection:
+        with self._database.transaction() as connection:
             connection.execute(upsert, [asdict(config) for config in configs])
         # Replicas look only for a change of version, so the time serves as one.
         self.announce(Topic.MEMBER_CONFIGS, int(self._clock.now() * 1e9))
@@ -76,8 +78,9 @@ class Published:
         return bytes(self._database.value(query) or b"")
 
     def add_ledger_entry(self, number: int, entry: bytes) -> None:
+        """Store an entry, on a full disk too, since it may be the one that orders an erasure."""
         insert = self._database.insert(ledger).values(number=number, entry=entry)
-        self._database.run(insert.on_conflict_do_nothing())
+        self._room.insisting(lambda: self._database.run(insert.on_conflict_do_nothing()))
 
     def ledger_entries(self, start: int) -> list[StoredLedgerEntry]:
         """Return the entries from a number on, and always the last one."""

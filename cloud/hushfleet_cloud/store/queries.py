@@ -1,7 +1,8 @@
 """Finding the records that a reader asks for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from hushfleet.records import STREAM_ID_BYTES, TIME_RESOLUTION_S, RecordKind
 from hushfleet.support.errors import Interrupted
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.history import covered_by_erasure
+from hushfleet_cloud.store.objects import MISSING, Objects, Placed
 from hushfleet_cloud.store.tables import erasures, keys, records, results
 from hushfleet_cloud.store.values import (
     BareHeader,
@@ -29,49 +31,171 @@ PAGE_ROWS = 64
 @dataclass(frozen=True)
 class Queries:
     _database: Database
+    _objects: Objects
 
-    def select(self, device: str, wanted: RecordFilter) -> "RecordSelection":
-        return RecordSelection(self._database, device, wanted)
+    def select(self, device: str, wanted: RecordFilter) -> "DeviceRecords":
+        return DeviceRecords(self._database, self._objects, wanted, device)
 
-    def devices_with_results(self, finished_after: float) -> set[str]:
-        query = sa.select(records.c.device).where(_has_result_after(finished_after))
-        return {row.device for row in self._database.run(query)}
+    def news(self, devices: Collection[str], wanted: RecordFilter, cursor: float) -> "NewResults":
+        """Select the records with a result after a cursor. No `devices` means all of them."""
+        return NewResults(self._database, self._objects, wanted, devices, cursor)
 
 
-class RecordSelection:
-    """One device's records that match a filter. They are read a page at a time."""
+class RecordSelection(ABC):
+    """Records that match a filter. They are read a page at a time."""
 
-    def __init__(self, database: Database, device: str, wanted: RecordFilter) -> None:
+    def __init__(self, database: Database, objects: Objects, wanted: RecordFilter) -> None:
         self._database = database
-        self._device = device
+        self._objects = objects
         self._wanted = wanted
         self._kind = wanted.kind
         self._erasure = self._latest_erasure()
-        self._numbers: dict[bytes, tuple[int, int]] = {}  # each stream's lowest and highest so far
 
+    @abstractmethod
     def pages(self) -> Iterator[list[SelectedRecord]]:
-        """Yield the records in order of their end."""
+        """Yield each device's records in order of their end."""
+
+    def passed_over(self) -> Iterator[list[BareHeader]]:
+        """After `pages`, yield the records that show a reader that none of those is missing."""
+        return iter(())
+
+    def require_whole(self) -> None:
+        """Raise if an erasure has begun since this selection was made."""
+        if self._latest_erasure() != self._erasure:
+            raise Interrupted(
+                f"the records of {self} were erased while they were being read",
+                "Read again, to get what is left.",
+            )
+
+    @abstractmethod
+    def _latest_erasure(self) -> Row | None:
+        """Return something that changes with each erasure of records that may be selected."""
+
+    def _with_contents(self, *conditions: Condition) -> Select:
         place = records.c["id", "key_id", "stream", "sequence"]
         metadata = records.c.release.label("made_under"), *records.c["end_time", "header"]
-        select = sa.select(*place, *metadata).where(
+        select = sa.select(*place, *metadata).where(*conditions)
+        if self._kind is RecordKind.LATENTS:
+            return self._with_results(select)
+        return select.add_columns(records.c.body.label("contents"), *records.c["object", "release"])
+
+    def _with_results(self, select: Select) -> Select:
+        other = results.alias()
+        newest = sa.select(sa.func.max(other.c.release)).where(other.c.record == records.c.id)
+        chosen = results.c.release == (self._wanted.release or newest.scalar_subquery())
+        select = select.outerjoin_from(
+            records, results, (results.c.record == records.c.id) & chosen
+        )
+        reply, name = results.c["reply", "object"] if self._wanted.replies else (sa.null(),) * 2
+        return select.add_columns(
+            reply.label("contents"),
+            name.label("object"),
+            *results.c["release", "finished", "failure", "failure_detail"],
+        )
+
+    def _page(self, rows: Sequence[Row]) -> list[SelectedRecord]:
+        placed = [Placed(row.contents or b"", row.object or "") for row in rows]
+        return list(map(self._selected, rows, self._objects.read_all(placed)))
+
+    def _selected(self, row: Row, contents: bytes | None) -> SelectedRecord:
+        finished, failure = 0.0, None
+        if self._kind is RecordKind.LATENTS:  # the result's columns are null if it has none yet
+            finished = row.finished or 0.0
+            if row.failure:
+                failure = EvaluationFailure(FailureCode(row.failure), row.failure_detail)
+        if contents is None:
+            failure = EvaluationFailure(FailureCode.UNUSABLE, MISSING)
+        return SelectedRecord(
+            key_id=row.key_id,
+            header=row.header,
+            made_under=row.made_under,
+            contents=contents or b"",
+            release=row.release or 0,
+            finished=finished,
+            failure=failure,
+        )
+
+    def _in_range(self) -> list[Condition]:
+        wanted = self._wanted
+        conditions = []
+        if wanted.start is not None:
+            conditions.append(records.c.end_time >= wanted.start - TIME_RESOLUTION_S)
+        # A cell's readings can be any time before its end, so only `start` narrows the signal.
+        if wanted.end is not None and self._kind is not RecordKind.SIGNAL:
+            conditions.append(records.c.start_time < wanted.end)
+        return conditions
+
+
+class NewResults(RecordSelection):
+    """What a follower has yet to see. It takes a few queries, however many devices have news."""
+
+    def __init__(
+        self,
+        database: Database,
+        objects: Objects,
+        wanted: RecordFilter,
+        devices: Collection[str],
+        cursor: float,
+    ) -> None:
+        self._devices = frozenset(devices)
+        self._cursor = cursor
+        super().__init__(database, objects, wanted)
+
+    def pages(self) -> Iterator[list[SelectedRecord]]:
+        # The results alone choose the rows, so that no plan reads through a device's history.
+        fresh = sa.select(results.c.record).where(results.c.finished > self._cursor)
+        found = sa.select(*records.c["device", "end_time", "id", "kind"])
+        numbers = [
+            row.id
+            for row in sorted(self._database.run(found.where(records.c.id.in_(fresh))))
+            if row.kind == self._kind and (not self._devices or row.device in self._devices)
+        ]
+        erased = sa.exists().where(
+            erasures.c.device == records.c.device,
+            covered_by_erasure(erasures.c.last_record, erasures.c.stored_until),
+        )
+        select = self._with_contents(~erased, *self._in_range())
+        in_order = select.order_by(records.c.end_time, records.c.id)
+        for start in range(0, len(numbers), PAGE_ROWS):
+            some = records.c.id.in_(numbers[start : start + PAGE_ROWS])
+            if rows := self._database.run(in_order.where(some)):
+                yield self._page(rows)
+
+    def _latest_erasure(self) -> Row | None:
+        latest = sa.func.max(erasures.c.last_record), sa.func.max(erasures.c.stored_until)
+        return self._database.first(sa.select(*latest))
+
+    def __str__(self) -> str:
+        return "a device"
+
+
+class DeviceRecords(RecordSelection):
+    """One device's history."""
+
+    def __init__(
+        self, database: Database, objects: Objects, wanted: RecordFilter, device: str
+    ) -> None:
+        self._device = device
+        self._numbers: dict[bytes, tuple[int, int]] = {}  # each stream's lowest and highest so far
+        super().__init__(database, objects, wanted)
+
+    def __str__(self) -> str:
+        return self._device
+
+    def pages(self) -> Iterator[list[SelectedRecord]]:
+        select = self._with_contents(
             records.c.device == self._device,
             records.c.kind == self._kind,
             *self._not_erased(),
             *self._in_range(),
             *self._ends_in_reach(),
         )
-        if self._wanted.finished_after is not None:
-            select = select.where(_has_result_after(self._wanted.finished_after))
-        if self._kind is RecordKind.LATENTS:
-            select = self._with_results(select)
-        else:
-            select = select.add_columns(records.c.body.label("contents"), records.c.release)
         for page in self._paged(select, order=[records.c.end_time, records.c.id]):
             for row in page:
                 stream = row.stream[:STREAM_ID_BYTES]
                 lowest, highest = self._numbers.get(stream, (row.sequence, row.sequence))
                 self._numbers[stream] = min(lowest, row.sequence), max(highest, row.sequence)
-            yield [self._selected(row) for row in page]
+            yield self._page(page)
 
     def passed_over(self) -> Iterator[list[BareHeader]]:
         """After `pages`, yield the records outside the range whose numbers lie among those in it.
@@ -80,7 +204,7 @@ class RecordSelection:
         The one before each stream's first shows that none at the start of the range is withheld.
         """
         in_range = self._in_range()
-        if not in_range or self._wanted.finished_after is not None:
+        if not in_range:
             return
         own_keys = records.c.key_id.in_(sa.select(keys.c.id).where(keys.c.device == self._device))
         headers = sa.select(*records.c["id", "key_id", "header"])
@@ -92,14 +216,6 @@ class RecordSelection:
                 among.append(records.c.sequence < highest)
             for page in self._paged(outside.where(*among), order=[records.c.id]):
                 yield [BareHeader(key_id=row.key_id, header=row.header) for row in page]
-
-    def require_whole(self) -> None:
-        """Raise if an erasure has begun since this selection was made."""
-        if self._latest_erasure() != self._erasure:
-            raise Interrupted(
-                f"the records of {self._device} were erased while they were being read",
-                "Read again, to get what is left.",
-            )
 
     def _after_last_earlier(self) -> dict[bytes, tuple[int, int]]:
         """For a range with no records, return the number that follows the last one before it."""
@@ -113,22 +229,6 @@ class RecordSelection:
         last = self._database.first(earlier.order_by(records.c.end_time.desc()).limit(1))
         return {last.stream: (last.sequence + 1, last.sequence + 1)} if last else {}
 
-    def _selected(self, row: Row) -> SelectedRecord:
-        finished, failure = 0.0, None
-        if self._kind is RecordKind.LATENTS:  # the result's columns are null if it has none yet
-            finished = row.finished or 0.0
-            if row.failure:
-                failure = EvaluationFailure(FailureCode(row.failure), row.failure_detail)
-        return SelectedRecord(
-            key_id=row.key_id,
-            header=row.header,
-            made_under=row.made_under,
-            contents=row.contents or b"",
-            release=row.release or 0,
-            finished=finished,
-            failure=failure,
-        )
-
     def _latest_erasure(self) -> Row | None:
         extent = sa.select(erasures.c.last_record, erasures.c.stored_until)
         return self._database.first(extent.filter_by(device=self._device))
@@ -137,16 +237,6 @@ class RecordSelection:
         if not self._erasure:
             return []
         return [~covered_by_erasure(self._erasure.last_record, self._erasure.stored_until)]
-
-    def _in_range(self) -> list[Condition]:
-        wanted = self._wanted
-        conditions = []
-        if wanted.start is not None:
-            conditions.append(records.c.end_time >= wanted.start - TIME_RESOLUTION_S)
-        # A cell's readings can be any time before its end, so only `start` narrows the signal.
-        if wanted.end is not None and self._kind is not RecordKind.SIGNAL:
-            conditions.append(records.c.start_time < wanted.end)
-        return conditions
 
     def _ends_in_reach(self) -> list[Condition]:
         """Return a bound on the records' ends, so that the scan of the index by end stops early.
@@ -160,28 +250,12 @@ class RecordSelection:
         longest = self._database.value(durations.order_by(duration.desc()).limit(1)) or 0
         return [records.c.end_time <= self._wanted.end + math.ceil(longest) + 1]
 
-    def _with_results(self, select: Select) -> Select:
-        other = results.alias()
-        newest = sa.select(sa.func.max(other.c.release)).where(other.c.record == records.c.id)
-        chosen = results.c.release == (self._wanted.release or newest.scalar_subquery())
-        select = select.outerjoin_from(
-            records, results, (results.c.record == records.c.id) & chosen
-        )
-        reply = results.c.reply if self._wanted.replies else sa.null()
-        return select.add_columns(
-            reply.label("contents"),
-            *results.c["release", "finished", "failure", "failure_detail"],
-        )
-
     def _paged(self, select: Select, *, order: Sequence[sa.Column[Any]]) -> Iterator[Sequence[Row]]:
         """Yield pages that each start after the last row of the one before."""
         after: list[Condition] = []
         while page := self._database.run(select.where(*after).order_by(*order).limit(PAGE_ROWS)):
             yield page
+            if len(page) < PAGE_ROWS:
+                return
             last = tuple(getattr(page[-1], column.name) for column in order)
             after = [sa.tuple_(*order) > last]
-
-
-def _has_result_after(cursor: float) -> Condition:
-    fresh = results.alias()
-    return records.c.id.in_(sa.select(fresh.c.record).where(fresh.c.finished > cursor))

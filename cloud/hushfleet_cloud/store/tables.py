@@ -1,6 +1,7 @@
 """The database's tables. Any change needs a migration.
 
-Large values come last in a row, since SQLite reads through earlier columns to reach a later one.
+Large values come late in a row, since SQLite reads through earlier columns to reach a later one.
+Each has a column `object`, which names where it is if it is not in the row: see `objects.py`.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ metadata = sa.MetaData()
 
 
 def _table(name: str, /, *extras: sa.schema.SchemaItem, **columns: Any) -> sa.Table:
-    """Make a table with no nulls. Each column is a type, or a type and its foreign key."""
+    """Make a table with no nulls. A column is a type, or a type and a foreign key or default."""
     made = []
     for column, described in columns.items():
         arguments = described if isinstance(described, tuple) else (described,)
@@ -83,6 +84,19 @@ keys = _table(
     certificate=Bytes,
     note=Bytes,  # the signed wrapped keys; empty for the keys of direct calls
     evaluation=Bytes,
+    object=(sa.Text, sa.DefaultClause("")),
+    whole=(sa.Boolean, sa.DefaultClause("1")),  # false until the evaluation keys have all come
+)
+
+key_pieces = _table(
+    "key_pieces",
+    Key("key_id", "start"),
+    key_id=(Bytes, sa.ForeignKey("keys.id")),
+    start=Number,
+    end=Number,
+    stored=sa.Double,
+    object=sa.Text,
+    piece=Bytes,
 )
 
 # Only the keys of a revoked device have one. See `hushfleet.pins`.
@@ -112,6 +126,7 @@ records = _table(
     stored=sa.Double,
     header=Bytes,
     body=Bytes,
+    object=(sa.Text, sa.DefaultClause("")),
 )
 records.dialect_options["sqlite"]["autoincrement"] = True  # an id is never used twice
 
@@ -147,4 +162,16 @@ results = _table(
     failure=sa.Text,  # a `FailureCode`, or empty if there is a reply
     reply=Bytes,
     failure_detail=sa.Text,
+    object=(sa.Text, sa.DefaultClause("")),
 )
+
+# The column of each table whose value may be in an object.
+LARGE_VALUES = {"keys": "evaluation", "key_pieces": "piece", "records": "body", "results": "reply"}
+
+# Objects that no row names. One that is doomed is to be deleted, and can no longer be adopted.
+loose_objects = _table(
+    "loose_objects", Key("name"), name=sa.Text, since=sa.Double, doomed=sa.Boolean
+)
+# One row, with what the marker in this database's object store says.
+object_store = _table("object_store", Key("id"), id=Number, marker=Bytes, paired=sa.Boolean)
+reserve = _table("reserve", filler=Bytes)  # see `room.py`

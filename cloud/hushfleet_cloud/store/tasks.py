@@ -9,11 +9,13 @@ import sqlalchemy as sa
 from hushfleet.records import RecordKind
 from hushfleet.support.clock import Clock
 from hushfleet_cloud.store.database import Database
+from hushfleet_cloud.store.objects import Objects
 from hushfleet_cloud.store.tables import records, result_clock, results, tasks
 from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, LeasedTask
 
 # A task whose worker has vanished is offered again after this long.
 LEASE_S = 30
+_LONGEST_SKEW_S = 900  # a lease that ends later than this was dated by a clock that was fast
 _TICK_S = 1e-6
 
 
@@ -33,8 +35,6 @@ def next_finish_time(database: Database, connection: sa.Connection, now: float) 
     The clock's row stays locked until the commit, so results commit in the order of their times,
     however long a commit takes and whatever each replica's own clock says.
     """
-    # A process that freezes here must not hold up all the others.
-    database.limit_idle_time(connection, LEASE_S)
     after_last = result_clock.c.time + _TICK_S
     later = sa.case((after_last > now, after_last), else_=now)
     insert = database.insert(result_clock).values(id=0, time=now)
@@ -45,13 +45,15 @@ def next_finish_time(database: Database, connection: sa.Connection, now: float) 
 @dataclass(frozen=True)
 class TaskQueue:
     _database: Database
+    _objects: Objects
     _clock: Clock
 
     def claim(self, worker: str) -> LeasedTask | None:
         """Lease the oldest free task. New records go before re-scoring."""
         now = self._clock.now()
         identity = tasks.c.record, tasks.c.release
-        free = sa.select(*identity).where(tasks.c.leased_until < now)
+        by_fast_clock = tasks.c.leased_until > now + _LONGEST_SKEW_S
+        free = sa.select(*identity).where((tasks.c.leased_until < now) | by_fast_clock)
         oldest = free.order_by(tasks.c.rescoring, tasks.c.record).limit(1)
         if not self._database.run(oldest):  # looking takes no write lock
             return None
@@ -69,16 +71,22 @@ class TaskQueue:
         until = self._clock.now() + seconds if seconds else 0
         self._database.run(tasks.update().filter_by(worker=worker).values(leased_until=until))
 
+    def give_back(self, task: LeasedTask) -> None:
+        """Free a task whose try failed for no fault of its own, and do not count that try."""
+        update = tasks.update().filter_by(record=task.record, release=task.release)
+        self._database.run(update.values(worker="", leased_until=0, attempts=task.attempts - 1))
+
     def finish(self, task: LeasedTask, seconds: float, outcome: bytes | EvaluationFailure) -> None:
         """Replace a task by its reply or its failure. An earlier reply is never overwritten."""
         identity = {"record": task.record, "release": task.release}
-        values: dict[str, object]
+        reply = self._objects.place(results, outcome if isinstance(outcome, bytes) else b"")
+        values: dict[str, object] = {"reply": reply.inline, "object": reply.object}
         if isinstance(outcome, bytes):
-            values = {"reply": outcome, "failure": "", "failure_detail": ""}
+            values |= {"failure": "", "failure_detail": ""}
         else:
-            values = {"reply": b"", "failure": outcome.code, "failure_detail": outcome.detail}
+            values |= {"failure": outcome.code, "failure_detail": outcome.detail}
         record = sa.select(records.c.id).filter_by(id=task.record)
-        with self._database.engine.begin() as connection:
+        with self._database.transaction() as connection:
             # An erasure locks a record before its task. The other order could deadlock with it.
             connection.execute(record.with_for_update(read=True, key_share=True))
             if not connection.execute(tasks.delete().filter_by(**identity)).rowcount:
@@ -88,7 +96,8 @@ class TaskQueue:
             upsert = self._database.insert(results).on_conflict_do_update(
                 index_elements=list(identity), set_=values, where=results.c.failure > ""
             )
-            connection.execute(upsert, identity | values)
+            if connection.scalar(upsert.returning(results.c.record), identity | values):
+                self._objects.adopt(connection, reply)
 
     def committed_until(self) -> float:
         """Return a cursor: any result that is committed from now on has a later `finished`."""

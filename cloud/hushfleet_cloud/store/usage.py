@@ -1,4 +1,4 @@
-"""How much the store holds of each kind of contents. Each answer reads a whole table."""
+"""How much the database holds of each kind of contents. Each answer reads a whole table."""
 
 from dataclasses import dataclass
 

@@ -81,6 +81,13 @@ class DeviceKey:
     device: str
     certificate: bytes
     wrapped_keys: bytes  # signed by the device; empty for the key of direct calls
+    inventory: bytes  # the records that the owner has pinned, if the device is revoked
+
+
+@dataclass(frozen=True)
+class KeyState:
+    device: str  # that put it
+    whole: bool  # whether its evaluation keys have all come
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ class StoredRecord:
     device: str
     key_id: bytes
     header: bytes
-    body: bytes
+    body: bytes | None  # None if its object is gone
 
 
 @dataclass(frozen=True)
@@ -132,7 +139,6 @@ class RecordFilter:
     start: float | None = None
     end: float | None = None
     release: int = 0  # whose replies to give, or 0 for the newest that each record has
-    finished_after: float | None = None  # only records with a result after this cursor
     kind: RecordKind = RecordKind.LATENTS
     replies: bool = True  # whether latents come with them
     following: bool = False  # whether the reader will go on to later records

@@ -22,3 +22,8 @@ def start(*, structured: bool = False) -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     # Flower resets its logger's level when it is imported, but leaves filters alone.
     logging.getLogger("flwr").addFilter(lambda record: record.levelno >= logging.WARNING)
+
+
+def first_line(error: BaseException) -> str:
+    """Return an error's cause, without the statement or the advice that a library adds."""
+    return str(error).partition("\n")[0]

@@ -15,6 +15,7 @@ from hushfleet.transport import Link, Transport, mutual_tls
 from hushfleet_edge.health import warn
 
 MAX_BACKOFF_S = 60
+LASTING_S = 10  # a link that held this long is worth making again at once
 _EARLIEST = datetime(2026, 1, 1, tzinfo=UTC)  # a clock that says less has not been set
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class CloudConnection:
             except Exception as error:
                 if not self._stopped.is_set():
                     self._log_failure(error)
-            if self._clock.monotonic() - began > MAX_BACKOFF_S:  # it had got through
+            if self._clock.monotonic() - began > LASTING_S:
                 backoff.reset()
             self._stopped.wait(backoff.next_pause())
 

@@ -17,12 +17,13 @@ from hushfleet.release import Release
 from hushfleet.rollout import Rollout
 from hushfleet.support.errors import Error, InputError, Rejected
 from hushfleet.support.formats import Document
-from hushfleet.transport import PROTOCOL, Link, fetch_release
+from hushfleet.transport import PROTOCOL, Link
 from hushfleet_edge.inference.trial import try_device_stage
 from hushfleet_edge.settings import DeviceSettings
 from hushfleet_edge.storage import ABFile
 from hushfleet_edge.uplink.ckks_keys import try_keys
 from hushfleet_edge.uplink.outbox import Outbox
+from hushfleet_edge.uplink.pieces import ReleaseDownload
 from hushfleet_edge.uplink.sealing import Sealer
 from hushfleet_protos.devices_pb2 import Hello, Notice
 
@@ -103,6 +104,7 @@ class ControlPlane:
         self._rollout = self._stored_rollout()
         outbox.save(self._rollout)
         self._restore_device_policy(enrolled)
+        self._download = ReleaseDownload()
 
         self.protocol_accepted = False  # whether the cloud has answered, and speaks our protocol
         self._lock = threading.Lock()  # for the next three
@@ -248,7 +250,7 @@ class ControlPlane:
             held = candidate.release.version if candidate else self._running
         if wanted in (0, held) or self._refused == (wanted, self._rollout.version):
             return
-        signed = fetch_release(cloud, wanted)
+        signed = self._download.finish(cloud, wanted)
         published = release.verified(signed, self.bundle.credentials, wanted)
         fetched = published.opened(self.bundle.release_keys)
         # The stored release goes first, so that it is there to fall back on.

@@ -8,7 +8,6 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -218,9 +217,9 @@ class Outbox:
         data = self._keys.get(number)
         return QueuedKey.from_bytes(data) if data else None
 
-    def evaluation_keys(self, number: int, piece_bytes: int) -> Iterator[bytes]:
-        """Yield a key's evaluation keys in pieces, unchecked. The cloud checks their digest."""
-        return self._evaluation_keys.pieces(number, piece_bytes)
+    def evaluation_keys(self, number: int, offset: int, length: int) -> bytes:
+        """Return a piece of a key's evaluation keys, unchecked. The cloud checks their digest."""
+        return self._evaluation_keys.piece(number, offset, length)
 
     def add(
         self, record: Record, *progress: Document, urgent: bool = False, not_before: float = 0

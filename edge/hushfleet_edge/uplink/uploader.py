@@ -1,21 +1,24 @@
 """Delivering the outbox. A record leaves it only once the cloud has made it durable."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 import grpc
 
 from hushfleet.support.clock import SYSTEM_CLOCK, Clock
 from hushfleet.support.errors import CloudError, Overloaded, Rejected, UnknownKey
 from hushfleet.support.retry import Backoff
-from hushfleet.transport import CALL_TIMEOUT_S, KEY_CHUNK_BYTES, Link
+from hushfleet.transport import CALL_TIMEOUT_S, Link
 from hushfleet_edge.health import warn
 from hushfleet_edge.uplink.connection import MAX_BACKOFF_S
 from hushfleet_edge.uplink.outbox import Outbox, QueuedKey, QueuedRecord
+from hushfleet_edge.uplink.pieces import PieceSize, deadline_s
 from hushfleet_edge.uplink.token_bucket import TokenBucket
 from hushfleet_protos.devices_pb2 import KeyPart, Record, Report
 
-SLOWEST_BYTES_A_SECOND = 1000  # a call's deadline allows for this. Pings find a dead link.
+T = TypeVar("T")
+
 REPORT_S = 60  # between reports, while a backlog drains
 _BEAT_S = 0.25
 
@@ -43,6 +46,7 @@ class Uploader:
         self._overload_backoff = Backoff(first_s=0.5, longest_s=MAX_BACKOFF_S)
         self._last_report: Report | None = None  # on this connection
         self._reported_at = 0.0
+        self._unfinished_keys = set[int]()  # the cloud has only part of their evaluation keys
 
     @property
     def connected(self) -> bool:
@@ -96,13 +100,11 @@ class Uploader:
         return report != last and (overdue or not busy)
 
     def _send(self, cloud: Link, record: QueuedRecord) -> None:
-        try:
-            fault = self._submit(cloud, record)
-            if isinstance(fault, UnknownKey) and (key := self._outbox.key(record.key)):
-                fault = self._put_key(cloud, record.key, key) or self._submit(cloud, record)
-        except grpc.RpcError:
-            self._outbox.postpone(record)  # in case it is this record that the cloud fails on
-            raise
+        # While its key is on the way, sending a request would only use up a link that may not last.
+        awaits_key = not record.urgent and record.key in self._unfinished_keys
+        fault = UnknownKey("its key is not whole") if awaits_key else self._submit(cloud, record)
+        if isinstance(fault, UnknownKey) and (key := self._outbox.key(record.key)):
+            fault = self._put_key(cloud, record, key) or self._submit(cloud, record)
         if isinstance(fault, Overloaded):
             warn(fault)
             self._outbox.postpone(record)
@@ -115,30 +117,56 @@ class Uploader:
 
     def _submit(self, cloud: Link, record: QueuedRecord) -> CloudError | None:
         message = Record(header=record.header, body=record.body)
-        return self._call(cloud, cloud.devices.Submit, message, size=message.ByteSize())
+        try:
+            outcome = self._call(cloud, cloud.devices.Submit, message, size=message.ByteSize())
+        except grpc.RpcError:
+            self._outbox.postpone(record)  # in case it is this record that the cloud fails on
+            raise
+        return outcome if isinstance(outcome, CloudError) else None
 
-    def _put_key(self, cloud: Link, number: int, key: QueuedKey) -> CloudError | None:
-        def parts() -> Iterator[KeyPart]:
-            yield KeyPart(note=key.wrapped_keys)
-            for piece in self._outbox.evaluation_keys(number, KEY_CHUNK_BYTES):
-                yield KeyPart(evaluation_keys=piece)
+    def _put_key(self, cloud: Link, record: QueuedRecord, key: QueuedKey) -> CloudError | None:
+        """Put as much of its key as a record needs, going on from what the cloud already has.
 
-        size = len(key.wrapped_keys) + key.evaluation_bytes
-        return self._call(cloud, cloud.devices.PutKey, parts(), size=size)
+        A report needs only the wrapped keys, so alerts do not wait for megabytes to cross.
+        """
+        self._unfinished_keys.add(record.key)
+        piece_size = PieceSize(self._clock)
+        offset = 0
+        piece = b""  # the first call only asks where to start
+        while True:
+            part = KeyPart(
+                note=key.wrapped_keys,
+                evaluation_keys=piece,
+                size=key.evaluation_bytes,
+                offset=offset,
+            )
+            with piece_size.timing():
+                stored = self._call(cloud, cloud.devices.PutKey, iter([part]), size=part.ByteSize())
+            if isinstance(stored, CloudError):
+                return stored
+            if not stored.HasField("resume_at"):
+                self._unfinished_keys.discard(record.key)
+                return None
+            if record.urgent:
+                return None
+            if report := self._outbox.take(only_urgent=True):
+                self._send(cloud, report)
+            offset = stored.resume_at
+            if not (piece := self._outbox.evaluation_keys(record.key, offset, piece_size.bytes)):
+                return Rejected("its evaluation keys cannot be read")
 
     def _call(
-        self, cloud: Link, method: Callable[..., object], request: object, *, size: int
-    ) -> CloudError | None:
-        """Make a call, and return the cloud's objection to this message, if it has one.
+        self, cloud: Link, method: Callable[..., T], request: object, *, size: int
+    ) -> T | CloudError:
+        """Make a call, and return the reply, or the cloud's objection to this message.
 
         Any other trouble is raised, and ends the connection.
         """
         self._bucket.spend(size)
         try:
-            method(request, timeout=CALL_TIMEOUT_S + size / SLOWEST_BYTES_A_SECOND)
+            return method(request, timeout=deadline_s(size))
         except grpc.RpcError as error:
             fault = cloud.translate(error)
             if not isinstance(fault, Rejected | UnknownKey | Overloaded):
                 raise
             return fault
-        return None

@@ -17,7 +17,7 @@ class Address(Versioned, frozen=True):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        match = re.fullmatch(r"(?:\[([0-9a-f:]+)\]|([a-z0-9.-]{1,253})):(\d{1,5})", text.lower())
+        match = re.fullmatch(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9.-]{1,253})):(\d{1,5})", text.lower())
         if not match or not 0 < int(match[3]) < 65536:
             raise InputError(f"{text!r} is not HOST:PORT", "An example is cloud.example.org:7450.")
         return cls(match[1] or match[2], int(match[3]))
