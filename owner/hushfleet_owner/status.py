@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from hushfleet.access.member_config import Acknowledgement
 from hushfleet.access.pki import certificates, signing
-from hushfleet.access.pki.certificates import Role
+from hushfleet.access.pki.certificates import Identity, Role
 from hushfleet.job import TrainedModel
 from hushfleet.support.errors import Error
 from hushfleet.transport import CALL_TIMEOUT_S, PROTOCOL
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.ledger import Member
 from hushfleet_protos import members_pb2, reading_pb2
+
+_FIRST_LIFETIME = timedelta(days=730)  # of the certificates that Hushfleet 0.1.0 issued
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class FleetStatus:
     devices: list[DeviceStatus]
     revoked: list[str]  # devices whose records are still in the cloud
     warnings: list[str]
+    expiring: list[str]  # members whose certificates have ended, or soon will
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ def status(owner: Owner) -> FleetStatus:
     seen = {device.name: device for device in reported.devices}
     unseen = reading_pb2.DeviceStatus()
     revoked = (name for name, m in ledger.members.items() if m.public_key in ledger.revoked)
+    identities = _ending_within_two_years(owner)
     return FleetStatus(
         release=ledger.rollout.release or None,
         trial=ledger.rollout.trial or None,
@@ -71,7 +75,8 @@ def status(owner: Owner) -> FleetStatus:
             for member in ledger.active(Role.DEVICE)
         ],
         revoked=[name for name in revoked if seen.get(name, unseen).records],
-        warnings=list(_warnings(owner, reported)),
+        warnings=[*_certificate_warnings(owner, identities), *_warnings(owner, reported)],
+        expiring=[each.name for each in identities if each.expiry_warning(owner.clock.now())],
     )
 
 
@@ -125,12 +130,36 @@ def _device_status(
     )
 
 
+def _ending_within_two_years(owner: Owner) -> list[Identity]:
+    """Return the members whose certificates could need a warning. Verifying all would be slow."""
+    now = datetime.fromtimestamp(owner.clock.now(), UTC)
+    return [
+        certificates.identify(member.certificate, owner.keys.authority)
+        for member in owner.ledger.active()
+        if certificates.expiry(member.certificate) - now <= _FIRST_LIFETIME
+    ]
+
+
+def _certificate_warnings(owner: Owner, identities: list[Identity]) -> Iterator[str]:
+    """Name each certificate that is near its end, and count those that `renew` would lengthen."""
+    latest = certificates.expiry(owner.keys.authority)
+    short_lived = []
+    for identity in identities:
+        renewable = latest - identity.expires > certificates.WARNING_TIME
+        if warning := identity.expiry_warning(owner.clock.now()):
+            remedy = "run `hushfleet renew`" if renewable else "so does the fleet's authority"
+            yield f"{warning}: {remedy}"
+        elif renewable:
+            short_lived.append(identity.expires)
+    if short_lived:
+        yield (
+            f"{len(short_lived)} certificates end from {min(short_lived):%Y-%m-%d} on: run "
+            f"`hushfleet renew` once, and they last until {latest:%Y}"
+        )
+
+
 def _warnings(owner: Owner, reported: reading_pb2.Status) -> Iterator[str]:
     ledger = owner.ledger
-    for member in ledger.active():
-        identity = certificates.identify(member.certificate, owner.keys.authority)
-        if warning := identity.expiry_warning(owner.clock.now()):
-            yield f"{warning}: run `hushfleet renew`"
     for name in sorted({device.name for device in reported.devices} - ledger.members.keys()):
         yield f"{name} is not in the owner's ledger, so it gets no new keys: enrol it again"
     outdated = {device.name for device in reported.devices if 0 < device.protocol < PROTOCOL}
@@ -144,4 +173,4 @@ def _warnings(owner: Owner, reported: reading_pb2.Status) -> Iterator[str]:
 
 
 def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(int(seconds) if 0 < seconds < 2**36 else 0, UTC)
+    return datetime.fromtimestamp(int(seconds) if 0 < seconds < 2**34 else 0, UTC)

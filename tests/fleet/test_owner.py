@@ -10,6 +10,7 @@ import sys
 import termios
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 
@@ -18,6 +19,7 @@ from hushfleet import records
 from hushfleet.access.abe import envelope
 from hushfleet.access.bundles import CloudBundle, DeviceBundle, ReaderBundle
 from hushfleet.access.pki import certificates, signing
+from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import Refused, Unreachable
 from hushfleet.transport import Link
 from hushfleet_cli.demo.machines import free_address
@@ -206,6 +208,8 @@ def test_renewal_and_a_move_reach_members_with_no_visit(tmp_path, monkeypatch):
     shutil.copy(tmp_path / "physio.bundle", tmp_path / "away.bundle")
     with fleet:
         assert len(status(fleet.owner).warnings) == 3
+        failed = hushfleet("status", "--check", "--silent-after", 0, cwd=tmp_path, check=False)
+        assert "near their end: cloud, pi, physio" in failed.stderr
         old, new = fleet.owner.ledger.cloud, free_address()
         with pytest.raises(Unreachable):
             changes.renew(fleet.owner, new)
@@ -228,6 +232,24 @@ def test_renewal_and_a_move_reach_members_with_no_visit(tmp_path, monkeypatch):
         device.catch_up()
         assert len(hf.Reader(tmp_path / "away.bundle", cloud=str(new)).fleet()) == 1
         assert served_identity(fleet, new).expiry_warning(time.time()) is None
+
+
+def test_a_fleet_that_was_left_alone_for_five_years_still_works(tmp_path):
+    long_ago = time.time() - 5 * 366 * 86_400
+    with mock.patch.object(SYSTEM_CLOCK, "now", return_value=long_ago):
+        fleet = Fleet(tmp_path)
+        bundle, physio = fleet.enroll("pi"), fleet.grant("physio", "role:physio", "site:test")
+    assert bundle.credentials.identity.issued.timestamp() < long_ago + 1
+    with fleet:
+        Device(bundle, fleet.release_untrained()).send()
+        assert len(physio.answers()) == 3
+        assert status(fleet.owner).warnings == []
+
+        with mock.patch.object(certificates, "LIFETIME", timedelta(days=730)):
+            fleet.enroll("as-of-old")
+        assert "run `hushfleet renew` once" in status(fleet.owner).warnings[0]
+        changes.renew(fleet.owner)
+        assert status(fleet.owner).warnings == []
 
 
 def test_a_fleet_whose_certificates_have_all_expired_can_be_revived(tmp_path, monkeypatch):

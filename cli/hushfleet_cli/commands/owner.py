@@ -97,7 +97,7 @@ def restore(file: Path, folder: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--check", is_flag=True, help="Fail if a device has gone silent.")
+@click.option("--check", is_flag=True, help="Fail if a device is silent, or a certificate ends.")
 @click.option(
     "--silent-after",
     metavar="MINUTES",
@@ -139,8 +139,12 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
         output.progress(f"Warning: {warning}")
     since = datetime.now(UTC) - timedelta(minutes=silent_after)
     silent = [d.device for d in fleet.devices if not d.last_contact or d.last_contact < since]
-    if check and silent:
-        raise Error(f"silent for over {silent_after:g} minutes: {', '.join(silent)}")
+    faults = {
+        f"silent for over {silent_after:g} minutes": silent,
+        "certificates are near their end": fleet.expiring,
+    }
+    if check and (found := [f"{fault}: {', '.join(who)}" for fault, who in faults.items() if who]):
+        raise Error("; ".join(found))
 
 
 @click.command()

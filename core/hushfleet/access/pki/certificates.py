@@ -15,7 +15,9 @@ from hushfleet.access.pki import signing
 from hushfleet.support.errors import IntegrityError
 
 AUTHORITY_LIFETIME = timedelta(days=7305)
-LIFETIME = timedelta(days=730)
+# Only the owner can renew, and a member whose certificate has ended needs a visit. So certificates
+# last as long as their authority, and it is revocation that shuts a member out.
+LIFETIME = AUTHORITY_LIFETIME
 WARNING_TIME = timedelta(days=120)
 # Clients check the cloud's certificate against this name, so its address is free to change.
 CLOUD_NAME = "hushfleet-cloud"
@@ -56,6 +58,10 @@ def create_authority(key: bytes, now: float) -> bytes:
     return _signed(draft.add_extension(x509.BasicConstraints(True, 0), critical=True), key)
 
 
+def expiry(certificate: bytes) -> datetime:
+    return x509.load_pem_x509_certificate(certificate).not_valid_after_utc
+
+
 def cloud_name(serial: int) -> str:
     """Return the name that only the cloud's keys of this serial number, and later ones, can show.
 
@@ -82,9 +88,10 @@ def issue(
             x509.NameAttribute(NameOID.COMMON_NAME, name),
         ]
     )
-    issuer = x509.load_pem_x509_certificate(authority).subject
+    issuer = x509.load_pem_x509_certificate(authority)
+    lifetime = min(LIFETIME, issuer.not_valid_after_utc - datetime.fromtimestamp(now, UTC))
     key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public_key)
-    draft = _draft(subject, issuer, key, now, LIFETIME)
+    draft = _draft(subject, issuer.subject, key, now, lifetime)
     draft = draft.add_extension(x509.BasicConstraints(False, None), critical=True)
     usage = ExtendedKeyUsageOID.CLIENT_AUTH
     if role is Role.CLOUD:
