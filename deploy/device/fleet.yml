@@ -3,8 +3,9 @@
 #
 #   ansible-playbook -i inventory deploy/device/fleet.yml -e wheel=$PWD/hushfleet-0.1.0-py3-none-any.whl
 #
-# Beside the inventory, bundles/HOST.bundle is each device's bundle. Set `settings` to your own
-# template of device.toml, and `training` to true, for all hosts or for some.
+# Beside the inventory, bundles/HOST.bundle is each device's bundle. For all hosts or for some, set
+# `settings` to your own template of device.toml, and `training` to true or false. Where one of them
+# is not set, a device keeps what it has.
 - name: Install or upgrade the agent
   hosts: devices
   become: true
@@ -32,7 +33,7 @@
     - name: Install
       ansible.builtin.command:
         argv: "{{ ['sh', staging ~ '/install.sh', staging ~ '/' ~ (wheel | basename)]
-          + (['--training'] if training | default(false) | bool else []) }}"
+          + ([] if training is undefined else ['--training' if training | bool else '--no-training']) }}"
       register: installer
       changed_when: "'Installed' in installer.stdout"
 
@@ -48,10 +49,11 @@
 
     - name: Write the settings
       ansible.builtin.template:
-        src: "{{ settings | default('device.toml') }}"
+        src: "{{ settings }}"
         dest: /etc/hushfleet/device.toml
         group: hushfleet
         mode: "0640"
+      when: settings is defined
       diff: false
       notify: Restart the agent
 
@@ -64,7 +66,7 @@
         state: started
 
     - name: Check the device
-      ansible.builtin.command: runuser -u hushfleet -- /usr/local/bin/hushfleet doctor /etc/hushfleet/device.toml
+      ansible.builtin.command: /usr/local/bin/hushfleet doctor /etc/hushfleet/device.toml
       changed_when: false
 
   handlers:

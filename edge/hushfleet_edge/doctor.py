@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+import msgspec
+
 from hushfleet.access.bundles import Credentials, DeviceBundle
 from hushfleet.release import Release, verified
 from hushfleet.rollout import Rollout
@@ -19,6 +21,7 @@ from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet.support.errors import Error, InputError, Unreachable
 from hushfleet.transport import PROTOCOL, Link, fetch_release
 from hushfleet_edge import source_trial, storage
+from hushfleet_edge.sandbox import UNIT, Sandbox
 from hushfleet_edge.settings import Broker, DeviceSettings
 from hushfleet_edge.sources.factory import probe_source
 from hushfleet_edge.training.probe import require_training, try_training
@@ -46,7 +49,25 @@ class Finding:
 
 
 def examine(settings_path: Path | None) -> Iterator[Finding]:
-    """Run each check that applies. Without settings, only the machine is checked."""
+    """Run each check that applies. Without settings, only the machine is checked.
+
+    If the systemd service runs these settings, the checks run in its sandbox, which needs root.
+    """
+    sandbox = Sandbox.around(settings_path) if settings_path else None
+    if not sandbox:
+        yield from _checks(settings_path)
+    elif os.geteuid() != 0:
+        yield from _checks(settings_path)
+        yield Finding("sandbox", ok=True, found="not tried: run `doctor` as root, with sudo")
+    else:
+        try:
+            yield from msgspec.json.decode(sandbox.run_doctor(), type=list[Finding])
+            yield Finding("sandbox", ok=True, found=f"these checks ran as {UNIT} does")
+        except Error as error:
+            yield _fault("sandbox", error)
+
+
+def _checks(settings_path: Path | None) -> Iterator[Finding]:
     yield _finding("architecture", _architecture)
     settings = credentials = None
     try:
@@ -122,12 +143,9 @@ def _clock(credentials: Credentials | None) -> str:
 
 def _disk(settings: DeviceSettings | None) -> str:
     folder = (settings.state_folder if settings else Path()).absolute()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        hint = "Run as the agent's user, or set `state` to a folder that it may write."
-        raise InputError(f"cannot write in {nearest}: {error.strerror}", hint) from None
+    nearest = _writable(folder, setting="state")
+    if settings and settings.record:
+        _writable(settings.record.folder.absolute(), setting="[record] folder")
     free = shutil.disk_usage(nearest).free
     needed = MIN_DISK
     if settings and settings.source:
@@ -141,6 +159,17 @@ def _disk(settings: DeviceSettings | None) -> str:
         hint = "Free some space, or lower queue_mb, spool_mb and max_mb."
         raise InputError(f"{found}, and the agent may need {needed / 1e6:,.0f} more", hint)
     return found
+
+
+def _writable(folder: Path, *, setting: str) -> Path:
+    """Return the folder, or its nearest parent that exists, if a file can be made there."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        hint = f"Set `{setting}` to where the agent may write: for the service, /var/lib/hushfleet."
+        raise InputError(f"cannot write in {nearest}: {error.strerror}", hint) from None
+    return nearest
 
 
 def _size(folder: Path) -> int:

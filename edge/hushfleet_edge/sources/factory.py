@@ -93,7 +93,8 @@ def probe_source(settings: SourceSettings) -> str:
         if not path.exists():
             raise InputError(f"{path} does not exist", "Connect the sensor, or correct the path.")
         if not os.access(path, os.R_OK):
-            raise InputError(f"cannot read {path}", "Add the agent's user to the file's group.")
+            hint = "Add the agent's user to the file's group, and a port to the unit's DeviceAllow."
+            raise InputError(f"cannot read {path}", hint)
         return str(path)
     return "standard input"
 
