@@ -1,21 +1,18 @@
-"""The cloud through gRPC, envelopes and SQLite: throughput, two kills, and a growing history.
+"""The cloud through gRPC: 2,000 devices on PostgreSQL and S3, and then one replica on SQLite.
 
-It measures by the clock, so run it on a quiet machine. It takes three minutes and 5 GB of disk.
+It measures by the clock, so run it on a quiet machine. It takes nine minutes, and needs HAProxy,
+PostgreSQL and MinIO, which `.ci/install` installs.
 """
 
-import contextlib
 import statistics
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
 from harness import Row, at_least, at_most, cpu_ms, main
 
 # isort: split
-import numpy as np
 import psutil
 import sqlalchemy as sa
 from msgspec.structs import replace
@@ -23,22 +20,26 @@ from msgspec.structs import replace
 import hushfleet as hf
 from hushfleet.access.pki.credentials import Address
 from hushfleet.release import Release
-from hushfleet.support.errors import Unreachable
 from hushfleet.transport import Link, wide_mutual_tls
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud.store import Store, backup, tables
 from hushfleet_protos.reading_pb2 import ReadQuery
+from load import fleet as large_fleet
 from rig import demo_fleet
 
 # isort: split
 from simulated import Device
 from support import Fleet
 
-DEVICES, RECORDS_EACH = 200, 3
-LOAD = 0.6  # of the measured capacity, while the cloud is being killed
+REPORTS_EACH = 110  # so that the history has about a thousand records
 
 
 def measure(_: Path | None) -> Iterator[Row]:
+    yield from large_fleet.measure()
+    yield from one_replica()
+
+
+def one_replica() -> Iterator[Row]:
     with demo_fleet() as (fleet, release):
         devices = [ready_device(fleet, release, f"pi{n}") for n in range(8)]
         rates = {}
@@ -52,8 +53,8 @@ def measure(_: Path | None) -> Iterator[Row]:
             yield at_least(f"{workers} workers: share of the bare engine, each core", share, 0.8)
         yield at_least("two workers against one", rates[2] / rates[1], 1.7)
 
-        devices += [ready_device(fleet, release, f"pi{n}") for n in range(8, DEVICES)]
-        yield from two_kills(fleet, devices, LOAD * rates[2])
+        for device in devices:
+            device.send(*(device.seal_report() for _ in range(REPORTS_EACH)))
         yield from long_history(fleet)
 
 
@@ -95,61 +96,6 @@ def throughput(fleet: Fleet, devices: list[Device], workers: int) -> tuple[float
 
     run(3)  # each worker encodes the weights, and opens each envelope key, once
     return run(8 * workers)
-
-
-def two_kills(fleet: Fleet, devices: list[Device], rate: float) -> Iterator[Row]:
-    store, windows = Store(fleet.data), devices[0].release.windows_per_request
-    fleet.wait(lambda: not store.tasks.waiting(), "answers")
-    load = [(device, device.seal(windows)) for _ in range(RECORDS_EACH) for device in devices]
-    due, memory, kills = dict[bytes, float](), [], []
-
-    def deliver(device: Device, record) -> None:
-        while True:
-            with contextlib.suppress(Unreachable):
-                device.send(record)
-                return
-            time.sleep(0.5)
-
-    def restart() -> None:
-        fleet.kill("cloud")
-        fleet.start_cloud("--workers", 2)
-
-    began = time.time()
-    with ThreadPoolExecutor(32) as senders:
-        for index, (device, record) in enumerate(load):
-            time.sleep(max(0, began + index / rate - time.time()))
-            due[record.header] = time.time()
-            senders.submit(deliver, device, record)
-            if index in (len(load) // 6, len(load) // 3):
-                kills.append(time.time())
-                threading.Thread(target=restart).start()
-            if index in (len(load) * 2 // 3, len(load) - 1):
-                memory.append(sum(p.memory_info().rss for p in cloud_processes(fleet)) / 1e6)
-    fleet.wait(lambda: not store.tasks.waiting(), "answers")
-
-    answered = tables.results.c.failure == ""
-    columns = tables.records.c.header, tables.results.c.finished
-    rows = [
-        row
-        for row in store.database.run(sa.select(*columns).join(tables.results).where(answered))
-        if row.header in due
-    ]
-    name = f"{len(devices)} devices, killed twice"
-    yield at_most(f"{name}: records lost", len(due) - len({row.header for row in rows}), 0)
-    yield at_most(f"{name}: records stored twice", len(rows) - len({row.header for row in rows}), 0)
-    delays = [row.finished - due[row.header] for row in rows]
-    calm = [
-        row.finished - due[row.header]
-        for row in rows
-        if not 0 < due[row.header] - kills[0] + 2 < kills[1] - kills[0] + 20
-    ]
-    for part, values in (("all records", delays), ("away from the kills", calm)):
-        for percent in (50, 99):
-            yield Row(
-                f"{name}: p{percent} delay in s, {part}", float(np.percentile(values, percent))
-            )
-    yield Row(f"{name}: resident MB", memory[-1])
-    yield at_most(f"{name}: memory at the end against two thirds in", memory[1] / memory[0], 1.05)
 
 
 def long_history(fleet: Fleet) -> Iterator[Row]:

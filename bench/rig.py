@@ -16,8 +16,12 @@ JOB_CONFIG = job_config_for(
 )
 
 
+def release_demo_model(fleet: Fleet) -> Release:
+    files.write(fleet.owner.model_path, untrained_model(JOB_CONFIG).to_bytes())
+    return releases.release(fleet.owner)
+
+
 @contextmanager
 def demo_fleet() -> Iterator[tuple[Fleet, Release]]:
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
-        files.write(fleet.owner.model_path, untrained_model(JOB_CONFIG).to_bytes())
-        yield fleet, releases.release(fleet.owner)
+        yield fleet, release_demo_model(fleet)
