@@ -127,7 +127,7 @@ def test_the_secret_for_replies_is_drawn_apart_and_its_key_has_noise(stream):
         assert 0.28 < (part == t).mean() < 0.39
 
     q, special = primes = parameters.reply_key_primes
-    keyed = stream.key._reply_key(primes)
+    keyed = stream.key._half_ring_key(primes)
     keys = wire.parse(wire.MessageKind.KEYS, stream.contract, stream.key.evaluation_keys())
     ciphertext, body = keyed.ring.blank(2), keys.body[wire.reply_key_start(stream.contract) :]
     wire.unpack_fresh(body, 0, primes, keyed.ring.view(ciphertext))

@@ -36,6 +36,7 @@ many coefficients (Gentry, Halevi, Peikert and Smart, SCN 2012).
 """
 
 import enum
+import functools
 import itertools
 import math
 import struct
@@ -123,12 +124,7 @@ def parse(
     _, version, _, digest, found_id, rows = _HEADER.unpack_from(data)
     flags = data[_HEADER.size] if version != 1 and len(data) > _HEADER.size else 0
     form, verified = divmod(flags, 2)
-    sized = contract.forms[min(form, contract.request.halvings)]
-    size = {
-        MessageKind.REQUEST: request_size(sized, rows),
-        MessageKind.REPLY: reply_size(sized, rows),
-        MessageKind.KEYS: keys_size(contract),
-    }[kind]
+    size = _size(kind, contract, min(form, contract.request.halvings), rows)
     body = _unframed(memoryview(data), version, what, size)
     if digest != _named(kind, contract):
         raise IntegrityError(f"the {what} was made for another plan")
@@ -148,6 +144,13 @@ def parse(
 def _named(kind: MessageKind, contract: Contract) -> bytes:
     """Return the digest that a message of this kind has in its header."""
     return contract.digest if kind is MessageKind.REPLY else contract.input_digest
+
+
+@functools.lru_cache(maxsize=64)
+def _size(kind: MessageKind, contract: Contract, form: int, rows: int) -> int:
+    if kind is MessageKind.KEYS:
+        return keys_size(contract)
+    return (request_size if kind is MessageKind.REQUEST else reply_size)(contract.forms[form], rows)
 
 
 def _unframed(data: memoryview, version: int, what: str, size: int) -> memoryview:

@@ -11,12 +11,13 @@ from tenseal import sealapi as seal
 
 from hushfleet.ckks import wire
 from hushfleet.ckks.client.plausibility import ReplyLimits
-from hushfleet.ckks.contract import REPLY_ROOM, Contract, ReplySpec
+from hushfleet.ckks.client.reply_secret import ReplySecret
+from hushfleet.ckks.contract import REPLY_ROOM, Contract
 from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.plan import Plan
-from hushfleet.ckks.ring import automorphisms, modulus_switching
+from hushfleet.ckks.ring import automorphisms
 from hushfleet.ckks.ring.seal import Ciphertext, Plaintext, Ring
-from hushfleet.support.arrays import Floats, Words
+from hushfleet.support.arrays import Floats, Ints, Words
 from hushfleet.support.errors import InputError, IntegrityError
 from hushfleet.support.formats import Document
 
@@ -48,7 +49,6 @@ class SecretKey:
         in_x_squared = np.zeros(len(saved.coefficients), np.uint8)
         in_x_squared[: 2 * len(saved.half_ring_coefficients) : 2] = [*saved.half_ring_coefficients]
         self._half_ring_key = functools.cache(functools.partial(_RingKey, in_x_squared.tobytes()))
-        self._reply_key = self._half_ring_key if self.contract.reply.half_ring else self._ring_key
 
     @classmethod
     def generate(cls, plan: Plan) -> Self:
@@ -154,14 +154,12 @@ class SecretKey:
         contract = self.contract.forms[message.form]
         reply_spec = contract.reply
         ciphertexts = zip(*wire.unpack_reply(self.contract, message), strict=True)
-        coefficients = np.array([self._decrypt_parts(reply_spec, *parts) for parts in ciphertexts])
-        degree = 2 * coefficients.shape[-1]  # of the small ring that a block lives in
-        spectrum = np.fft.rfft(coefficients, 2 * degree).real
-        roots = automorphisms.slot_roots(degree)
-        slots = spectrum[..., np.minimum(roots, 2 * degree - roots)]
+        powers, entries, places = _reply_places(contract)
+        secret = self._reply_secret
+        blocks = np.array([secret.decrypted(each, reply_spec.bits, powers) for each in ciphertexts])
+        slots = np.fft.rfft(blocks, 2 * powers.shape[1]).real[..., entries]
         by_place = slots.reshape(wire.groups(contract, message.rows), -1, contract.lanes)
         by_place = by_place * (REPLY_ROOM * contract.capacity)
-        places = reply_spec.packing.layout.places
         answers = by_place[:, places]
         if not message.verified:
             limits = limits or ReplyLimits.of_contract(contract)
@@ -188,28 +186,21 @@ class SecretKey:
         _check_domain(rows, self.contract.forms[form].request.domain)
         return rows.reshape(len(rows), -1), form
 
-    def _decrypt_parts(self, reply_spec: ReplySpec, *parts: modulus_switching.Fractions) -> Floats:
-        """One ciphertext of a reply -> [block, coefficient], as fractions of the modulus."""
-        primes = self.contract.parameters.primes[: reply_spec.level]
-        finest = max(reply_spec.bits)
-        ring_key = self._reply_key(primes)
-        ring = ring_key.ring
-        first, *others = (
-            modulus_switching.to_residues(part, primes, bits, finest)
-            for part, bits in zip(parts, reply_spec.bits, strict=True)
-        )
-        powers = reply_spec.packing.powers(ring.degree, self.contract.lanes)
-        ciphertext = ring.blank(len(parts), transformed=False)
-        view = ring.view(ciphertext)
-        view[0][:, powers[:, : powers.shape[1] // 2].ravel()] = first
-        view[1:, :, :: 1 + reply_spec.half_ring] = others
-        coefficients = view[0]
-        if view[1:].any():  # a constant output has nothing to decrypt, and SEAL refuses it
-            ring.evaluator.transform_to_ntt_inplace(ciphertext)
-            [coefficients] = ring.from_ntt(ring_key.decrypted(ciphertext)[None])
-        return modulus_switching.to_signed(
-            modulus_switching.real_half(coefficients[:, powers], primes), primes, finest
-        )
+    @functools.cached_property
+    def _reply_secret(self) -> ReplySecret:
+        saved = self._saved
+        is_halved = self.contract.reply.half_ring
+        return ReplySecret(saved.half_ring_coefficients if is_halved else saved.coefficients)
+
+
+@functools.lru_cache(maxsize=16)
+def _reply_places(contract: Contract) -> tuple[Ints, Ints, Ints]:
+    """Return the places of a reply's blocks, of their slots in a spectrum, and of its answers."""
+    reply = contract.reply
+    powers = reply.packing.powers(contract.parameters.degree, contract.lanes) >> reply.half_ring
+    degree = powers.shape[1]  # of the small ring that a block lives in
+    roots = automorphisms.slot_roots(degree)
+    return powers, np.minimum(roots, 2 * degree - roots), reply.packing.layout.places
 
 
 def _check_domain(rows: Floats, domain: Domain) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from hushfleet.support.arrays import Floats, Words
+from hushfleet.support.arrays import Words
 
 # Fractions of up to this many bits are machine words. Longer ones are Python integers.
 WORD_BITS = 56
@@ -34,28 +34,6 @@ def from_residues(residues: Words, primes: Sequence[int], bits: int, factor: int
             total += column.astype(object) * whole
     spare = width - bits
     return np.asarray((total + (1 << spare - 1)) >> spare & (1 << bits) - 1)
-
-
-def to_residues(fractions: Fractions, primes: Sequence[int], bits: int, finest: int) -> Words:
-    """[...] -> [prime, ...] of 2^finest * floor(f Q / 2^bits).
-
-    With f widened to `finest` bits, that is -(f Q mod 2^finest) modulo Q. `to_signed` takes the
-    factor 2^finest out again, after decryption.
-    """
-    mask = (1 << finest) - 1
-    wide = fractions if finest <= WORD_BITS else fractions.astype(object)
-    remainder = wide * (math.prod(primes) << finest - bits & mask) & mask
-    # NumPy divides by a scalar quickly, and takes remainders slowly.
-    return np.array([(remainder + (q - 1)) // q * q - remainder for q in primes], np.uint64)
-
-
-def to_signed(residues: Words, primes: Sequence[int], bits: int) -> Floats:
-    """Decrypted residues from `to_residues` -> fractions of Q in [-1/2, 1/2)."""
-    factor = pow(2, -bits, math.prod(primes))
-    half = 1 << bits - 1
-    shifted = from_residues(residues, primes, bits, factor) ^ half
-    signed = shifted.view(np.int64) - half if bits <= WORD_BITS else shifted - half
-    return np.asarray(signed / 2**bits, np.float64)
 
 
 def real_half(residues: Words, primes: Sequence[int]) -> Words:
