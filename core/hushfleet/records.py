@@ -136,14 +136,14 @@ def unwrap(metadata: RecordMetadata, body: bytes, decrypt: Decrypt) -> bytes:
 def checked_note(signed: bytes, signer: Identity) -> WrappedKeys:
     """Return a period's wrapped keys, if this device signed them in its own name."""
     note = signing.verify(WrappedKeys, signed, signer.public_key)
-    _check_author(note.device, signer)
+    check_author(note.device, signer)
     return note
 
 
 def checked_header(signed: bytes, signer: Identity, body: bytes | None = None) -> RecordHeader:
     """Return a header if this device signed it in its own name, and for this body if given."""
     header = signing.verify(RecordHeader, signed, signer.public_key)
-    _check_author(header.metadata.device, signer)
+    check_author(header.metadata.device, signer)
     if body is not None:
         check_body(header, body)
     return header
@@ -154,6 +154,6 @@ def check_body(header: RecordHeader, body: bytes) -> None:
         raise IntegrityError("the record's body is not the one that was signed")
 
 
-def _check_author(claimed: str, signer: Identity) -> None:
+def check_author(claimed: str, signer: Identity) -> None:
     if (claimed, Role.DEVICE) != (signer.name, signer.role):
         raise IntegrityError(f"{signer.role} {signer.name!r} signed as the device {claimed!r}")

@@ -33,6 +33,7 @@ class ReadQuery(_message.Message):
     REPORTS_FIELD_NUMBER: _builtins.int
     WITHOUT_REPLIES_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
+    IN_BATCHES_FIELD_NUMBER: _builtins.int
     start: _builtins.float
     end: _builtins.float
     release: _builtins.int
@@ -47,6 +48,8 @@ class ReadQuery(_message.Message):
     """Leave the replies out, for a reader who needs only the reports in the requests' headers."""
     following: _builtins.bool
     """The reader will go on to later records, so it needs the bare headers past the range too."""
+    in_batches: _builtins.bool
+    """Items may come several to a message, which is much faster for small ones."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for all devices."""
@@ -63,10 +66,11 @@ class ReadQuery(_message.Message):
         reports: _builtins.bool = ...,
         without_replies: _builtins.bool = ...,
         following: _builtins.bool = ...,
+        in_batches: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "end", b"end", "finished_after", b"finished_after", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "following", b"following", "release", b"release", "reports", b"reports", "signal", b"signal", "start", b"start", "without_replies", b"without_replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "following", b"following", "in_batches", b"in_batches", "release", b"release", "reports", b"reports", "signal", b"signal", "start", b"start", "without_replies", b"without_replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
     _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
@@ -93,6 +97,7 @@ class ReadItem(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     SUM_FIELD_NUMBER: _builtins.int
     BEGAN_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     began: _builtins.float
     """First of all: the next query's `finished_after`. Every reply up to it is committed."""
     @_builtins.property
@@ -103,6 +108,8 @@ class ReadItem(_message.Message):
     def sum(self) -> Global___Sum:
         """Sent only by Hushfleet 0.1.0."""
 
+    @_builtins.property
+    def batch(self) -> Global___ReadItems: ...
     def __init__(
         self,
         *,
@@ -110,16 +117,39 @@ class ReadItem(_message.Message):
         result: Global___Result | None = ...,
         sum: Global___Sum | None = ...,
         began: _builtins.float = ...,
+        batch: Global___ReadItems | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "began", b"began", "item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["began", b"began", "item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "began", b"began", "item", b"item", "key", b"key", "result", b"result", "sum", b"sum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["key", "result", "sum", "began"]  # noqa: Y015
+    _WhichOneofReturnType_item: _TypeAlias = _typing.Literal["key", "result", "sum", "began", "batch"]  # noqa: Y015
     _WhichOneofArgType_item: _TypeAlias = _typing.Literal["item", b"item"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_item) -> _WhichOneofReturnType_item | None: ...
 
 Global___ReadItem: _TypeAlias = ReadItem  # noqa: Y015
+
+@_typing.final
+class ReadItems(_message.Message):
+    """Keys and results, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReadItem]: ...
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[Global___ReadItem] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadItems: _TypeAlias = ReadItems  # noqa: Y015
 
 @_typing.final
 class StoredKey(_message.Message):

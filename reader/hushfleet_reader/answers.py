@@ -1,9 +1,9 @@
 """From downloaded reports and replies to data frames of answers."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -35,26 +35,49 @@ _ANSWERS: dict[str, Any] = {
 _QUALITIES = pl.Series([str(quality) for quality in Quality])
 
 
-@dataclass(frozen=True)
-class _Origin:
-    """What the rows that can share one frame have in common."""
+class _Origin(NamedTuple):
+    """What the records whose rows can share one frame have in common."""
 
     device: str
-    release: int  # whose device stage or cloud stage answered
     kind: RecordKind
-    by_cloud: bool
-    checked: bool  # whether the device has vouched for them
+    release: int  # that the device ran
+    cloud_release: int  # whose cloud stage answered, or 0 if none did
+    checked: bool  # whether the device has vouched for the cloud's answers
     first_form: bool  # whether a device of Hushfleet 0.1.0 sent them
 
 
 @dataclass(frozen=True)
 class _Rows:
+    """The windows of all the records of one origin."""
+
+    origin: _Origin
     table: WindowTable
     scores: Floats | None  # [window, class], if the cloud answered them
-    reconstruction_errors: Floats | None = None
+    reconstruction_errors: Floats | None
 
+    def flagged(self, flag: Flag) -> Bools:
+        return np.asarray(self.table["flags"] & flag.value, bool)
 
-_Groups = defaultdict[_Origin, list[_Rows]]
+    def clouds(self, download: Download) -> pl.DataFrame:
+        """The cloud's answers, but for those that rest on a window which cannot be trusted."""
+        assert self.scores is not None
+        sound = ~self.flagged(Flag.TAINTED)
+        release = download.release(self.origin.cloud_release)
+        table = self.table.compress(sound)
+        frame = of_windows(release, table, self.scores[sound], checked=self.origin.checked)
+        if self.reconstruction_errors is not None:  # nothing checked their quality
+            errors = self.reconstruction_errors[sound]
+            frame = frame.with_columns(anomaly=errors, quality=pl.lit(None, pl.String))
+        return self._placed(table, frame)
+
+    def devices(self, download: Download, chosen: Bools) -> pl.DataFrame:
+        """Some of the device's own answers."""
+        table = self.table.compress(chosen)
+        return self._placed(table, of_windows(download.release(self.origin.release), table, None))
+
+    def _placed(self, table: WindowTable, answers: pl.DataFrame) -> pl.DataFrame:
+        device = pl.repeat(self.origin.device, len(table), dtype=pl.String).alias("device")
+        return answers.select(device, *_places(table), pl.all())
 
 
 def by_window(
@@ -64,40 +87,39 @@ def by_window(
 
     With `only_news`, a request repeats none of the device's answers that a report has held.
     """
-    groups = _Groups(list)
-    for record in reports.opened(download, following):
-        _note_interruptions(download, record)
-        flags = record.report.windows["flags"]
-        own = np.ones(len(flags), bool)
-        if (scores := _cloud_scores(download, record)) is not None:
-            _add_clouds(groups, record, scores)
-            own = (flags & Flag.TAINTED.value) > 0
+    records = _noting_interruptions(download, reports.opened(download, following))
+    groups = _gathered(download, records, needs_answers=True)
+    frames = []
+    requested = defaultdict[str, list[pl.DataFrame]](list)  # each device's windows that have a row
+    for rows in sorted(groups, key=lambda rows: rows.origin.kind is RecordKind.REPORT):
+        origin = rows.origin
+        own = np.full(len(rows.table), download.query.release in (0, origin.release))
+        found = []
+        if rows.scores is not None:
+            found.append(rows.clouds(download))
+            own = rows.flagged(Flag.TAINTED)
         if only_news:
-            own &= (flags & Flag.REPORTED.value) == 0
-        if scores is not None or download.query.release in (0, record.metadata.release):
-            _add_devices(groups, record, own)
-
-    frames = {kind: [pl.DataFrame(schema=_ANSWERS)] for kind in RecordKind}
-    for origin, parts in groups.items():
-        frames[origin.kind].append(_frame(origin, download.release(origin.release), parts))
-    of_requests, of_reports = (
-        pl.concat(frames[kind], how="diagonal_relaxed")
-        for kind in (RecordKind.LATENTS, RecordKind.REPORT)
-    )
-    not_requested = of_reports.join(of_requests, on=["device", "window", "time"], how="anti")
-    frame = pl.concat([of_requests, not_requested], how="diagonal_relaxed")
+            own &= ~rows.flagged(Flag.REPORTED)
+        if origin.kind is RecordKind.REPORT:
+            own &= ~_is_among(rows.table, requested[origin.device])
+        if own.any() and not origin.first_form:
+            found.append(rows.devices(download, own))
+        if origin.kind is RecordKind.LATENTS:
+            requested[origin.device] += [frame.select("window", "time") for frame in found]
+        frames += found
+    frame = pl.concat([pl.DataFrame(schema=_ANSWERS), *frames], how="diagonal_relaxed")
     return in_order(within(frame, download.query))
 
 
 def by_source(download: Download, records: Iterable[OpenRecord]) -> list[pl.DataFrame]:
     """Every answer in these records, the device's and the cloud's. Each frame has one `by`."""
-    groups = _Groups(list)
-    for record in records:
-        _add_devices(groups, record, slice(None))
-        was_evaluated = record.result.release
-        if was_evaluated and (scores := _cloud_scores(download, record)) is not None:
-            _add_clouds(groups, record, scores)
-    return [_frame(key, download.release(key.release), parts) for key, parts in groups.items()]
+    frames = []
+    for rows in _gathered(download, records, needs_answers=False):
+        if not rows.origin.first_form:
+            frames.append(rows.devices(download, np.ones(len(rows.table), bool)))
+        if rows.scores is not None:
+            frames.append(rows.clouds(download))
+    return frames
 
 
 def by_day(download: Download) -> pl.DataFrame:
@@ -166,43 +188,59 @@ def in_order(frame: pl.DataFrame) -> pl.DataFrame:
     return frame.sort("device", "time", "window", maintain_order=True)
 
 
-def _add_clouds(groups: _Groups, record: OpenRecord, scores: Floats) -> None:
-    """Add the cloud's answers, but for those that rest on a window which cannot be trusted."""
-    table = record.report.windows
-    sound = (table["flags"] & Flag.TAINTED.value) == 0
-    origin = _Origin(
-        device=record.metadata.device,
-        release=record.result.release,
-        kind=record.metadata.kind,
-        by_cloud=True,
-        checked=_is_checked(record),
-        first_form=record.reconstruction_errors is not None,
-    )
-    groups[origin].append(_Rows(table[sound], scores[sound], record.reconstruction_errors))
+def _gathered(
+    download: Download, records: Iterable[OpenRecord], *, needs_answers: bool
+) -> list[_Rows]:
+    """Decrypt each reply, and join the records' windows. A month has too many to take one by one.
 
+    Unless it `needs_answers`, a request that is still waiting for its reply is no fault.
+    """
+    groups = defaultdict[_Origin, list[tuple[WindowTable, Any, Any]]](list)
+    for record in records:
+        if not len(table := record.report.windows):
+            continue
+        metadata = record.metadata
+        errors = record.reconstruction_errors
+        scores = None
+        if metadata.kind is RecordKind.LATENTS and (needs_answers or record.result.release):
+            scores = _cloud_scores(download, record)
+        cloud = (0, False) if scores is None else (record.result.release, _is_checked(record))
+        key = _Origin(metadata.device, metadata.kind, metadata.release, *cloud, errors is not None)
+        groups[key].append((table, scores, errors))
 
-def _add_devices(groups: _Groups, record: OpenRecord, chosen: Bools | slice) -> None:
-    """Add some of the device's own answers. A device of Hushfleet 0.1.0 sent none."""
-    table = record.report.windows[chosen]
-    if len(table) and record.reconstruction_errors is None:
-        origin = _Origin(
-            device=record.metadata.device,
-            release=record.metadata.release,
-            kind=record.metadata.kind,
-            by_cloud=False,
-            checked=True,
-            first_form=False,
+    gathered = []
+    for origin, parts in groups.items():
+        tables, all_scores, all_errors = zip(*parts, strict=True)
+        joined = _Rows(
+            origin,
+            # `concatenate` would compare the fields of every table with those of the first.
+            table=np.frombuffer(b"".join([each.tobytes() for each in tables]), tables[0].dtype),
+            scores=np.concatenate(all_scores) if origin.cloud_release else None,
+            reconstruction_errors=np.concatenate(all_errors) if origin.first_form else None,
         )
-        groups[origin].append(_Rows(table, scores=None))
+        gathered.append(joined)
+    return gathered
+
+
+def _places(table: WindowTable) -> list[pl.Series]:
+    """Return the columns that tell one of a device's windows from another."""
+    return [pl.Series("window", table["number"]), times(table["time"]).alias("time")]
+
+
+def _is_among(table: WindowTable, others: list[pl.DataFrame]) -> Bools:
+    """Return which windows are in frames of `_places`."""
+    found = np.zeros(len(table), bool)
+    if others:
+        numbered = pl.DataFrame(_places(table)).with_row_index()
+        found[numbered.join(pl.concat(others), on=["window", "time"], how="semi")["index"]] = True
+    return found
 
 
 def _cloud_scores(download: Download, record: OpenRecord) -> Floats | None:
     """Return the cloud's scores for a request's windows. If it should have some, note why not."""
     result = record.result
     count = len(record.report.windows)
-    if record.metadata.kind is RecordKind.REPORT or not (
-        count and record.release.job_config.data.label
-    ):
+    if not record.release.job_config.data.label:
         return None
     try:
         if not result.contents:
@@ -252,27 +290,16 @@ def _is_checked(record: OpenRecord) -> bool:
     return bool(record.report.expectation) and record.result.release == record.metadata.release
 
 
-def _note_interruptions(download: Download, record: OpenRecord) -> None:
-    for event in record.report.events:
-        if event.kind is EventKind.INTERRUPTED:
-            fault = f"its agent was cut off before window {event.window}"
-            hint = "The numbers skip there, and the last seconds of readings may be lost."
-            download.note(event.device, Error(fault, hint))
-
-
-def _frame(origin: _Origin, release: Release, parts: list[_Rows]) -> pl.DataFrame:
-    table = np.concatenate([part.table for part in parts])
-    scores = np.concatenate([part.scores for part in parts]) if origin.by_cloud else None
-    frame = of_windows(release, table, scores, checked=origin.checked)
-    if origin.first_form:  # nothing checked their quality
-        errors = np.concatenate([part.reconstruction_errors for part in parts])
-        frame = frame.with_columns(anomaly=errors, quality=pl.lit(None, pl.String))
-    return frame.select(
-        pl.lit(origin.device).alias("device"),
-        pl.Series("window", table["number"]),
-        times(table["time"]).alias("time"),
-        pl.all(),
-    )
+def _noting_interruptions(
+    download: Download, records: Iterable[OpenRecord]
+) -> Iterator[OpenRecord]:
+    for record in records:
+        for event in record.report.events:
+            if event.kind is EventKind.INTERRUPTED:
+                fault = f"its agent was cut off before window {event.window}"
+                hint = "The numbers skip there, and the last seconds of readings may be lost."
+                download.note(event.device, Error(fault, hint))
+        yield record
 
 
 def _channel_lists(table: WindowTable, channels: tuple[str, ...]) -> pl.Series:

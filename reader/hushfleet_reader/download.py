@@ -6,6 +6,7 @@ connection already closed, no error, retry or delay can tell the cloud anything.
 
 import contextlib
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from google.protobuf import proto
 from hushfleet import pins, records
 from hushfleet.access.bundles import ReaderBundle
 from hushfleet.access.member_config import Grant
-from hushfleet.access.pki import certificates
+from hushfleet.access.pki import certificates, signing
 from hushfleet.access.pki.certificates import Identity
 from hushfleet.access.pki.wrapping import recipient_id
 from hushfleet.ckks.client.secret_key import SecretKey
@@ -24,6 +25,7 @@ from hushfleet.release import Release
 from hushfleet.support.errors import AccessDenied, Error, IntegrityError, StorageError
 from hushfleet_protos import reading_pb2 as pb
 from hushfleet_reader.distrust import DistrustedKeys
+from hushfleet_reader.signatures import Signatures
 
 _IN_MEMORY_BYTES = 32 * 2**20  # past this, the ciphertext waits on disk
 
@@ -55,14 +57,21 @@ class OpenPeriod:
     def key_for(self, release: Release) -> SecretKey:
         return _secret_key(self.secret, release.plan.contract)
 
-    def header(self, result: pb.Result, *kinds: records.RecordKind) -> records.RecordHeader:
+    def header(
+        self, result: pb.Result, *kinds: records.RecordKind, is_signed: bool
+    ) -> records.RecordHeader:
         """Verify a result's header, and that it is of one of these kinds and of this period.
 
         Contents that the device sealed itself are checked against the header too.
+        `is_signed` says that the period's signer is already known to have signed it.
         """
         if self.pinned is not None and pins.record_digest(result.header) not in self.pinned:
             raise IntegrityError("a record was added after its key was revoked, and is left out")
-        header = records.checked_header(result.header, self.signer)
+        if is_signed:
+            header = signing.already_verified(records.RecordHeader, result.header)
+            records.check_author(header.metadata.device, self.signer)
+        else:
+            header = records.checked_header(result.header, self.signer)
         metadata = header.metadata
         if metadata.key_id != self.key_id or metadata.kind not in kinds:
             raise IntegrityError(f"record {metadata.sequence} is filed in the wrong place")
@@ -99,13 +108,9 @@ class Download:
         self._periods: dict[bytes, OpenPeriod] = {}  # by key id
         self.began = 0.0  # the cursor for a later query
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-        versions = set()
+        self._signatures = Signatures()
         try:
-            for item in items:
-                self.began = item.began or self.began
-                versions |= {item.result.release, item.result.made_under}
-                proto.serialize_length_prefixed(item, self._file)  # type: ignore[arg-type]
-            self._file.flush()
+            versions = self._spool(items)
         except OSError as error:
             with contextlib.suppress(OSError):  # closing tries to write the rest again
                 self._file.close()
@@ -113,6 +118,8 @@ class Download:
                 f"cannot keep the download in {tempfile.gettempdir()}: {error.strerror}",
                 "Free some space, set TMPDIR to another folder, or read a shorter time.",
             ) from None
+        finally:
+            self._signatures.finish()
         self.releases = {version: fetch(version) for version in versions - {0}}
 
     def release(self, version: int) -> Release:
@@ -120,13 +127,19 @@ class Download:
             raise IntegrityError("a reply names no release")
         return self.releases[version]
 
-    def opened(self) -> Iterator[tuple[OpenPeriod, pb.ReadItem]]:
-        """Yield the items whose period this reader's keys open. This works only once."""
+    def opened(self) -> Iterator[tuple[OpenPeriod, pb.Result, bool]]:
+        """Yield each result whose period this reader's keys open. This works only once.
+
+        With it come its period, and whether its header's signature is already verified.
+        """
         with self._file as file:
             file.seek(0)
-            while (item := proto.parse_length_prefixed(pb.ReadItem, file)) is not None:  # type: ignore[arg-type]
-                if period := self._periods.get(item.result.key_id):
-                    yield period, item
+            messages = iter(lambda: proto.parse_length_prefixed(pb.ReadItem, file), None)  # type: ignore[arg-type]
+            for place, item in enumerate(itertools.chain.from_iterable(map(_unbatched, messages))):
+                result = item.result
+                if period := self._periods.get(result.key_id):
+                    is_signed = self._signatures.vouches_for(place, period.signer.public_key)
+                    yield period, result, is_signed
                 elif item.HasField("key"):
                     self._periods |= self._open(item.key)
 
@@ -139,10 +152,32 @@ class Download:
     def note(self, device: str, cause: Error) -> None:
         self.unread.append(Unread(device, cause))
 
+    def _spool(self, messages: Iterable[pb.ReadItem]) -> set[int]:
+        """Keep all that the cloud sends, and return the releases that it names."""
+        versions = set[int]()
+        signers: dict[bytes, bytes] = {}  # by key id
+        places = itertools.count()
+        for message in messages:
+            proto.serialize_length_prefixed(message, self._file)  # type: ignore[arg-type]
+            self.began = message.began or self.began
+            for item, place in zip(_unbatched(message), places, strict=False):
+                result = item.result
+                versions.update((result.release, result.made_under))
+                if signer := signers.get(result.key_id):
+                    self._signatures.add(place, result.header, signer)
+                elif item.HasField("key"):
+                    with contextlib.suppress(Error):  # `_open` notes it
+                        signers[item.key.id] = self._signer_of(item.key).public_key
+        self._file.flush()
+        return versions
+
+    def _signer_of(self, key: pb.StoredKey) -> Identity:
+        return certificates.identify(key.certificate, self._bundle.credentials.authority)
+
     def _open(self, key: pb.StoredKey) -> dict[bytes, OpenPeriod]:
         name = "an unknown device"
         try:
-            signer = certificates.identify(key.certificate, self._bundle.credentials.authority)
+            signer = self._signer_of(key)
             name = signer.name
             wrapped = records.checked_note(key.note, signer)
             decrypt, secret = self._unwrap(key.note, wrapped)
@@ -173,3 +208,7 @@ class Download:
                 "They are left out. If the cloud was restored, the owner must run `renew`.",
             )
         return pins.Inventory.from_bytes(key.inventory).checked(pin)
+
+
+def _unbatched(message: pb.ReadItem) -> Iterable[pb.ReadItem]:
+    return message.batch.items if message.HasField("batch") else (message,)

@@ -196,10 +196,13 @@ class Reader:
         return fetch
 
     @property
-    def identity(self) -> str:
-        """The reader's name, and a digest of its fleet's, which together outlast a renewal."""
-        credentials = self._membership.bundle.credentials
-        return f"{credentials.name}@{digest(credentials.owner)[:8].hex()}"
+    def name(self) -> str:
+        return self._membership.bundle.credentials.name
+
+    @property
+    def fleet_id(self) -> str:
+        """A digest of the owner's key, which tells one fleet from another."""
+        return digest(self._membership.bundle.credentials.owner)[:8].hex()
 
     def enrolled(self) -> dict[str, Standing]:
         """The fleet's devices, by the owner's signed list as of the last call to the cloud."""
@@ -227,9 +230,11 @@ class Reader:
 
     def download(self, asked: ReadQuery) -> Download:
         """Fetch all that a query needs, and close the connection."""
+        batched = ReadQuery(in_batches=True)
+        batched.MergeFrom(asked)
         with self._link() as cloud:
             fetch = functools.partial(self._membership.release, cloud)
-            items = cloud.reading.Read(asked)
+            items = cloud.reading.Read(batched)
             bundle = self._membership.bundle
             return Download(bundle, asked, items, fetch, self._distrusted, self._unwrapped)
 

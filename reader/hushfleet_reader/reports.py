@@ -1,5 +1,6 @@
 """Checking downloaded requests and reports, and opening what their devices sealed in them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from hushfleet_reader.sequences import Sequences
 
 # All that a device of Hushfleet 0.1.0 seals of each window.
 _FIRST_FORM = np.dtype([("time", "<f8"), ("anomaly", "<f4")])
+_QUALITIES = len(Quality)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class OpenRecord:
     result: pb.Result
     release: Release  # that the device ran
     report: Report
+    reaches: float  # the time of its last window or event, or else the start of its span
     # From a device of Hushfleet 0.1.0, which gives these in place of answers and quality.
     reconstruction_errors: Floats | None = None
 
@@ -42,10 +45,11 @@ def opened(
     its reply is left out, since it will come again, unless it is wanted `with_waiting`.
     """
     sequences = following or Sequences()
-    for period, item in download.opened():
-        result = item.result
+    for period, result, is_signed in download.opened():
         try:
-            header = period.header(result, RecordKind.LATENTS, RecordKind.REPORT)
+            header = period.header(
+                result, RecordKind.LATENTS, RecordKind.REPORT, is_signed=is_signed
+            )
             metadata = header.metadata
             if not overlaps(metadata, download.query):
                 sequences.add(metadata, reaches=None)
@@ -53,7 +57,7 @@ def opened(
             if not result.made_under:
                 raise IntegrityError(f"record {metadata.sequence} was withheld, but for its header")
             record = _open(period, header, result, download.release(metadata.release))
-            sequences.add(metadata, float(record.report.times.max(initial=metadata.start)))
+            sequences.add(metadata, record.reaches)
             awaits_reply = (
                 metadata.kind is RecordKind.LATENTS and not download.query.without_replies
             )
@@ -90,15 +94,19 @@ def _open(
         report, errors = _of_first_form(data, metadata, release)
     else:
         report = Report.unpacked(data, metadata.device, schema.channels)
-    times = report.times
     table = report.windows
+    # As lists, since most reports are too short to repay a call to NumPy.
+    times = [metadata.start, *table["time"].tolist(), *(event.time for event in report.events)]
+    reaches = max(times)
     if not (
-        ((metadata.start <= times) & (times <= metadata.end)).all()
-        and table["label"].max(initial=0) < schema.outputs
-        and table["quality"].max(initial=0) < len(Quality)
+        metadata.start <= min(times)
+        and (reaches <= metadata.end or len(times) == 1)
+        and math.isfinite(sum(times))  # `min` and `max` pass over a NaN
+        and max(table["label"].tolist(), default=0) < schema.outputs
+        and max(table["quality"].tolist(), default=0) < _QUALITIES
     ):
         raise _mismatch(metadata)
-    return OpenRecord(period, metadata, result, release, report, errors)
+    return OpenRecord(period, metadata, result, release, report, reaches, errors)
 
 
 def _of_first_form(

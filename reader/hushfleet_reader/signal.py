@@ -26,10 +26,11 @@ _MOMENT = "%Y-%m-%dT%H:%M:%SZ"
 def opened_cells(download: Download, sequences: Sequences) -> dict[str, list[Cell]]:
     """Check and decrypt each device's cells, and add their numbers to `sequences`."""
     cells = defaultdict[str, list[Cell]](list)
-    for period, item in download.opened():
-        result = item.result
+    for period, result, is_signed in download.opened():
         try:
-            metadata = period.header(result, records.RecordKind.SIGNAL).metadata
+            metadata = period.header(
+                result, records.RecordKind.SIGNAL, is_signed=is_signed
+            ).metadata
             in_range = overlaps(metadata, download.query)
             if result.contents or in_range:
                 cell = records.unwrap(metadata, result.contents, period.decrypt)

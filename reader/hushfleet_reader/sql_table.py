@@ -76,7 +76,7 @@ class SqlTable:
         self, reader: Reader, devices: Sequence[str] = (), start: datetime | None = None
     ) -> Iterator[int]:
         """Add what is new since the last run, and then at each look. Yield each count of rows."""
-        selection = json.dumps([reader.identity, sorted(devices), start and start.isoformat()])
+        selection = json.dumps([reader.fleet_id, reader.name, sorted(devices), start], default=str)
         place = {"table_name": self._table.name, "selection": selection}
         try:
             with self._transaction() as connection:

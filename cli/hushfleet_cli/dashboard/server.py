@@ -116,7 +116,7 @@ class Dashboard:
         feed = self.feed
         error = feed.error
         cloud = {
-            "reader": feed.reader.identity.partition("@")[0],
+            "reader": feed.reader.name,
             "beat": feed.beat_s,
             "heard": feed.heard,
             "fault": error and error.fault,

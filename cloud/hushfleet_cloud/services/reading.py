@@ -21,6 +21,7 @@ from hushfleet_cloud.store.values import (
 )
 from hushfleet_protos import reading_pb2 as pb
 
+_BATCH_BYTES = 2**22
 _Batches = Iterator[list[pb.ReadItem]]
 
 
@@ -53,7 +54,7 @@ class ReadingService:
         asked = await to_thread(self._check, query, call.caller.name, what)
         remaining = self._batches(query, asked)
         while batch := await self.store.in_bulk(next, remaining, None):
-            for item in batch:
+            for item in _together(batch) if query.in_batches else batch:
                 await call.send(item)
 
     def _batches(self, query: pb.ReadQuery, asked: list[str]) -> _Batches:
@@ -95,6 +96,12 @@ def _key(key_id: bytes, key: DeviceKey) -> pb.ReadItem:
         id=key_id, note=key.wrapped_keys, certificate=key.certificate, inventory=key.inventory
     )
     return pb.ReadItem(key=stored)
+
+
+def _together(items: list[pb.ReadItem]) -> list[pb.ReadItem]:
+    """Put the items in one message, unless they are so large that it would save nothing."""
+    message = pb.ReadItem(batch=pb.ReadItems(items=items))
+    return [message] if message.ByteSize() <= _BATCH_BYTES else items
 
 
 def _filters(query: pb.ReadQuery) -> list[RecordFilter]:

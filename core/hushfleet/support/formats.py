@@ -201,8 +201,11 @@ def _decode_part(data: Encoded, cls: type[Versioned]) -> object:
         stored = _upgraded(stored, cls, version)
     if unknown := stored.keys() - fields.keys():
         raise UpgradeNeeded(f"needs a feature which this Hushfleet lacks: {min(unknown)[:40]!r}")
-    contents = {name: _decode_field(raw, fields[name].type) for name, raw in stored.items()}
-    value = _validated(contents, cls)
+    if version == cls.VERSION and not _has_parts(cls):
+        value = _decoder(cls).decode(data)  # the same in one step, as each record's header needs
+    else:
+        contents = {name: _decode_field(raw, fields[name].type) for name, raw in stored.items()}
+        value = _validated(contents, cls)
     if isinstance(value, Verbatim):
         vars(value)["stored_bytes"] = bytes(data)
     return value
@@ -247,6 +250,11 @@ def _part_class(kind: Any) -> type[Versioned] | None:
             options = (info,)
     classes = (option.cls for option in options if isinstance(option, inspect.StructType))
     return next((cls for cls in classes if issubclass(cls, Versioned)), None)
+
+
+@functools.cache
+def _has_parts(cls: type[Versioned]) -> bool:
+    return any(_part_class(field.type) for field in _fields(cls).values())
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from hushfleet.support.errors import IntegrityError
+from hushfleet.support.errors import Error, IntegrityError
 from hushfleet.support.formats import Document
 
 D = TypeVar("D", bound=Document)
@@ -57,11 +57,32 @@ def sign(document: Document, key: bytes) -> bytes:
 def verify(kind: type[D], data: bytes, public: bytes) -> D:
     """Return the document in these bytes, if it is of this kind and this key signed it."""
     signed = Signed.from_bytes(data, f"the {kind.KIND}")
-    try:
-        key = ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public)
-        key.verify(signed.signature, signed.payload, _ALGORITHM)
-    except (InvalidSignature, ValueError):
-        raise IntegrityError(
-            f"the {kind.KIND} is altered, or was not signed by whom it should be"
-        ) from None
+    if not _is_valid(signed, public):
+        raise IntegrityError(f"the {kind.KIND} is altered, or was not signed by whom it should be")
     return kind.from_bytes(signed.payload, "what was signed")
+
+
+def is_signed(data: bytes, public: bytes) -> bool:
+    """Return whether these bytes are a document that this key signed."""
+    try:
+        return _is_valid(Signed.from_bytes(data), public)
+    except Error:
+        return False
+
+
+def already_verified(kind: type[D], data: bytes) -> D:
+    """Return the document in bytes that have passed `is_signed`. This checks no signature."""
+    return kind.from_bytes(Signed.from_bytes(data).payload, "what was signed")
+
+
+def _is_valid(signed: Signed, public: bytes) -> bool:
+    try:
+        _load_public(public).verify(signed.signature, signed.payload, _ALGORITHM)
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+@functools.lru_cache(maxsize=16)
+def _load_public(public: bytes) -> ec.EllipticCurvePublicKey:
+    return ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), public)
