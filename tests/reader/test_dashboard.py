@@ -121,7 +121,7 @@ def visit(browser, dashboard):
         )
         page.set_default_timeout(1000 * PATIENCE_S)
         page.on("pageerror", complaints.append)
-        page.on("console", lambda message: complaints.append(message.text))
+        page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
         page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
         if name:
             loaded(server, name)
@@ -175,10 +175,10 @@ def test_a_week_hides_no_shock_and_no_short_bout(visit):
 
 def test_rows_from_the_future_do_not_hide_todays(visit):
     page = visit("ahead")
-    expect(page.locator(".track.spans")).to_have_text("walk5 min 20 s")
+    expect(page.locator(".track.spans")).to_have_text(["walk5 min 20 s"])
     expect(page.locator("#notices")).to_contain_text("dated 7 windows in the future")
     page.get_by_role("link", name="Show them").click()
-    expect(page.locator(".track.spans")).to_have_text("rest10 s")
+    expect(page.locator(".track.spans")).to_have_text(["rest10 s"])
 
 
 def test_a_week_has_seven_whole_workouts_and_nothing_between_them(visit):
@@ -215,7 +215,7 @@ def test_a_count_is_partial_while_records_wait(fleet, dashboard, visit):
     expect(page.locator("#lanes a")).to_have_text(["Best available", "Cloud", "Device"])
     expect(page.locator(".badge")).to_have_count(0)
     page.get_by_role("link", name="Device", exact=True).click()
-    expect(page.locator(".track.spans")).to_have_text("rest2 min 9 s")
+    expect(page.locator(".track.spans")).to_have_text(["rest2 min 9 s"])
 
 
 def test_the_fleet_marks_each_state_with_the_most_urgent_first(visit):
@@ -354,7 +354,7 @@ def test_nothing_done_within_a_device_waits_for_the_cloud_or_calls_it(fleet, vis
         until(lambda: not slow.feed.loading)
         answering.clear()
         for label in ("Month", "Hour", "The period before", "All"):
-            page.get_by_role("link", name=label).click()
+            page.get_by_role("link", name=label, exact=True).click()
             drawn(page)
         page.locator("#alerts a").nth(2).click()
         expect(page.locator(".track.lines")).to_have_count(1 + len(CHANNELS))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hushfleet.codecs.segments import Segment
+from hushfleet.support import libraries
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import Error
 from hushfleet_cli.dashboard.series import Series
@@ -81,9 +82,10 @@ class Archive:
             cells = list({cell[1]: cell for cell in self._latest_cells + cells}.values())
             self._latest_cells = cells[-_KEPT_CELLS:]
             try:
-                for blocks in signal.blocks_of(cells):
-                    for segment in reversed(signal.segments_of(blocks, download, device)):
-                        self._add_segment(segment)
+                with libraries.naming_the_missing():  # a reader's own install has no numba
+                    for blocks in signal.blocks_of(cells):
+                        for segment in reversed(signal.segments_of(blocks, download, device)):
+                            self._add_segment(segment)
             except Error as error:
                 download.note(device, error)
 
@@ -106,8 +108,8 @@ class Archive:
 
     def _add_segment(self, segment: Segment) -> None:
         if hash(segment) not in self._seen:
-            self._seen.add(hash(segment))
             rows = _Rows.of(segment)
+            self._seen.add(hash(segment))
             start, end = rows.times[[0, -1]].tolist()
             self._entries.append(_Entry(segment, rows.outline(), start, end, rows.lows.size))
 

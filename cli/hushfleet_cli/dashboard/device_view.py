@@ -10,6 +10,7 @@ import polars as pl
 
 from hushfleet.access.member_config import Standing
 from hushfleet.support.errors import IntegrityError
+from hushfleet.support.libraries import MissingLibrary
 from hushfleet_cli.dashboard import fleet_view, panels, timeline, wording
 from hushfleet_cli.dashboard.feeds import CLOCK_SLACK, DeviceFeed, DeviceStatus, FleetFeed
 from hushfleet_cli.dashboard.history import History
@@ -97,12 +98,11 @@ def select(history: History, status: DeviceStatus, asked: DeviceQuery) -> Select
 
 def _extent(history: History, now: datetime) -> tuple[datetime, datetime]:
     """Return when the data begins and ends. What is dated ahead counts only if all of it is."""
-    past = history.windows[: len(history.windows) - len(_dated_ahead(history, now))]["time"]
-    events = history.events["time"]
-    moments = [*past.head(1), *past.tail(1), *events.filter(events <= now + CLOCK_SLACK)]
-    times = history.windows["time"]
-    moments = moments or [*times.head(1), *times.tail(1), *events] or [now]
-    return min(moments).astimezone(UTC), max(moments).astimezone(UTC)
+    times = pl.concat([history.windows["time"], history.events["time"]])
+    past = times.filter(times <= now + CLOCK_SLACK)
+    chosen = past if len(past) else times if len(times) else pl.Series([now])
+    first, last = chosen[[chosen.arg_min() or 0, chosen.arg_max() or 0]]
+    return first.astimezone(UTC), last.astimezone(UTC)
 
 
 def _dated_ahead(history: History, now: datetime) -> pl.Series:
@@ -120,6 +120,7 @@ def _notices(
     if status.revoked:
         yield Notice("off", "The owner has revoked this device, so it can send nothing more.")
     causes = [*feed.faults.causes.values(), *feed.signal_faults.causes.values()]
+    causes = [cause for cause in causes if not isinstance(cause, MissingLibrary)]
     if unsound := tuple(str(cause) for cause in causes if isinstance(cause, IntegrityError)):
         text = "Some records failed their checks, and are left out. Tell the fleet's owner."
         yield Notice("alert", text, unsound, makes_partial=True)
@@ -173,7 +174,12 @@ def _why_no_signal(status: DeviceStatus, feed: DeviceFeed, period: Period) -> st
     if feed.loading_signal:
         return "Fetching the raw signal."
     if not len(feed.archive):
-        return "This device has archived no raw signal."
+        causes = [str(cause) for cause in feed.signal_faults.causes.values()]
+        return (
+            f"The raw signal cannot be shown: {causes[0]}"
+            if causes
+            else "This device has archived no raw signal."
+        )
     if period.seconds > timeline.LONGEST_SIGNAL_S:
         return "Zoom in to a day or less, to see the raw signal."
     return "No raw signal has come for this period. It comes later than the answers."

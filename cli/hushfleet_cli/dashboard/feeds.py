@@ -75,12 +75,14 @@ class Faults:
     """What could not be read of one device."""
 
     denied: bool = False
-    causes: dict[str, Error] = field(default_factory=dict)  # the first few, by their text
+    causes: dict[str, Error] = field(
+        default_factory=dict
+    )  # the first few of each type, by their text
 
     def note(self, cause: Error) -> None:
         if isinstance(cause, AccessDenied):
             self.denied = True
-        elif len(self.causes) < _KEPT_FAULTS:
+        elif sum(type(kept) is type(cause) for kept in self.causes.values()) < _KEPT_FAULTS:
             self.causes = self.causes | {str(cause): cause}
 
 
@@ -268,6 +270,8 @@ class FleetFeed(_Feed):
                 # What the cloud has erased or let expire must not live on here.
                 if not (old and new) or new.records < old.records or new.standing != old.standing:
                     self._close(name)
+                    if new:
+                        self.open(name)  # now, and not at a time that a click would choose
             if not self.lookback:
                 self._follow_activity()
             self.error = None

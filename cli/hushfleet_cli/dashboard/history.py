@@ -1,5 +1,6 @@
 """All that is known of one device's windows and events, kept small enough to stay in memory."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,6 +10,8 @@ import polars as pl
 from hushfleet.ml.quality import Quality
 from hushfleet.release import Release
 from hushfleet.report import EventKind
+from hushfleet.support.arrays import Ints
+from hushfleet_cli.dashboard.period import microseconds
 from hushfleet_reader import events
 from hushfleet_reader.answers import TIME
 
@@ -41,8 +44,7 @@ class Lane:
         return found if found is not None and found.count() else None
 
 
-BEST = Lane("best", "Best available", ("cloud", "device"))
-LANES = BEST, Lane("cloud", "Cloud", ("cloud",)), Lane("device", "Device", ("device",))
+BEST = Lane("best", "Best available", ("cloud", "device"))  # as `read` gives them
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class History:
         merged = self.windows
         if windows := [frame for frame in windows if len(frame)]:
             earliest = min(frame["time"].to_physical().to_numpy().min() for frame in windows)
-            cut = merged["time"].to_physical().search_sorted(earliest, "left")
+            cut = int(self._times.searchsorted(earliest))
             tail = (
                 pl.concat([merged[cut:], *windows], how="diagonal")
                 .group_by("time", "window")
@@ -76,16 +78,19 @@ class History:
 
     def between(self, start: datetime, end: datetime, *, margin: int = 0) -> pl.DataFrame:
         """Return the windows from `start` up to `end`, and `margin` more on each side."""
-        bounds = pl.Series([start, end], dtype=TIME).to_physical()
-        first, last = self.windows["time"].to_physical().search_sorted(bounds, "left")
+        first, last = self._times.searchsorted([microseconds(start), microseconds(end)]).tolist()
         return self.windows[max(0, first - margin) : last + margin]
+
+    @functools.cached_property
+    def _times(self) -> Ints:
+        return self.windows["time"].to_physical().to_numpy()
 
     @property
     def lanes(self) -> list[Lane]:
-        """The lanes to choose from. With one source, there is no choice."""
+        """The lanes to choose from: the best answers, and then each source's."""
         sources = {name.partition(":")[2] for name in self.windows.columns if ":" in name}
-        offered = [lane for lane in LANES if sources.issuperset(lane.sources)]
-        return offered if len(offered) > 1 else [BEST]
+        own = [Lane(by, by[:1].upper() + by[1:], (by,)) for by in sorted(sources)]
+        return [BEST, *own] if len(own) > 1 else own or [BEST]
 
     @property
     def class_names(self) -> list[str]:

@@ -59,7 +59,7 @@ class Period:
 
     @property
     def microseconds(self) -> tuple[int, int]:
-        return round(self.start.timestamp() * 1e6), round(self.end.timestamp() * 1e6)
+        return microseconds(self.start), microseconds(self.end)
 
     @property
     def seconds(self) -> float:
@@ -72,6 +72,10 @@ class Period:
             return {"span": self.span, "on": day.isoformat()}
         shift = min(max(moved_by * (self.end - self.start), _FIRST - self.start), _LAST - self.end)
         return {"from": _text(self.start + shift), "to": _text(self.end + shift)}
+
+
+def microseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1e6)
 
 
 def _text(moment: datetime) -> str:

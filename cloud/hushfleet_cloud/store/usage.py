@@ -26,8 +26,7 @@ class Usage:
         column = _COLUMNS[contents]
         totals = sa.select(sa.func.count(), sa.func.sum(sa.func.length(column)))
         [(count, total_bytes)] = self._database.run(totals)
-        sample = self._database.value(sa.select(column).limit(1))
-        return ContentsSize(count=count, total_bytes=total_bytes or 0, sample=sample or b"")
+        return ContentsSize(count=count, total_bytes=total_bytes or 0)
 
     def evaluation_seconds(self) -> float:
         """Return the processor time that the stored results took."""

@@ -180,4 +180,3 @@ class Contents(enum.Enum):
 class ContentsSize:
     count: int
     total_bytes: int
-    sample: bytes  # any one of them

@@ -6,7 +6,8 @@ import { byId, fill, h } from "./dom.js";
 import * as fleet from "./fleet.js";
 import * as format from "./format.js";
 
-const WHILE_LOADING_S = 0.3;
+const WHILE_LOADING_S = 0.5;
+const RETRY_S = 5;
 let request = new AbortController();
 let timer;
 let shown; // a device's name, or "" for the fleet
@@ -15,29 +16,35 @@ async function refresh() {
   clearTimeout(timer);
   request.abort();
   const { signal } = (request = new AbortController());
+  const { hash } = location;
   const name = address.current().name ?? "";
   const page = name ? device : fleet;
   if (name !== shown) open(page, name);
-  let pause = 5;
-  try {
-    const response = await fetch(page.source(), { signal });
-    if (response.ok) {
-      const view = await response.json();
-      showCloud(view.cloud);
-      page.show(view);
-      pause = view.loading && !view.cloud.fault ? WHILE_LOADING_S : view.cloud.beat;
-    } else {
-      const restart = h("a", { href: name ? address.linkToDevice(name) : "#" }, "Start again");
-      fill("trouble", h("p.notice.warning", {}, await response.text(), " ", restart));
-    }
-  } catch (error) {
-    if (signal.aborted) return;
-    console.error(error);
+  const { view, refusal } = await ask(page.source(), signal);
+  if (signal.aborted) return;
+  const isLoading = view?.loading && !view.cloud.fault;
+  timer = setTimeout(refresh, 1000 * (isLoading ? WHILE_LOADING_S : (view?.cloud.beat ?? RETRY_S)));
+  if (view) {
+    showCloud(view.cloud);
+    page.show(view);
+  } else if (refusal) {
+    const restart = h("a", { href: name ? address.linkToDevice(name) : "#" }, "Start again");
+    fill("trouble", h("p.notice.warning", {}, refusal, " ", restart));
+  } else {
     fill("heard", h("span.pill.alert", {}, "Stopped"));
     fill("trouble", h("p.notice.alert", {}, "The dashboard's command has stopped, so this page is not being updated."));
   }
-  document.body.dataset.shown = location.hash;
-  timer = setTimeout(refresh, 1000 * pause);
+  document.body.dataset.shown = hash;
+}
+
+/** Return the view, or why the server refuses it, or neither if the server does not answer. */
+async function ask(url, signal) {
+  try {
+    const response = await fetch(url, { signal });
+    return response.ok ? { view: await response.json() } : { refusal: await response.text() };
+  } catch {
+    return {};
+  }
 }
 
 function open(page, name) {

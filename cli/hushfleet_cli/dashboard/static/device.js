@@ -10,7 +10,7 @@ const SPANS = { hour: "Hour", day: "Day", week: "Week", month: "Month", all: "Al
 const EXPORTS = { minutes: "Minutes by day", episodes: "Episodes", alerts: "Alerts", windows: "Every window" };
 const form = byId("range-form");
 
-export const source = () => `api/device?${address.query({ pixels: timeline.pixels() })}`;
+export const source = () => `api/device?${address.query({ pixels: Math.min(innerWidth, 8000) })}`;
 
 export function open(name) {
   fill("name", name);

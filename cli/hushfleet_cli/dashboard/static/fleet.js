@@ -16,7 +16,7 @@ export function open() {
 
 export function show(view) {
   fill("filters", Object.entries(FILTERS).map(([key, label]) => filter(key, label, view.counts[key])));
-  fill("found", `${format.count(view.found)} of ${format.count(view.counts.all)}`);
+  fill("found", view.loading && !view.cloud.fault ? "Checking for alerts…" : `${format.count(view.found)} of ${format.count(view.counts.all)}`);
   const columns = {
     name: "Device",
     state: "State",

@@ -15,8 +15,6 @@ let range;
 let drawn;
 let settling;
 
-export const pixels = () => Math.max(1, Math.min(8000, rows[0]?.chart.over.clientWidth || innerWidth));
-
 export function show({ tracks, period, windows, signal_note }) {
   fill("timeline-note", windows ? signal_note : "There are no readings in this period.");
   const picture = JSON.stringify([tracks, period.start, period.end, area.clientWidth, charts.colour("grid")]);
