@@ -100,8 +100,11 @@ def _key(key_id: bytes, key: DeviceKey) -> pb.ReadItem:
 
 def _together(items: list[pb.ReadItem]) -> list[pb.ReadItem]:
     """Put the items in one message, unless they are so large that it would save nothing."""
-    message = pb.ReadItem(batch=pb.ReadItems(items=items))
-    return [message] if message.ByteSize() <= _BATCH_BYTES else items
+    if sum(len(item.result.header) + len(item.result.contents) for item in items) > _BATCH_BYTES:
+        return items
+    message = pb.ReadItem()
+    message.batch.items.extend(items)
+    return [message]
 
 
 def _filters(query: pb.ReadQuery) -> list[RecordFilter]:

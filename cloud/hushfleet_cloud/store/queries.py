@@ -116,14 +116,18 @@ class RecordSelection(ABC):
         )
 
     def _in_range(self) -> list[Condition]:
-        wanted = self._wanted
-        conditions = []
-        if wanted.start is not None:
-            conditions.append(records.c.end_time >= wanted.start - TIME_RESOLUTION_S)
-        # A cell's readings can be any time before its end, so only `start` narrows the signal.
-        if wanted.end is not None and self._kind is not RecordKind.SIGNAL:
-            conditions.append(records.c.start_time < wanted.end)
-        return conditions
+        return [*self._ends_in_time(), *self._starts_in_time()]
+
+    def _ends_in_time(self) -> list[Condition]:
+        start = self._wanted.start
+        return [] if start is None else [records.c.end_time >= start - TIME_RESOLUTION_S]
+
+    def _starts_in_time(self) -> list[Condition]:
+        """A cell's readings can be any time before its end, so this does not narrow the signal."""
+        end = self._wanted.end
+        return (
+            [] if end is None or self._kind is RecordKind.SIGNAL else [records.c.start_time < end]
+        )
 
 
 class NewResults(RecordSelection):
@@ -187,10 +191,12 @@ class DeviceRecords(RecordSelection):
             records.c.device == self._device,
             records.c.kind == self._kind,
             *self._not_erased(),
-            *self._in_range(),
+            *self._starts_in_time(),
             *self._ends_in_reach(),
         )
-        for page in self._paged(select, order=[records.c.end_time, records.c.id]):
+        # With both lower bounds, SQLite would scan each page from the start of the range.
+        order = [records.c.end_time, records.c.id]
+        for page in self._paged(select, order=order, after=self._ends_in_time()):
             for row in page:
                 stream = row.stream[:STREAM_ID_BYTES]
                 lowest, highest = self._numbers.get(stream, (row.sequence, row.sequence))
@@ -250,9 +256,10 @@ class DeviceRecords(RecordSelection):
         longest = self._database.value(durations.order_by(duration.desc()).limit(1)) or 0
         return [records.c.end_time <= self._wanted.end + math.ceil(longest) + 1]
 
-    def _paged(self, select: Select, *, order: Sequence[sa.Column[Any]]) -> Iterator[Sequence[Row]]:
-        """Yield pages that each start after the last row of the one before."""
-        after: list[Condition] = []
+    def _paged(
+        self, select: Select, *, order: Sequence[sa.Column[Any]], after: Sequence[Condition] = ()
+    ) -> Iterator[Sequence[Row]]:
+        """Yield pages that each start after the last row of the one before, or first `after`."""
         while page := self._database.run(select.where(*after).order_by(*order).limit(PAGE_ROWS)):
             yield page
             if len(page) < PAGE_ROWS:
