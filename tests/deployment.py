@@ -95,7 +95,7 @@ class Machine:
             status = self._ask(self._agent, "guest-exec-status", pid)
             return status["exited"] and status
 
-        status = until(ended, script, pause_s=0.5)
+        status = until(ended, script, pause_s=2)
         printed = base64.b64decode(status.get("out-data", "")).decode()
         with (self._folder / "transcript").open("a") as transcript:
             transcript.write(f"{time.strftime('%X')} $ {script}\n{printed}")

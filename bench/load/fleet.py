@@ -16,6 +16,7 @@ import sqlalchemy as sa
 
 from harness import Row, at_least, at_most
 from hushfleet.access.bundles import DeviceBundle
+from hushfleet.records import RecordKind
 from hushfleet.release import Release
 from hushfleet.support.errors import Unreachable
 from hushfleet.transport import Link, wide_mutual_tls
@@ -39,6 +40,7 @@ LOAD = 0.6
 CALIBRATION_S, STEADY_S, BETWEEN_KILLS_S, DOWN_S = 15, 90, 25, 3
 LOOK_S = 0.25
 PATIENCE_S = 600
+SEALED_BYTES = sa.func.length(tables.records.c.header) + sa.func.length(tables.records.c.body)
 
 
 def measure() -> Iterator[Row]:
@@ -171,6 +173,8 @@ class Trial:
         return [
             *rows,
             Row("KB of objects for a request", grown["objects"] / grown["answered"] / 1e3),
+            Row("KB in the row of a report", self._row_kb(RecordKind.REPORT)),
+            Row("KB in the row of a request", self._row_kb(RecordKind.LATENTS)),
             Row("KB of the database for a record", grown["database"] / grown["records"] / 1e3),
             at_most(
                 "the database's growth over the ciphertext's",
@@ -189,7 +193,7 @@ class Trial:
             name: sum(sum(process.cpu_times()[:2]) for process in processes)
             for name, processes in self.site.processes().items()
         }
-        in_rows = sa.func.sum(sa.func.length(tables.records.c.body))
+        in_rows = sa.func.sum(SEALED_BYTES)
         return totals | {
             "busy": self.site.metric("evaluation_seconds_sum"),
             "answered": self.site.metric("evaluation_seconds_count"),
@@ -198,6 +202,10 @@ class Trial:
             "in rows": value(sa.select(in_rows)),
             "objects": sum(objects_in(self.site.fleet.objects).values()),
         }
+
+    def _row_kb(self, kind: RecordKind) -> float:
+        mean = sa.select(sa.func.avg(SEALED_BYTES)).where(tables.records.c.kind == kind)
+        return float(self.store.database.value(mean)) / 1e3
 
     def _resident_mb(self) -> float:
         processes = self.site.processes()

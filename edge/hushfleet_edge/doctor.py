@@ -35,7 +35,7 @@ from hushfleet_protos.releases_pb2 import RolloutQuery
 MIN_MEMORY = 350e6  # what a 512 MB Pi leaves to Linux
 TRAINING_MEMORY = 800e6  # and a 1 GB Pi
 MIN_DISK = 50e6
-TIMEOUT_S = 10
+TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)

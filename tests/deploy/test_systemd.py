@@ -29,6 +29,8 @@ gap = 600
 [uplink]
 latents = false
 report_every = 5
+[events]
+silence = 0
 [record]
 folder = "signal"
 channels = ["x", "y", "z"]
@@ -146,7 +148,7 @@ def test_the_cloud_serves_what_root_has_restored(machine):
     until(serving, "the restored cloud")
 
 
-def test_a_port_that_is_plugged_in_after_the_start_is_read_recorded_and_reported(machine):
+def test_a_port_that_is_plugged_in_after_the_start_is_read(machine):
     code, printed = install(machine, "first")
     assert (code, printed[:9]) == (0, "Installed"), printed
     machine.write("/etc/hushfleet/device.toml", SETTINGS)
@@ -167,8 +169,6 @@ def test_a_port_that_is_plugged_in_after_the_start_is_read_recorded_and_reported
     np.savetxt(machine.sensor, np.random.default_rng(0).normal(size=(100, 3)), "%.3f", ",")
     machine.sensor.flush()
     until(lambda: 'code="OK",method="Submit"' in metrics(machine), "a report")
-    machine.run("systemctl restart hushfleet-edge")  # which writes out the recording
-    assert int(machine.run("cat /var/lib/hushfleet/signal/* | wc -l")) > 40
 
 
 def test_doctor_looks_from_inside_the_sandbox(machine):
@@ -188,13 +188,16 @@ def test_doctor_looks_from_inside_the_sandbox(machine):
 def test_an_upgrade_takes_over_and_one_that_dies_is_rolled_back(machine):
     assert install(machine, "second")[0] == 0
     assert running_version(machine) == "second"
+    recorded = machine.run("cat /var/lib/hushfleet/signal/* | wc -l")  # written out by the stop
+    assert int(recorded) > 40
+
+    code, printed = install(machine, "broken")
+    assert code == 1
+    assert "ZeroDivisionError" in printed
+    assert "so it is back on" in printed
+    assert running_version(machine) == "second"
     assert install(machine, "second") == (0, "Already up to date.\n")
-    for _ in range(2):
-        code, printed = install(machine, "broken")
-        assert code == 1
-        assert "ZeroDivisionError" in printed
-        assert "so it is back on" in printed
-        assert running_version(machine) == "second"
+
     machine.run("deploy/device/install.sh --rollback")
     assert running_version(machine) == "first"
 

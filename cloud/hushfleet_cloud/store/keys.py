@@ -118,12 +118,12 @@ class Keys:
             self.drop_pieces(row.key_id)
 
     def _delete_unused(self, condition: sa.ColumnElement[bool]) -> None:
-        """Delete one key at a time, since each may need its own size in SQLite's log."""
+        """Delete one key at a time, since each is megabytes."""
         in_use = sa.exists().where(records.c.key_id == keys.c.id)
         one = sa.select(keys.c.id).where(condition, ~in_use).limit(1).with_for_update()
 
         def delete_one() -> bool:
-            with self._database.transaction() as connection:
+            with self._database.transaction() as connection, self._room.sparing(connection):
                 if (key_id := connection.scalar(one)) is None:
                     return False
                 self._delete_pieces(connection, key_id)

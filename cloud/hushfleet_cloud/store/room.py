@@ -9,7 +9,8 @@ import math
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,6 +47,10 @@ class Room(ABC):
     def close(self) -> None:  # noqa: B027
         """Leave behind nothing that only a running cloud needs."""
 
+    def sparing(self, connection: sa.Connection) -> AbstractContextManager[None]:
+        """Delete a value that may be larger than the reserve, in as little room as possible."""
+        return contextlib.nullcontext()
+
     def insisting(self, transaction: Callable[[], T]) -> T:
         """Run a step of deleting, again if it lacked room or collided with a writer."""
         for _ in range(_TRIES - 1):
@@ -73,12 +78,14 @@ class _LocalDisk(Room):
     def __init__(self, database: Database, file: Path) -> None:
         self._database = database
         self._reserve = file.with_name("reserve")
+        self._is_tight = False  # whether the disk lacks room for the reserve
 
     def review(self) -> None:
         disk = shutil.disk_usage(self._reserve.parent)
         wanted = min(self.RESERVE_BYTES, disk.total // 16)
         held = self._reserve.stat().st_size if self._reserve.exists() else 0
-        if disk.free + held >= 2 * wanted:
+        self._is_tight = disk.free + held < 2 * wanted
+        if not self._is_tight:
             self.is_short = False
             if held < wanted:
                 with self._reserve.open("ab") as file:
@@ -95,8 +102,18 @@ class _LocalDisk(Room):
 
     close = release
 
+    @contextlib.contextmanager
+    def sparing(self, connection: sa.Connection) -> Iterator[None]:
+        """On a full disk, leave freed pages for new rows to overwrite. Zeros go through the log."""
+        if self._is_tight:
+            connection.exec_driver_sql("PRAGMA secure_delete = FAST")
+        try:
+            yield
+        finally:
+            connection.exec_driver_sql("PRAGMA secure_delete = ON")
+
     def reclaim(self) -> None:
-        if self.is_short:
+        if self._is_tight:
             self._database.run_alone("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
