@@ -1,38 +1,50 @@
 """Federated training: its accuracy beside pooling and with a liar, its upload, and its cost.
 
-Accuracy runs the real apps and secure sum in one thread, with default settings, on sites that
-never train or validate. Each figure is the mean of three seeds. The runs share the cores.
+Training runs the real apps and secure sums in one thread, with default settings. Sites that never
+train or validate then replay their recordings through real agents and a real cloud, and a reader
+decrypts the answers. Each accuracy is the mean of three seeds. The runs share the cores.
 """
 
+import dataclasses
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import polars as pl
 import tomli_w
 from msgspec.structs import replace
 
 import harness  # first: it sets the thread count
-import hushfleet as hf
+import served
 from harness import Row, at_least, at_most
 from hushfleet.data.options import ReadOptions
-from hushfleet.data.recordings import Recording, read_recordings
+from hushfleet.data.recordings import Recording, read_recordings, stretches
 from hushfleet.data.schema import Schema
 from hushfleet.data.tables import find_tables, read_table
-from hushfleet.federation import pooled, updates
+from hushfleet.federation import pooled
 from hushfleet.job import TrainedModel
-from hushfleet.ml import cloud_plan, export, training
+from hushfleet.ml import export, training, weights
 from hushfleet.ml.config import JobConfig
-from hushfleet.ml.job_file import DataTable, ModelTable, TrainingTable, job_config_for
+from hushfleet.ml.job_file import (
+    DataTable,
+    ForecastTable,
+    ModelTable,
+    TrainingTable,
+    job_config_for,
+)
+from hushfleet.ml.preparation import prepared
 from hushfleet.support import logs, processes
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.study import SHOULDER
@@ -51,7 +63,7 @@ Split = tuple[
 T = TypeVar("T")
 
 SEEDS, FOLDS = (0, 1, 2), 5
-TARGETS = {"shoulder": 0.90, "motionsense": 0.95, "heart_hospitals": 0.81}
+TARGETS = {"shoulder": 0.92, "motionsense": 0.95, "heart_hospitals": 0.815}
 AXES = ("ax", "ay", "az", "wx", "wy", "wz")
 EXERCISES = DataTable(AXES, "exercise", ("ABD", "ER", "FEL", "IR", "PEN", "ROW", "TRAP")).signed()
 ACTIVITIES = DataTable(AXES, "activity", ("dws", "jog", "sit", "std", "ups", "wlk")).signed()
@@ -75,7 +87,7 @@ LIAR_TRIALS: dict[str, tuple[int, Lie]] = {
 # About 100,000 parameters, and as little training as a job can ask for.
 IDLE = job_config_for(
     EXERCISES,
-    ModelTable(filters=70).signed(),
+    ModelTable(filters=70, blocks=4).signed(),
     TrainingTable(steps=1, batch=1, validation=0).signed(),
 )
 
@@ -92,6 +104,7 @@ def measure(data: Path | None) -> Iterator[Row]:
         if data:
             studies["motionsense"] = by_person(data / "motionsense", ACTIVITIES, 6)
             studies["heart_hospitals"] = by_fold(data / "heart_hospitals", Path(scratch))
+        forecasts = [pool.submit(in_own_process, forecast, *each) for each in series(data)]
         sent = pool.submit(in_own_process, upload)
         queued = {
             name: [
@@ -108,7 +121,9 @@ def measure(data: Path | None) -> Iterator[Row]:
         for name, runs in queued.items():
             fleet, local = zip(*([run.result() for run in pair] for pair in runs), strict=True)
             print(f"{name}, each run: {fleet}; pooled: {local}", file=sys.stderr, flush=True)
-            yield from summary(name, *np.mean(fleet, 0), np.mean(local, 0)[1])
+            yield from summary(name, fleet, local)
+        for run in forecasts:
+            yield from run.result()
         if lied_to:
             yield from liar_summary({n: [r.result() for r in runs] for n, runs in lied_to.items()})
 
@@ -119,17 +134,120 @@ def in_own_process(work: Callable[..., T], *arguments: object) -> T:
         return child.submit(work, *arguments).result()
 
 
-def trial(job_config: JobConfig, seen: list[Path], unseen: list[Path], local: bool) -> list[float]:
+@dataclass(frozen=True)
+class Result:
+    """Accuracies on the test sites, and each one's errors without and with a personal layer."""
+
+    device: float
+    cloud: float
+    personal_errors: list[list[float]] | None = None
+
+
+def trial(job_config: JobConfig, seen: list[Path], unseen: list[Path], local: bool) -> Result:
     """Train on some sites, as a fleet or pooled, and test on others."""
     if local:
-        model = pooled.train(
-            job_config, {str(s): read_recordings(s, job_config.data) for s in seen}
-        )
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            model = Simulation(Path(folder), seen).train(job_config)
-    test = [read_recordings(site, job_config.data) for site in unseen]
-    return accuracies(model, test, encrypted=not local and job_config.data.window > 1)
+        sites = {str(site): read_recordings(site, job_config.data) for site in seen}
+        return in_plaintext(pooled.train(job_config, sites), unseen)
+    with tempfile.TemporaryDirectory() as folder:
+        model = Simulation(Path(folder), seen).train(job_config)
+    if job_config.data.is_table:
+        return in_plaintext(model, unseen)
+    personal = personal_errors(model, unseen) if job_config.data == ACTIVITIES else None
+    return dataclasses.replace(decrypted(model, unseen), personal_errors=personal)
+
+
+def shuffled(model: TrainedModel, sites: list[Path]) -> list[list[Path]]:
+    """Each site's files. In order of name, those with one label would follow each other."""
+    rng = np.random.default_rng(model.job_config.training.seed)
+    return [[files[i] for i in rng.permutation(len(files))] for files in map(find_tables, sites)]
+
+
+def recordings_in(model: TrainedModel, files: Sequence[Path]) -> list[Recording]:
+    schema = model.job_config.data
+    return prepared([r for file in files for r in stretches(file, schema)], model.scaling, schema)
+
+
+def in_plaintext(model: TrainedModel, sites: list[Path]) -> Result:
+    network = export.network_from(model.job_config, model.weights)
+    found = [training.answer(network, recordings_in(model, f)) for f in shuffled(model, sites)]
+    right = np.concatenate([each.stages.argmax(2) == each.labels for each in found], axis=1)
+    return Result(*right.mean(1).tolist())
+
+
+def marked(model: TrainedModel, streams: list[served.Stream]) -> list[np.ndarray]:
+    """For each stream, [device and reader, window]: whether the answer is right. A null is not."""
+    schema = model.job_config.data
+    found = []
+    for stream, rows in zip(streams, served.answers(model, streams), strict=True):
+        labels = np.concatenate([r.windows(schema)[1] for r in recordings_in(model, stream.files)])
+        found.append(np.array(schema.class_names)[labels] == rows["local", "answer"].to_numpy().T)
+    return found
+
+
+def decrypted(model: TrainedModel, sites: list[Path]) -> Result:
+    right = marked(model, [served.Stream(files) for files in shuffled(model, sites)])
+    return Result(*np.concatenate(right, axis=1).mean(1).tolist())
+
+
+def personal_errors(model: TrainedModel, people: list[Path]) -> list[list[float]]:
+    """Each person refits on 30 s of each activity from trials above 10, and tests on the others.
+
+    Return [the fleet's device, the fleet's reader, the personal reader; person].
+    """
+    plain, personal = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        for index, files in enumerate(shuffled(model, people)):
+            own = [file for file in files if int(re.findall(r"\d+", file.name)[0]) > 10]
+            others = [file for file in files if file not in own]
+            (folder := Path(scratch, str(index))).mkdir()
+            for file in own:
+                read_table(file).frame.head(30 * 50).write_parquet(folder / f"{file.name}.parquet")
+            plain.append(served.Stream(others))
+            personal.append(served.Stream(others, folder))
+        errors = np.array([1 - right.mean(1) for right in marked(model, plain + personal)])
+    before, after = np.split(errors, 2)
+    return [*before.T.tolist(), after[:, 1].tolist()]
+
+
+def series(data: Path | None) -> Iterator[tuple[str, Schema, list[list[Path]], list[Path]]]:
+    """Each forecast's name and schema, each training site's files, and the test files."""
+    if not data:
+        return
+    pump = DataTable(("Temperature",), forecast=ForecastTable("Temperature", 30)).signed()
+    runs = find_tables(data / "skab" / "valve1")
+    tests = [*find_tables(data / "skab" / "valve2"), *find_tables(data / "skab" / "anomaly-free")]
+    yield "SKAB", pump, [runs[site::3] for site in range(3)], tests
+    # A mote loses a packet every few rows, so its rows are taken as they come.
+    mote = DataTable(("5",), forecast=ForecastTable("5", 30), read=ReadOptions(time=())).signed()
+    motes = sorted((data / "intel_lab").glob("mote*.gz"))
+    yield "Intel", mote, [[file] for file in motes[:3]], motes[-1:]
+
+
+def forecast(name: str, schema: Schema, seen: list[list[Path]], unseen: list[Path]) -> list[Row]:
+    """The errors of the forecasts that a reader gets, beside those of repeating the last value."""
+    assert schema.forecast
+    with tempfile.TemporaryDirectory() as scratch:
+        sites = [Path(scratch, f"site{index}") for index in range(len(seen))]
+        for site, files in zip(sites, seen, strict=True):
+            site.mkdir()
+            for file in files:
+                shutil.copy(file, site)
+        model = Simulation(Path(scratch), sites).train(job_config_for(schema))
+    [rows] = served.answers(model, [served.Stream(unseen)])
+    last, truth = [], []
+    for recording in (each for file in unseen for each in stretches(file, schema)):
+        readings = np.r_[recording.rows[:, 0], np.full(schema.forecast.rows, np.nan)]
+        ends = np.arange(schema.window - 1, len(recording), schema.hop)
+        last += readings[ends].tolist()
+        truth += readings[ends + schema.forecast.rows].tolist()
+    misses = np.array([rows["answer"].cast(pl.Float64).to_numpy(), last]) - truth
+    misses = misses[:, np.isfinite(misses).all(0)]
+    rmse, mae = np.sqrt(np.mean(misses**2, 1)), np.abs(misses).mean(1)
+    return [
+        Row(f"{name}: forecasts that were read and checked", misses.shape[1]),
+        at_most(f"{name}: a forecast's RMSE, against the last value's", rmse[0], rmse[1]),
+        at_most(f"{name}: a forecast's MAE, against the last value's", mae[0], mae[1]),
+    ]
 
 
 def liar_trial(data: Path, name: str, seed: int) -> list[float]:
@@ -140,8 +258,7 @@ def liar_trial(data: Path, name: str, seed: int) -> list[float]:
     with tempfile.TemporaryDirectory() as folder, lying(lie):
         fleet = Simulation(Path(folder), people[:9])
         model = fleet.train(job_config_for(ACTIVITIES, training=settings))
-    test = [read_recordings(site, ACTIVITIES) for site in people[-6:]]
-    return [accuracies(model, test, encrypted=False)[1], len(model.suspects)]
+    return [in_plaintext(model, people[-6:]).cloud, len(model.suspects)]
 
 
 def liar_summary(runs: dict[str, list[list[float]]]) -> Iterator[Row]:
@@ -153,34 +270,6 @@ def liar_summary(runs: dict[str, list[list[float]]]) -> Iterator[Row]:
     for name in list(runs)[2:]:
         yield at_most(f"points lost to {name}", 100 * (accuracy["buckets"] - accuracy[name]), 2)
         yield Row("sums in which a bucket is named", suspects[name])
-
-
-def accuracies(model: TrainedModel, sites: list[list[Recording]], encrypted: bool) -> list[float]:
-    """The device's and the cloud's. Each site is one stream, its recordings in a random order."""
-    network = export.network_from(model.job_config, model.weights)
-    rng = np.random.default_rng(model.job_config.training.seed)
-    streams = [
-        training.answer(
-            network, [site[i].scaled(model.scaling) for i in rng.permutation(len(site))]
-        )
-        for site in sites
-    ]
-    cloud = [stream.cloud_scores for stream in streams]
-    if encrypted:
-        plan, context = cloud_plan.compile_stage(network), model.job_config.context
-        key, steps = hf.SecretKey.generate(plan), plan.contract.request.shape[-1]
-        runner, cloud = hf.Runner(plan, key.evaluation_keys()), []
-        for stream in streams:
-            count, latents = (
-                len(stream.labels),
-                np.pad(stream.latents.T, ((0, 0), (context, steps))),
-            )
-            for start in range(0, count, steps - context):
-                reply = runner.run(key.encrypt(latents[None, :, start : start + steps]))
-                cloud.append(key.decrypt(reply)[0].T[: count - start])
-    truth = np.concatenate([stream.labels for stream in streams])
-    both = [stream.edge_scores for stream in streams], cloud
-    return [float((np.concatenate(scores).argmax(1) == truth).mean()) for scores in both]
 
 
 def by_person(folder: Path, schema: Schema, held: int) -> Iterator[Split]:
@@ -213,27 +302,31 @@ def by_fold(folder: Path, scratch: Path) -> Iterator[Split]:
             )
 
 
-def summary(name: str, edge: float, cloud: float, local: float) -> Iterator[Row]:
-    yield Row(f"{name}: the device's accuracy", float(edge))
-    if name == "heart_hospitals":
-        yield at_least(f"{name}: the cloud's accuracy", cloud, TARGETS[name])
-    else:
-        yield at_least(f"{name}: the cloud's accuracy, decrypted", cloud, TARGETS[name])
-        yield at_least(f"{name}: fewer errors in the cloud", 1 - (1 - cloud) / (1 - edge), 0.25)
-    yield at_most(f"{name}: points behind train --local", 100 * (local - cloud), 2)
+def summary(name: str, fleet: Sequence[Result], local: Sequence[Result]) -> Iterator[Row]:
+    cloud = statistics.mean(run.cloud for run in fleet)
+    behind = statistics.mean(run.cloud for run in local) - cloud
+    yield Row(f"{name}: the device's accuracy", statistics.mean(run.device for run in fleet))
+    yield at_least(f"{name}: the cloud's accuracy", cloud, TARGETS[name])
+    yield at_most(f"{name}: points behind train --local", 100 * behind, 1.5)
+    if fleet[0].personal_errors:
+        device, before, after = np.mean([run.personal_errors for run in fleet], 0)
+        yield at_least("personal: fewer errors for a reader", 1 - after.sum() / before.sum(), 1 / 3)
+        yield Row("personal: fewer errors on the device", 1 - after.sum() / device.sum())
+        yield at_most("personal: most points that anyone loses", 100 * (after - before).max(), 0.5)
 
 
 def upload() -> list[Row]:
     """All six of a device's messages in a round, as Flower serialises them."""
-    job_config, marks = replace(IDLE, training=replace(IDLE.training, rounds=1)), []
+    job_config, marks = replace(IDLE, training=replace(IDLE.training, rounds=2)), []
     with tempfile.TemporaryDirectory() as folder:
         fleet = Simulation(Path(folder), [RECORDING] * 50)
         model = fleet.train(job_config, lambda _: marks.append(fleet.upload_bytes))
-    parameters = len(updates.flatten(model.weights))
-    each = (marks[2] - marks[1]) / model.rounds[0].devices / parameters
+    parameters = len(weights.flatten(model.weights))
+    first, later = np.diff(marks)[1:3] / model.rounds[0].devices
     return [
         Row("parameters", parameters),
-        at_most("upload with 50 devices, bytes a parameter", each, 4.3),
+        at_most("upload with 50 devices, bytes a parameter", later / parameters, 4.3),
+        Row("more in the first round, for least squares, bytes", first - later),
     ]
 
 

@@ -1,5 +1,6 @@
 import os
 import secrets
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,16 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def first_weights_follow_from_the_seed_alone():
+    """So that no test's accuracy depends on a job key's luck. Its value is the true function."""
+    from hushfleet.ml import export
+
+    real = export.drawing_from
+    with mock.patch.object(export, "drawing_from", lambda seed, secret=b"": real(seed)):
+        yield real
 
 
 @pytest.fixture

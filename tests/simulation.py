@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from flwr.app import Context, Message, RecordDict
@@ -52,12 +53,12 @@ class Simulation(StreamGrid):
         self,
         job_config: JobConfig,
         seen: Callable[[Checkpoint], None] = lambda checkpoint: None,
-        **options: bool,
+        **options: Any,
     ) -> TrainedModel:
         first = self.new_job(job_config, **options)
         return self.accept(server_app.run(self, first, seen, clock=self.clock))
 
-    def new_job(self, job_config: JobConfig, **options: bool) -> Checkpoint:
+    def new_job(self, job_config: JobConfig, **options: Any) -> Checkpoint:
         """The first checkpoint of a job that the owner signs."""
         path = self.folder / "job"
         path.unlink(missing_ok=True)

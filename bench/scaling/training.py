@@ -83,7 +83,7 @@ def fleet_round(case: Case, dropping: int = 0) -> costs.Cost:
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, marks = Path(scratch), list[float]()
-        job_config = job_file.read(case.write(folder))
+        job_config, _ = job_file.read(case.write(folder))
         fleet = Fleet(folder, sorted((folder / "data").iterdir()))
         whole = costs.call(
             lambda: fleet.train(job_config, lambda _: marks.append(time.process_time()))

@@ -6,9 +6,11 @@ from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from hushfleet.access.pki.wrapping import recipient_id
 from hushfleet.data.schema import Scaling
+from hushfleet.ml import weights
 from hushfleet.ml.charge import Charge
 from hushfleet.ml.config import MAX_DEVICES, JobConfig
 from hushfleet.ml.metrics import Validation
@@ -66,17 +68,23 @@ class Job(Document, frozen=True):
     @property
     def first_sum(self) -> int:
         """The number of the first sum. Under differential privacy, no statistics are taken."""
-        return 1 if self.job_config.privacy.epsilon else MAGNITUDES
+        return 1 if self.job_config.is_private else MAGNITUDES
 
     @property
     def last_sum(self) -> int:
         """The number of the last sum. Under differential privacy, nothing is validated."""
         settings = self.job_config.training
-        validates = settings.validation and not self.job_config.privacy.epsilon
+        validates = settings.validation and not self.job_config.is_private
         return settings.rounds + 1 if validates else settings.rounds
 
+    @property
+    def solves(self) -> bool:
+        """Whether it solves a map of summary features, which takes sums that are not private."""
+        config = self.job_config
+        return config.model.features and not (config.is_private or self.cloud_stage_only)
+
     def trains(self, parameter: str) -> bool:
-        return not self.cloud_stage_only or parameter.startswith("cloud.")
+        return not self.cloud_stage_only or parameter.startswith(weights.CLOUD)
 
 
 class Start(Document, frozen=True):
@@ -87,6 +95,9 @@ class Start(Document, frozen=True):
     weights: bytes  # safetensors
     scaling: Scaling | None = None  # if the job fixes it
     baseline: bytes = b""  # a TrainedModel
+    # A digest of the module and the weights that the owner brought. It tells two jobs apart whose
+    # settings are the same.
+    origin: bytes = b""
 
 
 class StoredSum(Document, frozen=True):
@@ -124,7 +135,7 @@ class RoundReport(Document, frozen=True):
 
     number: int
     devices: int  # 0 if the round was lost
-    # Of the model that the round began with, on the devices' validation data. R² in a regression.
+    # Of the model that the round began with, on the devices' validation data. See `Metrics.score`.
     edge_accuracy: float | None
     cloud_accuracy: float | None
     upload_bytes: int
@@ -152,6 +163,25 @@ class TrainedModel(Document, frozen=True):
     def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
         """Version 1 had a threshold on the reconstruction error, in place of `normal`."""
         return {name: fields[name] for name in fields.keys() - {"anomaly_threshold"}}
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Return the weights by name. Those of a user's module have the module's own names."""
+        return weights.state_dict(self.weights)
+
+    @property
+    def why_unvalidated(self) -> str | None:
+        """The reason that it has no validation, or None if it has one."""
+        config = self.job_config
+        reasons = {
+            "the job has no label, so it has learned only what is normal": not config.data.label,
+            "the job has no rounds, so no device has tried it": not config.training.rounds,
+            "under differential privacy no metrics leave the devices": config.is_private,
+            "the job's `validation` is 0": not config.training.validation,
+            "the devices' sum of their validation was lost": not self.normal,
+            "no held-out part of a recording was long enough for a window with a label. "
+            "Raise `validation`, or shorten the window": True,
+        }
+        return None if self.validation else next(why for why, holds in reasons.items() if holds)
 
 
 class DatasetStatistics(Versioned, frozen=True):

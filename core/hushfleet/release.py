@@ -67,6 +67,11 @@ class Release(Document, frozen=True):
             rounds=model.rounds,
         )
 
+    @property
+    def model(self) -> TrainedModel:
+        """The model that an opened release holds, without the record of its training."""
+        return TrainedModel(self.job_config, self.scaling, self.weights, (), normal=self.normal)
+
     def published(
         self, sign: Callable[[Document], bytes], *, epoch: int, device_key: bytes, reader_key: bytes
     ) -> bytes:

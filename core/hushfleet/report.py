@@ -35,6 +35,7 @@ class Flag(enum.IntFlag):
     ALERT = 1  # an anomaly, or a fault of the sensor
     TAINTED = 2  # in a request: the cloud's answer rests on a window that cannot be trusted
     REPORTED = 4  # in a request: an earlier report held this window
+    PERSONAL = 8  # the device's own last layer answered it, and readers prefer that to the cloud's
 
 
 class EventKind(enum.StrEnum):

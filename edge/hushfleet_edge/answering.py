@@ -6,6 +6,7 @@ from collections import Counter
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.release import Release
 from hushfleet.support.clock import Clock
+from hushfleet_edge.inference import personal
 from hushfleet_edge.inference.calibration import Calibration
 from hushfleet_edge.inference.events import EventTracker
 from hushfleet_edge.inference.outages import OutageWatch
@@ -117,6 +118,7 @@ class Answering:
             or Calibration(schema, settings.anomaly.baseline_rows, settings.state_folder),
             false_alarms=settings.anomaly.false_alarms,
             counts=self._counts,
+            personal=personal.head_for(release, settings),
         )
         self._outages = OutageWatch(
             self._clock, window=schema.window, rate=release.rate, silence_s=settings.events.silence

@@ -229,6 +229,10 @@ class TrainingSettings(TomlTable, frozen=True):
     data: Path  # a labelled recording, or a folder of them
 
 
+class PersonalSettings(TomlTable, frozen=True):
+    data: Path  # the device's own labelled recordings, which no job reads
+
+
 class DeviceSettings(TomlTable, frozen=True):
     bundle: Path
     state: Path | None = None
@@ -240,6 +244,7 @@ class DeviceSettings(TomlTable, frozen=True):
     record: RecordingSettings | None = None
     archive: ArchiveSettings | None = None
     training: TrainingSettings | None = None
+    personalise: PersonalSettings | None = None
 
     def __post_init__(self) -> None:
         if self.archive and not self.source:

@@ -100,7 +100,7 @@ def renew(owner: Owner, address: Address | None = None) -> None:
         for path in owner.path.glob("releases/[0-9]*"):
             cloud.releases.Publish(SignedRelease(release=path.read_bytes()), timeout=BULK_TIMEOUT_S)
         owner.fetch_releases(cloud)
-        for version in (owner.ledger.rollout.release, owner.ledger.rollout.trial):
+        for version in owner.ledger.rollout.releases:
             owner.require_release(version)
         rollout = SignedRollout(rollout=owner.sign(owner.ledger.rollout))
         cloud.releases.RollOut(rollout, timeout=CALL_TIMEOUT_S)

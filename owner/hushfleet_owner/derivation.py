@@ -2,17 +2,18 @@
 
 import statistics
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from hushfleet.access.pki import wrapping
 from hushfleet.federation import buckets, job_key
+from hushfleet.federation.assignment import BASELINE_PREFIX
 from hushfleet.federation.buckets import BUCKETS, Bucket
 from hushfleet.federation.dataset_statistics import MAX_DEVICE_WEIGHT
 from hushfleet.federation.job_state import JobState, Outcome
-from hushfleet.federation.task import BASELINE_PREFIX
-from hushfleet.job import STATISTICS, Checkpoint, Job, RoundReport, Suspect, TrainedModel
-from hushfleet.ml import metrics
+from hushfleet.job import STATISTICS, Checkpoint, Job, RoundReport, Start, Suspect, TrainedModel
+from hushfleet.ml import tasks
 from hushfleet.ml.metrics import Validation
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import CloudError, InputError, IntegrityError
@@ -26,6 +27,14 @@ SCORE_GAP = 0.15
 SCORE_GAP_RATIO = 3
 
 
+@dataclass(frozen=True)
+class Medians:
+    """The median bucket's results, which no one liar can choose. None with too few buckets."""
+
+    score: float | None = None
+    gain: float | None = None  # over the baseline model
+
+
 class Derivation:
     """Replays a job's history, entry by entry, and tells of each round once."""
 
@@ -36,6 +45,7 @@ class Derivation:
         self._key = job_key.unwrap(self.job, wrapped, admin.key)
         self._signed_job = start.signed_job
         self._progress = progress
+        self._task = tasks.of(self.job.job_config.data)
         self._told_through = self.job.first_sum - 1
         self._validation: list[Bucket] = []  # the buckets that count toward it
         self._begin(start.history[0] if start.history else b"")
@@ -68,7 +78,7 @@ class Derivation:
             self._screen_validation(outcome)
             self._validation = outcome.buckets
         elif outcome.number > STATISTICS:
-            report = _report(outcome)
+            report = _report(outcome, self._task)
             self._rounds.append(report)
         self._suspects += outcome.suspects
         if outcome.number > self._told_through:
@@ -101,18 +111,17 @@ class Derivation:
             model = replace(model, normal=self._baseline.normal)
         return model
 
-    def median_gain(self) -> float | None:
-        """Return the median bucket's score less the baseline model's, which no one liar can choose.
-
-        Return None if there are too few buckets with both scores to outvote one.
-        """
-        measured = (self._measure(bucket.arrays) for bucket in self._possible)
+    def medians(self) -> Medians:
+        measured = [self._measure(bucket.arrays) for bucket in self._possible]
+        scores = [new.score for new, _ in measured if new]
         gains = [new.score - old.score for new, old in measured if new and old]
-        return statistics.median(gains) if len(gains) >= BUCKETS else None
+        score, gain = (statistics.median(v) if len(v) >= BUCKETS else None for v in (scores, gains))
+        return Medians(score, gain)
 
     def _begin(self, sealed_start: bytes) -> None:
         self._state = JobState.at_start(self._signed_job, self.job, self._key, sealed_start)
-        baseline = self._state.baseline
+        self.start: Start = job_key.open_start(self.job, self._key, sealed_start)
+        baseline = self.start.baseline
         self._baseline = TrainedModel.from_bytes(baseline) if baseline else None
         self._rounds: list[RoundReport] = []
         self._suspects: list[Suspect] = []
@@ -123,7 +132,7 @@ class Derivation:
         """Return the new model's metrics, and the baseline model's."""
         assert self._state.statistics
         scaling = self._state.statistics.scaling
-        new = metrics.validation(self.job.job_config.data, scaling, tallies)
+        new = self._task.validation(scaling, tallies)
         if not self._baseline:
             return new, None
         of_baseline = {
@@ -132,7 +141,7 @@ class Derivation:
             if name.startswith(BASELINE_PREFIX)
         }
         schema = self._baseline.job_config.data
-        return new, metrics.validation(schema, self._baseline.scaling, of_baseline)
+        return new, tasks.of(schema).validation(self._baseline.scaling, of_baseline)
 
     def _screen_validation(self, outcome: Outcome) -> None:
         """Leave out the buckets whose tallies are impossible, or are far from the other two's."""
@@ -165,9 +174,9 @@ def _outliers(scored: dict[Bucket, Validation]) -> Iterable[Bucket]:
     return (bucket for bucket in scored if gaps[bucket] > widest or windows[bucket] > most)
 
 
-def _report(outcome: Outcome) -> RoundReport:
+def _report(outcome: Outcome, task: tasks.Task) -> RoundReport:
     summed = buckets.total(outcome.buckets).get("scores") if outcome.buckets else None
-    edge, cloud = (None, None) if summed is None else metrics.scores(summed)
+    edge, cloud = (None, None) if summed is None else task.scores(summed)
     return RoundReport(
         number=outcome.number,
         devices=outcome.devices,

@@ -21,6 +21,8 @@ from hushfleet_owner.status import Event, FleetStatus
 
 # Training, releasing and tuning load torch or SEAL, so each is imported by the call that needs it.
 if TYPE_CHECKING:
+    from torch import nn
+
     from hushfleet.federation.audit import AttackResult
     from hushfleet.release import Release
     from hushfleet_owner.releases import Rescoring
@@ -203,6 +205,7 @@ class Fleet:
         self,
         job: JobSource,
         *,
+        module: "nn.Module | None" = None,
         epsilon: float | None = None,
         cloud_stage_only: bool = False,
         give_up_privacy: bool = False,
@@ -210,16 +213,18 @@ class Fleet:
     ) -> TrainedModel:
         """Train a model across the devices. `job` is a TOML file, or its tables as a dict.
 
-        The model is kept in the folder until it is released. An interrupt stops the job. After a
+        A `module` takes the default model's place, and starts from the weights that it has. The
+        model is kept in the folder until it is released. An interrupt stops the job. After a
         private job, one with no epsilon needs `give_up_privacy`.
         """
-        job_config = _job_config(job, epsilon)
+        job_config, source = _read_job(job, epsilon, module)
         from hushfleet_owner import training
 
         return training.train(
             self._owner,
             job_config,
             progress or self._progress,
+            source=source,
             cloud_stage_only=cloud_stage_only,
             give_up_privacy=give_up_privacy,
         )
@@ -237,7 +242,7 @@ class Fleet:
 
         Once the SuperLink has run that file, the same call accepts its model and returns it.
         """
-        job_config = _job_config(job, epsilon)
+        job_config, source = _read_job(job, epsilon, None)
         from hushfleet_owner import training
 
         return training.through_superlink(
@@ -245,6 +250,7 @@ class Fleet:
             job_config,
             Path(file),
             self._progress,
+            source=source,
             cloud_stage_only=cloud_stage_only,
             give_up_privacy=give_up_privacy,
         )
@@ -254,15 +260,18 @@ class Fleet:
         job: JobSource,
         data: Location,
         *,
+        module: "nn.Module | None" = None,
         epsilon: float | None = None,
         out: Location | None = None,
         progress: OnProgress = ignore,
     ) -> TrainedModel:
         """Train on this machine, with no fleet. `data` has a folder or a file for each site."""
-        job_config = _job_config(job, epsilon)
+        job_config, source = _read_job(job, epsilon, module)
         from hushfleet_owner import local_training
 
-        return local_training.train(job_config, Path(data), Path(out) if out else None, progress)
+        return local_training.train(
+            job_config, source, Path(data), Path(out) if out else None, progress
+        )
 
     @staticmethod
     def audit_privacy(
@@ -273,10 +282,10 @@ class Fleet:
         progress: OnProgress = ignore,
     ) -> "list[AttackResult]":
         """Run a membership-inference attack on local models: one without DP, and one with it."""
-        job_config = _job_config(job, None)
+        job_config, source = _read_job(job, None, None)
         from hushfleet_owner import local_training
 
-        return local_training.audit(job_config, Path(data), epsilon, progress)
+        return local_training.audit(job_config, source, Path(data), epsilon, progress)
 
     def tune(
         self, goal: str = "cloud-time,bytes", *, progress: OnProgress | None = None, **options: Any
@@ -318,11 +327,11 @@ class Fleet:
             new_keys=new_keys,
         )
 
-    def use_release(self, version: int) -> None:
-        """Put every device on a published release: one that was on trial, or an earlier one."""
+    def use_release(self, version: int, *, to: str | Iterable[str] = ()) -> None:
+        """Put the devices in `to`, or else all, on a release that is already published."""
         from hushfleet_owner import releases
 
-        releases.switch(self._owner, _as_version(version))
+        releases.switch(self._owner, _as_version(version), _as_list(to), self._progress)
 
     def release_in_use(self) -> "Release | None":
         """Return the release that the fleet runs, or None if nothing is released."""
@@ -362,12 +371,13 @@ def _bundle_path(folder: Path, name: str, out: Location | None) -> Path:
     return folder.parent / f"{name}.bundle" if out is None else Path(out)
 
 
-def _job_config(job: JobSource, epsilon: float | None) -> JobConfig:
-    if isinstance(job, JobConfig) and epsilon is None:
-        return job
-    if isinstance(job, Mapping):
-        return job_file.read(job, epsilon=epsilon)
-    return job_file.read(_as_path(job, "a job is a TOML file, or a dict"), epsilon=epsilon)
+def _read_job(
+    job: JobSource, epsilon: float | None, module: object
+) -> tuple[JobConfig, job_file.ModelSource]:
+    if isinstance(job, JobConfig) and epsilon is None and module is None:
+        return job, job_file.NOTHING_BROUGHT
+    given = job if isinstance(job, Mapping) else _as_path(job, "a job is a TOML file, or a dict")
+    return job_file.read(given, epsilon=epsilon, module=module)
 
 
 def _as_path(given: object, expected: str) -> Path:

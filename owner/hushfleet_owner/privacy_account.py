@@ -45,7 +45,7 @@ def check_plain_job(ledger: Ledger, *, give_up_privacy: bool) -> None:
 
 def open_job(ledger: Ledger, job: Job) -> None:
     """Record what a job that is about to be sent does to the account."""
-    if job.job_config.privacy.epsilon:
+    if job.job_config.is_private:
         _charge(ledger, job, job.job_config.training.rounds)
     elif _bounded_jobs(ledger):
         ledger.record(
@@ -58,7 +58,7 @@ def end_early(ledger: Ledger, job: Job, rounds_seen: int) -> None:
 
     One more may have been under way. If there were none, as after a mistake in the job, it is free.
     """
-    if job.job_config.privacy.epsilon and rounds_seen < job.job_config.training.rounds - 1:
+    if job.job_config.is_private and rounds_seen < job.job_config.training.rounds - 1:
         _charge(ledger, job, rounds_seen + 1 if rounds_seen else 0)
 
 

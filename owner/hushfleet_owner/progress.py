@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hushfleet.job import STATISTICS, RoundReport, Suspect, TrainedModel
+from hushfleet.ml import tasks
 from hushfleet.ml.config import JobConfig
 
 
@@ -30,11 +31,9 @@ def of_round(report: RoundReport, job_config: JobConfig) -> Update:
     special = {0: "lost, and the model is unchanged", 1: "pooled"}
     who = special.get(report.devices, f"{report.devices} devices")
     text = f"Round {report.number}/{job_config.training.rounds}: {who}"
-    if report.edge_accuracy is not None:
-        metric, form = ("R²", ".3f") if job_config.data.regression else ("accuracy", ".1%")
-        local = format(report.edge_accuracy, form)
-        cloud = format(report.cloud_accuracy, form)
-        text += f", from a validation {metric} of {local} local, {cloud} cloud"
+    if report.edge_accuracy is not None and report.cloud_accuracy is not None:
+        scores = tasks.of(job_config.data).in_words(report.edge_accuracy, report.cloud_accuracy)
+        text += f", from {scores}"
     return Update(text, round=report)
 
 

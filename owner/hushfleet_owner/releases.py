@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hushfleet.access.pki.certificates import Role
 from hushfleet.ckks.plan import Plan
 from hushfleet.job import TrainedModel
+from hushfleet.ml import weights
 from hushfleet.release import Release, misfit
 from hushfleet.rollout import Rollout
 from hushfleet.support import files
@@ -63,10 +64,7 @@ def release(
         signed = sealed(owner, made)
         files.write(owner.release_path(version), signed)
         cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=BULK_TIMEOUT_S)
-        if trial_devices:
-            _roll_out(owner, cloud, owner.ledger.rollout.release, version, trial_devices)
-        else:
-            _roll_out(owner, cloud, version)
+        _roll_out(owner, cloud, version, trial_devices, progress)
     return made
 
 
@@ -103,9 +101,10 @@ def _compiled(
     from hushfleet_owner import tuned_plan
 
     network = export.network_from(model.job_config, model.weights)
-    stage = export.device_stage(network)
-    if last and stage == export.device_stage(export.network_from(last.job_config, last.weights)):
+    if last and _same_device_stage(last, model):
         stage = last.device_stage  # the same function, as whichever version made it wrote it
+    else:
+        stage = export.device_stage(network)
     if tuned_plan.is_tuned(owner.path, network):
         note("It uses the plan that `tune` chose.")
     elif last and last.weights == model.weights:
@@ -123,12 +122,20 @@ def _compiled(
     return stage, tuned_plan.for_release(owner.path, network)
 
 
-def switch(owner: Owner, version: int) -> None:
-    """Put every device on a published release: one that was on trial, or an earlier one."""
+def _same_device_stage(release: Release, model: TrainedModel) -> bool:
+    same_input = release.job_config.data.window == model.job_config.data.window
+    return same_input and weights.same_device_stage(release.weights, model.weights)
+
+
+def switch(
+    owner: Owner, version: int, to: Sequence[str] = (), progress: OnProgress = ignore
+) -> None:
+    """Put some devices, or else all, on a published release."""
     with owner.link() as cloud:
         owner.sync(cloud)
+        devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
         cloud.releases.Fetch(pb.ReleaseQuery(version=version), timeout=CALL_TIMEOUT_S)
-        _roll_out(owner, cloud, version)
+        _roll_out(owner, cloud, version, devices, progress)
 
 
 def rescore(owner: Owner, version: int | None, devices: Sequence[str]) -> Rescoring:
@@ -169,10 +176,18 @@ def in_use(owner: Owner) -> Release | None:
 
 
 def _roll_out(
-    owner: Owner, cloud: Link, release: int, trial: int = 0, devices: tuple[str, ...] = ()
+    owner: Owner, cloud: Link, release: int, devices: tuple[str, ...], progress: OnProgress
 ) -> None:
-    rollout = Rollout(len(owner.ledger.entries) + 1, release, trial, devices)
+    """Put these devices on a release, beside any other trials. With none named, all run it."""
+    before = owner.ledger.rollout
+    version = len(owner.ledger.entries) + 1
+    if devices:
+        rollout = Rollout.of(version, before.release, before.trials_after_moving(devices, release))
+    else:
+        rollout = Rollout(version, release)
+    for ended in sorted(before.trials.keys() - rollout.releases):
+        progress(Update(f"This ends the trial of release {ended}."))
     to = ", ".join(devices) or "all devices"
-    owner.ledger.record("roll out", f"release {trial or release}", f"to {to}", rollout=rollout)
+    owner.ledger.record("roll out", f"release {release}", f"to {to}", rollout=rollout)
     owner.sync(cloud)
     cloud.releases.RollOut(pb.SignedRollout(rollout=owner.sign(rollout)), timeout=CALL_TIMEOUT_S)

@@ -35,7 +35,8 @@ class DeviceStatus:
 @dataclass(frozen=True)
 class FleetStatus:
     release: int | None
-    trial: int | None
+    trial: int | None  # the newest
+    trials: dict[int, tuple[str, ...]]  # the devices that try each release
     generation: int
     job: int | None
     rounds: int  # behind the last trained model
@@ -67,6 +68,7 @@ def status(owner: Owner) -> FleetStatus:
     return FleetStatus(
         release=ledger.rollout.release or None,
         trial=ledger.rollout.trial or None,
+        trials=ledger.rollout.trials,
         generation=len(ledger.generations),
         job=reported.job or None,
         rounds=len(TrainedModel.load(owner.model_path).rounds) if owner.model_path.exists() else 0,

@@ -1,23 +1,25 @@
 """Training a model across the fleet."""
 
 import contextlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from hushfleet.access.pki.certificates import Role
-from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation import job_key, lifetime, updates
+from hushfleet.data.schema import Schema
+from hushfleet.federation import job_key, lifetime
 from hushfleet.job import Checkpoint, Job, Start, TrainedModel, extended
-from hushfleet.ml import export
+from hushfleet.ml import export, tasks, weights
 from hushfleet.ml.config import JobConfig
+from hushfleet.ml.job_file import NOTHING_BROUGHT, ModelSource
 from hushfleet.support import files
 from hushfleet.support.errors import CloudError, Error, InputError, Rejected, Unreachable
 from hushfleet.support.hashing import digest
 from hushfleet.support.retry import persistently
-from hushfleet_owner import privacy_account, releases
-from hushfleet_owner.derivation import Derivation
+from hushfleet_owner import first_model, privacy_account, releases
+from hushfleet_owner.derivation import Derivation, Medians
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.progress import (
     OnProgress,
@@ -28,8 +30,6 @@ from hushfleet_owner.progress import (
 )
 from hushfleet_protos.training_pb2 import StopRequest, TrainRequest
 
-# A message holds the sums of three buckets, and must fit the link's limit.
-MAX_PARAMETERS = 4_000_000
 _PENDING = "job"  # the file in the owner's folder that holds a job until it is seen to end
 
 
@@ -37,11 +37,21 @@ class Withheld(Error):
     """A model was trained, but is not offered for release."""
 
 
+@dataclass(frozen=True)
+class _Draft:
+    """A job with no version yet, what it starts from, and the key that it will have."""
+
+    job: Job
+    start: Start
+    key: bytes
+
+
 def train(
     owner: Owner,
     job_config: JobConfig,
     progress: OnProgress = ignore,
     *,
+    source: ModelSource = NOTHING_BROUGHT,
     cloud_stage_only: bool = False,
     give_up_privacy: bool = False,
 ) -> TrainedModel:
@@ -50,13 +60,20 @@ def train(
     The job needs no owner once it is submitted. If the same job was submitted and never seen to
     end, this follows that one. If that one expired before it was complete, this starts afresh.
     """
+    draft = _draft(owner, job_config, source, cloud_stage_only)
+    if not job_config.training.rounds:
+        return _keep_untrained(owner, draft, progress)
     progress(Update("Waiting for the devices to join"))
-    job, start = _draft(owner, job_config, cloud_stage_only)
+    job = draft.job
     pending = owner.path / _PENDING
     if pending.exists():
         submitted = Checkpoint.load(pending)
         earlier = _job(owner, submitted)
-        if earlier.key_digest and _as_drafted(earlier) == job:
+        if (
+            earlier.key_digest
+            and _as_drafted(earlier) == job
+            and _starts_alike(owner, submitted, draft)
+        ):
             try:
                 return _see_through(owner, submitted, progress)
             except Rejected:
@@ -66,7 +83,7 @@ def train(
         owner.sync(cloud)  # a restored folder may lack private jobs
         _check_can_be_signed(owner, job, give_up_privacy=give_up_privacy)
         version = owner.next_version(cloud, "train")
-        submitted = _signed(owner, replace(job, version=version), start)
+        submitted = _signed(owner, draft, version)
         files.write(pending, submitted.to_bytes(), replace=True)
         owner.sync(cloud)
     return _see_through(owner, submitted, progress)
@@ -77,6 +94,21 @@ def _as_drafted(job: Job) -> Job:
     return replace(
         job, version=0, devices=frozenset(), expires=0, key_digest=b"", start_digest=b"", account=()
     )
+
+
+def _starts_alike(owner: Owner, submitted: Checkpoint, draft: _Draft) -> bool:
+    """Whether a submitted job began from the same module, given weights and scaling."""
+    earlier = Derivation(owner, submitted, ignore).start
+    return (earlier.origin, earlier.scaling) == (draft.start.origin, draft.start.scaling)
+
+
+def _keep_untrained(owner: Owner, draft: _Draft, progress: OnProgress) -> TrainedModel:
+    """Accept a pretrained model as it is. No device takes part."""
+    if draft.job.cloud_stage_only:
+        raise InputError("with no rounds, the cloud stage would not change")
+    assert draft.start.scaling
+    model = TrainedModel(draft.job.job_config, draft.start.scaling, draft.start.weights, rounds=())
+    return _accept(owner, replace(draft.job, baseline=b""), model, Medians(), progress)
 
 
 def _see_through(owner: Owner, submitted: Checkpoint, progress: OnProgress) -> TrainedModel:
@@ -96,9 +128,7 @@ def _see_through(owner: Owner, submitted: Checkpoint, progress: OnProgress) -> T
             cloud.training.Stop(StopRequest(job=derivation.job.version), timeout=2)
         raise
     try:
-        return _accept(
-            owner, derivation.job, derivation.model(), derivation.median_gain(), progress
-        )
+        return _accept(owner, derivation.job, derivation.model(), derivation.medians(), progress)
     finally:
         pending.unlink(missing_ok=True)
 
@@ -109,6 +139,7 @@ def through_superlink(
     path: Path,
     progress: OnProgress,
     *,
+    source: ModelSource = NOTHING_BROUGHT,
     cloud_stage_only: bool,
     give_up_privacy: bool,
 ) -> TrainedModel | None:
@@ -118,7 +149,12 @@ def through_superlink(
     elif path.exists():
         return take_back(owner, path, progress)
     hand_over(
-        owner, job_config, path, cloud_stage_only=cloud_stage_only, give_up_privacy=give_up_privacy
+        owner,
+        job_config,
+        path,
+        source=source,
+        cloud_stage_only=cloud_stage_only,
+        give_up_privacy=give_up_privacy,
     )
     return None
 
@@ -128,14 +164,16 @@ def hand_over(
     job_config: JobConfig,
     path: Path,
     *,
+    source: ModelSource = NOTHING_BROUGHT,
     cloud_stage_only: bool = False,
     give_up_privacy: bool = False,
 ) -> None:
     """Write a signed job to a file, for a SuperLink to run. It may replace only an expired job."""
-    job, start = _draft(owner, job_config, cloud_stage_only)
-    _check_can_be_signed(owner, job, give_up_privacy=give_up_privacy)
-    version = owner.ledger.take_version("train")
-    first = _signed(owner, replace(job, version=version), start, on_superlink=True)
+    if not job_config.training.rounds:
+        raise InputError("a job with no rounds needs no SuperLink", "Leave out --superlink.")
+    draft = _draft(owner, job_config, source, cloud_stage_only)
+    _check_can_be_signed(owner, draft.job, give_up_privacy=give_up_privacy)
+    first = _signed(owner, draft, owner.ledger.take_version("train"), on_superlink=True)
     files.write(path, first.to_bytes(), replace=_holds_expired_job(owner, path))
 
 
@@ -159,7 +197,7 @@ def take_back(owner: Owner, path: Path, progress: OnProgress = ignore) -> Traine
         progress(Update("This job is from Hushfleet 0.1.0, so its model is the SuperLink's word."))
         scaling = job.scaling or end.unchecked_model.scaling
         model = replace(end.unchecked_model, job_config=job.job_config, scaling=scaling)
-        return _accept(owner, job, model, None, progress)
+        return _accept(owner, job, model, Medians(), progress)
     derivation = Derivation(owner, end, progress)
     for entry in end.history[1:]:
         derivation.take(entry)
@@ -167,52 +205,45 @@ def take_back(owner: Owner, path: Path, progress: OnProgress = ignore) -> Traine
         if end.failure:
             privacy_account.end_early(owner.ledger, job, derivation.rounds_seen)
         raise unfinished
-    return _accept(owner, job, derivation.model(), derivation.median_gain(), progress)
+    return _accept(owner, job, derivation.model(), derivation.medians(), progress)
 
 
-def _draft(owner: Owner, job_config: JobConfig, cloud_stage_only: bool) -> tuple[Job, Start]:
-    """Return a job with no version or key yet, and what it starts from."""
+def _draft(
+    owner: Owner, job_config: JobConfig, source: ModelSource, cloud_stage_only: bool
+) -> _Draft:
+    key = job_key.draw()
     release = releases.in_use(owner)
-    baseline = b""
-    if release and _comparable(release.job_config.data, job_config.data):
-        baseline = TrainedModel(
-            job_config=release.job_config,
-            scaling=release.scaling,
-            weights=release.weights,
-            rounds=(),
-            normal=release.normal,
-        ).to_bytes()
-    job = Job(0, job_config, baseline=baseline and digest(baseline))
+    released = release.model if release else None
+    comparable = released and _comparable(released.job_config.data, job_config.data)
+    baseline = released.to_bytes() if released and comparable else b""
     if not cloud_stage_only:
-        scaling = Scaling.from_ranges(job_config.data) if job_config.privacy.epsilon else None
-        return job, Start(_initial_weights(job_config), scaling, baseline)
-    if not release:
+        # The seed is public, so the first weights follow from the job key too.
+        job_config, start = first_model.prepare(job_config, source, released, secret=key)
+    elif not release:
         raise InputError("there is no release to start from", "Train and release a whole model.")
-    old, new = release.job_config.data, job_config.data
-    if not baseline or (old.channels, old.window) != (new.channels, new.window):
-        raise InputError(
-            f"the job's channels, label, classes or window differ from release {release.version}'s",
-            "Keep them as they were, or train the whole model.",
-        )
-    job_config = replace(job_config, model=release.job_config.model)
-    job = replace(job, job_config=job_config, cloud_stage_only=True)
-    return job, Start(release.weights, release.scaling, baseline)
-
-
-def _initial_weights(job_config: JobConfig) -> bytes:
-    weights = export.initial_weights(job_config)
-    if (count := len(updates.flatten(weights))) > MAX_PARAMETERS:
-        raise InputError(
-            f"the model has {count:,} parameters, and a fleet trains at most {MAX_PARAMETERS:,}",
-            "Use fewer filters or channels, or a shorter window.",
-        )
-    return weights
+    else:
+        old, new = release.job_config.data, job_config.data
+        if not baseline or (old.channels, old.window) != (new.channels, new.window):
+            raise InputError(
+                "the job's channels, label, classes or window differ from "
+                f"release {release.version}'s",
+                "Keep them as they were, or train the whole model.",
+            )
+        job_config = replace(job_config, model=release.job_config.model)
+        start = Start(release.weights, release.scaling)
+    job = Job(
+        version=0,
+        job_config=job_config,
+        cloud_stage_only=cloud_stage_only,
+        baseline=baseline and digest(baseline),
+    )
+    return _Draft(job, replace(start, baseline=baseline), key)
 
 
 def _comparable(old: Schema, new: Schema) -> bool:
     """Whether a model of the old data can answer the new job's question."""
-    same = (old.label.casefold(), old.class_names) == (new.label.casefold(), new.class_names)
-    return bool(new.label) and same and set(old.channels) <= set(new.channels)
+    reads = set(old.channels) <= set(new.channels)
+    return bool(new.label) and first_model.same_question(old, new) and reads
 
 
 def _check_can_be_signed(owner: Owner, job: Job, *, give_up_privacy: bool) -> None:
@@ -222,20 +253,20 @@ def _check_can_be_signed(owner: Owner, job: Job, *, give_up_privacy: bool) -> No
             f"the job needs {needed} devices with training data, and {enrolled} are enrolled",
             "Run `hushfleet enroll`, or train on this machine with --local.",
         )
-    if not job.job_config.privacy.epsilon:
+    if not job.job_config.is_private:
         privacy_account.check_plain_job(owner.ledger, give_up_privacy=give_up_privacy)
 
 
-def _signed(owner: Owner, job: Job, start: Start, *, on_superlink: bool = False) -> Checkpoint:
+def _signed(owner: Owner, draft: _Draft, version: int, *, on_superlink: bool = False) -> Checkpoint:
     """Give a job its devices, account, key and expiry, and return its first checkpoint."""
     devices = [device.public_key for device in owner.ledger.active(Role.DEVICE)]
-    job = job.for_devices(devices)
-    if job.job_config.privacy.epsilon:
+    job = replace(draft.job, version=version).for_devices(devices)
+    if job.job_config.is_private:
         job = replace(job, account=privacy_account.charges(owner.ledger))
     privacy_account.open_job(owner.ledger, job)
     job = replace(job, expires=lifetime.expiry(job, on_superlink=on_superlink))
     recipients = [*devices, owner.admin.identity.public_key]
-    job, sealed_start, wrapped_keys = job_key.draw(job, start, recipients)
+    job, sealed_start, wrapped_keys = job_key.seal(job, draft.start, draft.key, recipients)
     signed_job = owner.sign(job)
     return Checkpoint(
         signed_job=signed_job,
@@ -273,16 +304,16 @@ def _follow(
 
 
 def _accept(
-    owner: Owner, job: Job, model: TrainedModel, median_gain: float | None, progress: OnProgress
+    owner: Owner, job: Job, model: TrainedModel, medians: Medians, progress: OnProgress
 ) -> TrainedModel:
     """Keep a model for release, unless it is unsound or worse than the release in use."""
     tell_of_far_devices(model, progress)
     tell_of_common_suspects(model, progress)
     export.network_from(job.job_config, model.weights)
     scaling = model.scaling
-    if not np.isfinite([*updates.flatten(model.weights), *scaling.mean, *scaling.deviation]).all():
+    if not np.isfinite([*weights.flatten(model.weights), *scaling.mean, *scaling.deviation]).all():
         raise Withheld("the model is not finite, and is not offered for release")
-    if reason := _objection(job, model, median_gain):
+    if reason := _objection(job, model, medians):
         aside = owner.path / "withheld-model"
         files.write(aside, model.to_bytes(), replace=True)
         raise Withheld(
@@ -293,14 +324,17 @@ def _accept(
     return model
 
 
-def _objection(job: Job, model: TrainedModel, median_gain: float | None) -> str | None:
-    """Say why a model should not replace the release in use, if there is a reason."""
+def _objection(job: Job, model: TrainedModel, medians: Medians) -> str | None:
+    """Say why a model should not be released, if there is a reason."""
     new, old = model.validation, model.baseline_validation
     if job.baseline and not new and job.last_sum > job.job_config.training.rounds:
-        return "it could not be validated against the current release"
-    if median_gain is not None:
-        worse = f"it validates {-median_gain:.4f} below the current release in the median bucket"
-        return worse if median_gain < 0 else None
+        return f"it could not be validated against the current release: {model.why_unvalidated}"
+    score = new.score if new and medians.score is None else medians.score
+    if score is not None and (useless := tasks.of(job.job_config.data).objection(score)):
+        return useless
+    if medians.gain is not None:
+        worse = f"it validates {-medians.gain:.4f} below the current release in the median bucket"
+        return worse if medians.gain < 0 else None
     if new and old and new.score < old.score:
         return f"it validates at {new.score:.4f}, and the current release at {old.score:.4f}"
     return None

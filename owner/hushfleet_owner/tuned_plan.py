@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hushfleet.ckks.plan import Plan
 from hushfleet.ml import cloud_plan
-from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.split_model import SplitModel
 from hushfleet.support import files
 from hushfleet.support.errors import Error
 from hushfleet.support.formats import Document
@@ -22,18 +22,18 @@ def path(owner_folder: Path) -> Path:
     return owner_folder / "tuned-plan"
 
 
-def save(owner_folder: Path, network: Network, plan: Plan) -> None:
+def save(owner_folder: Path, network: SplitModel, plan: Plan) -> None:
     saved = _TunedPlan(_fingerprint(network), plan)
     files.write(path(owner_folder), saved.to_bytes(), replace=True)
 
 
-def is_tuned(owner_folder: Path, network: Network) -> bool:
+def is_tuned(owner_folder: Path, network: SplitModel) -> bool:
     """Return whether the owner has tuned a plan for exactly this cloud stage."""
     tuned = _load(owner_folder)
     return tuned is not None and tuned.fingerprint == _fingerprint(network)
 
 
-def for_release(owner_folder: Path, network: Network) -> Plan:
+def for_release(owner_folder: Path, network: SplitModel) -> Plan:
     """Return the tuned plan if it was made for these weights, and otherwise compile one.
 
     Training again must not undo what the owner asked for, so a fresh plan keeps the tuned one's
@@ -55,7 +55,7 @@ def _load(owner_folder: Path) -> _TunedPlan | None:
         raise type(error)(error.fault, "Run `hushfleet tune` again, or delete it.") from None
 
 
-def _fingerprint(network: Network) -> bytes:
+def _fingerprint(network: SplitModel) -> bytes:
     digest = hashlib.sha256(network.cloud.description().encode())
     for weights in network.cloud.state_dict().values():
         digest.update(weights.numpy().tobytes())

@@ -58,10 +58,19 @@ class _Rows:
     def flagged(self, flag: Flag) -> Bools:
         return np.asarray(self.table["flags"] & flag.value, bool)
 
-    def clouds(self, download: Download) -> pl.DataFrame:
-        """The cloud's answers, but for those that rest on a window which cannot be trusted."""
+    def left_to_device(self, *, personal: bool) -> Bools:
+        """Mark the windows for which the device's answer stands in place of the cloud's.
+
+        Those rest on a window that cannot be trusted or, with `personal`, have a personal answer.
+        A later release's cloud stage, which re-scored them, is preferred to that.
+        """
+        personal &= self.origin.cloud_release == self.origin.release
+        return self.flagged(Flag.TAINTED | Flag.PERSONAL if personal else Flag.TAINTED)
+
+    def clouds(self, download: Download, *, personal: bool = True) -> pl.DataFrame:
+        """The cloud's answers, but for those that are left to the device."""
         assert self.scores is not None
-        sound = ~self.flagged(Flag.TAINTED)
+        sound = ~self.left_to_device(personal=personal)
         release = download.release(self.origin.cloud_release)
         table = self.table.compress(sound)
         frame = of_windows(release, table, self.scores[sound], checked=self.origin.checked)
@@ -81,11 +90,16 @@ class _Rows:
 
 
 def by_window(
-    download: Download, following: Sequences | None = None, *, only_news: bool = False
+    download: Download,
+    following: Sequences | None = None,
+    *,
+    only_news: bool = False,
+    personal: bool = True,
 ) -> pl.DataFrame:
     """A row for each window: the cloud's answer if there is a sound one, or else the device's.
 
     With `only_news`, a request repeats none of the device's answers that a report has held.
+    With `personal`, a personal answer stands in place of the cloud's.
     """
     records = _noting_interruptions(download, reports.opened(download, following))
     groups = _gathered(download, records, needs_answers=True)
@@ -96,8 +110,8 @@ def by_window(
         own = np.full(len(rows.table), download.query.release in (0, origin.release))
         found = []
         if rows.scores is not None:
-            found.append(rows.clouds(download))
-            own = rows.flagged(Flag.TAINTED)
+            found.append(rows.clouds(download, personal=personal))
+            own = rows.left_to_device(personal=personal)
         if only_news:
             own &= ~rows.flagged(Flag.REPORTED)
         if origin.kind is RecordKind.REPORT:
@@ -124,7 +138,7 @@ def by_source(download: Download, records: Iterable[OpenRecord]) -> list[pl.Data
 
 def by_day(download: Download) -> pl.DataFrame:
     """The mean of the cloud's scores for each device, day and release."""
-    frame = by_window(download)
+    frame = by_window(download, personal=False)
     if "by" in frame:
         frame = frame.filter(by="cloud")
     if "score" in frame:  # a regression's, whose mean is in the label's own units

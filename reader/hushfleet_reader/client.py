@@ -16,7 +16,7 @@ from hushfleet.ckks import wire
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.data.readings import as_rows, blank_missing
 from hushfleet.expectation import Expectation
-from hushfleet.ml.acc_dtcn.cloud_arrays import PlainCloudStage
+from hushfleet.ml.cloud_arrays import PlainCloudStage
 from hushfleet.ml.device_stage import DeviceStage, clip_latents
 from hushfleet.ml.inspection import Inspector
 from hushfleet.release import Release

@@ -13,7 +13,8 @@ from hushfleet.ckks.compiler import compilation, trial
 from hushfleet.ckks.compiler.tracing import builder
 from hushfleet.ckks.layout import Layout
 from hushfleet.ckks.runtime.key_switching import EvaluationKeys
-from hushfleet.ml.acc_dtcn.network import CloudBlock, Network
+from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.cloud_stage import CloudBlock
 from support import JOB_CONFIG
 
 

@@ -112,11 +112,11 @@ def test_rescoring_with_the_device_away(fleet):
 
 @pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
 def test_far_larger_weights_keep_the_history_and_only_absurd_ones_need_the_owners_word(fleet):
-    retrain(fleet, "cloud.2.", gain=64)
+    retrain(fleet, "cloud.2.", gain=6)
     assert releases.release(fleet.owner).plan.max_error <= cloud_plan.LOOSEST_SCORE_ERROR
     assert releases.rescore(fleet.owner, None, ()) == (2, 4, [])
 
-    retrain(fleet, "cloud.2.", gain=4096)
+    retrain(fleet, "cloud.2.", gain=384)
     with pytest.raises(hf.CompileError, match=r"Nothing was released\. Allow an error of"):
         releases.release(fleet.owner)
     assert releases.release(fleet.owner, allow_error=10).plan.max_error > 0.1

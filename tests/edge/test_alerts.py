@@ -49,7 +49,7 @@ def write(path, rows, rate=1):
 def plant(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
     sites = [write(folder / f"s{n}/run.csv", pump(1500, n, flow=30 + 2 * n)) for n in range(3)]
-    model = Simulation(folder, sites).train(job_file.read(JOB))
+    model = Simulation(folder, sites).train(job_file.read(JOB)[0])
     with Fleet(tmp_path_factory.mktemp("plant")) as fleet:
         files.write(fleet.owner.model_path, model.to_bytes())
         fleet.release = releases.release(fleet.owner)
@@ -89,7 +89,7 @@ def test_training_finds_the_rate_and_how_each_channel_behaves(plant):
 def test_a_site_at_another_rate_is_outvoted_and_resampled(tmp_path):
     for number, rate in enumerate([1, 1, 4]):
         write(tmp_path / f"s{number}/run.csv", pump(400 * rate, number), rate)
-    job_config = job_file.read(JOB)
+    job_config = job_file.read(JOB)[0]
     [slow], _, [fast] = sites = list(read_sites(tmp_path, job_config.data).values())
     assert len(fast.at_rate(slow.rate)) == pytest.approx(len(slow), abs=4)
     assert (

@@ -367,7 +367,9 @@ def test_the_trainer_takes_no_key_start_or_history_of_the_clouds_making(cloud):
     first = cloud.new_job(JOB_CONFIG)
     job, agent = cloud.job(first), cloud.enrolled.credentials.identity.public_key
     true_key = first.wrapped_keys[wrapping.recipient_id(agent)]
-    _, own_start, own_keys = job_key.draw(job, Start(untrained_model().weights), [agent])
+    _, own_start, own_keys = job_key.seal(
+        job, Start(untrained_model().weights), job_key.draw(), [agent]
+    )
     [own_key] = own_keys.values()
     cloud.start_trainer()
     for key, start in ((own_key, own_start), (own_key, first.history[0]), (true_key, own_start)):

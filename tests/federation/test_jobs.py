@@ -29,6 +29,7 @@ from simulation import Simulation
 from support import JOB_CONFIG, SCHEMA, untrained_plan, write_site
 
 SMALL = ModelTable(filters=16, blocks=1).signed()
+NETWORK_ALONE = replace(SMALL, features=False)
 TABLE = Schema(("a", "b"), "y", ("no", "yes"), window=1)
 
 
@@ -137,7 +138,7 @@ def test_a_resumed_job_waits_for_the_devices_that_can_do_it(tmp_path):
 def test_a_job_that_could_never_run_is_refused(fleet):
     with pytest.raises(hf.InputError, match="needs 5 devices with training data, and 4 are"):
         fleet.train(quick(min_devices=5))
-    wide = replace(SCHEMA, channels=tuple(map(str, range(1024))), window=2048)
+    wide = replace(SCHEMA, channels=tuple(map(str, range(1024))), window=4096)
     with pytest.raises(hf.InputError, match="at most 4,000,000"):
         fleet.train(job_config_for(wide))
 
@@ -155,7 +156,7 @@ def test_a_model_that_is_worse_than_the_release_is_withheld(fleet):
     good = fleet.train(quick())
     released(fleet, good)
     with pytest.raises(Withheld, match="current release"):
-        fleet.train(quick(rounds=1, learning_rate=1e-6))
+        fleet.train(quick(replace(JOB_CONFIG, model=NETWORK_ALONE), rounds=1, learning_rate=1e-6))
     assert TrainedModel.load(fleet.owner.model_path).weights == good.weights
     assert (
         TrainedModel.load(fleet.owner.path / "withheld-model").baseline_validation
@@ -169,7 +170,9 @@ def test_retraining_the_cloud_stage_changes_nothing_else(fleet):
     old = fleet.train(quick(rounds=2))
     released(fleet, old)
     write_site(fleet.folder / "s0" / "more", 9)
-    new = fleet.train(replace(quick(), model=ModelTable().signed()), cloud_stage_only=True)
+    new = fleet.train(
+        replace(quick(validation=0), model=ModelTable().signed()), cloud_stage_only=True
+    )
     before, after = (safetensors.numpy.load(model.weights) for model in (old, new))
     changed = {name for name in before if (before[name] != after[name]).any()}
     assert changed == {name for name in before if name.startswith("cloud.")}
@@ -209,7 +212,7 @@ def test_private_training_learns_sums_only_updates_and_keeps_its_budget(tmp_path
         None,
         None,
     )
-    scores = export.network_from(job_config, model.weights)(
+    scores = export.network_from(model.job_config, model.weights)(
         torch.tensor([[[-1.5], [0]], [[1.5], [0]]])
     )[1]
     assert scores.argmax(1).tolist() == [0, 1]

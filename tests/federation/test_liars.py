@@ -8,7 +8,7 @@ from hushfleet.data.schema import Schema
 from hushfleet.federation import buckets, messages, robust_step, updates
 from hushfleet.federation.buckets import Bucket
 from hushfleet.job import MAGNITUDES, STATISTICS, TrainedModel
-from hushfleet.ml import export
+from hushfleet.ml import export, least_squares, weights
 from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
 from hushfleet.release import Release
 from hushfleet.rollout import Rollout
@@ -97,6 +97,27 @@ def test_one_liar_of_nine_cannot_choose_the_statistics(nine, honest, number, cha
     assert accused(model) == [number] * is_named
 
 
+def swapped_classes(own):
+    """Products that say, with the weight of many devices, that each class is the other."""
+    matrix = least_squares.unpacked(own["products"])
+    matrix[:-1, -1] *= -1
+    return {"products": 12 * matrix[np.triu_indices(len(matrix))].astype(np.int64)}
+
+
+def noise(own):
+    products = np.random.default_rng(0).integers(-(2**27), 2**27, own["products"].shape)
+    return {"products": np.r_[own["products"][:1], products[1:]]}
+
+
+@pytest.mark.parametrize("lie", [swapped_classes, noise])
+def test_one_liar_of_nine_cannot_choose_the_solved_map(nine, honest, lie):
+    with lying(in_sum(1, lie)):
+        model = nine.train(ONE_ROUND)
+    ours, true = (each.state_dict()[least_squares.WEIGHT][0] for each in (model, honest))
+    assert np.linalg.norm(ours - true) < 0.1 * np.linalg.norm(true)
+    assert accused(model) == [1]
+
+
 def test_one_liar_of_nine_cannot_pass_a_worse_model_for_a_better_one(tmp_path, honest):
     fleet = fleet_of(9, tmp_path)
     release = Release.of(1, honest, b"", untrained_plan())
@@ -111,6 +132,7 @@ def test_one_liar_of_nine_cannot_pass_a_worse_model_for_a_better_one(tmp_path, h
         }
 
     idle = replace(ONE_ROUND, training=replace(ONE_ROUND.training, learning_rate=1e-6))
+    idle = replace(idle, model=replace(idle.model, features=False))
     with lying(in_sum(2, flatter)), pytest.raises(Withheld, match="in the median bucket"):
         fleet.train(idle)
     withheld = TrainedModel.load(fleet.owner.path / "withheld-model")
@@ -156,11 +178,11 @@ def test_a_device_that_spoils_or_leaves_its_bucket_costs_only_that_bucket(nine, 
 
 def test_below_nine_devices_a_step_follows_the_honest_ones(tmp_path):
     fleet = fleet_of(4, tmp_path)
-    first = updates.flatten(export.initial_weights(ONE_ROUND))
-    usual = np.linalg.norm(updates.flatten(fleet.train(ONE_ROUND).weights) - first)
+    first = weights.flatten(export.initial_weights(ONE_ROUND))
+    usual = np.linalg.norm(weights.flatten(fleet.train(ONE_ROUND).weights) - first)
     with lying(reversed_update(length=30, devices=4)):
         model = fleet.train(ONE_ROUND)
-    assert np.linalg.norm(updates.flatten(model.weights) - first) < 5 * usual < 5
+    assert np.linalg.norm(weights.flatten(model.weights) - first) < 5 * usual < 5
     assert len(model.suspects) == 1
 
 

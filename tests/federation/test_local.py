@@ -15,8 +15,9 @@ from sklearn.metrics import (
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import TrainedModel
-from hushfleet.ml import dp_sgd, export, metrics, training
+from hushfleet.ml import dp_sgd, export, tasks, training
 from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.augmentation import Setting
 from hushfleet.ml.job_file import DataTable, ModelTable, PrivacyTable, job_config_for
 from hushfleet.ml.metrics import Predictions
 from hushfleet.ml.optimizer import Optimizer
@@ -55,7 +56,8 @@ def test_the_audit_finds_memorised_rows_and_dp_hides_them(tmp_path):
     np.savetxt(tmp_path / "t.csv", rows, "%g", ",", header=",".join([*names, "y"]), comments="")
     (tmp_path / "job.toml").write_text(
         f'[data]\nchannels = {names}\nlabel = "y"\nclasses = [0, 1]\nwindow = 1\n'
-        "[model]\nblocks = 1\n[training]\nrounds = 30\nlearning_rate = 0.01\n[privacy]\nsteps = 1"
+        "[model]\nblocks = 1\nfilters = 48\nfeatures = false\n"
+        "[training]\nsteps = 24\nrounds = 30\nlearning_rate = 0.01\n[privacy]\nsteps = 1"
     )
     command = "train", "job.toml", "--local", "--data", "t.csv", "--audit", "--epsilon", 0.5
     plain, noised = json_lines(hushfleet(*command, "--json", cwd=tmp_path).stdout)
@@ -68,12 +70,13 @@ def test_measures_from_summed_tallies_match_scikit_learn(classes):
     rng, schema = np.random.default_rng(0), DataTable(("x",), "y", tuple(range(classes))).signed()
     labels = rng.integers(classes, size=3000)
     scores = rng.normal(size=(3000, classes)) + np.eye(classes)[labels]
+    task = tasks.of(schema)
     parts = [
-        metrics.tally(schema, Predictions(labels[s], None, scores[s], -scores[s]))
+        task.tally(Predictions(labels[s], None, scores[s], -scores[s]))
         for s in (slice(1000), slice(1000, None))
     ]
-    total = {name: sum(p[name] for p in [*parts, metrics.tally(schema, None)]) for name in parts[0]}
-    found = metrics.validation(schema, Scaling((0,), (1,)), total)
+    total = {name: sum(p[name] for p in [*parts, task.tally(None)]) for name in parts[0]}
+    found = task.validation(Scaling((0,), (1,)), total)
     odds, said = torch.tensor(scores).softmax(1).numpy(), scores.argmax(1)
     asked = [1] if classes == 2 else range(classes)
 
@@ -130,7 +133,7 @@ def test_the_short_cuts_give_what_the_convolutions_do(window):
     job_config = job_config_for(Schema(("x", "y"), "z", (0, 1, 2), window))
     network, latents = Network(job_config), torch.rand(5, job_config.model.latent)
     held = network.cloud(latents[..., None].expand(-1, -1, job_config.context + 1))[..., 0]
-    torch.testing.assert_close(network.cloud_scores_if_steady(latents), held)
+    torch.testing.assert_close(network.cloud.scores_if_steady(latents), held)
     conv, x = network.encoder[2].branch[1], torch.rand(5, job_config.model.filters, window)
     expected = torch.conv1d(x, conv.weight, conv.bias, padding=conv.kernel_size[0] - 1)
     torch.testing.assert_close(conv(x), expected[..., :window])
@@ -142,18 +145,18 @@ def test_retraining_the_cloud_stage_moves_it_no_further_than_a_whole_job(monkeyp
         Network(job_config_for(Schema(("x",), "y", (0, 1), 1), ModelTable(blocks=1).signed())),
         [],
     )
-    rows, rng = (
+    rows, setting = (
         [Recording(np.zeros((8, 1), np.float32), np.arange(8) % 2)],
-        np.random.default_rng(0),
+        Setting(network.job_config.data, Scaling((0,), (1,)), 8, np.random.default_rng(0)),
     )
 
     def note(parts, loss, steps, rate, settings):
-        rates.append(rate * (network.cloud[0] in parts))
+        rates.append(rate * any(part is network.cloud[0].inner.weight for part in parts))
 
     monkeypatch.setattr(training, "_descend", note)
     totals = []
     for only in (False, True):
         for number in range(1, 31):
-            training.train_round(network, rows, number, rng, cloud_stage_only=only)
+            training.train_round(network, rows, number, setting, cloud_stage_only=only)
         totals.append(sum(rates) - sum(totals))
     assert totals[1] == pytest.approx(totals[0], rel=0.15)

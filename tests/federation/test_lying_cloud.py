@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 import hushfleet as hf
 from hushfleet.data.schema import Scaling, Schema
-from hushfleet.federation import flower, messages, updates
+from hushfleet.federation import flower, messages
 from hushfleet.federation.job_state import JobState
 from hushfleet.job import MAGNITUDES, STATISTICS, DatasetStatistics, Fault, StoredSum, extended
 from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
+from hushfleet.ml.weights import flatten, unflatten
 from hushfleet.secagg import masking, padding, protocol
 from hushfleet_cloud import server_app
 from hushfleet_cloud.training import catch_up
@@ -237,7 +238,7 @@ def test_whether_a_device_answers_does_not_depend_on_its_readings(cloud, number)
         found = set()
         for node in cloud.catch_up(first, NODES):
             state = cloud.state(node)
-            weights = updates.unflatten(updates.flatten(state.weights) * gain, state.weights)
+            weights = unflatten(flatten(state.weights) * gain, state.weights)
             forged = replace(
                 state, number=number, statistics=statistics, weights=weights, devices=4
             )

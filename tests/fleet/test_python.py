@@ -254,3 +254,20 @@ def test_a_client_takes_the_jobs_missing_values_as_missing(tmp_path):
         ]
     assert found == [("missing", ["y"]), ("missing", ["y"]), ("ok", [])]
     assert (declared[:, 1] == -200).all()
+
+
+def test_several_trials_go_on_at_once(running, owner):
+    for name in ("a", "b", "c"):
+        owner.enroll(name, read="x")
+    told = []
+    first = owner.release(to=["a", "b"]).version
+    second = owner.release(to=["b", "c"], progress=told.append).version
+    assert owner.status().trials == {first: ("a",), second: ("b", "c")}
+    assert hf.Client(owner.folder.parent / "a.bundle").infer(rows(16))["release"][0] == first
+    assert not any("ends the trial" in update.text for update in told)
+
+    owner.use_release(1, to=["b", "c"])
+    assert owner.status().trials == {first: ("a",)}
+    hf.Fleet(owner.folder, progress=told.append).use_release(1)
+    assert told[-1].text == f"This ends the trial of release {first}."
+    assert owner.status().trials == {}

@@ -124,7 +124,7 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
     if as_json:
         output.json_lines([fleet])
     else:
-        trial = f", and {fleet.trial} on trial" if fleet.trial else ""
+        trial = f", and {', '.join(map(str, fleet.trials))} on trial" if fleet.trials else ""
         output.say(
             f"Release {fleet.release or 'none'}{trial}. Key generation {fleet.generation}. "
             f"Job running: {fleet.job or 'none'}. Rounds in the last model: {fleet.rounds}."

@@ -10,8 +10,8 @@ _VERSION = click.IntRange(1, 2**62)
 
 
 @click.command()
-@click.option("--to", metavar="A,B", help="Only these devices, as a trial.")
-@click.option("--use", metavar="N", type=_VERSION, help="Put all devices on a published release.")
+@click.option("--to", metavar="A,B", help="Only these devices, as a trial. Other trials go on.")
+@click.option("--use", metavar="N", type=_VERSION, help="Use this published release instead.")
 @click.option(
     "--allow-error",
     metavar="E",
@@ -33,15 +33,13 @@ def release(
       hushfleet release --to home-1,home-2
       hushfleet release --use 2
     """
-    if to and use:
-        raise click.UsageError("--use is for all devices, so it cannot go with --to.")
+    names = (to or "").replace(",", " ").split()
     fleet = opening.fleet(folder)
     if use:
-        fleet.use_release(use)
+        fleet.use_release(use, to=names)
         version = use
-        text = f"All devices are told to run release {use}."
+        text = f"{'Those' if names else 'All'} devices are told to run release {use}."
     else:
-        names = (to or "").replace(",", " ").split()
         made = fleet.release(to=names, allow_error=allow_error, new_keys=new_keys)
         version = made.version
         windows = made.windows_per_request

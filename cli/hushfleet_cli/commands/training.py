@@ -110,12 +110,13 @@ def _show_audit(plain: "AttackResult", noised: "AttackResult", *, as_json: bool)
 def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None:
     validation = model.validation
     privacy = model.job_config.privacy
-    unit = "row" if model.job_config.data.window == 1 else "window"
+    unit = "row" if model.job_config.data.is_table else "window"
     if as_json:
         fields = {
             "model": path,
             "rounds": model.rounds,
             "validation": model.validation,
+            "unvalidated": model.why_unvalidated,
             "incumbent_validation": model.baseline_validation,
             "normal": model.normal,
             "rate": model.job_config.data.rate or model.scaling.rate,
@@ -131,15 +132,11 @@ def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None
         )
         output.table([f"On {validation.windows:,} validation {unit}s", "device", "cloud"], rows)
         output.progress("These come from the sites that trained it. Expect less at a new site.")
-    elif privacy.epsilon:
-        output.say(
-            f"Private for each {unit}, with epsilon {privacy.epsilon:g} and delta "
-            f"{privacy.delta:g}. No metrics left the devices, so the model is not validated."
-        )
-    elif not model.job_config.data.label:
-        output.say("The job has no label, so the model has learned only what is normal.")
     else:
-        output.say("The model is not validated.")
+        if privacy.epsilon:
+            bound = f"epsilon {privacy.epsilon:g} and delta {privacy.delta:g}"
+            output.say(f"Private for each {unit}, with {bound}.")
+        output.say(f"The model is not validated: {model.why_unvalidated}.")
 
 
 COMMANDS = (train,)

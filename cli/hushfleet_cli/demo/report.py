@@ -11,7 +11,7 @@ import torch
 
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.ckks import wire
-from hushfleet.ml import export, metrics
+from hushfleet.ml import export, metrics, tasks
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.report import Report, Room, window_dtype
 from hushfleet.support import files, pages
@@ -56,7 +56,8 @@ def write(outcome: Outcome, out: Path) -> Path:
     schema = outcome.release.job_config.data
     both = map(outcome.joined, ("local_scores", "decrypted"))
     answers = metrics.Predictions(truth, np.empty(0), next(both), next(both))
-    measured = metrics.validation(schema, outcome.release.scaling, metrics.tally(schema, answers))
+    task = tasks.of(schema)
+    measured = task.validation(outcome.release.scaling, task.tally(answers))
     if not measured:
         raise InputError("the test sites have no labels", "Name others with --test-sites.")
     store = Store(outcome.folder / "cloud-data")
@@ -110,7 +111,12 @@ def _reconstruction(outcome: Outcome) -> str:
     rows = recording.rows[(len(recording) - count * schema.window) // 2 :][: count * schema.window]
     windows = torch.tensor(rows).reshape(count, schema.window, -1).transpose(1, 2)
     network = export.network_from(release.job_config, release.weights)
-    again = network.decoder(network.encoder(windows)).transpose(1, 2).reshape(rows.shape).numpy()
+    again = (
+        network.decoder(network.device_stage(windows)[0])
+        .transpose(1, 2)
+        .reshape(rows.shape)
+        .numpy()
+    )
 
     names = schema.channels[:_SHOWN_CHANNELS]
     figure, panels = pages.figure(len(names), height=0.6 + 0.8 * len(names))

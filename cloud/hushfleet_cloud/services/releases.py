@@ -35,7 +35,7 @@ class ReleasesService:
     @allow(Role.OWNER)
     async def roll_out(self, signed: pb.SignedRollout, call: Call) -> pb.Published:
         rollout = self.credentials.from_owner(Rollout, signed.rollout)
-        for version in filter(None, (rollout.release, rollout.trial)):
+        for version in rollout.releases:
             await to_thread(self.store.published.release, version)  # raises if it is unknown
         await to_thread(
             self.store.published.announce, Topic.ROLLOUT, rollout.version, signed.rollout

@@ -44,7 +44,7 @@ class Recording:
         """Take a table's readings, with labels from its label file or else its label column."""
         rows = table.numbers(schema.channels)
         labels: Labels = np.full(len(rows), np.nan if schema.regression else UNLABELLED)
-        if not schema.label:
+        if not schema.label or schema.forecast:
             return cls(rows, labels)
         if label_file(table.path).exists():
             _label_spans(labels, table, schema)
@@ -119,7 +119,7 @@ def stretches(file: Path, schema: Schema) -> list[Recording]:
     """
     table = read_table(file, schema.read)
     parts = [Recording.of(table, schema)]
-    times = table.clock() if schema.window > 1 else None
+    times = None if schema.is_table else table.clock()
     if times is not None:
         times = fill_unknown(times, known=times != NO_TIME)
         spans = _unbroken(times, schema.rate)
@@ -207,7 +207,7 @@ def hold_out(
     recordings: list[Recording], schema: Schema, share: float
 ) -> tuple[list[Recording], list[Recording]]:
     """Split into training and validation, so that no reading is in both."""
-    if schema.window == 1:
+    if schema.is_table:
         return _hold_out_rows(recordings, share)
     training, validation = list[Recording](), list[Recording]()
     for recording in recordings:

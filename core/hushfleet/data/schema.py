@@ -17,6 +17,17 @@ from hushfleet.support.formats import Versioned
 CLIP = 8.0
 
 
+class Forecast(Versioned, frozen=True):
+    """A label that is one channel's reading, some rows after the window's last."""
+
+    channel: str
+    rows: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.channel}, {self.rows} rows ahead"
+
+
 class Schema(Versioned, frozen=True):
     """The columns that a model reads, what it predicts, and the rows in one window."""
 
@@ -31,8 +42,11 @@ class Schema(Versioned, frozen=True):
     # Each column's usual low and high.
     ranges: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
     rate: float | None = None  # rows a second, if the owner has given it
+    forecast: Forecast | None = None  # then it is a regression, whose label is in no column
 
     def __post_init__(self) -> None:
+        if self.forecast and self.forecast.channel not in self.channels:
+            raise ValueError(f"the forecast is of {self.forecast.channel!r}, which is no channel")
         if self.regression and self.classes:
             raise ValueError("a regression has no classes")
         if not self.label and (self.regression or self.classes or self.aliases):
@@ -70,6 +84,11 @@ class Schema(Versioned, frozen=True):
     @property
     def scaled_columns(self) -> tuple[str, ...]:
         return (*self.channels, self.label) if self.regression else self.channels
+
+    @property
+    def is_table(self) -> bool:
+        """Whether each row is an example of its own, and not a step of a signal."""
+        return self.window == 1
 
     @property
     def hop(self) -> int:

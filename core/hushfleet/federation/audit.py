@@ -14,9 +14,10 @@ from sklearn.metrics import auc, roc_curve
 from hushfleet.data.recordings import Recording, hold_out, labelled
 from hushfleet.data.schema import Schema
 from hushfleet.federation import pooled
-from hushfleet.job import RoundReport, TrainedModel
-from hushfleet.ml import dp_sgd, export, metrics, training
+from hushfleet.job import RoundReport, Start, TrainedModel
+from hushfleet.ml import dp_sgd, export, tasks, training
 from hushfleet.ml.config import JobConfig
+from hushfleet.ml.preparation import prepared
 from hushfleet.support.errors import InputError
 
 DEFAULT_EPSILON = 3.0
@@ -41,9 +42,13 @@ def audit(
     job_config: JobConfig,
     recordings: list[Recording],
     report: Callable[[RoundReport], None],
-    epsilon: float | None = None,
+    epsilon: float | None,
+    start_of: Callable[[JobConfig], tuple[JobConfig, Start]],
 ) -> list[AttackResult]:
-    """Train on a random half of the data, without and with differential privacy, and attack."""
+    """Train on a random half of the data, without and with differential privacy, and attack.
+
+    `start_of` completes a job's settings, and gives what the job starts from.
+    """
     members, non_members = _halves(recordings, job_config.data)
     ranges = _ranges(recordings, job_config.data) | job_config.data.ranges
     data = replace(job_config.data, ranges=ranges)
@@ -51,8 +56,8 @@ def audit(
     findings = []
     for each in (None, epsilon or job_config.privacy.epsilon or DEFAULT_EPSILON):
         privacy = replace(job_config.privacy, epsilon=each, budget=None)
-        config = replace(job_config, data=data, training=settings, privacy=privacy)
-        model = pooled.train(config, {"pool": members}, report)
+        config, start = start_of(replace(job_config, data=data, training=settings, privacy=privacy))
+        model = pooled.train(config, {"pool": members}, report, start=start)
         findings.append(attack(model, members, non_members))
     return findings
 
@@ -64,16 +69,17 @@ def attack(
     """Measure how well a threshold on the loss tells the two groups apart."""
     network = export.network_from(model.job_config, model.weights)
     schema = model.job_config.data
+    task = tasks.of(schema)
     losses = []
     accuracies = []
     for group in (members, non_members):
-        scaled = [recording.scaled(model.scaling) for recording in group]
-        windows, labels = dp_sgd.separate_windows(scaled, schema.window)
+        scaled = prepared(group, model.scaling, schema)
+        windows, labels = dp_sgd.separate_windows(scaled, schema)
         scores = torch.cat([network(chunk)[1] for chunk in windows.split(512)])
         known = labelled(labels.numpy())
         losses.append(training.label_losses(scores, labels, smoothing=0)[0].numpy()[known])
-        tallies = metrics.tally(schema, training.answer(network, scaled))
-        accuracies.append(metrics.scores(metrics.brief(tallies))[0])
+        tallies = task.tally(training.answer(network, scaled))
+        accuracies.append(task.scores(task.brief(tallies))[0])
     truth = np.repeat([1, 0], [len(loss) for loss in losses])
     false, true, _ = roc_curve(truth, -np.concatenate(losses))
     return AttackResult(
@@ -88,7 +94,7 @@ def attack(
 
 
 def _halves(recordings: list[Recording], schema: Schema) -> tuple[list[Recording], list[Recording]]:
-    if schema.window == 1:
+    if schema.is_table:
         halves = hold_out(recordings, schema, 0.5)
     else:
         size = _PIECE_WINDOWS * schema.window
@@ -97,7 +103,8 @@ def _halves(recordings: list[Recording], schema: Schema) -> tuple[list[Recording
         ]
         pieces = [cut[index] for index in np.random.default_rng(0).permutation(len(cut))]
         halves = pieces[::2], pieces[1::2]
-    labelled_rows = [sum(labelled(r.labels).sum() for r in half) for half in halves]
+    has_target = (lambda labels: np.ones(len(labels))) if schema.forecast else labelled
+    labelled_rows = [sum(has_target(r.labels).sum() for r in half) for half in halves]
     if min(labelled_rows) < _FEWEST_EXAMPLES * schema.window:
         raise InputError(f"an audit needs at least {2 * _FEWEST_EXAMPLES} labelled examples")
     return halves
@@ -111,4 +118,6 @@ def _ranges(recordings: list[Recording], schema: Schema) -> dict[str, tuple[floa
         values = column[np.isfinite(column)]
         low, high = np.percentile(values if len(values) else [0], [2, 98]).tolist()
         ranges[name] = low, high if high > low else low + 1
+    if schema.forecast:
+        ranges[schema.label] = ranges[schema.forecast.channel]
     return ranges

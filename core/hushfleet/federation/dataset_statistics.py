@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import DatasetStatistics, Job
-from hushfleet.ml import magnitudes, sampling_rate
+from hushfleet.ml import magnitudes, sampling_rate, tasks
 from hushfleet.support.arrays import Arrays
 from hushfleet.support.errors import InputError, IntegrityError
 
@@ -24,14 +24,12 @@ MAX_CLASS_WEIGHT = 20
 
 def count(recordings: "list[Recording]", schema: Schema) -> Arrays:
     """Count a site's windows: those of each class, and all of them with unlabelled ones less."""
-    from hushfleet.data.recordings import labelled  # the cloud reads no files
-
     labels = np.concatenate([recording.windows(schema)[1] for recording in recordings])
-    known = labels[labelled(labels)]
-    classes = np.zeros(len(known), np.int64) if schema.regression else known
+    # A forecast's targets are found only in scaled recordings, and nearly every window has one.
+    known = tasks.of(schema).classes_of(np.zeros_like(labels) if schema.forecast else labels)
     unlabelled_worth = UNLABELLED_WORTH if schema.label else 1
     return {
-        "classes": np.bincount(classes, minlength=schema.outputs).astype(np.float64),
+        "classes": np.bincount(known, minlength=schema.outputs).astype(np.float64),
         "examples": np.array([len(known) + unlabelled_worth * (len(labels) - len(known))]),
         "rates": sampling_rate.vote(recordings),
     }
@@ -70,7 +68,7 @@ def checked(sent: DatasetStatistics | None, job: Job) -> DatasetStatistics:
     The cloud sees whether a device answers, so nothing that passes may fail on some readings only.
     """
     schema = job.job_config.data
-    if job.job_config.privacy.epsilon:
+    if job.job_config.is_private:
         # A mean number of examples, if the cloud could name one, would draw out this site's.
         return DatasetStatistics(job.scaling or Scaling.from_ranges(schema))
     if not (

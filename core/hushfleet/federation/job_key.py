@@ -20,11 +20,14 @@ from hushfleet.support.hashing import digest
 _PURPOSE = b"hushfleet job key v1"
 
 
-def draw(
-    job: Job, start: Start, recipients: Collection[bytes]
+def draw() -> bytes:
+    return secrets.token_bytes(32)
+
+
+def seal(
+    job: Job, start: Start, key: bytes, recipients: Collection[bytes]
 ) -> tuple[Job, bytes, dict[bytes, bytes]]:
-    """Give a job a new key. Return the job to sign, its sealed start, and the wrapped keys."""
-    key = secrets.token_bytes(32)
+    """Give a job its key. Return the job to sign, its sealed start, and the wrapped keys."""
     sealed = envelope.encrypt(derive(key, b"start"), start.to_bytes(), b"")
     wrapped = {
         wrapping.recipient_id(public_key): wrapping.wrap(key, public_key, purpose=_PURPOSE)

@@ -10,6 +10,7 @@ then made of true sums, and a cohort forms only within one. A device contributes
 number, whichever history it is shown.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -23,13 +24,13 @@ from hushfleet.federation import (
     dataset_statistics,
     job_key,
     robust_counts,
+    robust_solution,
     robust_step,
     strategy,
-    updates,
 )
+from hushfleet.federation.assignment import Assignment
 from hushfleet.federation.buckets import BUCKETS, Bucket
 from hushfleet.federation.lifetime import ATTEMPTS
-from hushfleet.federation.task import Task
 from hushfleet.job import (
     MAGNITUDES,
     STATISTICS,
@@ -39,11 +40,13 @@ from hushfleet.job import (
     Suspect,
     extended,
 )
-from hushfleet.ml import magnitudes
+from hushfleet.ml import least_squares, magnitudes
+from hushfleet.ml import weights as model_file
 from hushfleet.ml.magnitudes import Typical
+from hushfleet.ml.weights import Role
 from hushfleet.secagg import padding
 from hushfleet.secagg.protocol import PaddedSum
-from hushfleet.support.arrays import Floats
+from hushfleet.support.arrays import Bools
 from hushfleet.support.errors import IntegrityError
 
 FAILED_CHECK = "failed its check, so the cloud or one of them altered it"
@@ -85,12 +88,13 @@ class JobState(msgspec.Struct):
     devices: int = 0  # that gave the statistics
     moments: bytes = b""  # the strategy's
     lost_in_a_row: int = 0
+    last_cohort: int = 0  # the devices in the last round
+    solved_by: int = 0  # the devices whose products gave the solved map
 
     @classmethod
     def at_start(cls, signed_job: bytes, job: Job, key: bytes, sealed_start: bytes) -> Self:
         start = job_key.open_start(job, key, sealed_start)
         job = replace(job, scaling=start.scaling)
-        private = job.job_config.privacy.epsilon
         return cls(
             signed_job=signed_job,
             job=job,
@@ -100,7 +104,7 @@ class JobState(msgspec.Struct):
             weights=start.weights,
             baseline=start.baseline,
             length_limit=job.job_config.training.max_update_norm,
-            statistics=dataset_statistics.checked(None, job) if private else None,
+            statistics=dataset_statistics.checked(None, job) if job.job_config.is_private else None,
         )
 
     @property
@@ -108,14 +112,23 @@ class JobState(msgspec.Struct):
         return self.number > self.job.last_sum
 
     @property
-    def task(self) -> Task:
-        return Task(
+    def assignment(self) -> Assignment:
+        return Assignment(
             number=self.number,
             devices=self.devices,
             statistics=self.statistics,
             baseline=self.baseline,
             magnitudes=self.magnitudes,
+            wants_products=self._wants_products,
         )
+
+    @property
+    def _wants_products(self) -> bool:
+        """Least squares is solved at once, and again if more devices come before the last third."""
+        if not self.job.solves:
+            return False
+        early = self.number <= self.job.job_config.training.rounds_before_cloud_stage
+        return not self.solved_by or (early and self.last_cohort > self.solved_by)
 
     def advance(self, entry: bytes) -> Outcome:
         """Take in the history's next sum. After an error, the state must not be used again."""
@@ -127,7 +140,7 @@ class JobState(msgspec.Struct):
         elif self.number == STATISTICS:
             self._take_statistics(outcome)
         elif self.number <= self.job.job_config.training.rounds:
-            self._take_step(outcome)
+            self._take_round(outcome)
         self.head = extended(self.head, entry)
         self.number += 1
         return outcome
@@ -163,6 +176,25 @@ class JobState(msgspec.Struct):
         self.statistics = dataset_statistics.conclude(total, outcome.devices, self.job)
         self.devices = outcome.devices
 
+    def _take_round(self, outcome: Outcome) -> None:
+        cohort = outcome.devices
+        self._take_step(outcome)
+        if self._wants_products:  # from the buckets whose updates raised no suspicion
+            self._take_products(outcome, cohort)
+        self.last_cohort = cohort
+
+    def _take_products(self, outcome: Outcome, cohort: int) -> None:
+        assert self.statistics
+        named = safetensors.numpy.load(self.weights)
+        shape = named[least_squares.WEIGHT].shape
+        examples = self.devices * (self.statistics.mean_examples or 0)
+        penalty = least_squares.penalty(self.job.job_config.data, shape[1], examples)
+        verdict = robust_solution.solve(outcome.buckets, shape, penalty)
+        outcome.suspect(verdict.suspects)
+        if verdict.solution:
+            self.weights = safetensors.numpy.save(named | verdict.solution.as_weights())
+            self.solved_by = cohort
+
     def _take_step(self, outcome: Outcome) -> None:
         settings = self.job.job_config.training
         step = robust_step.combine(
@@ -175,22 +207,20 @@ class JobState(msgspec.Struct):
             if self.lost_in_a_row >= min(ATTEMPTS, settings.rounds):
                 _require_some(outcome, f"round {self.number}, and too many are lost")
             return
-        weights, self.moments = strategy.step(
-            settings,
-            self.number,
-            weights=updates.flatten(self.weights),
-            change=step.change * self._trained() if self.job.cloud_stage_only else step.change,
-            moments=self.moments,
+        before = model_file.flatten(self.weights)
+        change = step.change * self._marked(self.job.trains)
+        after, self.moments = strategy.step(
+            settings, self.number, weights=before, change=change, moments=self.moments
         )
-        self.weights = updates.unflatten(weights, self.weights)
+        running = self._marked(lambda name: model_file.role_of(name) is Role.RUNNING)
+        self.weights = model_file.unflatten(np.where(running, before + change, after), self.weights)
         self.length_limit = step.limit
         self.lost_in_a_row = 0
 
-    def _trained(self) -> Floats:
-        """Return 1 for each weight that the job trains, and 0 for each that must stay as it is."""
-        named = sorted(safetensors.numpy.load(self.weights).items())
-        trains = [float(self.job.trains(name)) for name, _ in named]
-        return np.repeat(trains, [array.size for _, array in named])
+    def _marked(self, test: Callable[[str], bool]) -> Bools:
+        """Mark each value of an update whose array's name passes a test."""
+        named = model_file.summed(self.weights)
+        return np.repeat([*map(test, named)], [array.size for array in named.values()])
 
 
 def _require_some(outcome: Outcome, what: str) -> None:

@@ -57,7 +57,7 @@ class LocalDataset:
         kept = recordings
         held: list[Recording] = []
         # Under differential privacy, no example may change how another is used.
-        if not job_config.privacy.epsilon:
+        if not job_config.is_private:
             sound = without_wild_labels(recordings) if schema.regression else recordings
             kept, held = hold_out(sound, schema, job_config.training.validation)
         if not kept:
@@ -65,7 +65,7 @@ class LocalDataset:
         counts = dataset_statistics.count(kept, schema)
         if schema.label and not counts["classes"].any():
             fault = f"no recording has a label in a column {schema.label!r} or a label file"
-            if job_config.privacy.epsilon:  # no count would tell the owner of a misspelt column
+            if job_config.is_private:  # no count would tell the owner of a misspelt column
                 raise Declined(Fault.NO_COLUMN + len(schema.channels), fault)
             log.warning("%s, so only the autoencoder learns here", fault)
         # In order of name, recordings with one label would follow each other.

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import safetensors.torch
+import torch
 
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.federation import dataset_statistics
 from hushfleet.federation.local_dataset import LocalDataset, without_wild_labels
 from hushfleet.federation.local_trainer import LocalTrainer
-from hushfleet.job import Job, RoundReport, TrainedModel
-from hushfleet.ml import export, magnitudes, metrics
+from hushfleet.job import DatasetStatistics, Job, RoundReport, Start, TrainedModel
+from hushfleet.ml import export, least_squares, magnitudes, tasks
 from hushfleet.ml.column_profile import ColumnProfile
 from hushfleet.ml.config import JobConfig
 from hushfleet.ml.normal import FleetNormal
@@ -23,7 +23,7 @@ def pool(
 ) -> tuple[list[Recording], int | None]:
     """Return all of the sites' recordings in the fleet's units, and how many sites were far."""
     schema = job_config.data
-    if job_config.privacy.epsilon:
+    if job_config.is_private:
         return [recording for site in sites.values() for recording in site], None
     if schema.regression:
         sites = {name: without_wild_labels(site) for name, site in sites.items()}
@@ -62,27 +62,32 @@ def train(
     sites: Mapping[str, list[Recording]],
     report: Callable[[RoundReport], None] = lambda report: None,
     clock: Clock = SYSTEM_CLOCK,
+    *,
+    start: Start | None = None,
 ) -> TrainedModel:
     """Train on all sites' recordings, with as many steps a round as they would take together."""
-    job = Job(0, job_config)
+    start = start or Start(export.initial_weights(job_config))
+    job = Job(0, job_config, start.scaling)
     schema = job_config.data
+    task = tasks.of(schema)
     recordings, far_devices = pool(job_config, sites)
-    trainer = LocalTrainer("pool", job, LocalDataset.of(recordings, job_config))
-    trainer.network = export.network_from(job_config, export.initial_weights(job_config))
-    if job_config.privacy.epsilon:
+    trainer = LocalTrainer("pool", job, LocalDataset.of(recordings, job_config), start.weights)
+    if job_config.is_private:
         statistics = dataset_statistics.checked(None, job)
         turns = 1
     else:
         statistics = dataset_statistics.conclude(trainer.data.statistics(typical=()), 1, job)
         turns = len(sites)
-    if schema.window == 1:  # sites stop after one pass
+    if schema.is_table:  # sites stop after one pass
         each = job_config.training.steps * job_config.training.batch
         turns = min(turns, max(1, round(sum(map(len, recordings)) / each)))
+    if job.solves and job_config.training.rounds:
+        _solve(trainer, statistics, len(sites))
     rounds = []
     for number in range(1, job_config.training.rounds + 1):
         began = clock.monotonic()
         tallies = trainer.tally(trainer.network, statistics.scaling, brief=True)
-        edge, cloud = metrics.scores(metrics.brief(tallies))
+        edge, cloud = task.scores(task.brief(tallies))
         for turn in range(turns):
             trainer.learn(number, statistics, devices=1, turn=turn)
         done = RoundReport(
@@ -96,15 +101,25 @@ def train(
         rounds.append(done)
         report(done)
     total = trainer.tally(trainer.network, statistics.scaling)
-    tallies_normal = not job_config.privacy.epsilon  # no statistic may come from private data
+    tallies_normal = not job_config.is_private  # no statistic may come from private data
     return TrainedModel(
         job_config=job_config,
         scaling=statistics.scaling,
-        weights=safetensors.torch.save(trainer.network.state_dict()),
+        weights=export.weights_of(trainer.network),
         rounds=tuple(rounds),
         normal=FleetNormal.from_tallies(trainer.tally_normal(statistics.scaling), schema)
         if tallies_normal
         else None,
-        validation=metrics.validation(schema, statistics.scaling, total),
+        validation=task.validation(statistics.scaling, total),
         far_devices=far_devices,
     )
+
+
+def _solve(trainer: LocalTrainer, statistics: DatasetStatistics, sites: int) -> None:
+    network = trainer.network
+    products = trainer.products(statistics, number=0, sites=sites)
+    shape = network.get_buffer(least_squares.WEIGHT).shape
+    examples = statistics.mean_examples or 0
+    penalty = least_squares.penalty(network.job_config.data, shape[1], examples)
+    for name, array in least_squares.Solution.of(products, shape, penalty).as_weights().items():
+        network.get_buffer(name).copy_(torch.from_numpy(array))

@@ -1,9 +1,8 @@
-"""Weights as one vector, and a device's change to them as integers that cannot overflow a sum."""
+"""A device's change to the weights, as integers that cannot overflow a sum."""
 
 import secrets
 
 import numpy as np
-import safetensors.numpy
 
 from hushfleet.federation.dataset_statistics import MAX_DEVICE_WEIGHT
 from hushfleet.support.arrays import Arrays, Floats, Ints
@@ -16,23 +15,6 @@ _SLOTS = 64
 # A device with under half of the average weight may take far shorter steps than those that carry
 # the job. So it votes for the longest length, and does not hold them back.
 _LEAST_VOTING_WEIGHT = 0.5 / MAX_DEVICE_WEIGHT
-
-
-def flatten(weights: bytes) -> Floats:
-    """Lay the arrays of a safetensors file end to end, in order of name."""
-    named = safetensors.numpy.load(weights)
-    return np.concatenate([named[name].ravel() for name in sorted(named)])
-
-
-def unflatten(vector: Floats, like: bytes) -> bytes:
-    """Undo `flatten`, taking the names and shapes from other weights."""
-    named = safetensors.numpy.load(like)
-    values = vector.astype(np.float32)
-    start = 0
-    for name, array in sorted(named.items()):
-        named[name] = values[start : start + array.size].reshape(array.shape)
-        start += array.size
-    return safetensors.numpy.save(named)
 
 
 def quantise(change: Floats, weight: float, max_norm: float, devices: int) -> Arrays:

@@ -13,8 +13,8 @@ from hushfleet.ckks.compiler.refusals import TooNoisy
 from hushfleet.ckks.layout import MAX_VALUES, ceil_power
 from hushfleet.ckks.plan import Plan
 from hushfleet.ckks.ring.parameters import Parameters, next_prime
-from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.config import JobConfig
+from hushfleet.ml.split_model import SplitModel
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError
 
@@ -43,7 +43,7 @@ _STANDARD_PRIME_BITS, _STANDARD_SPECIAL_BITS = (48, 44, 49, 23), 50
 _STANDARD_SCALE = 2.0**29
 
 
-def compile_like(earlier: Plan, network: Network) -> Plan:
+def compile_like(earlier: Plan, network: SplitModel) -> Plan:
     """Compile a new plan with an earlier one's security, error and request length."""
     windows = min(earlier.contract.reply.shape[-1], most_windows(network.job_config))
     security = earlier.contract.parameters.security
@@ -67,13 +67,13 @@ def compile_within(earlier: Plan, module: nn.Module, allow_error: float = 0) -> 
             max_error = error.serves
 
 
-def compile_stage(network: Network) -> Plan:
+def compile_stage(network: SplitModel) -> Plan:
     """Compile the cloud stage with the default security, error and request length.
 
     It takes the standard chain, unless it needs more. A table always gets a chain of its own.
     """
     task = prepare(network, usual_windows(network.job_config))
-    if network.job_config.data.window > 1:
+    if not network.job_config.data.is_table:
         standard = dataclasses.replace(task, given=_standard_chain(), headroom_bits=0, range_bits=0)
         with contextlib.suppress(CompileError):
             return standard.solution.plan
@@ -87,11 +87,11 @@ def _standard_chain() -> GivenChain:
 
 
 def prepare(
-    network: Network, windows: int, max_error: float = MAX_SCORE_ERROR, security: int = 128
+    network: SplitModel, windows: int, max_error: float = MAX_SCORE_ERROR, security: int = 128
 ) -> compilation.Compilation:
     """Trace the cloud stage for requests of this many windows, ready to be solved or tuned."""
     samples = latent_samples(network.job_config.model.latent, network.job_config.context + windows)
-    bits = _RETRAINING_BITS if network.job_config.data.window > 1 else _RETRAINING_BITS_OF_A_TABLE
+    bits = _RETRAINING_BITS_OF_A_TABLE if network.job_config.data.is_table else _RETRAINING_BITS
     task = compilation.prepare(
         network.cloud,
         samples,

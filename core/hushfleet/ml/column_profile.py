@@ -44,8 +44,9 @@ class ColumnProfile:
         nonzero = []
         for index in range(len(schema.scaled_columns)):
             column = labels
-            if index < len(schema.channels):
-                column = np.concatenate([r.rows[:, index] for r in recordings], dtype=np.float64)
+            if (name := _channel_behind(schema, index)) is not None:
+                place = schema.channels.index(name)
+                column = np.concatenate([r.rows[:, place] for r in recordings], dtype=np.float64)
             sound = column[np.isfinite(column) & ~glitches.find(column)]
             summed.append(moments([sound]))
             nonzero.append(np.count_nonzero(sound))
@@ -117,3 +118,10 @@ class ColumnProfile:
         mean = total / np.maximum(count, 1)
         small_enough = self.magnitudes <= magnitudes.of(np.maximum(-low, high))
         return np.asarray((low <= mean) & (mean <= high) & small_enough)
+
+
+def _channel_behind(schema: Schema, column: int) -> str | None:
+    """Return the channel that a scaled column holds. A forecast is scaled as its channel is."""
+    if column < len(schema.channels):
+        return schema.channels[column]
+    return schema.forecast.channel if schema.forecast else None

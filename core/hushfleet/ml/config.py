@@ -10,6 +10,9 @@ from hushfleet.support.formats import Versioned
 # A sum of fewer would let one device, or the cloud with one device, work out another's update.
 MIN_DEVICES = 3
 MAX_DEVICES = 256
+# The cloud stage sits out this share of the rounds: what it learnt while the latents still moved
+# would be wrong.
+CLOUD_WAIT = 0.65
 
 
 class ModelConfig(Versioned, frozen=True):
@@ -18,6 +21,9 @@ class ModelConfig(Versioned, frozen=True):
     latent: int  # values for each window
     cloud_blocks: int
     cloud_kernel: int
+    features: bool = False  # whether summary features stand beside ACC-DTCN's encoder
+    augment: bool = True
+    module: bool = False  # whether it is the user's own. Its graph is sealed, with its weights.
 
 
 class TrainingConfig(Versioned, frozen=True):
@@ -35,6 +41,10 @@ class TrainingConfig(Versioned, frozen=True):
     min_devices: Annotated[int, Meta(ge=MIN_DEVICES)]  # a device takes no fewer from anyone
     round_timeout_s: float
     seed: int
+
+    @property
+    def rounds_before_cloud_stage(self) -> int:
+        return int(CLOUD_WAIT * self.rounds)
 
 
 class PrivacyConfig(Versioned, frozen=True):
@@ -59,16 +69,21 @@ class JobConfig(Versioned, frozen=True):
 
     def __post_init__(self) -> None:
         undeclared = [name for name in self.data.scaled_columns if name not in self.data.ranges]
-        if self.privacy.epsilon and undeclared:
+        if self.is_private and undeclared:
             raise ValueError(
                 "under differential privacy no statistics leave a device, so [data.ranges] "
                 f"must give the usual [low, high] of {', '.join(undeclared[:8])}"
             )
 
     @property
+    def is_private(self) -> bool:
+        """Whether it trains with DP-SGD, and so lets no statistics or metrics leave a device."""
+        return bool(self.privacy.epsilon)
+
+    @property
     def cloud_kernel(self) -> int:
         """The cloud stage's kernel size. It is 1 for a table, whose rows form no sequence."""
-        return 1 if self.data.window == 1 else self.model.cloud_kernel
+        return 1 if self.data.is_table else self.model.cloud_kernel
 
     @property
     def context(self) -> int:

@@ -17,10 +17,11 @@ from opacus.accountants.utils import get_noise_multiplier
 from torch import Tensor, nn
 
 from hushfleet.data.recordings import Recording
-from hushfleet.ml import training
-from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.data.schema import Schema
+from hushfleet.ml import tasks, training
 from hushfleet.ml.config import JobConfig
 from hushfleet.ml.optimizer import Optimizer
+from hushfleet.ml.split_model import SplitModel
 from hushfleet.support.arrays import Floats
 
 # Noise multiplier, sampling rate and steps.
@@ -61,35 +62,45 @@ def epsilon(history: Iterable[Spending], delta: float) -> float:
 
 
 def train_round(
-    network: Network, recordings: list[Recording], number: int, *, cloud_stage_only: bool = False
+    network: SplitModel, recordings: list[Recording], number: int, *, cloud_stage_only: bool = False
 ) -> None:
     """Train in place on scaled recordings, cut into windows that share no reading."""
     job_config = network.job_config
     privacy = job_config.privacy
-    windows, labels = separate_windows(recordings, job_config.data.window)
+    windows, labels = separate_windows(recordings, job_config.data)
     loss = _ExampleLoss(network)
-    trained = {
-        name: parameter
-        for name, parameter in loss.named_parameters()
-        if not cloud_stage_only or name.startswith("network.cloud.")
-    }
+    learning = set(network.cloud.parameters())
+    if network.has_fixed_head and not cloud_stage_only:  # one window says nothing of time
+        learning.clear()
+    learning.update(() if cloud_stage_only else network.device_parameters())
+    trained = {name: each for name, each in loss.named_parameters() if each in learning}
     rate = training.learning_rate(job_config.training, number)
     noise, _, _ = spending(job_config, rounds=1)
     optimizer = Optimizer(list(trained.values()), rate, WEIGHT_DECAY, job_config.training)
-    values = {name: parameter.detach() for name, parameter in trained.items()}
-    size = sum(value.numel() for value in values.values())
-    gradients = torch.func.vmap(
-        torch.func.grad(lambda values, *one: torch.func.functional_call(loss, values, one)),
-        in_dims=(None, 0, 0),
-    )
+    size = sum(parameter.numel() for parameter in trained.values())
+    network.train(not cloud_stage_only)
     for _ in range(privacy.steps):
         sampled = np.flatnonzero(_uniform(len(labels)) < privacy.sample_rate)
         total = noise * _normal(size)  # even if nothing was sampled
         for start in range(0, len(sampled), _CHUNK):
             chunk = sampled[start : start + _CHUNK]
-            each = gradients(values, windows[chunk], labels[chunk]).values()
-            total += _clipped_sum(torch.cat([gradient.flatten(1) for gradient in each], 1))
+            total += _clipped_sum(_gradients(loss, trained, windows[chunk], labels[chunk]))
         optimizer.step(total.float())
+    network.eval()
+
+
+def _gradients(
+    loss: "_ExampleLoss", trained: dict[str, nn.Parameter], windows: Tensor, labels: Tensor
+) -> Tensor:
+    """Return [example, parameter]: the gradient of each example's own loss."""
+    if not loss.network.vectorises:
+        losses = map(loss, windows, labels)
+        return torch.stack([training.gradient_of(one, [*trained.values()]) for one in losses])
+    of_one = torch.func.grad(lambda values, *one: torch.func.functional_call(loss, values, one))
+    values = {name: parameter.detach() for name, parameter in trained.items()}
+    with torch.no_grad():  # or the parameters that are not trained would keep a tape
+        each = torch.func.vmap(of_one, in_dims=(None, 0, 0))(values, windows, labels)
+    return torch.cat([gradient.flatten(1) for gradient in each.values()], 1)
 
 
 def _clipped_sum(gradients: Tensor) -> Tensor:
@@ -100,24 +111,26 @@ def _clipped_sum(gradients: Tensor) -> Tensor:
     return total
 
 
-def separate_windows(recordings: list[Recording], window: int) -> tuple[Tensor, Tensor]:
-    """Return windows that do not overlap, and their labels."""
-    whole = [recording[: len(recording) // window * window] for recording in recordings]
+def separate_windows(recordings: list[Recording], schema: Schema) -> tuple[Tensor, Tensor]:
+    """Return windows and their labels, such that no reading is part of two examples."""
+    span = tasks.of(schema).rows_of_an_example
+    whole = [recording[: len(recording) // span * span] for recording in recordings]
     rows = torch.from_numpy(np.concatenate([recording.rows for recording in whole]))
-    labels = np.concatenate([recording.labels[window // 2 :: window] for recording in whole])
-    return rows.reshape(len(labels), window, -1).mT, torch.from_numpy(labels)
+    labels = np.concatenate([recording.labels[schema.window // 2 :: span] for recording in whole])
+    examples = rows.reshape(len(labels), span, len(schema.channels))
+    return examples[:, : schema.window].mT, torch.from_numpy(labels)
 
 
 class _ExampleLoss(nn.Module):
     """One window's loss. A sequence would mix examples, so the cloud stage sees it held steady."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: SplitModel) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, window: Tensor, label: Tensor) -> Tensor:
         latent, scores, error = self.network(window[None])
-        both = torch.cat([scores, self.network.cloud_scores_if_steady(latent.detach())])
+        both = torch.cat([scores, self.network.cloud.scores_if_steady(latent.detach())])
         wrong = 2 * training.label_loss(both, label.expand(2))
         total: Tensor = wrong + training.RECONSTRUCTION_WEIGHT * error[0]
         return total

@@ -5,15 +5,17 @@ a limit or a key can change here without changing what any stored job or release
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 from msgspec.structs import asdict, replace
 
 from hushfleet.data.options import DEFAULTS, ReadOptions
-from hushfleet.data.schema import Schema
+from hushfleet.data.schema import Forecast, Scaling, Schema
 from hushfleet.ml.config import (
     MAX_DEVICES,
     MIN_DEVICES,
@@ -27,6 +29,13 @@ from hushfleet.support.errors import InputError
 from hushfleet.support.files import TomlTable
 
 DEFAULT_WINDOW = 128
+MAX_LATENT = 128
+RELEASE = "release"  # as `weights`: those of the release in use
+
+
+class ForecastTable(TomlTable, frozen=True):
+    channel: str
+    rows: Annotated[int, Meta(ge=1, le=100_000)]
 
 
 class DataTable(TomlTable, frozen=True):
@@ -39,27 +48,103 @@ class DataTable(TomlTable, frozen=True):
     aliases: dict[str, str | int] = msgspec.field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
     rate: Annotated[float, Meta(ge=1e-6, le=1e6)] | None = None
+    forecast: ForecastTable | None = None
 
     def signed(self) -> Schema:
-        return Schema(**asdict(self))
+        if not self.forecast:
+            return Schema(**asdict(self))
+        if self.label or self.classes or self.window == 1:
+            raise ValueError("a forecast has no label or classes, and a window of over one row")
+        forecast = Forecast(**asdict(self.forecast))
+        ranges = dict(self.ranges)
+        if forecast.channel in ranges:
+            ranges[forecast.name] = ranges[forecast.channel]
+        implied = replace(self, label=forecast.name, regression=True, ranges=ranges, forecast=None)
+        return replace(implied.signed(), forecast=forecast)
+
+
+class ScalingTable(TomlTable, frozen=True):
+    """A pretrained model's own scaling."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    label_mean: float = 0
+    label_deviation: float = 1
+
+    def checked(self, schema: Schema) -> Scaling:
+        if not len(self.mean) == len(self.deviation) == len(schema.channels):
+            raise ValueError("[model.scaling] needs a mean and a deviation for each channel")
+        scaling = Scaling(**asdict(self))
+        if schema.forecast:
+            place = schema.channels.index(schema.forecast.channel)
+            scaling = replace(
+                scaling, label_mean=self.mean[place], label_deviation=self.deviation[place]
+            )
+        mean, deviation = scaling.columns(regression=True)
+        if not (np.isfinite([mean, deviation]).all() and (deviation > 0).all()):
+            raise ValueError("[model.scaling] needs finite means, and deviations above zero")
+        return scaling
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What the owner brings to a job. The cloud reads the signed settings, but none of this."""
+
+    module: object = None  # "FILE:CLASS", or an nn.Module
+    latent_from: str | None = None
+    weights: object = None  # a path, RELEASE, or a state_dict
+    scaling: Scaling | None = None
+    raw: bool = False  # whether the module takes readings in their own units
+    folder: Path = Path()  # that the paths start from
+
+
+NOTHING_BROUGHT = ModelSource()
 
 
 class ModelTable(TomlTable, frozen=True):
-    filters: Annotated[int, Meta(ge=4, le=256)] = 48
-    blocks: Annotated[int, Meta(ge=1, le=8)] = 4
-    latent: Annotated[int, Meta(ge=2, le=128)] = 16
+    filters: Annotated[int, Meta(ge=4, le=256)] = 32
+    blocks: Annotated[int, Meta(ge=1, le=8)] = 3
+    latent: Annotated[int, Meta(ge=2, le=MAX_LATENT)] = 16
     cloud_blocks: Annotated[int, Meta(ge=1, le=3)] = 2
     cloud_kernel: Annotated[int, Meta(ge=1, le=5)] = 4
+    features: bool = True
+    augment: bool | None = None
+    module: Any = None
+    latent_from: str | None = None
+    weights: Any = None
+    scaling: ScalingTable | Literal["raw"] | None = None
 
     def signed(self) -> ModelConfig:
-        return ModelConfig(**asdict(self))
+        own = self.module is not None
+        return ModelConfig(
+            filters=self.filters,
+            blocks=self.blocks,
+            latent=self.latent,
+            cloud_blocks=self.cloud_blocks,
+            cloud_kernel=self.cloud_kernel,
+            features=self.features and not own,
+            augment=not own if self.augment is None else self.augment,
+            module=own,
+        )
+
+    def source(self, schema: Schema, folder: Path) -> ModelSource:
+        raw = self.scaling == "raw"
+        if self.module is None and (self.latent_from or raw):
+            raise ValueError('`latent_from` and scaling = "raw" need a `module`')
+        scaling = self.scaling.checked(schema) if isinstance(self.scaling, ScalingTable) else None
+        if raw:
+            if absent := [name for name in schema.scaled_columns if name not in schema.ranges]:
+                names = ", ".join(absent[:8])
+                raise ValueError(f'scaling = "raw" needs the [data.ranges] of {names}')
+            scaling = Scaling.from_ranges(schema)
+        return ModelSource(self.module, self.latent_from, self.weights, scaling, raw, folder)
 
 
 class TrainingTable(TomlTable, frozen=True):
-    rounds: Annotated[int, Meta(ge=1, le=10_000)] = 30
-    steps: Annotated[int, Meta(ge=1, le=100_000)] = 24
+    rounds: Annotated[int, Meta(ge=0, le=10_000)] = 30
+    steps: Annotated[int, Meta(ge=1, le=100_000)] = 16
     batch: Annotated[int, Meta(ge=1, le=4096)] = 32
-    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.003
+    learning_rate: Annotated[float, Meta(gt=0, le=1)] = 0.004
     validation: Annotated[float, Meta(ge=0, le=0.5)] = 0.15
     balance: Annotated[float, Meta(ge=0, le=1)] = 0.5
     strategy: Literal["fedavg", "fedprox", "fedadam"] = "fedavg"
@@ -94,9 +179,11 @@ class JobFile(TomlTable, frozen=True):
 
     def job_config(self) -> JobConfig:
         """Return what the owner signs, or raise ValueError if the settings conflict."""
-        return job_config_for(
-            self.data.signed(), self.model.signed(), self.training.signed(), self.privacy.signed()
-        )
+        data = self.data.signed()
+        model = self.model.signed()
+        if self.model.augment is None and data.regression and not data.is_table:
+            model = replace(model, augment=False)  # a number often lies in the gain or the offset
+        return job_config_for(data, model, self.training.signed(), self.privacy.signed())
 
 
 def job_config_for(
@@ -106,16 +193,21 @@ def job_config_for(
     privacy: PrivacyConfig | None = None,
 ) -> JobConfig:
     """Return a job config with today's defaults for the parts that are not given."""
+    model = model or ModelTable().signed()
+    if data.forecast:  # its cloud stage passes the device's answer on
+        model = replace(model, features=False, augment=False, cloud_blocks=1, cloud_kernel=1)
     return JobConfig(
         data=data,
-        model=model or ModelTable().signed(),
+        model=model,
         training=training or TrainingTable().signed(),
         privacy=privacy or PrivacyTable().signed(),
     )
 
 
-def read(given: Path | Mapping[str, Any], *, epsilon: float | None = None) -> JobConfig:
-    """Read a job's file, or its tables as a dict. An `epsilon` takes the place of the job's own."""
+def read(
+    given: Path | Mapping[str, Any], *, epsilon: float | None = None, module: object = None
+) -> tuple[JobConfig, ModelSource]:
+    """Read a job's file, or its tables as a dict. The keywords take the place of the job's own."""
     if isinstance(given, Path):
         source = str(given)
         job = files.read_settings(given, JobFile)
@@ -124,7 +216,11 @@ def read(given: Path | Mapping[str, Any], *, epsilon: float | None = None) -> Jo
         job = files.convert_settings(given, JobFile, source=source)
     privacy = asdict(job.privacy) | {"epsilon": job.privacy.epsilon if epsilon is None else epsilon}
     job = replace(job, privacy=files.convert_settings(privacy, PrivacyTable, source=source))
+    if module is not None:
+        job = replace(job, model=replace(job.model, module=module))
     try:
-        return job.job_config()
+        job_config = job.job_config()
+        folder = given.parent if isinstance(given, Path) else Path()
+        return job_config, job.model.source(job_config.data, folder)
     except ValueError as error:
         raise InputError(f"{source}: {error}") from None

@@ -1,50 +1,52 @@
-"""Training examples, cut at random from scaled recordings and varied as if from other subjects."""
+"""Training examples, cut at random from scaled recordings."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hushfleet.data.recordings import Recording
+from hushfleet.data.recordings import Recording, labelled
 from hushfleet.data.schema import Schema
+from hushfleet.ml.augmentation import Augmentation
 from hushfleet.support.arrays import Floats, Ints
 
-# No two sensors sit or are calibrated alike, and no two people or machines keep the same pace.
-GAIN_JITTER = 0.15
-MIX_JITTER = 0.15
-OFFSET_JITTER = 0.12
-PACE_JITTER = 0.15
-# A network would learn a small table by heart. Noise on its inputs acts as a ridge penalty, so like
-# one it fades as sqrt(columns / rows), where the rows are the whole fleet's.
-TABLE_NOISE = 2.5
-# A share of the inputs is also set to zero: this many times the size of the noise.
-TABLE_BLANKS = 0.15
+_CHUNK_VALUES = 2**18  # readings that are cut at once
 
 
-class AugmentingSampler:
+def count_windows(recordings: list[Recording], schema: Schema) -> int:
+    """Count the windows that a device would answer in these recordings."""
+    return sum((len(recording) - schema.window) // schema.hop + 1 for recording in recordings)
+
+
+class Sampler:
     def __init__(
         self,
         recordings: list[Recording],
         schema: Schema,
         rng: np.random.Generator,
-        in_fleet: float = 0,
+        augmentation: Augmentation,
     ) -> None:
-        """`in_fleet` is how many examples all of the sites have, if these are not all."""
         self._recordings = recordings
         self._schema = schema
         self._rng = rng
+        self._augmentation = augmentation
+        self._chunk = max(1, _CHUNK_VALUES // (schema.window * len(schema.channels)))
         # How many rows of each recording a window can start at.
         self._choices = np.array([len(recording) for recording in recordings]) - schema.window + 1
-        self._in_fleet = in_fleet or len(self)
-
-    def __len__(self) -> int:
-        """Count the windows that a device would answer in these recordings."""
-        return int(((self._choices - 1) // self._schema.hop + 1).sum())
 
     def batch(self, size: int) -> tuple[Tensor, Tensor]:
         """Return unrelated windows, each from a simulated subject of its own, and their labels."""
         sources = self._sources(size)
         starts = self._rng.integers(self._choices[sources])
         return self._cut(sources, starts, subjects=np.arange(size))
+
+    def batches(self, size: int, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield this many batches. They are cut several at a time, which is faster."""
+        at_once = max(1, self._chunk // size)
+        for first in range(0, count, at_once):
+            windows, labels = self.batch(size * min(at_once, count - first))
+            yield from zip(windows.split(size), labels.split(size), strict=True)
 
     def runs(self, count: int, longest: int) -> list[tuple[Tensor, Tensor]]:
         """Return runs of consecutive windows and their labels, all from one simulated subject.
@@ -61,8 +63,22 @@ class AugmentingSampler:
         windows, labels = self._cut(sources[run], starts, subjects=np.zeros_like(run))
         return [*zip(windows.split(lengths.tolist()), labels.split(lengths.tolist()), strict=True)]
 
-    def normal(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self._rng.standard_normal(shape, np.float32))
+    def survey(self, most: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield batches of distinct, evenly spread windows. If the job has a label, each has."""
+        schema = self._schema
+        middles = [
+            recording.labels[schema.window // 2 :][:choices]
+            for recording, choices in zip(self._recordings, self._choices, strict=True)
+        ]
+        places = np.flatnonzero(labelled(np.concatenate(middles)) | (not schema.label))
+        if len(places) > most:
+            places = places[np.linspace(0, len(places) - 1, most).astype(np.int64)]
+        ends = self._choices.cumsum()
+        for first in range(0, len(places), self._chunk):
+            some = places[first : first + self._chunk]
+            sources = ends.searchsorted(some, "right")
+            starts = some - (ends - self._choices)[sources]
+            yield self._cut(sources, starts, subjects=np.arange(len(some)))
 
     def _sources(self, count: int) -> Ints:
         """Choose recordings at random, in proportion to their lengths."""
@@ -71,26 +87,20 @@ class AugmentingSampler:
     def _cut(self, sources: Ints, starts: Ints, subjects: Ints) -> tuple[Tensor, Tensor]:
         """Cut and augment windows. Those with the same number in `subjects` are varied alike."""
         window = self._schema.window
-        channels = len(self._schema.channels)
-        count = int(subjects[-1]) + 1
-        labels = _take([self._recordings[s].labels for s in sources], starts + window // 2)
-        signals = [self._recordings[source].rows for source in sources]
-        if window == 1:
-            rows = _take(signals, starts)
-            noise = min(1, TABLE_NOISE * (channels / self._in_fleet) ** 0.5)
-            kept = torch.from_numpy(self._rng.random(rows.shape) >= TABLE_BLANKS * noise)
-            return (kept * (rows + noise * self.normal(*rows.shape)))[..., None], labels
-
-        pace = np.exp(self._rng.normal(0, PACE_JITTER, (count, 1)))[subjects]
-        steps = starts[:, None] + window // 2 + pace * (np.arange(window) - window // 2)
+        middles = starts + window // 2
+        labels = _take([self._recordings[source].labels for source in sources], middles)
+        paces = self._augmentation.paces(subjects)[:, None]
         last = self._choices[sources, None] + window - 2
-        rows = _take(signals, np.clip(steps.round().astype(np.int64), 0, last))
-        gain = torch.diag_embed(1 + GAIN_JITTER * self.normal(count, channels))
-        blend = MIX_JITTER * (6 / channels) ** 0.5 * self.normal(count, channels, channels)
-        offset = OFFSET_JITTER * self.normal(count, channels, 1)
-        return (gain + blend)[subjects] @ rows.mT + offset[subjects], labels
+        steps = np.clip(middles[:, None] + paces * (np.arange(window) - window // 2), 0, last)
+        # Between two rows a reading is interpolated. Repeating one would add high frequencies.
+        either_side = np.stack([np.floor(steps), np.ceil(steps)], 1).astype(np.int64)
+        rows = _take([self._recordings[source].rows for source in sources], either_side)
+        onward = torch.from_numpy(steps % 1).to(rows.dtype)[..., None]
+        windows = torch.lerp(rows[:, 0], rows[:, 1], onward).mT
+        return self._augmentation.vary(windows, subjects), labels
 
 
 def _take(arrays: list[Floats], places: Ints) -> Tensor:
     """Index each array by its own places. Joining them first would cost more with more data."""
-    return torch.from_numpy(np.array([a[at] for a, at in zip(arrays, places, strict=True)]))
+    taken = [array.take(at, axis=0) for array, at in zip(arrays, places, strict=True)]
+    return torch.from_numpy(np.array(taken))

@@ -1,19 +1,22 @@
 """One device's share of a round: learning from its recordings, and answering for them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 
 from hushfleet.data.recordings import UNLABELLED, Recording
-from hushfleet.ml.acc_dtcn.network import Network
-from hushfleet.ml.config import TrainingConfig
+from hushfleet.ml import least_squares, tasks
+from hushfleet.ml.acc_dtcn.ensemble import Ensemble
+from hushfleet.ml.augmentation import Setting
+from hushfleet.ml.config import CLOUD_WAIT, TrainingConfig
 from hushfleet.ml.metrics import Predictions
 from hushfleet.ml.optimizer import Optimizer
-from hushfleet.ml.sampler import AugmentingSampler
+from hushfleet.ml.sampler import Sampler, count_windows
+from hushfleet.ml.split_model import SplitModel
+from hushfleet.support.arrays import Floats
 
 RECONSTRUCTION_WEIGHT = 0.5
 WEIGHT_DECAY = 0.05
@@ -28,100 +31,145 @@ _STEADY_WINDOWS = 64
 SUBJECTS = 3
 RUNS = 8
 RUN_WINDOWS = 40
-# It sits out this share of the rounds: what it learnt while the latents still moved would be wrong.
-CLOUD_WAIT = 0.65
 CLOUD_RATE = 2.0  # times the learning rate
+CLOUD_RATE_OF_A_FIXED_HEAD = 0.3
+# Least squares reads at most this many of a device's windows, or of its table's rows.
+SURVEYED_WINDOWS = 3000
+SURVEYED_ROWS = 100_000
+# A class that is up to this many times rarer than the commonest gets no extra weight in least
+# squares. Evening out such differences costs about a point of accuracy.
+MILD_RARITY = 3
 _CHUNK_ROWS = 16_384  # that are answered at once
 
 
 def train_round(
-    network: Network,
+    network: SplitModel,
     recordings: list[Recording],
     number: int,
-    rng: np.random.Generator,
+    setting: Setting,
     class_weights: Sequence[float] = (),
     *,
-    in_fleet: float = 0,
     cloud_stage_only: bool = False,
 ) -> None:
     """Train in place on scaled recordings, for the round with this number (from 1)."""
-    job_config = network.job_config
-    settings = job_config.training
-    sampler = AugmentingSampler(recordings, job_config.data, rng, in_fleet)
+    schema = network.job_config.data
+    settings = network.job_config.training
+    sampler = Sampler(recordings, schema, setting.rng, network.augmentation(setting))
     weights = torch.tensor(class_weights) if class_weights else None
     steps = settings.steps
-    if job_config.data.window == 1:  # a round takes at most one pass over a table
-        steps = min(steps, math.ceil(len(sampler) / settings.batch))
+    if schema.is_table:  # a round takes at most one pass over a table
+        steps = min(steps, math.ceil(count_windows(recordings, schema) / settings.batch))
+
+    batches = sampler.batches(settings.batch, steps)
 
     def device_loss() -> Tensor:
-        windows, labels = sampler.batch(settings.batch)
-        _, scores, errors = network(windows)
+        windows, labels = next(batches)
+        scores, errors = network.outputs_to_train(windows)
         return label_loss(scores, labels, weights) + RECONSTRUCTION_WEIGHT * torch.mean(errors)
 
     if not cloud_stage_only:
-        device_stage = network.encoder, network.head, network.decoder
-        _descend(device_stage, device_loss, steps, learning_rate(settings, number), settings)
-        network.copy_head_to_cloud()
-    waited = 0 if cloud_stage_only else int(CLOUD_WAIT * settings.rounds)
-    if number <= waited or not job_config.data.label:
+        with torch.random.fork_rng():
+            torch.manual_seed(setting.rng.integers(2**32))  # for dropout
+            rate = learning_rate(settings, number)
+            _descend(network.train().device_parameters(), device_loss, steps, rate, settings)
+        network.eval().copy_head_to_cloud()
+    waited = 0 if cloud_stage_only else settings.rounds_before_cloud_stage
+    parameters = [*network.cloud.parameters()] if cloud_stage_only else network.cloud_parameters()
+    if number <= waited or not (parameters and schema.label):
         return
 
-    cloud_stage = list(network.cloud)
-    rate = CLOUD_RATE * learning_rate(settings, number, waited)
+    rate = learning_rate(settings, number, waited)
+    rate *= CLOUD_RATE_OF_A_FIXED_HEAD if network.has_fixed_head else CLOUD_RATE
     if cloud_stage_only:  # it has every round, and would overfit and outgrow the release's keys
         rate *= 1 - CLOUD_WAIT
-    else:  # its last layer stays a copy of the head
-        cloud_stage.pop()
     # A job that trains only the cloud stage does so because the head is out of date.
-    loss = _cloud_loss(network, sampler, rng, weights, follow_head=not cloud_stage_only)
-    _descend(cloud_stage, loss, steps, rate, settings)
+    loss = _cloud_loss(network, sampler, setting, weights, follow_head=not cloud_stage_only)
+    _descend(parameters, loss, steps, rate, settings)
+
+
+def products(
+    network: Ensemble,
+    recordings: list[Recording],
+    setting: Setting,
+    class_weights: Sequence[float],
+    sites: int = 1,
+) -> Floats:
+    """Return the products of this many sites' recordings, as if each window counted once."""
+    schema = network.job_config.data
+    sampler = Sampler(recordings, schema, setting.rng, network.augmentation_to_solve(setting))
+    weights = _weights_to_solve(class_weights, network.job_config.training.balance)
+    task = tasks.of(schema)
+    total = least_squares.products(np.empty((0, network.width_to_solve)), np.empty(0))
+    surveyed = 0
+    most = sites * (SURVEYED_ROWS if schema.is_table else SURVEYED_WINDOWS)
+    for windows, labels in sampler.survey(most):
+        shares = weights[labels.numpy()] if schema.classes else np.ones(len(labels))
+        total += least_squares.products(network.rows_to_solve(windows, labels).numpy(), shares)
+        surveyed += len(labels)
+    labels_of_all = np.concatenate([recording.windows(schema)[1] for recording in recordings])
+    windows_in_all = len(task.classes_of(labels_of_all) if schema.label else labels_of_all)
+    return total * (windows_in_all / max(surveyed, 1))
+
+
+def _weights_to_solve(class_weights: Sequence[float], balance: float) -> Floats:
+    """Least squares is never sure of a rare class, so it takes twice the loss's power of rarity."""
+    weights = np.nan_to_num(class_weights, nan=1).clip(1e-3, 1e3)
+    relative = (weights / weights.min()) ** (2 if balance <= 0.5 else 1 / balance)
+    return np.asarray(np.maximum(1, relative / MILD_RARITY))
 
 
 def _cloud_loss(
-    network: Network,
-    sampler: AugmentingSampler,
-    rng: np.random.Generator,
+    network: SplitModel,
+    sampler: Sampler,
+    setting: Setting,
     class_weights: Tensor | None,
     *,
     follow_head: bool,
 ) -> Callable[[], Tensor]:
     """Encode a few simulated subjects, and return a function that gives the loss on one of them."""
-    table = network.job_config.data.window == 1
+    rng = setting.rng
+    table = setting.schema.is_table
     subjects = []
     with torch.no_grad():
         for _ in range(SUBJECTS):
             cut = [sampler.batch(RUNS * RUN_WINDOWS)] if table else sampler.runs(RUNS, RUN_WINDOWS)
-            subjects.append([(network.encoder(windows), labels) for windows, labels in cut])
+            subjects.append([(network.device_stage(x)[0], labels) for x, labels in cut])
+    head = [part.detach() for part in network.head_layer()]
 
     def loss() -> Tensor:
         runs = subjects[rng.integers(SUBJECTS)]
         shuffled = [runs[index] for index in rng.permutation(len(runs))]
         latents, labels = map(torch.cat, zip(*shuffled, strict=True))
-        if not table:
-            latents = (latents + LATENT_NOISE * sampler.normal(*latents.shape)).clamp(-1, 1)
-        on_labels = label_loss(network.cloud_scores(latents), labels, class_weights)
+        if setting.schema.classes and not table:
+            latents = (latents + LATENT_NOISE * setting.normal(*latents.shape)).clamp(-1, 1)
+        on_labels = label_loss(network.cloud.scores(latents), labels, class_weights)
         if not follow_head:
             return on_labels
         some = latents[rng.integers(len(latents), size=_STEADY_WINDOWS)]
-        steady = network.cloud_scores_if_steady(some)
-        return on_labels + STEADY_WEIGHT * torch.mean((steady - network.head(some).detach()) ** 2)
+        gaps = network.cloud.scores_if_steady(some) - nn.functional.linear(some, *head)
+        return on_labels + STEADY_WEIGHT * torch.mean(gaps**2)
 
     return loss
 
 
 def _descend(
-    parts: Iterable[nn.Module],
+    parameters: list[nn.Parameter],
     loss: Callable[[], Tensor],
     steps: int,
     rate: float,
     settings: TrainingConfig,
 ) -> None:
-    """Take steps of gradient descent on these parts, with each gradient clipped to length 1."""
-    parameters = [parameter for part in parts for parameter in part.parameters()]
+    """Take steps of gradient descent, with each gradient clipped to length 1."""
     optimizer = Optimizer(parameters, rate, WEIGHT_DECAY, settings)
     for _ in range(steps):
-        gradient = parameters_to_vector(torch.autograd.grad(loss(), parameters))
+        gradient = gradient_of(loss(), parameters)
         optimizer.step(gradient / gradient.norm().clamp(min=1))
+
+
+def gradient_of(loss: Tensor, parameters: list[nn.Parameter]) -> Tensor:
+    """Return the parameters' gradients end to end. One that the loss does not use gets zeros."""
+    each = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in each])
 
 
 def learning_rate(settings: TrainingConfig, number: int, waited: int = 0) -> float:
@@ -151,11 +199,17 @@ def label_losses(
 
 
 @torch.no_grad()
-def answer(network: Network, recordings: list[Recording]) -> Predictions:
+def answer(network: SplitModel, recordings: list[Recording]) -> Predictions:
     """Run scaled recordings through the whole model, as one stream."""
     schema = network.job_config.data
-    windows, labels = zip(*(r.windows(schema) for r in recordings), strict=True)
-    chunks = torch.from_numpy(np.concatenate(windows)).split(_CHUNK_ROWS // schema.window)
-    latents, scores, _ = map(torch.cat, zip(*map(network, chunks), strict=True))
-    cloud = network.cloud_scores(latents)
-    return Predictions(np.concatenate(labels), latents.numpy(), scores.numpy(), cloud.numpy())
+    cut = zip(*(recording.windows(schema) for recording in recordings), strict=True)
+    windows, labels = map(np.concatenate, cut)
+    chunks = torch.from_numpy(windows).split(_CHUNK_ROWS // schema.window)
+    latents, scores = map(torch.cat, zip(*map(network.device_stage, chunks), strict=True))
+    return Predictions(
+        labels=labels,
+        latents=latents.numpy(),
+        edge_scores=scores.numpy(),
+        cloud_scores=network.cloud.scores(latents).numpy(),
+        last_rows=windows[..., -1],
+    )

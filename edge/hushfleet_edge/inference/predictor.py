@@ -11,6 +11,7 @@ import numpy as np
 from hushfleet import report
 from hushfleet.ml.device_stage import DeviceStage
 from hushfleet.ml.inspection import Inspection, Inspector
+from hushfleet.ml.personal import PersonalHead
 from hushfleet.ml.quality import Quality
 from hushfleet.release import Release
 from hushfleet.support.arrays import Floats, Ints
@@ -77,7 +78,9 @@ class WindowPredictor:
         *,
         false_alarms: float,
         counts: Counter[str],
+        personal: PersonalHead | None = None,
     ) -> None:
+        self._personal = personal
         self.calibration = calibration
         self._release = release
         self._stage = stage
@@ -94,12 +97,17 @@ class WindowPredictor:
         """Answer the windows, which have these numbers."""
         inspection = _joined(list(self._inspect(windows)))
         latents, scores = self._run_stage(self._release.scaling.apply(windows.rows), len(windows))
+        if self._personal:
+            trusted = inspection.quality == Quality.OK
+            scores = self._personal(scores, latents, trusted, continues=windows.continues)
         self._counts["windows"] += len(windows)
         if untrusted := int(np.count_nonzero(inspection.quality)):
             self._counts["windows_with_a_fault"] += untrusted
             latents[inspection.quality != Quality.OK] = 0
 
         table = report.tabulate(self._schema, scores, inspection)
+        if self._personal:
+            table["flags"] |= report.Flag.PERSONAL.value
         table["number"] = numbers
         table["time"] = windows.times
         answered = AnsweredWindows(

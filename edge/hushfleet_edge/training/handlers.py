@@ -26,7 +26,7 @@ from msgspec.structs import replace
 from hushfleet.access.bundles import Credentials
 from hushfleet.access.pki import wrapping
 from hushfleet.data.schema import Scaling
-from hushfleet.federation import job_key, lifetime, messages, updates
+from hushfleet.federation import job_key, lifetime, messages
 from hushfleet.federation.contribution import Contribution, Contributor
 from hushfleet.federation.job_state import JobState
 from hushfleet.federation.messages import CatchUp, Position, StartSum
@@ -113,14 +113,14 @@ def statistics(message: Message, context: Context) -> Message:
 
 def train(message: Message, context: Context) -> Message:
     state = _job_state(context)
-    trainer = _local_job(context, state).trainer
-    return _reply(message, trainer.train(state.task, updates.flatten(state.weights)))
+    trainer = _local_job(context, state).trainer(state.weights)
+    return _reply(message, trainer.train(state.assignment, state.weights))
 
 
 def evaluate(message: Message, context: Context) -> Message:
     state = _job_state(context)
-    trainer = _local_job(context, state).trainer
-    return _reply(message, trainer.validate(state.task, updates.flatten(state.weights)))
+    trainer = _local_job(context, state).trainer(state.weights)
+    return _reply(message, trainer.validate(state.assignment, state.weights))
 
 
 def build_app(clock: Clock = SYSTEM_CLOCK) -> ClientApp:
@@ -148,15 +148,17 @@ class _LocalJob:
         self.name = credentials.name
         self._job = replace(credentials.from_owner(Job, signed_job), scaling=scaling)
         self.data = LocalDataset.read(settings.training.data, self._job.job_config)
+        self._trainer: LocalTrainer | None = None
 
-    @functools.cached_property
-    def trainer(self) -> "LocalTrainer":
+    def trainer(self, weights: bytes) -> "LocalTrainer":
         import torch
 
         from hushfleet.federation.local_trainer import LocalTrainer
 
-        torch.set_num_threads(1)  # the other cores are for sensing
-        return LocalTrainer(self.name, self._job, self.data)
+        if not self._trainer:
+            torch.set_num_threads(1)  # the other cores are for sensing
+            self._trainer = LocalTrainer(self.name, self._job, self.data, weights)
+        return self._trainer
 
 
 # It holds one, unless a fleet is simulated in this process.

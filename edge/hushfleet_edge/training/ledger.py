@@ -59,7 +59,7 @@ class TrainingLedger:
         entries = self._admit(job, number)
         later = {n: count for n, count in entries.computations.items() if n > number}
         entries = replace(entries, newest=(job.version, number), computations=later)
-        if job.job_config.privacy.epsilon:
+        if job.job_config.is_private:
             from hushfleet.ml import dp_sgd
 
             noise, rate, steps = dp_sgd.spending(job.job_config, 1)

@@ -10,8 +10,9 @@ def train_briefly() -> str:
 
     import hushfleet_edge.training.trainer  # noqa: F401
     from hushfleet.data.recordings import Recording
-    from hushfleet.data.schema import Schema
-    from hushfleet.ml.acc_dtcn.network import Network
+    from hushfleet.data.schema import Scaling, Schema
+    from hushfleet.ml.augmentation import Setting
+    from hushfleet.ml.export import build
     from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
     from hushfleet.ml.training import train_round
 
@@ -25,5 +26,6 @@ def train_briefly() -> str:
         rows=rng.standard_normal((_ROWS, 2), dtype=np.float32),
         labels=np.repeat([0, 1], _ROWS // 2),
     )
-    train_round(Network(job_config), [recording], number=1, rng=rng)
+    setting = Setting(job_config.data, Scaling((0, 0), (1, 1)), examples=_ROWS, rng=rng)
+    train_round(build(job_config), [recording], number=1, setting=setting)
     return str(torch.__version__)

@@ -16,7 +16,7 @@ from hushfleet.access.pki import signing
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.ckks.plan import Plan
 from hushfleet.expectation import Expectation
-from hushfleet.ml.acc_dtcn.cloud_arrays import PlainCloudStage
+from hushfleet.ml.cloud_arrays import PlainCloudStage
 from hushfleet.records import RecordKind, RecordMetadata
 from hushfleet.release import Release
 from hushfleet.report import Report, Room

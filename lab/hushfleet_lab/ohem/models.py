@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hushfleet.data.recordings import Recording
-from hushfleet.data.schema import Schema
+from hushfleet.data.schema import Scaling, Schema
 from hushfleet.ml.acc_dtcn.network import Network
+from hushfleet.ml.augmentation import Setting
 from hushfleet.ml.job_file import ModelTable, TrainingTable, job_config_for
 from hushfleet.ml.training import answer, train_round
 from hushfleet.support.arrays import Floats, Ints
@@ -43,12 +44,13 @@ class AccDtcn(nn.Module):
 
 
 def table_scores(seen: Recording, held: Recording, rounds: int) -> Floats:
-    """The product's own way with a table: a row is one step, and training is a device's."""
+    """The product's network on a table: a row is one step, and training is a device's."""
     schema = Schema(tuple(map(str, range(seen.rows.shape[1]))), "diagnosis", (0, 1), window=1)
-    network = Network(job_config_for(schema, training=TrainingTable(rounds=rounds).signed()))
-    rng = np.random.default_rng(0)
+    shape = ModelTable(filters=48, blocks=4, features=False).signed()
+    network = Network(job_config_for(schema, shape, TrainingTable(rounds=rounds).signed()))
+    setting = Setting(schema, Scaling((), ()), examples=len(seen), rng=np.random.default_rng(0))
     for number in range(1, rounds + 1):
-        train_round(network, [seen], number, rng)
+        train_round(network, [seen], number, setting)
     return answer(network, [held]).cloud_scores
 
 

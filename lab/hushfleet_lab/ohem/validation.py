@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hushfleet.data.recordings import Recording
 from hushfleet.data.schema import Scaling, moments
-from hushfleet.ml import metrics
+from hushfleet.ml import metrics, tasks
 from hushfleet.ml.metrics import Predictions
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet_lab.findings import Row
@@ -116,11 +116,11 @@ def cross_validate(patients: Patients, effort: ValidationPlan) -> CrossValidatio
 
 def _metrics(model: models.AccDtcn, labels: Ints, scores: Floats) -> metrics.Metrics:
     nothing = np.empty(0)
-    tallies = metrics.tally(
-        model.schema,
+    task = tasks.of(model.schema)
+    tallies = task.tally(
         Predictions(labels=labels, latents=nothing, edge_scores=scores, cloud_scores=scores),
     )
-    found = metrics.validation(model.schema, Scaling((), ()), tallies)
+    found = task.validation(Scaling((), ()), tallies)
     assert found
     return found.edge
 

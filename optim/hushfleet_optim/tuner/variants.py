@@ -19,8 +19,8 @@ from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.layout import ceil_power
 from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS
 from hushfleet.ml import cloud_plan
-from hushfleet.ml.acc_dtcn.network import Network
 from hushfleet.ml.config import JobConfig
+from hushfleet.ml.split_model import SplitModel
 from hushfleet.support.arrays import Floats
 from hushfleet.support.errors import CompileError, InputError
 from hushfleet_optim.tuner import tuning
@@ -85,7 +85,7 @@ def tune(
 
 
 def tune_network(
-    network: Network,
+    network: SplitModel,
     goal: Goal = Goal(),  # noqa: B008
     effort: Effort = Effort(),  # noqa: B008
     *,

@@ -6,9 +6,12 @@ import safetensors.numpy
 from hushfleet.ml.config import JobConfig
 from hushfleet.support.arrays import Floats
 
+# The stage starts as a moving average in which each window counts this much of the next.
+FADE = 0.4
+
 
 class PlainCloudStage:
-    """Computes what `network.CloudStage` does, from a model's stored weights."""
+    """Computes what `cloud_stage.CloudStage` does, from a model's stored weights."""
 
     def __init__(self, job_config: JobConfig, weights: bytes) -> None:
         self._blocks = job_config.model.cloud_blocks

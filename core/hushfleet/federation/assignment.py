@@ -10,7 +10,7 @@ BASELINE_PREFIX = "incumbent "
 
 
 @dataclass(frozen=True)
-class Task:
+class Assignment:
     """A device derives all of this from the job's history, and takes none of it from the cloud."""
 
     number: int  # of the sum within the job
@@ -18,3 +18,4 @@ class Task:
     statistics: DatasetStatistics | None = None
     baseline: bytes = b""  # the baseline model, for validation
     magnitudes: Typical = ()
+    wants_products: bool = False  # for least squares, beside the round's update
