@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.schema import CreateTable
 
 from hushfleet.support import files
 from hushfleet.support.clock import Clock
 from hushfleet_cloud.store.database import Database
-from hushfleet_cloud.store.tables import reserve
 
 T = TypeVar("T")
 
+_RESERVE = sa.Table("reserve", sa.MetaData(), sa.Column("filler", sa.LargeBinary))
 _TRIES = 5
 # PostgreSQL's error codes
 _DISK_FULL = "53100"
@@ -135,14 +136,18 @@ class _ServersDisk(Room):
         since_failure = self._clock.monotonic() - self._failed_at
         self.is_short = since_failure < self.SHORT_FOR_S
         if since_failure > self.RECOVERED_AFTER_S and not self._is_held:
-            if not self._database.value(sa.select(sa.func.count()).select_from(reserve)):
+            if not sa.inspect(self._database.engine).has_table(_RESERVE.name):
                 filler = os.urandom(self.RESERVE_BYTES)  # which cannot be compressed
-                self._database.run(reserve.insert().values(filler=filler))
+                # Another replica may be making it at this moment.
+                with contextlib.suppress(sa.exc.IntegrityError, sa.exc.ProgrammingError):
+                    self._database.run(
+                        CreateTable(_RESERVE), _RESERVE.insert().values(filler=filler)
+                    )
             self._is_held = True
 
     def release(self) -> None:
         self._is_held = False
-        self._database.run_alone("TRUNCATE reserve")
+        self._database.run_alone("DROP TABLE IF EXISTS reserve")  # TRUNCATE would need room
 
     def reclaim(self) -> None:
         if self._clock.monotonic() - self._failed_at < self.RECOVERED_AFTER_S:

@@ -174,4 +174,3 @@ loose_objects = _table(
 )
 # One row, with what the marker in this database's object store says.
 object_store = _table("object_store", Key("id"), id=Number, marker=Bytes, paired=sa.Boolean)
-reserve = _table("reserve", filler=Bytes)  # see `room.py`

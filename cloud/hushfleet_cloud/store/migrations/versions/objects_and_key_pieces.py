@@ -1,4 +1,4 @@
-"""Large values in an object store, keys that come in pieces, and a reserve of disk space."""
+"""Large values in an object store, and keys that come in pieces."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -35,4 +35,3 @@ def upgrade() -> None:
         sa.Column("paired", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_table("reserve", sa.Column("filler", sa.LargeBinary(), nullable=False))
