@@ -1,5 +1,7 @@
 """What a plan promises beyond the right answer."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -138,3 +140,10 @@ def test_thousands_of_inputs_are_packed_and_quiet(capfd):
     plan = assert_matches_torch(nn.Linear(5609, 2), (5609,))
     assert wire.request_size(plan.contract, 1) < 200_000
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_model_that_needs_more_memory_is_told_how_much():
+    with pytest.raises(hf.CompileError, match="GB to run on ciphertext") as refusal:
+        hf.compile(head(), uniform(48, 32), max_memory=1e5)
+    advised = float(re.search(r"max_memory=(\S+)", str(refusal.value))[1])
+    assert_matches_torch(head(), (32,), max_memory=advised)

@@ -18,7 +18,7 @@ from hushfleet.ckks.compiler import refusals, trial
 from hushfleet.ckks.compiler.planning import extremes, given, planner, precision
 from hushfleet.ckks.compiler.planning.chain import Moduli, required_capacity
 from hushfleet.ckks.compiler.planning.design import Design
-from hushfleet.ckks.compiler.planning.problem import GivenChain, Problem
+from hushfleet.ckks.compiler.planning.problem import MAX_MEMORY_BYTES, GivenChain, Problem
 from hushfleet.ckks.compiler.tracing import fidelity, graphs, reference, trace
 from hushfleet.ckks.contract import Contract
 from hushfleet.ckks.domain import Domain
@@ -69,6 +69,7 @@ class Compilation:
     range_bits: float = 0  # more headroom, which buys no precision
     streams: bool = False  # see `Problem`
     halvings: int = 0
+    max_memory: float = MAX_MEMORY_BYTES
     given: GivenChain | None = None
     within: Contract | None = None
 
@@ -166,6 +167,7 @@ class Compilation:
             streams=self.streams,
             halvings=self.halvings,
             finish=self.finish,
+            max_memory=self.max_memory,
             given=self.given,
             within=self.within,
         )
@@ -180,6 +182,7 @@ def compile(
     input_range: InputRange | None = None,
     security: int = 128,
     headroom_bits: float = 0,
+    max_memory: float = MAX_MEMORY_BYTES,
     within: Plan | None = None,
 ) -> Plan:
     """Compile a module, in evaluation mode, to run on ciphertext.
@@ -191,16 +194,19 @@ def compile(
         accepted, and no others. By default, those are accepted that lie near the samples.
     security: 128, 192 or 256 bits.
     headroom_bits: spare range and precision, so that retrained weights fit the same keys.
+    max_memory: the bytes that a runner may take, for its weights, keys and ciphertexts.
     within: an earlier plan, whose keys and stored requests this one must run on. That plan's
         batch, range and security then hold.
     """
+    if not max_memory > 0:
+        raise InputError(f"max_memory is a number of bytes, not {max_memory!r}")
     if within is None:
         task = prepare(module, samples, batch, max_error, input_range, security, headroom_bits)
     elif (batch, input_range, security) != (1, None, 128) or not isinstance(within, Plan):
         raise InputError("within takes a Plan, which sets the batch, input_range and security")
     else:
         task = prepare_within(within.contract, module, samples, max_error, headroom_bits)
-    return task.solution.plan
+    return replace(task, max_memory=max_memory).solution.plan
 
 
 def prepare_within(

@@ -18,8 +18,6 @@ from hushfleet.ckks.ring.parameters import MAX_MODULUS_BITS, MIN_PRIME_BITS, Par
 from hushfleet.ckks.routing import CircuitPacking, fold_effort
 from hushfleet.ckks.runtime.layers import digit_bits
 
-MAX_MEMORY_BYTES = 4 * 2**30
-
 
 @dataclass(frozen=True)
 class Design:
@@ -132,8 +130,8 @@ def assemble(problem: Problem, packed: CircuitPacking, chain: Chain) -> Design:
                 boost_bits=chain.boost_bits * (index == last),
             )
         )
-    if memory > MAX_MEMORY_BYTES:
-        raise Infeasible(None)
+    if memory > problem.max_memory:
+        raise Infeasible(None, memory)
     return Design(contract, tuple(stages), memory, problem.ms_per_byte)
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from hushfleet.ckks.circuit import Affine, depths_of, sources
 from hushfleet.ckks.compiler.planning import subring
 from hushfleet.ckks.compiler.planning.chain import Moduli
-from hushfleet.ckks.compiler.planning.design import MAX_MEMORY_BYTES, Design, design, least_cost
+from hushfleet.ckks.compiler.planning.design import Design, design, least_cost
 from hushfleet.ckks.compiler.planning.problem import Infeasible, Problem
 from hushfleet.ckks.compiler.refusals import too_deep
 from hushfleet.ckks.layout import InputPacking, OutputPacking, ceil_power
@@ -18,6 +18,8 @@ from hushfleet.support.errors import CompileError
 
 T = TypeVar("T")
 
+_SPARE_MEMORY = 1.2  # in advice, since a plan that fails its trial may take another prime
+
 
 def best_design(problem: Problem, router: Router) -> tuple[Design, Moduli]:
     """Return the cheapest design and its moduli, or raise a CompileError that says why none fits.
@@ -26,6 +28,7 @@ def best_design(problem: Problem, router: Router) -> tuple[Design, Moduli]:
     """
     best: tuple[Design, Moduli] | None = None
     failures: set[int | None] = set()
+    least_memory = math.inf
     for degree, limit in MAX_MODULUS_BITS[problem.security].items():
         # A larger ring at least doubles the cost of each operation, so look only one size further.
         settled = best is not None
@@ -38,6 +41,7 @@ def best_design(problem: Problem, router: Router) -> tuple[Design, Moduli]:
                     found = design(problem, packed, moduli)
                 except Infeasible as failure:
                     failures.add(failure.node)
+                    least_memory = min(least_memory, failure.memory_bytes)
                 else:
                     if not best or found.cost < best[0].cost:
                         best = found, moduli
@@ -47,8 +51,10 @@ def best_design(problem: Problem, router: Router) -> tuple[Design, Moduli]:
         return best
     if None in failures:
         raise CompileError(
-            f"the model needs more than {MAX_MEMORY_BYTES >> 30} GiB to run on ciphertext",
-            "Make its layers narrower, or its input shorter.",
+            f"the model needs {least_memory / 1e9:.3g} GB to run on ciphertext, and may have "
+            f"{problem.max_memory / 1e9:.3g}",
+            f"Pass max_memory={_SPARE_MEMORY * least_memory:.2g} if the cloud's workers have that. "
+            "Or raise max_error, or make its layers narrower.",
         )
     node = max(node or 0 for node in failures)
     depths = depths_of(problem.circuit)

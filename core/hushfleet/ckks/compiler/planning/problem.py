@@ -1,5 +1,6 @@
 """What a plan must do."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -11,6 +12,9 @@ from hushfleet.ckks.contract import Contract
 from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.finish import Finish
 from hushfleet.ckks.ring.parameters import Parameters
+
+
+MAX_MEMORY_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Problem:
     streams: bool = False
     halvings: int = 0  # of the length of a stream's requests. See `InputSpec`.
     finish: Finish | None = None
+    max_memory: float = MAX_MEMORY_BYTES
     given: GivenChain | None = None
     within: Contract | None = None  # whose requests and keys it must take. Its chain is `given`.
 
@@ -55,5 +60,6 @@ class Problem:
 class Infeasible(Exception):
     """These choices run out of modulus at a node, or out of memory."""
 
-    def __init__(self, node: int | None) -> None:
+    def __init__(self, node: int | None, memory_bytes: float = math.inf) -> None:
         self.node = node
+        self.memory_bytes = memory_bytes  # that they need, if that is what they run out of
