@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hushfleet.records import RecordHeader, RecordKind, RecordMetadata
 from hushfleet.support.clock import SYSTEM_CLOCK
 from hushfleet_cloud.store import Store
-from hushfleet_cloud.store.values import RecordFilter
+from hushfleet_cloud.store.values import RecordFilter, Reply
 
 KEY_ID = bytes(16)
 SIGNER = SimpleNamespace(name="pi", certificate=b"")
@@ -27,7 +27,7 @@ class Stocked:
 
     def answer(self, reply=b"reply"):
         while task := self.store.tasks.claim("worker"):
-            self.store.tasks.finish(task, 0, reply)
+            self.store.tasks.finish(task, 0, Reply(reply))
 
 
 def selected(store, kind=RecordKind.LATENTS):

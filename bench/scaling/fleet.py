@@ -22,6 +22,7 @@ from hushfleet.codecs.segments import Segment
 from hushfleet.release import Release
 from hushfleet.transport import Link, wide_mutual_tls
 from hushfleet_cloud.store import Store, tables
+from hushfleet_cloud.store.values import Reply
 from hushfleet_edge.uplink.sealing import Place
 from hushfleet_owner import changes
 from hushfleet_owner.folder import Owner
@@ -141,7 +142,7 @@ def fill(fleet: Fleet, release: Release, devices: int, timed: Callable[..., Cost
     answered = sa.select(tables.records.c.device, tables.results.c.reply).join(tables.results)
     replies = dict(map(tuple, store.database.run(answered)))
     while task := store.tasks.claim("bench"):
-        store.tasks.finish(task, 0, replies[store.history.record(task.record).device])
+        store.tasks.finish(task, 0, Reply(replies[store.history.record(task.record).device]))
     worker.resume()
     store.database.run(tables.results.update().values(finished=time.time() - 60))
 

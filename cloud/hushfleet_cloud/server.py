@@ -29,6 +29,7 @@ from hushfleet_cloud.services.members import MembersService
 from hushfleet_cloud.services.reading import ReadingService
 from hushfleet_cloud.services.releases import ReleasesService
 from hushfleet_cloud.services.training import TrainingService
+from hushfleet_cloud.services.verification import VerificationService
 from hushfleet_cloud.store import Store
 from hushfleet_protos import (
     devices_pb2,
@@ -37,6 +38,7 @@ from hushfleet_protos import (
     reading_pb2,
     releases_pb2,
     training_pb2,
+    verification_pb2,
 )
 
 _WARNING_S = 3600
@@ -82,6 +84,7 @@ async def serve(bundle: CloudBundle, settings: ServerSettings, clock: Clock = SY
         auth.handlers(reading_pb2, ReadingService(store, cluster)),
         auth.handlers(releases_pb2, ReleasesService(credentials, store, cluster, pool)),
         auth.handlers(training_pb2, training, active=coordinator.leads),
+        auth.handlers(verification_pb2, VerificationService(store)),
     ]
 
     def add_services(server: grpc.aio.Server) -> None:

@@ -48,6 +48,7 @@ class Job(Document, frozen=True):
     key_digest: bytes = b""  # of the job key, which the devices and the owner have
     start_digest: bytes = b""  # of the sealed Start
     account: tuple[Charge, ...] = ()  # for a private job, what the earlier ones have cost
+    cloud_model: str = ""  # the name that its model is kept under, if that is a cloud model
 
     def for_devices(self, public_keys: Iterable[bytes]) -> "Job":
         """Return a copy that invites the devices with these keys."""

@@ -45,6 +45,11 @@ class PinnedRecords(Document, frozen=True):
     def pin(self) -> bytes:
         return digest(*self._periods())
 
+    @property
+    def count(self) -> int:
+        """How many records there are. Each list also has its period's wrapped keys."""
+        return sum(len(listed) // RECORD_DIGEST_BYTES - 1 for listed in self.by_key_id.values())
+
     def inventories(self) -> Mapping[bytes, Inventory]:
         periods = self._periods()
         return {key_id: Inventory(listed, periods) for key_id, listed in self.by_key_id.items()}

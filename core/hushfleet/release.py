@@ -3,6 +3,9 @@
 The cloud reads the job's settings and the plan. Devices open all of it. Readers are sent another
 signed release, which is inside the first: it has no weights, and opens to what decoding a reply
 needs. Releases of Hushfleet 0.1.0 have no sealed part.
+
+A version of a named cloud model is a release too, and takes its number from the same count. It has
+no device stage, and devices are sent no more of it than readers are.
 """
 
 from collections.abc import Callable, Sequence
@@ -53,6 +56,9 @@ class Release(Document, frozen=True):
     # As it is published, a release has these, and its model and statistics are blank.
     sealed: SealedPart | None = None
     for_readers: bytes = b""  # a signed release
+    for_devices: bytes = b""  # the same, if this is a cloud model
+    cloud_model: str = ""  # its name
+    encoder_id: bytes = b""  # its `latents_id`, where it has no device stage to take that from
 
     @classmethod
     def of(cls, version: int, model: TrainedModel, device_stage: bytes, plan: Plan) -> Self:
@@ -77,7 +83,11 @@ class Release(Document, frozen=True):
     ) -> bytes:
         """Return the release as the cloud is given it: sealed, and signed."""
         for_readers = self._as_readers_know_it()._sealed(epoch, reader_key)
-        return sign(replace(self._sealed(epoch, device_key), for_readers=sign(for_readers)))
+        whole = replace(self._sealed(epoch, device_key), for_readers=sign(for_readers))
+        if self.cloud_model:
+            for_devices = self._as_readers_know_it()._sealed(epoch, device_key)
+            whole = replace(whole, for_devices=sign(for_devices))
+        return sign(whole)
 
     def opened(self, keys: Sequence[bytes]) -> "Release":
         """Return the part of a published release that these keys, by epoch, open."""
@@ -101,7 +111,13 @@ class Release(Document, frozen=True):
         )
         plan = replace(self.plan, circuit=b"")
         return replace(
-            self, scaling=of_answers, device_stage=b"", weights=b"", plan=plan, normal=None
+            self,
+            scaling=of_answers,
+            device_stage=b"",
+            weights=b"",
+            plan=plan,
+            normal=None,
+            encoder_id=self.latents_id,
         )
 
     def _sealed(self, epoch: int, key: bytes) -> "Release":
@@ -115,6 +131,7 @@ class Release(Document, frozen=True):
             weights=b"",
             plan=self.plan,
             sealed=SealedPart(epoch=epoch, body=body, latents_id=self.latents_id),
+            cloud_model=self.cloud_model,
         )
 
     @property
@@ -122,6 +139,8 @@ class Release(Document, frozen=True):
         """A digest that two releases share if they make the same latents from the same readings."""
         if self.sealed:
             return self.sealed.latents_id
+        if self.encoder_id:
+            return self.encoder_id
         standardising = np.array([self.scaling.mean, self.scaling.deviation], "<f8")
         labels = np.array([self.scaling.label_mean, self.scaling.label_deviation], "<f8")
         return digest(self.device_stage, standardising.tobytes(), labels.tobytes())

@@ -27,6 +27,7 @@ from hushfleet_protos.reading_pb2_grpc import ReadingStub
 from hushfleet_protos.releases_pb2 import ReleaseQuery
 from hushfleet_protos.releases_pb2_grpc import ReleasesStub
 from hushfleet_protos.training_pb2_grpc import TrainingStub
+from hushfleet_protos.verification_pb2_grpc import VerificationStub
 
 PROTOCOL = 2
 KEY_CHUNK_BYTES = 2**16  # the cloud gives up on an upload if one message takes minutes
@@ -98,6 +99,7 @@ class Link:
         self.members = MembersStub(self._channel)
         self.reading = ReadingStub(self._channel)
         self.releases = ReleasesStub(self._channel)
+        self.verification = VerificationStub(self._channel)
         self.training = TrainingStub(self._channel)
 
     def __enter__(self) -> Self:

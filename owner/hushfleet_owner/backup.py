@@ -6,7 +6,7 @@ from hushfleet.support import files
 from hushfleet.support.errors import IntegrityError
 from hushfleet.support.formats import Document
 from hushfleet_owner import issued, keys
-from hushfleet_owner.folder import SOURCE_FOLDER, Owner, refuse_occupied
+from hushfleet_owner.folder import SOURCE_FOLDER, VOUCHED_FOLDER, Owner, refuse_occupied
 
 
 class _Backup(Document, frozen=True):
@@ -20,7 +20,7 @@ def back_up(owner: Owner, out: Path) -> None:
     contents = {}
     for path in owner.path.rglob("*"):
         name = path.relative_to(owner.path)
-        if path.is_file() and name.parts[0] not in (issued.FOLDER, SOURCE_FOLDER):
+        if path.is_file() and name.parts[0] not in (issued.FOLDER, VOUCHED_FOLDER, SOURCE_FOLDER):
             contents[name.as_posix()] = path.read_bytes()
     files.write(out, _Backup(contents).to_bytes())
 

@@ -90,6 +90,8 @@ def rekey_cloud(owner: Owner, out: Path) -> None:
 
 def renew(owner: Owner, address: Address | None = None) -> None:
     """Issue everyone a fresh certificate for the key that they have, and perhaps a new address."""
+    from hushfleet_owner import release_files  # it loads SEAL
+
     # Through the new address, so that devices are never sent to one that does not answer.
     with owner.link(address) as cloud:
         owner.sync(cloud)
@@ -102,6 +104,7 @@ def renew(owner: Owner, address: Address | None = None) -> None:
         owner.fetch_releases(cloud)
         for version in owner.ledger.rollout.releases:
             owner.require_release(version)
+        release_files.assign_models(owner, cloud)
         rollout = SignedRollout(rollout=owner.sign(owner.ledger.rollout))
         cloud.releases.RollOut(rollout, timeout=CALL_TIMEOUT_S)
 

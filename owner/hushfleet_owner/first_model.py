@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import Start, TrainedModel
 from hushfleet.ml import adapter, export, weights
-from hushfleet.ml.config import JobConfig
+from hushfleet.ml.config import FrozenEncoder, JobConfig
 from hushfleet.ml.graph.capture import capture
 from hushfleet.ml.job_file import MAX_LATENT, RELEASE, ModelSource
+from hushfleet.release import Release
 from hushfleet.support.errors import InputError
 from hushfleet.support.hashing import digest
 
@@ -66,9 +67,55 @@ def prepare(
     return job_config, Start(first, scaling, origin=origin)
 
 
+def on_frozen_encoder(
+    job_config: JobConfig, source: ModelSource, base: Release
+) -> tuple[JobConfig, Start]:
+    """Return the settings and the start of a job that trains a cloud model on a release."""
+    old, new = base.job_config.data, job_config.data
+    if source.module is not None or source.weights is not None or source.scaling:
+        raise InputError(
+            "a cloud model's job takes no module, weights or scaling",
+            "To use a module of your own, train it on `Fleet.latents`, and release that.",
+        )
+    if not new.label:
+        raise InputError("a cloud model needs a `label` or a `forecast` to learn")
+    if (old.channels, old.window) != (new.channels, new.window) or new.rate not in (
+        None,
+        base.rate,
+    ):
+        raise InputError(
+            f"the job's channels, window or rate differ from release {base.version}'s",
+            f"Give it the channels {', '.join(old.channels)} and a window of {old.window}.",
+        )
+    shape = replace(
+        base.job_config.model,
+        augment=job_config.model.augment,
+        encoder=FrozenEncoder(base.version, old),
+    )
+    job_config = replace(job_config, data=replace(new, rate=old.rate), model=shape)
+    released = safetensors.torch.load(base.weights)
+    first = export.initial_weights(job_config, module=export.module_in(released))
+    frozen = {weights.FROZEN + name: tensor for name, tensor in released.items()}
+    scaling = base.scaling
+    if job_config.is_private:
+        scaling = scaling.with_label_of(Scaling.from_ranges(new))
+    return job_config, Start(
+        safetensors.torch.save(safetensors.torch.load(first) | frozen), scaling
+    )
+
+
 def same_question(old: Schema, new: Schema) -> bool:
     """Whether two jobs have the same label and classes."""
     return (old.label.casefold(), old.class_names) == (new.label.casefold(), new.class_names)
+
+
+def module_from(given: object, state: object = None) -> nn.Module:
+    """Return a copy of a module, or the one that "FILE:CLASS" names, with any weights loaded."""
+    source = ModelSource(module=given, weights=state)
+    module = _module(source)
+    if (loaded := _given_weights(source, released=None)) is not None:
+        _load(module, loaded)
+    return module
 
 
 def _given_weights(

@@ -1,9 +1,10 @@
 """`hf.Fleet`: all that the owner does. Each of the owner's commands is one call of it."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from hushfleet.access.abe.kem import AuditKind
 from hushfleet.access.pki.certificates import Role
@@ -25,9 +26,12 @@ if TYPE_CHECKING:
 
     from hushfleet.federation.audit import AttackResult
     from hushfleet.release import Release
-    from hushfleet_owner.releases import Rescoring
+    from hushfleet_owner.latents import Encoded
+    from hushfleet_owner.rescoring import Rescoring
     from hushfleet_owner.tuning import TunedPlan
+    from hushfleet_owner.verification import Verified
 
+V = TypeVar("V", int, int | None)
 Location: TypeAlias = str | PathLike[str]
 JobSource: TypeAlias = Location | Mapping[str, Any] | JobConfig
 
@@ -209,6 +213,8 @@ class Fleet:
         epsilon: float | None = None,
         cloud_stage_only: bool = False,
         give_up_privacy: bool = False,
+        cloud_model: str | None = None,
+        on_release: int | None = None,
         progress: OnProgress | None = None,
     ) -> TrainedModel:
         """Train a model across the devices. `job` is a TOML file, or its tables as a dict.
@@ -216,8 +222,12 @@ class Fleet:
         A `module` takes the default model's place, and starts from the weights that it has. The
         model is kept in the folder until it is released. An interrupt stops the job. After a
         private job, one with no epsilon needs `give_up_privacy`.
+
+        With `cloud_model`, only a cloud model of that name is trained, on the latents of the
+        release in use or of `on_release`.
         """
         job_config, source = _read_job(job, epsilon, module)
+        source = _for_cloud_model(source, cloud_model, on_release)
         from hushfleet_owner import training
 
         return training.train(
@@ -237,12 +247,15 @@ class Fleet:
         epsilon: float | None = None,
         cloud_stage_only: bool = False,
         give_up_privacy: bool = False,
+        cloud_model: str | None = None,
+        on_release: int | None = None,
     ) -> TrainedModel | None:
         """Write the job to a file for a stock Flower SuperLink, and return None.
 
         Once the SuperLink has run that file, the same call accepts its model and returns it.
         """
         job_config, source = _read_job(job, epsilon, None)
+        source = _for_cloud_model(source, cloud_model, on_release)
         from hushfleet_owner import training
 
         return training.through_superlink(
@@ -305,23 +318,49 @@ class Fleet:
         to: str | Iterable[str] = (),
         allow_error: float = 0,
         new_keys: bool = False,
+        cloud_model: str | None = None,
+        module: "nn.Module | str | None" = None,
+        weights: "Location | Mapping[str, Any] | None" = None,
+        classes: Sequence[str | int] = (),
+        on_release: int | None = None,
         progress: OnProgress | None = None,
     ) -> "Release":
         """Compile a model for CKKS, sign it and publish it: by default, the last one trained.
 
-        `to` names devices that try it first. `allow_error` accepts more noise in a retrained cloud
-        stage, so that it can re-score history, and `new_keys` gives up re-scoring.
+        `to` names devices that try it first. `allow_error` accepts more noise in the scores of a
+        model that must run on stored requests, and `new_keys` gives up re-scoring.
+
+        With `cloud_model`, it is a version of that cloud model. That can be a `module` of your own
+        over the latents of the release in use or of `on_release`, which only the cloud is sent.
         """
-        from hushfleet_owner import releases
+        from hushfleet_owner import cloud_models, releases
 
         if not 0 <= allow_error <= 1:
             raise InputError(f"allow_error is from 0 to 1, not {allow_error!r}")
         if not isinstance(model, TrainedModel | None):
             model = TrainedModel.load(_as_path(model, "a model is from `train`, or its file"))
+        if module is None and (weights is not None or classes or on_release is not None):
+            raise InputError("weights, classes and on_release go with a module")
+        tell = progress or self._progress
+        if cloud_model is not None:
+            name = cloud_models.checked_name(cloud_model)
+            if to or new_keys or (model and module is not None):
+                raise InputError("a cloud model is one model or module, with no trial or new keys")
+            if module is None:
+                return cloud_models.release_trained(self._owner, name, model, allow_error, tell)
+            from hushfleet_owner.first_model import module_from
+
+            base = cloud_models.encoder(self._owner, _as_version(on_release))
+            own = module_from(module, weights)
+            return cloud_models.release_private(
+                self._owner, name, base, own, tuple(classes), allow_error, tell
+            )
+        if module is not None:
+            raise InputError("a module is released as a cloud model, so give it a name")
         return releases.release(
             self._owner,
             _as_list(to),
-            progress or self._progress,
+            tell,
             model=model,
             allow_error=allow_error,
             new_keys=new_keys,
@@ -339,14 +378,66 @@ class Fleet:
 
         return releases.in_use(self._owner)
 
-    def rescore(
-        self, release: int | None = None, *, devices: str | Iterable[str] = ()
-    ) -> "Rescoring":
-        """Queue stored latents for a release's cloud stage: by default, the fleet's release."""
-        from hushfleet_owner import releases
+    def retire(self, cloud_model: str) -> None:
+        """Stop a cloud model from answering any more records. Its answers so far are kept."""
+        from hushfleet_owner import cloud_models
 
-        version = None if release is None else _as_version(release)
-        return releases.rescore(self._owner, version, _as_list(devices))
+        cloud_models.retire(self._owner, cloud_model)
+
+    def latents(
+        self,
+        recordings: Location,
+        label: str = "",
+        classes: Sequence[str | int] = (),
+        *,
+        on_release: int | None = None,
+    ) -> "list[Encoded]":
+        """Return the latents that a device would send of a file or a folder, with any labels."""
+        from hushfleet_owner import cloud_models, latents
+
+        base = cloud_models.encoder(self._owner, _as_version(on_release))
+        return latents.encode(base, _as_path(recordings, "recordings are a path"), label, classes)
+
+    def rescore(
+        self,
+        release: int | None = None,
+        *,
+        cloud_model: str | None = None,
+        devices: str | Iterable[str] = (),
+        wait: bool = True,
+        progress: OnProgress | None = None,
+    ) -> "Rescoring":
+        """Run a cloud model, or a release's cloud stage, over stored latents, and `verify` it.
+
+        The default is the fleet's release. The cloud carries on if this is cut off, or does not
+        `wait`, and the same call then sees it through.
+        """
+        from hushfleet_owner import rescoring
+
+        versions = rescoring.versions_meant(self._owner, _as_version(release), cloud_model)
+        queued = rescoring.queue(self._owner, versions, _as_list(devices))
+        if wait:
+            rescoring.wait(self._owner, versions, progress or self._progress)
+            self.verify(release, cloud_model=cloud_model, progress=progress)
+        return queued
+
+    def verify(
+        self,
+        release: int | None = None,
+        *,
+        cloud_model: str | None = None,
+        progress: OnProgress | None = None,
+    ) -> "list[Verified]":
+        """Check a sample of the replies that no device could, and vouch for them all to readers."""
+        from hushfleet_owner import rescoring, verification
+
+        versions = rescoring.versions_meant(self._owner, _as_version(release), cloud_model)
+        tell = progress or self._progress
+        return [verification.verify(self._owner, version, tell) for version in versions]
+
+    def cloud_model_path(self, name: str) -> Path:
+        """Where the last model that was trained under this name is kept."""
+        return self._opened.cloud_model_path(name)
 
     @property
     def model_path(self) -> Path:
@@ -380,14 +471,22 @@ def _read_job(
     return job_file.read(given, epsilon=epsilon, module=module)
 
 
+def _for_cloud_model(
+    source: job_file.ModelSource, name: str | None, on_release: int | None
+) -> job_file.ModelSource:
+    if name == "" or (name is None and on_release is not None):
+        raise InputError("a cloud model needs a name")
+    return dataclasses.replace(source, cloud_model=name or "", on_release=_as_version(on_release))
+
+
 def _as_path(given: object, expected: str) -> Path:
     if not isinstance(given, str | PathLike):
         raise InputError(f"{expected}, not {type(given).__name__}")
     return Path(given)
 
 
-def _as_version(given: int) -> int:
-    if not isinstance(given, int) or not 1 <= given <= 2**62:
+def _as_version(given: V) -> V:
+    if given is not None and not (isinstance(given, int) and 1 <= given <= 2**62):
         raise InputError(f"a release's version is a whole number from 1, not {given!r}")
     return given
 

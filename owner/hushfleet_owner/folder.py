@@ -41,6 +41,7 @@ D = TypeVar("D", bound=Document)
 
 # In a clone of the source, the default folder `owner` also holds this package.
 SOURCE_FOLDER = __package__
+VOUCHED_FOLDER = "vouched"  # what `verify` has covered. It can be large, and is not backed up.
 
 
 @dataclass(frozen=True, repr=False)
@@ -151,6 +152,10 @@ class Owner:
         """Where a backup's model goes, if the fleet has trained or released since."""
         return self.path / "older-model"
 
+    def cloud_model_path(self, name: str) -> Path:
+        """Where the last model that was trained under a cloud model's name is kept."""
+        return self.path / "cloud-models" / name
+
     def release_path(self, version: int) -> Path:
         return self.path / "releases" / str(version)
 
@@ -227,6 +232,8 @@ class Owner:
                 ledger.append(item.entry)
                 if ledger.actions[-1].verb in ("train", "release") and self.model_path.exists():
                     self.model_path.replace(self.older_model_path)  # or `release` would go back
+                if change := ledger.actions[-1].cloud_model:
+                    self.cloud_model_path(change.name).unlink(missing_ok=True)  # likewise
             elif item.number < 1 or item.entry != ledger.entries[item.number - 1]:
                 raise IntegrityError(
                     "this folder and the cloud hold different actions: two copies of it were used",

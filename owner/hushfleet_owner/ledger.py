@@ -39,6 +39,11 @@ class Erasure(Versioned, frozen=True):
     stored_until: float  # by the cloud's clock. What the device sent later stays.
 
 
+class CloudModelChange(Versioned, frozen=True):
+    name: str
+    version: int  # that is published, or 0 if the name is retired
+
+
 class Action(Document, frozen=True):
     KIND = "action"
     VERSION = 2
@@ -60,6 +65,7 @@ class Action(Document, frozen=True):
     issues_release_keys: bool = False  # members of a fleet from Hushfleet 0.1.0 have none till then
     rescores_with: int = 0  # a release, whose replies to older records readers are to accept
     pins: dict[bytes, bytes] = field(default_factory=dict)  # see `Grant.pins`
+    cloud_model: CloudModelChange | None = None
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
@@ -93,6 +99,7 @@ class Ledger:
         self.revoked: set[bytes] = set()
         self.device_keys: dict[bytes, str] = {}  # whose each was, replaced ones too
         self.pins: dict[bytes, bytes] = {}
+        self.cloud_models: dict[str, list[int]] = {}  # the versions of each that is not retired
         self.generations: list[kem.Authority] = []  # of ABE master keys: a revocation adds one
         self.rescored: tuple[int, ...] = ()  # see `Grant.rescored`
         self.release_epoch = 0  # of the keys that releases are sealed under
@@ -184,6 +191,10 @@ class Ledger:
             self.generations.append(action.generation)
         self.cloud = action.cloud or self.cloud
         self.rollout = action.rollout or self.rollout
+        if (change := action.cloud_model) and change.version:
+            self.cloud_models.setdefault(change.name, []).append(change.version)
+        elif change:
+            self.cloud_models.pop(change.name, None)
         if action.rescores_with:
             self.rescored += (action.rescores_with,)
         affects_all = (

@@ -20,7 +20,7 @@ def pin_revoked(owner: Owner, cloud: Link) -> bool:
     names = []
     for public_key, name in ledger.device_keys.items():
         member_id = recipient_id(public_key)
-        path = _path(owner, member_id)
+        path = _path(owner, public_key)
         if public_key not in ledger.revoked or (member_id in ledger.pins and path.exists()):
             continue
         signer = Signer(name=name, public_key=public_key)
@@ -29,7 +29,7 @@ def pin_revoked(owner: Owner, cloud: Link) -> bool:
         _put(cloud, pinned)
         if pinned.pin != ledger.pins.get(member_id):
             new_pins[member_id] = pinned.pin
-            names.append(name)
+            names.append(f"{name} ({pinned.count:,} records)")
         files.write(path, pinned.to_bytes(), replace=True)
     if new_pins:
         ledger.record("pin", ", ".join(names), "no record can be added", pins=new_pins)
@@ -39,8 +39,8 @@ def pin_revoked(owner: Owner, cloud: Link) -> bool:
 
 def publish_again(owner: Owner, cloud: Link) -> None:
     """Send all that is pinned, for a cloud that was restored from a backup."""
-    for member_id in owner.ledger.pins:
-        _put(cloud, PinnedRecords.load(_path(owner, member_id)))
+    for public_key in owner.ledger.device_keys.keys() & owner.ledger.revoked:
+        _put(cloud, PinnedRecords.load(_path(owner, public_key)))
 
 
 def _put(cloud: Link, pinned: PinnedRecords) -> None:
@@ -51,5 +51,6 @@ def _put(cloud: Link, pinned: PinnedRecords) -> None:
     cloud.members.PutInventories(items, timeout=BULK_TIMEOUT_S)
 
 
-def _path(owner: Owner, member_id: bytes) -> Path:
-    return owner.path / "pins" / member_id.hex()
+def _path(owner: Owner, public_key: bytes) -> Path:
+    name = owner.ledger.device_keys[public_key]
+    return owner.path / "pins" / f"{name}-{recipient_id(public_key).hex()}"

@@ -1,8 +1,8 @@
 """Releasing the model that was last trained, choosing who runs it, and re-scoring history."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from hushfleet.access.pki.certificates import Role
 from hushfleet.ckks.plan import Plan
@@ -10,20 +10,16 @@ from hushfleet.job import TrainedModel
 from hushfleet.ml import weights
 from hushfleet.release import Release, misfit
 from hushfleet.rollout import Rollout
-from hushfleet.support import files
 from hushfleet.support.errors import CompileError, InputError
-from hushfleet.transport import BULK_TIMEOUT_S, CALL_TIMEOUT_S, Link
-from hushfleet_owner import changes
+from hushfleet.transport import CALL_TIMEOUT_S, Link
+from hushfleet_owner import changes, release_files
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.members import find
 from hushfleet_owner.progress import OnProgress, Update, ignore
 from hushfleet_protos import releases_pb2 as pb
 
-
-class Rescoring(NamedTuple):
-    release: int
-    queued: int  # records
-    left: list[str]  # why the records of each other release were not queued
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def release(
@@ -44,6 +40,8 @@ def release(
         progress(Update(text))
 
     chosen = model or trained(owner)
+    if chosen.job_config.model.encoder:
+        raise InputError("that is a cloud model", "Release it under its name.")
     with owner.link() as cloud:
         owner.sync(cloud)
         trial_devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
@@ -53,7 +51,7 @@ def release(
             note(f"Releasing the last model that was accepted, of {saved:%Y-%m-%d %H:%M} UTC")
         note("Compiling the cloud stage, and trying it under real encryption")
         last = None if new_keys else in_use(owner)
-        stage, plan = _compiled(owner, chosen, last, allow_error, note)
+        stage, plan = _compiled(owner, chosen, last, allow_error, progress)
         version = owner.next_version(cloud, "release")
         made = Release.of(version, chosen, stage, plan)
         if last:
@@ -61,21 +59,12 @@ def release(
             reason = misfit(made, last)
             note(f"It cannot {what}: {reason}." if reason else f"It can {what}.")
         changes.publish_release_keys(owner, cloud)
-        signed = sealed(owner, made)
-        files.write(owner.release_path(version), signed)
-        cloud.releases.Publish(pb.SignedRelease(release=signed), timeout=BULK_TIMEOUT_S)
+        release_files.publish(owner, cloud, made)
+        assigned = release_files.assign_models(owner, cloud)
+        if idle := [name for name in owner.ledger.cloud_models if (version, name) not in assigned]:
+            note(f"These cloud models cannot answer its records until retrained: {', '.join(idle)}")
         _roll_out(owner, cloud, version, trial_devices, progress)
     return made
-
-
-def sealed(owner: Owner, whole: Release) -> bytes:
-    """Return a release as it is published, under the newest keys."""
-    return whole.published(
-        owner.sign,
-        epoch=owner.ledger.release_epoch,
-        device_key=owner.release_keys(Role.DEVICE)[-1],
-        reader_key=owner.release_keys(Role.READER)[-1],
-    )
 
 
 def trained(owner: Owner) -> TrainedModel:
@@ -94,10 +83,10 @@ def _compiled(
     model: TrainedModel,
     last: Release | None,
     allow_error: float,
-    note: Callable[[str], None],
+    progress: OnProgress,
 ) -> tuple[bytes, Plan]:
     """Return the device stage and the plan. If they can, they keep the keys of `last`."""
-    from hushfleet.ml import cloud_plan, export
+    from hushfleet.ml import export
     from hushfleet_owner import tuned_plan
 
     network = export.network_from(model.job_config, model.weights)
@@ -106,20 +95,34 @@ def _compiled(
     else:
         stage = export.device_stage(network)
     if tuned_plan.is_tuned(owner.path, network):
-        note("It uses the plan that `tune` chose.")
+        progress(Update("It uses the plan that `tune` chose."))
     elif last and last.weights == model.weights:
-        note(f"It has the same weights as release {last.version}, and keeps that one's keys.")
+        progress(Update(f"It has the same weights as release {last.version}, and keeps its keys."))
         return stage, last.plan
     elif last and last.device_stage == stage:
-        try:
-            return stage, cloud_plan.compile_within(last.plan, network.cloud, allow_error)
-        except CompileError as error:
-            raise CompileError(
-                f"it cannot run on the records of release {last.version}: {error.fault}",
-                f"Nothing was released. {error.hint} --allow-error sets that error. "
-                "Pass --new-keys if you will not re-score.",
-            ) from None
+        giving_up = " Pass --new-keys if you will not re-score."
+        return stage, compiled_within(last, network.cloud, allow_error, progress, giving_up)
     return stage, tuned_plan.for_release(owner.path, network)
+
+
+def compiled_within(
+    base: Release, module: "nn.Module", allow_error: float, progress: OnProgress, hint: str = ""
+) -> Plan:
+    """Compile a module for a release's requests, and say if its scores will be less precise."""
+    from hushfleet.ckks.compiler.refusals import TooNoisy
+    from hushfleet.ml import cloud_plan
+
+    try:
+        plan = cloud_plan.compile_within(base.plan, module, allow_error)
+    except CompileError as error:
+        flag = f" That is --allow-error {error.serves:g}." if isinstance(error, TooNoisy) else ""
+        raise CompileError(
+            f"it cannot run on the records of release {base.version}: {error.fault}",
+            f"Nothing was released. {error.hint}{flag}{hint}",
+        ) from None
+    if plan.max_error > cloud_plan.MAX_SCORE_ERROR:
+        progress(Update(f"On those requests, its scores are within {plan.max_error:g}."))
+    return plan
 
 
 def _same_device_stage(release: Release, model: TrainedModel) -> bool:
@@ -135,31 +138,9 @@ def switch(
         owner.sync(cloud)
         devices = tuple(find(owner, name, Role.DEVICE).name for name in to)
         cloud.releases.Fetch(pb.ReleaseQuery(version=version), timeout=CALL_TIMEOUT_S)
+        if name := release_files.load(owner, version).cloud_model:
+            raise InputError(f"release {version} is the cloud model {name!r}, which no device runs")
         _roll_out(owner, cloud, version, devices, progress)
-
-
-def rescore(owner: Owner, version: int | None, devices: Sequence[str]) -> Rescoring:
-    """Queue stored latents for a release."""
-    with owner.link() as cloud:
-        owner.sync(cloud)
-        version = version or owner.ledger.rollout.release
-        names = [find(owner, name, Role.DEVICE).name for name in devices]
-        done = cloud.releases.Rescore(pb.RescoreRequest(release=version, devices=names))
-        if done.queued or version in owner.ledger.rescored:
-            changes.allow_rescoring(owner, cloud, version)
-        if done.queued:
-            owner.ledger.record("rescore", f"release {version}", f"{done.queued} records")
-            owner.sync(cloud)
-    left = [
-        f"release {version} does not fit the latents of release {older}: {reason}"
-        for older, reason in sorted(done.misfits.items())
-    ]
-    if left and not done.queued:
-        hint = (
-            "Go back to that one with `release --use`, train with --cloud-stage-only, and release."
-        )
-        raise InputError("; ".join(left), hint)
-    return Rescoring(release=version, queued=done.queued, left=left)
 
 
 def in_use(owner: Owner) -> Release | None:
@@ -167,12 +148,7 @@ def in_use(owner: Owner) -> Release | None:
     rollout = owner.ledger.rollout
     if not (version := rollout.release or rollout.trial):
         return None
-    if not owner.release_path(version).exists():
-        with owner.link() as cloud:
-            owner.fetch_releases(cloud)
-        owner.require_release(version)
-    published = owner.verify(Release, owner.release_path(version).read_bytes())
-    return published.opened(owner.release_keys(Role.DEVICE))
+    return release_files.load(owner, version)
 
 
 def _roll_out(

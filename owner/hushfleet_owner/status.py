@@ -1,5 +1,6 @@
 """The fleet as the owner made it, beside what the cloud says of it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -33,6 +34,20 @@ class DeviceStatus:
 
 
 @dataclass(frozen=True)
+class CloudModelStatus:
+    """One version of a cloud model that is in use. The counts are the cloud's word."""
+
+    cloud_model: str
+    release: int  # its own number
+    on_releases: list[int]  # whose records it answers
+    answered: int
+    waiting: int
+    failed: int
+    processor_seconds: float
+    reply_megabytes: float
+
+
+@dataclass(frozen=True)
 class FleetStatus:
     release: int | None
     trial: int | None  # the newest
@@ -41,6 +56,7 @@ class FleetStatus:
     job: int | None
     rounds: int  # behind the last trained model
     devices: list[DeviceStatus]
+    cloud_models: list[CloudModelStatus]
     revoked: list[str]  # devices whose records are still in the cloud
     warnings: list[str]
     expiring: list[str]  # members whose certificates have ended, or soon will
@@ -76,6 +92,7 @@ def status(owner: Owner) -> FleetStatus:
             _device_status(member, seen.get(member.name, unseen), ledger.changed_at[member.name])
             for member in ledger.active(Role.DEVICE)
         ],
+        cloud_models=_cloud_models(owner, reported),
         revoked=[name for name in revoked if seen.get(name, unseen).records],
         warnings=[*_certificate_warnings(owner, identities), *_warnings(owner, reported)],
         expiring=[each.name for each in identities if each.expiry_warning(owner.clock.now())],
@@ -158,6 +175,30 @@ def _certificate_warnings(owner: Owner, identities: list[Identity]) -> Iterator[
             f"{len(short_lived)} certificates end from {min(short_lived):%Y-%m-%d} on: run "
             f"`hushfleet renew` once, and they last until {latest:%Y}"
         )
+
+
+def _cloud_models(owner: Owner, reported: reading_pb2.Status) -> list[CloudModelStatus]:
+    if not owner.ledger.cloud_models:
+        return []
+    from hushfleet_owner import release_files  # it loads SEAL
+
+    bases = defaultdict[tuple[str, int], list[int]](list)
+    for (release, name), version in release_files.assignments(owner).items():
+        bases[name, version].append(release)
+    work = defaultdict(reading_pb2.ReleaseWork, {each.release: each for each in reported.work})
+    return [
+        CloudModelStatus(
+            cloud_model=name,
+            release=version,
+            on_releases=releases,
+            answered=work[version].answered,
+            waiting=work[version].waiting,
+            failed=work[version].failed,
+            processor_seconds=round(work[version].processor_seconds, 1),
+            reply_megabytes=round(work[version].reply_bytes / 1e6, 1),
+        )
+        for (name, version), releases in sorted(bases.items())
+    ]
 
 
 def _warnings(owner: Owner, reported: reading_pb2.Status) -> Iterator[str]:

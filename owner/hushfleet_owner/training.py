@@ -18,7 +18,7 @@ from hushfleet.support import files
 from hushfleet.support.errors import CloudError, Error, InputError, Rejected, Unreachable
 from hushfleet.support.hashing import digest
 from hushfleet.support.retry import persistently
-from hushfleet_owner import first_model, privacy_account, releases
+from hushfleet_owner import cloud_models, first_model, privacy_account, releases
 from hushfleet_owner.derivation import Derivation, Medians
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.progress import (
@@ -211,6 +211,8 @@ def take_back(owner: Owner, path: Path, progress: OnProgress = ignore) -> Traine
 def _draft(
     owner: Owner, job_config: JobConfig, source: ModelSource, cloud_stage_only: bool
 ) -> _Draft:
+    if source.cloud_model:
+        return _draft_cloud_model(owner, job_config, source)
     key = job_key.draw()
     release = releases.in_use(owner)
     released = release.model if release else None
@@ -238,6 +240,24 @@ def _draft(
         baseline=baseline and digest(baseline),
     )
     return _Draft(job, replace(start, baseline=baseline), key)
+
+
+def _draft_cloud_model(owner: Owner, job_config: JobConfig, source: ModelSource) -> _Draft:
+    """Its baseline is the version of that name that answers the same latents, if there is one."""
+    name = cloud_models.checked_name(source.cloud_model)
+    base = cloud_models.encoder(owner, source.on_release)
+    job_config, start = first_model.on_frozen_encoder(job_config, source, base)
+    last = cloud_models.newest(owner, name, base)
+    is_rival = last and last.weights and _comparable(last.job_config.data, job_config.data)
+    baseline = last.model.to_bytes() if last and is_rival else b""
+    job = Job(
+        version=0,
+        job_config=job_config,
+        cloud_stage_only=True,
+        baseline=baseline and digest(baseline),
+        cloud_model=name,
+    )
+    return _Draft(job, replace(start, baseline=baseline), job_key.draw())
 
 
 def _comparable(old: Schema, new: Schema) -> bool:
@@ -313,14 +333,15 @@ def _accept(
     scaling = model.scaling
     if not np.isfinite([*weights.flatten(model.weights), *scaling.mean, *scaling.deviation]).all():
         raise Withheld("the model is not finite, and is not offered for release")
+    path = owner.cloud_model_path(job.cloud_model) if job.cloud_model else owner.model_path
     if reason := _objection(job, model, medians):
         aside = owner.path / "withheld-model"
         files.write(aside, model.to_bytes(), replace=True)
         raise Withheld(
             f"the model is not offered for release: {reason}",
-            f"To release it all the same, move {aside} to {owner.model_path}.",
+            f"To release it all the same, move {aside} to {path}.",
         )
-    files.write(owner.model_path, model.to_bytes(), replace=True)
+    files.write(path, model.to_bytes(), replace=True)
     return model
 
 

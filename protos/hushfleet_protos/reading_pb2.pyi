@@ -34,6 +34,7 @@ class ReadQuery(_message.Message):
     WITHOUT_REPLIES_FIELD_NUMBER: _builtins.int
     FOLLOWING_FIELD_NUMBER: _builtins.int
     IN_BATCHES_FIELD_NUMBER: _builtins.int
+    CLOUD_MODEL_FIELD_NUMBER: _builtins.int
     start: _builtins.float
     end: _builtins.float
     release: _builtins.int
@@ -50,6 +51,8 @@ class ReadQuery(_message.Message):
     """The reader will go on to later records, so it needs the bare headers past the range too."""
     in_batches: _builtins.bool
     """Items may come several to a message, which is much faster for small ones."""
+    cloud_model: _builtins.str
+    """The replies of this cloud model, in place of those of the releases' own cloud stages."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for all devices."""
@@ -67,10 +70,11 @@ class ReadQuery(_message.Message):
         without_replies: _builtins.bool = ...,
         following: _builtins.bool = ...,
         in_batches: _builtins.bool = ...,
+        cloud_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "end", b"end", "finished_after", b"finished_after", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "following", b"following", "in_batches", b"in_batches", "release", b"release", "reports", b"reports", "signal", b"signal", "start", b"start", "without_replies", b"without_replies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_finished_after", b"_finished_after", "_start", b"_start", "cloud_model", b"cloud_model", "devices", b"devices", "end", b"end", "finished_after", b"finished_after", "following", b"following", "in_batches", b"in_batches", "release", b"release", "reports", b"reports", "signal", b"signal", "start", b"start", "without_replies", b"without_replies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
     _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
@@ -159,12 +163,17 @@ class StoredKey(_message.Message):
     NOTE_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     INVENTORY_FIELD_NUMBER: _builtins.int
+    VOUCHERS_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     note: _builtins.bytes
     certificate: _builtins.bytes
     """Of the device that signed the note and the key's records."""
     inventory: _builtins.bytes
     """If that device has been revoked: the records that the owner has pinned."""
+    @_builtins.property
+    def vouchers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The owner's, for the replies that were asked for."""
+
     def __init__(
         self,
         *,
@@ -172,10 +181,11 @@ class StoredKey(_message.Message):
         note: _builtins.bytes = ...,
         certificate: _builtins.bytes = ...,
         inventory: _builtins.bytes = ...,
+        vouchers: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "id", b"id", "inventory", b"inventory", "note", b"note"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "id", b"id", "inventory", b"inventory", "note", b"note", "vouchers", b"vouchers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -283,6 +293,7 @@ class Status(_message.Message):
     ROSTER_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
     release: _builtins.int
     job: _builtins.int
     roster: _builtins.int
@@ -291,6 +302,8 @@ class Status(_message.Message):
     """By the cloud's clock, and no earlier than the arrival of any record."""
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStatus]: ...
+    @_builtins.property
+    def work(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReleaseWork]: ...
     def __init__(
         self,
         *,
@@ -299,10 +312,11 @@ class Status(_message.Message):
         roster: _builtins.int = ...,
         devices: _abc.Iterable[Global___DeviceStatus] | None = ...,
         time: _builtins.float = ...,
+        work: _abc.Iterable[Global___ReleaseWork] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "job", b"job", "release", b"release", "roster", b"roster", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "job", b"job", "release", b"release", "roster", b"roster", "time", b"time", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -361,3 +375,43 @@ class DeviceStatus(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeviceStatus: _TypeAlias = DeviceStatus  # noqa: Y015
+
+@_typing.final
+class ReleaseWork(_message.Message):
+    """What one release, or one version of a cloud model, has cost since the cloud began to count."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RELEASE_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    PROCESSOR_SECONDS_FIELD_NUMBER: _builtins.int
+    REPLY_BYTES_FIELD_NUMBER: _builtins.int
+    RESCORING_FIELD_NUMBER: _builtins.int
+    release: _builtins.int
+    answered: _builtins.int
+    failed: _builtins.int
+    waiting: _builtins.int
+    processor_seconds: _builtins.float
+    reply_bytes: _builtins.int
+    rescoring: _builtins.int
+    """Those of `waiting` that were stored before it came."""
+    def __init__(
+        self,
+        *,
+        release: _builtins.int = ...,
+        answered: _builtins.int = ...,
+        failed: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        processor_seconds: _builtins.float = ...,
+        reply_bytes: _builtins.int = ...,
+        rescoring: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "failed", b"failed", "processor_seconds", b"processor_seconds", "release", b"release", "reply_bytes", b"reply_bytes", "rescoring", b"rescoring", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseWork: _TypeAlias = ReleaseWork  # noqa: Y015

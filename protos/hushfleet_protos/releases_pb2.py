@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhushfleet_protos/releases.proto\x12\x0chushfleet.v1\".\n\rSignedRelease\x12\x0f\n\x07release\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\" \n\rSignedRollout\x12\x0f\n\x07rollout\x18\x01 \x01(\x0c\"\x0b\n\tPublished\">\n\x0cReleaseQuery\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05limit\x18\x03 \x01(\x04\"\x0e\n\x0cRolloutQuery\"2\n\x0eRescoreRequest\x12\x0f\n\x07release\x18\x01 \x01(\x03\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\"\x82\x01\n\tRescoring\x12\x0e\n\x06queued\x18\x01 \x01(\x03\x12\x35\n\x07misfits\x18\x02 \x03(\x0b\x32$.hushfleet.v1.Rescoring.MisfitsEntry\x1a.\n\x0cMisfitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xd7\x02\n\x08Releases\x12?\n\x07Publish\x12\x1b.hushfleet.v1.SignedRelease\x1a\x17.hushfleet.v1.Published\x12?\n\x07RollOut\x12\x1b.hushfleet.v1.SignedRollout\x1a\x17.hushfleet.v1.Published\x12@\n\x07Rescore\x12\x1c.hushfleet.v1.RescoreRequest\x1a\x17.hushfleet.v1.Rescoring\x12@\n\x05\x46\x65tch\x12\x1a.hushfleet.v1.ReleaseQuery\x1a\x1b.hushfleet.v1.SignedRelease\x12\x45\n\nGetRollout\x12\x1a.hushfleet.v1.RolloutQuery\x1a\x1b.hushfleet.v1.SignedRolloutb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhushfleet_protos/releases.proto\x12\x0chushfleet.v1\".\n\rSignedRelease\x12\x0f\n\x07release\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\" \n\rSignedRollout\x12\x0f\n\x07rollout\x18\x01 \x01(\x0c\"\x0b\n\tPublished\"S\n\x0cReleaseQuery\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05limit\x18\x03 \x01(\x04\x12\x13\n\x0b\x63loud_model\x18\x04 \x01(\t\"<\n\x0b\x41ssignments\x12-\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x18.hushfleet.v1.Assignment\",\n\nAssignment\x12\x0f\n\x07release\x18\x01 \x01(\x03\x12\r\n\x05model\x18\x02 \x01(\x03\"\x0e\n\x0cRolloutQuery\"2\n\x0eRescoreRequest\x12\x0f\n\x07release\x18\x01 \x01(\x03\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\"\x82\x01\n\tRescoring\x12\x0e\n\x06queued\x18\x01 \x01(\x03\x12\x35\n\x07misfits\x18\x02 \x03(\x0b\x32$.hushfleet.v1.Rescoring.MisfitsEntry\x1a.\n\x0cMisfitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x9b\x03\n\x08Releases\x12?\n\x07Publish\x12\x1b.hushfleet.v1.SignedRelease\x1a\x17.hushfleet.v1.Published\x12?\n\x07RollOut\x12\x1b.hushfleet.v1.SignedRollout\x1a\x17.hushfleet.v1.Published\x12@\n\x07Rescore\x12\x1c.hushfleet.v1.RescoreRequest\x1a\x17.hushfleet.v1.Rescoring\x12\x42\n\x0c\x41ssignModels\x12\x19.hushfleet.v1.Assignments\x1a\x17.hushfleet.v1.Published\x12@\n\x05\x46\x65tch\x12\x1a.hushfleet.v1.ReleaseQuery\x1a\x1b.hushfleet.v1.SignedRelease\x12\x45\n\nGetRollout\x12\x1a.hushfleet.v1.RolloutQuery\x1a\x1b.hushfleet.v1.SignedRolloutb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PUBLISHED']._serialized_start=131
   _globals['_PUBLISHED']._serialized_end=142
   _globals['_RELEASEQUERY']._serialized_start=144
-  _globals['_RELEASEQUERY']._serialized_end=206
-  _globals['_ROLLOUTQUERY']._serialized_start=208
-  _globals['_ROLLOUTQUERY']._serialized_end=222
-  _globals['_RESCOREREQUEST']._serialized_start=224
-  _globals['_RESCOREREQUEST']._serialized_end=274
-  _globals['_RESCORING']._serialized_start=277
-  _globals['_RESCORING']._serialized_end=407
-  _globals['_RESCORING_MISFITSENTRY']._serialized_start=361
-  _globals['_RESCORING_MISFITSENTRY']._serialized_end=407
-  _globals['_RELEASES']._serialized_start=410
-  _globals['_RELEASES']._serialized_end=753
+  _globals['_RELEASEQUERY']._serialized_end=227
+  _globals['_ASSIGNMENTS']._serialized_start=229
+  _globals['_ASSIGNMENTS']._serialized_end=289
+  _globals['_ASSIGNMENT']._serialized_start=291
+  _globals['_ASSIGNMENT']._serialized_end=335
+  _globals['_ROLLOUTQUERY']._serialized_start=337
+  _globals['_ROLLOUTQUERY']._serialized_end=351
+  _globals['_RESCOREREQUEST']._serialized_start=353
+  _globals['_RESCOREREQUEST']._serialized_end=403
+  _globals['_RESCORING']._serialized_start=406
+  _globals['_RESCORING']._serialized_end=536
+  _globals['_RESCORING_MISFITSENTRY']._serialized_start=490
+  _globals['_RESCORING_MISFITSENTRY']._serialized_end=536
+  _globals['_RELEASES']._serialized_start=539
+  _globals['_RELEASES']._serialized_end=950
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,11 @@ class ReleasesStub:
                 request_serializer=hushfleet__protos_dot_releases__pb2.RescoreRequest.SerializeToString,
                 response_deserializer=hushfleet__protos_dot_releases__pb2.Rescoring.FromString,
                 _registered_method=True)
+        self.AssignModels = channel.unary_unary(
+                '/hushfleet.v1.Releases/AssignModels',
+                request_serializer=hushfleet__protos_dot_releases__pb2.Assignments.SerializeToString,
+                response_deserializer=hushfleet__protos_dot_releases__pb2.Published.FromString,
+                _registered_method=True)
         self.Fetch = channel.unary_unary(
                 '/hushfleet.v1.Releases/Fetch',
                 request_serializer=hushfleet__protos_dot_releases__pb2.ReleaseQuery.SerializeToString,
@@ -85,8 +90,15 @@ class ReleasesServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AssignModels(self, request, context):
+        """For the owner. Says which cloud models answer each release's new records, in place of before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Fetch(self, request, context):
-        """A reader is sent the release that has no weights.
+        """A reader is sent the release that has no weights. So is a device, of a cloud model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -116,6 +128,11 @@ def add_ReleasesServicer_to_server(servicer, server):
                     servicer.Rescore,
                     request_deserializer=hushfleet__protos_dot_releases__pb2.RescoreRequest.FromString,
                     response_serializer=hushfleet__protos_dot_releases__pb2.Rescoring.SerializeToString,
+            ),
+            'AssignModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.AssignModels,
+                    request_deserializer=hushfleet__protos_dot_releases__pb2.Assignments.FromString,
+                    response_serializer=hushfleet__protos_dot_releases__pb2.Published.SerializeToString,
             ),
             'Fetch': grpc.unary_unary_rpc_method_handler(
                     servicer.Fetch,
@@ -209,6 +226,33 @@ class Releases:
             '/hushfleet.v1.Releases/Rescore',
             hushfleet__protos_dot_releases__pb2.RescoreRequest.SerializeToString,
             hushfleet__protos_dot_releases__pb2.Rescoring.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AssignModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hushfleet.v1.Releases/AssignModels',
+            hushfleet__protos_dot_releases__pb2.Assignments.SerializeToString,
+            hushfleet__protos_dot_releases__pb2.Published.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,8 +37,10 @@ class ReleasesStub:
     """For the owner. Tells devices which release to run."""
     Rescore: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]
     """For the owner. Queues stored latents for a release that they fit."""
+    AssignModels: _grpc.UnaryUnaryMultiCallable[_releases_pb2.Assignments, _releases_pb2.Published]
+    """For the owner. Says which cloud models answer each release's new records, in place of before."""
     Fetch: _grpc.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]
-    """A reader is sent the release that has no weights."""
+    """A reader is sent the release that has no weights. So is a device, of a cloud model."""
     GetRollout: _grpc.UnaryUnaryMultiCallable[_releases_pb2.RolloutQuery, _releases_pb2.SignedRollout]
     """Which release each device should run. Empty if nothing is released."""
 
@@ -51,8 +53,10 @@ class ReleasesAsyncStub(ReleasesStub):
     """For the owner. Tells devices which release to run."""
     Rescore: _aio.UnaryUnaryMultiCallable[_releases_pb2.RescoreRequest, _releases_pb2.Rescoring]  # type: ignore[assignment]
     """For the owner. Queues stored latents for a release that they fit."""
+    AssignModels: _aio.UnaryUnaryMultiCallable[_releases_pb2.Assignments, _releases_pb2.Published]  # type: ignore[assignment]
+    """For the owner. Says which cloud models answer each release's new records, in place of before."""
     Fetch: _aio.UnaryUnaryMultiCallable[_releases_pb2.ReleaseQuery, _releases_pb2.SignedRelease]  # type: ignore[assignment]
-    """A reader is sent the release that has no weights."""
+    """A reader is sent the release that has no weights. So is a device, of a cloud model."""
     GetRollout: _aio.UnaryUnaryMultiCallable[_releases_pb2.RolloutQuery, _releases_pb2.SignedRollout]  # type: ignore[assignment]
     """Which release each device should run. Empty if nothing is released."""
 
@@ -82,12 +86,20 @@ class ReleasesServicer(metaclass=_abc_1.ABCMeta):
         """For the owner. Queues stored latents for a release that they fit."""
 
     @_abc_1.abstractmethod
+    def AssignModels(
+        self,
+        request: _releases_pb2.Assignments,
+        context: _ServicerContext,
+    ) -> _typing.Union[_releases_pb2.Published, _abc.Awaitable[_releases_pb2.Published]]:
+        """For the owner. Says which cloud models answer each release's new records, in place of before."""
+
+    @_abc_1.abstractmethod
     def Fetch(
         self,
         request: _releases_pb2.ReleaseQuery,
         context: _ServicerContext,
     ) -> _typing.Union[_releases_pb2.SignedRelease, _abc.Awaitable[_releases_pb2.SignedRelease]]:
-        """A reader is sent the release that has no weights."""
+        """A reader is sent the release that has no weights. So is a device, of a cloud model."""
 
     @_abc_1.abstractmethod
     def GetRollout(

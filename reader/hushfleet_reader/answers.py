@@ -15,10 +15,11 @@ from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.expectation import Expectation
 from hushfleet.ml.quality import Quality
 from hushfleet.records import RecordKind
-from hushfleet.release import Release
+from hushfleet.release import Release, misfit
 from hushfleet.report import EventKind, Flag, WindowTable
 from hushfleet.support.arrays import Bools, Floats
 from hushfleet.support.errors import Error, IntegrityError
+from hushfleet.vouchers import reply_digest
 from hushfleet_protos import reading_pb2 as pb
 from hushfleet_reader import reports
 from hushfleet_reader.download import Download
@@ -42,7 +43,7 @@ class _Origin(NamedTuple):
     kind: RecordKind
     release: int  # that the device ran
     cloud_release: int  # whose cloud stage answered, or 0 if none did
-    checked: bool  # whether the device has vouched for the cloud's answers
+    checked: bool  # whether the device or the owner has vouched for the cloud's answers
     first_form: bool  # whether a device of Hushfleet 0.1.0 sent them
 
 
@@ -70,7 +71,8 @@ class _Rows:
     def clouds(self, download: Download, *, personal: bool = True) -> pl.DataFrame:
         """The cloud's answers, but for those that are left to the device."""
         assert self.scores is not None
-        sound = ~self.left_to_device(personal=personal)
+        # A cloud model has another label, so where its answer is tainted the row has none.
+        sound = ~self.left_to_device(personal=personal) | bool(download.query.cloud_model)
         release = download.release(self.origin.cloud_release)
         table = self.table.compress(sound)
         frame = of_windows(release, table, self.scores[sound], checked=self.origin.checked)
@@ -116,7 +118,7 @@ def by_window(
             own &= ~rows.flagged(Flag.REPORTED)
         if origin.kind is RecordKind.REPORT:
             own &= ~_is_among(rows.table, requested[origin.device])
-        if own.any() and not origin.first_form:
+        if own.any() and not (origin.first_form or download.query.cloud_model):
             found.append(rows.devices(download, own))
         if origin.kind is RecordKind.LATENTS:
             requested[origin.device] += [frame.select("window", "time") for frame in found]
@@ -129,7 +131,7 @@ def by_source(download: Download, records: Iterable[OpenRecord]) -> list[pl.Data
     """Every answer in these records, the device's and the cloud's. Each frame has one `by`."""
     frames = []
     for rows in _gathered(download, records, needs_answers=False):
-        if not rows.origin.first_form:
+        if not (rows.origin.first_form or download.query.cloud_model):
             frames.append(rows.devices(download, np.ones(len(rows.table), bool)))
         if rows.scores is not None:
             frames.append(rows.clouds(download))
@@ -171,7 +173,8 @@ def of_windows(
         sent = table["value"].astype(np.float64).round(2)
         confidence = pl.Series(sent if scores is None else report.confidences(scores).round(3))
 
-    trusted = pl.Series(table["quality"] == Quality.OK)
+    tainted = (table["flags"] & Flag.TAINTED.value > 0) & (scores is not None)
+    trusted = pl.Series((table["quality"] == Quality.OK) & ~tainted)
     frame = pl.select(
         release=pl.repeat(release.version, len(table), dtype=pl.Int64),
         answer=pl.when(trusted).then(answer),
@@ -183,7 +186,10 @@ def of_windows(
         by=pl.lit("device" if scores is None else "cloud"),
         checked=pl.lit(checked),
     )
-    return frame if scores is None else frame.with_columns(**_score_columns(release, scores))
+    if scores is None:
+        return frame
+    columns = _score_columns(release, scores).items()
+    return frame.with_columns(pl.when(trusted).then(each).alias(name) for name, each in columns)
 
 
 def times(seconds: Floats) -> pl.Series:
@@ -218,7 +224,9 @@ def _gathered(
         scores = None
         if metadata.kind is RecordKind.LATENTS and (needs_answers or record.result.release):
             scores = _cloud_scores(download, record)
-        cloud = (0, False) if scores is None else (record.result.release, _is_checked(record))
+        cloud = 0, False
+        if scores is not None:
+            cloud = record.result.release, _is_checked(record) or _is_vouched_for(record)
         key = _Origin(metadata.device, metadata.kind, metadata.release, *cloud, errors is not None)
         groups[key].append((table, scores, errors))
 
@@ -254,9 +262,13 @@ def _cloud_scores(download: Download, record: OpenRecord) -> Floats | None:
     """Return the cloud's scores for a request's windows. If it should have some, note why not."""
     result = record.result
     count = len(record.report.windows)
-    if not record.release.job_config.data.label:
+    cloud_model = download.query.cloud_model
+    if not (cloud_model or record.release.job_config.data.label):
         return None
     try:
+        if cloud_model and not (result.contents or result.failure):
+            hint = "They are waiting, or the owner has not re-scored them."
+            raise Error(f"some records have no answer from {cloud_model}", hint)
         if not result.contents:
             cause = result.failure or "it is waiting, or this release has not scored it"
             raise Error(f"record {record.metadata.sequence} has no answer: {cause}")
@@ -281,9 +293,15 @@ def _decrypted(download: Download, record: OpenRecord, release: Release) -> Floa
             "a reply was forged, so no more are decrypted under its key",
             f"Once the cloud is sound again, delete {download.distrusted.path}.",
         )
+    if release.cloud_model != download.query.cloud_model:
+        hint = "A cloud model's answers are read by its name."
+        raise IntegrityError(f"release {release.version} is not the model that was asked for", hint)
+    if release is not record.release and (reason := misfit(release, record.release)):
+        raise IntegrityError(f"release {release.version} is not for these records: {reason}")
     key = period.key_for(release)
     if not _is_checked(record):
-        if record.report.expectation and release.version not in download.rescored:
+        allowed = release.cloud_model or release.version in download.rescored
+        if record.report.expectation and not allowed:
             fault = f"the cloud says that release {release.version} has re-scored it"
             raise IntegrityError(f"{fault}, and the owner has not said so")
         return decrypt_scores(key, release, reply)
@@ -302,6 +320,15 @@ def _decrypted(download: Download, record: OpenRecord, release: Release) -> Floa
 def _is_checked(record: OpenRecord) -> bool:
     """Whether the device has vouched for the reply. It cannot for a later release's."""
     return bool(record.report.expectation) and record.result.release == record.metadata.release
+
+
+def _is_vouched_for(record: OpenRecord) -> bool:
+    """Whether the owner has vouched for the reply."""
+    result, period = record.result, record.period
+    if not period.vouched:
+        return False
+    found = reply_digest(result.release, period.evaluation_digest, result.header, result.contents)
+    return found in period.vouched
 
 
 def _noting_interruptions(

@@ -49,6 +49,9 @@ class Client:
 
     It uses the release that the owner has chosen for this device, unless `release` names one.
     The CKKS key is made and sent at the first call, and later calls reuse it and the connection.
+
+    With `cloud_model`, that model answers the release's latents. The client has no weights to check
+    those answers by.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Client:
         bundle: Path | str,
         *,
         release: int | None = None,
+        cloud_model: str | None = None,
         cloud: str | None = None,
         clock: Clock = SYSTEM_CLOCK,
         transport: Transport = wide_mutual_tls,
@@ -64,6 +68,7 @@ class Client:
             raise InputError(f"a release's version is a whole number from 1, not {release!r}")
         self._membership = Membership(DeviceBundle, bundle, cloud, transport)
         self._pinned_version = release
+        self._cloud_model = cloud_model
         self._clock = clock
         self._lock = threading.Lock()
         self._link: Link | None = None
@@ -112,8 +117,13 @@ class Client:
             return self._model
         self._membership.renew(cloud)
         version = self._pinned_version or self._version_in_rollout(cloud)
-        if not self._model or self._model.release.version != version:
-            self._model = _Model(self._membership.release(cloud, version), earlier=self._model)
+        release = answering = self._membership.release(cloud, version)
+        if release.cloud_model:
+            raise InputError(f"release {version} is a cloud model", "Pass its name as cloud_model.")
+        if self._cloud_model:
+            answering = self._membership.cloud_model(cloud, self._cloud_model, release)
+        if not self._model or self._model.versions != (version, answering.version):
+            self._model = _Model(release, answering, earlier=self._model)
         self._refresh_due = self._clock.monotonic() + REFRESH_S
         return self._model
 
@@ -131,18 +141,21 @@ class Client:
 class _Model:
     """A release that is ready to use: its device stage, and a key for its cloud stage."""
 
-    def __init__(self, release: Release, earlier: "_Model | None") -> None:
+    def __init__(self, release: Release, answering: Release, earlier: "_Model | None") -> None:
+        """`answering` is the release itself, or a cloud model on its latents."""
         self.release = release
+        self._answering = answering
+        self.versions = release.version, answering.version
         self._stage = DeviceStage(release.device_stage)
         self._cloud_stage = PlainCloudStage(release.job_config, release.weights)
         self._forged: bool = bool(earlier and earlier._forged)
         self.key: SecretKey
         self._key_is_sent: bool
         if earlier and earlier.key.contract.input_digest == release.plan.contract.input_digest:
-            self.key = earlier.key.for_plan(release.plan)
+            self.key = earlier.key.for_plan(answering.plan)
             self._key_is_sent = earlier._key_is_sent
         else:
-            self.key = SecretKey.generate(release.plan)
+            self.key = SecretKey.generate(answering.plan)
             self._key_is_sent = False
 
     def encode(self, readings: ArrayLike | pl.DataFrame) -> tuple[Floats, WindowTable]:
@@ -171,6 +184,8 @@ class _Model:
         """
         if self._forged:
             raise IntegrityError("a reply was forged, so this client decrypts no more")
+        if self._answering.cloud_model:
+            return answers.decrypt_scores(self.key, self._answering, reply)
         plan = self.release.plan
         wire.parse(wire.MessageKind.REPLY, plan.contract, reply)  # mere damage fails here
         expectation = Expectation.of(self._cloud_stage(steps), plan)
@@ -182,10 +197,12 @@ class _Model:
 
     def frame(self, table: WindowTable, scores: Floats) -> pl.DataFrame:
         """Return the rows that `read` would give for these windows and the cloud's scores."""
+        checked = not self._answering.cloud_model
         own = (table["flags"] & Flag.TAINTED.value > 0) | (not self.release.job_config.data.label)
+        own &= checked
         parts = [(table[~own], scores[~own]), (table[own], None)]
         frames = [
-            answers.of_windows(self.release, some, theirs).insert_column(
+            answers.of_windows(self._answering, some, theirs, checked=checked).insert_column(
                 0, pl.Series("window", some["number"])
             )
             for some, theirs in parts
@@ -215,7 +232,7 @@ class _Model:
         try:
             for steps in self.steps(latents):
                 encrypted = self.key.encrypt(steps[None])
-                request = InferRequest(release=self.release.version, request=encrypted)
+                request = InferRequest(release=self._answering.version, request=encrypted)
                 in_flight.append(cloud.inference.Infer.future(request, timeout=CALL_TIMEOUT_S))
                 if len(in_flight) == _REQUESTS_IN_FLIGHT:
                     replies.append(in_flight.popleft().result().reply)

@@ -23,6 +23,7 @@ from hushfleet.access.pki.wrapping import recipient_id
 from hushfleet.ckks.client.secret_key import SecretKey
 from hushfleet.release import Release
 from hushfleet.support.errors import AccessDenied, Error, IntegrityError, StorageError
+from hushfleet.vouchers import Voucher
 from hushfleet_protos import reading_pb2 as pb
 from hushfleet_reader.distrust import DistrustedKeys
 from hushfleet_reader.signatures import Signatures
@@ -53,6 +54,8 @@ class OpenPeriod:
     decrypt: records.Decrypt = field(repr=False)  # its reports, or its cells
     secret: bytes = field(repr=False)  # its CKKS key, if it has one
     pinned: frozenset[bytes] | None = field(repr=False)  # its only records, once it is revoked
+    evaluation_digest: bytes
+    vouched: frozenset[bytes] = field(repr=False)  # the replies that the owner has checked
 
     def key_for(self, release: Release) -> SecretKey:
         return _secret_key(self.secret, release.plan.contract)
@@ -182,10 +185,16 @@ class Download:
             wrapped = records.checked_note(key.note, signer)
             decrypt, secret = self._unwrap(key.note, wrapped)
             pinned = self._pinned(key, signer)
+            signed = (self._bundle.credentials.from_owner(Voucher, each) for each in key.vouchers)
+            vouched = frozenset[bytes]().union(*(voucher.digests for voucher in signed))
         except Error as error:
             self.note(name, error)
             return {}
-        return {key.id: OpenPeriod(signer, wrapped.key_id, decrypt, secret, pinned)}
+        return {
+            key.id: OpenPeriod(
+                signer, wrapped.key_id, decrypt, secret, pinned, wrapped.evaluation_digest, vouched
+            )
+        }
 
     def _unwrap(self, note: bytes, wrapped: records.WrappedKeys) -> tuple[records.Decrypt, bytes]:
         """Open a period's secrets. That takes pairings, so a reader who follows does it once."""
@@ -207,7 +216,10 @@ class Download:
                 "its key was revoked, and the cloud does not show that some records came before",
                 "They are left out. If the cloud was restored, the owner must run `renew`.",
             )
-        return pins.Inventory.from_bytes(key.inventory).checked(pin)
+        pinned = pins.Inventory.from_bytes(key.inventory).checked(pin)
+        if pins.record_digest(key.note) not in pinned:
+            raise IntegrityError("its keys were changed after it was revoked")
+        return pinned
 
 
 def _unbatched(message: pb.ReadItem) -> Iterable[pb.ReadItem]:

@@ -11,9 +11,10 @@ from hushfleet import release
 from hushfleet.access.bundles import Bundle
 from hushfleet.access.pki.credentials import Address
 from hushfleet.support import files
-from hushfleet.support.errors import StorageError
+from hushfleet.support.errors import IntegrityError, StorageError
 from hushfleet.transport import CALL_TIMEOUT_S, Link, Transport, fetch_release
 from hushfleet_protos.members_pb2 import TermsQuery
+from hushfleet_protos.releases_pb2 import ReleaseQuery
 
 B = TypeVar("B", bound=Bundle)
 
@@ -50,6 +51,15 @@ class Membership(Generic[B]):
                 files.write(self._path, renewed.to_bytes(), replace=True)
             except StorageError as error:
                 log.warning("the renewed bundle is used, but not saved: %s", error)
+
+    def cloud_model(self, cloud: Link, name: str, base: release.Release) -> release.Release:
+        """Return the version of a cloud model that answers a release's requests."""
+        asked = ReleaseQuery(version=base.version, cloud_model=name)
+        signed = cloud.releases.Fetch(asked, timeout=CALL_TIMEOUT_S).release
+        model = self.bundle.credentials.from_owner(release.Release, signed)
+        if model.cloud_model != name or release.misfit(model, base):
+            raise IntegrityError(f"the cloud sent release {model.version}, which is not {name!r}")
+        return model.opened(self.bundle.release_keys)
 
     def release(self, cloud: Link, version: int) -> release.Release:
         """Return a release that the owner has signed, downloading it the first time."""

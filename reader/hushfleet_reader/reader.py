@@ -1,11 +1,13 @@
 """`hf.Reader`: what a reader's key opens, as Polars data frames."""
 
 import contextlib
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -35,16 +37,20 @@ class Reader:
     Times without a zone are UTC. After each call, `unread` lists what was denied, missing or
     unsound, and `complete_until` gives each device the time up to which no answer or event is
     missing. If the key opens nothing that was asked for, the call raises AccessDenied.
+
+    With `cloud_model`, the answers are that model's, in place of the release's own.
     """
 
     def __init__(
         self,
         bundle: Path | str,
         *,
+        cloud_model: str | None = None,
         cloud: str | None = None,
         transport: Transport = wide_mutual_tls,
     ) -> None:
         self._membership = Membership(ReaderBundle, bundle, cloud, transport)
+        self.cloud_model = cloud_model
         self.unread: list[Unread] = []
         self.complete_until: dict[str, datetime] = {}
         self.cursor: float | None = None  # see `follow`
@@ -230,6 +236,10 @@ class Reader:
 
     def download(self, asked: ReadQuery) -> Download:
         """Fetch all that a query needs, and close the connection."""
+        if self.cloud_model and not (asked.signal or asked.without_replies):
+            asked = copy.copy(asked)
+            asked.cloud_model = self.cloud_model
+            asked.reports = False  # they hold the device's answers, which are to another question
         batched = ReadQuery(in_batches=True)
         batched.MergeFrom(asked)
         with self._link() as cloud:
@@ -261,7 +271,7 @@ def query(
     start: datetime | None = None,
     end: datetime | None = None,
     release: int | None = None,
-    **flags: bool,
+    **flags: Any,
 ) -> ReadQuery:
     """Check a caller's choice of devices, times and release, and return it as a message."""
     start_s, end_s = (None if at is None else zoned(at).timestamp() for at in (start, end))

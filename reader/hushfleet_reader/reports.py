@@ -45,14 +45,15 @@ def opened(
     its reply is left out, since it will come again, unless it is wanted `with_waiting`.
     """
     sequences = following or Sequences()
+    kinds = [RecordKind.LATENTS, *[RecordKind.REPORT] * download.query.reports]
     for period, result, is_signed in download.opened():
         try:
-            header = period.header(
-                result, RecordKind.LATENTS, RecordKind.REPORT, is_signed=is_signed
-            )
+            header = period.header(result, *kinds, is_signed=is_signed)
             metadata = header.metadata
             if not overlaps(metadata, download.query):
-                sequences.add(metadata, reaches=None)
+                sequences.add(
+                    metadata, reaches=None, too_early=is_too_early(metadata, download.query)
+                )
                 continue
             if not result.made_under:
                 raise IntegrityError(f"record {metadata.sequence} was withheld, but for its header")
@@ -77,9 +78,12 @@ def opened(
 
 def overlaps(metadata: RecordMetadata, query: pb.ReadQuery) -> bool:
     """Whether a record can hold anything in the range. A cell's readings come before it."""
-    too_early = query.HasField("start") and metadata.end < query.start - records.TIME_RESOLUTION_S
     too_late = query.HasField("end") and not query.signal and metadata.start >= query.end
-    return not (too_early or too_late)
+    return not (too_late or is_too_early(metadata, query))
+
+
+def is_too_early(metadata: RecordMetadata, query: pb.ReadQuery) -> bool:
+    return query.HasField("start") and metadata.end < query.start - records.TIME_RESOLUTION_S
 
 
 def _open(

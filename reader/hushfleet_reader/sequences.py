@@ -27,17 +27,17 @@ class _Stream:
 
     def __init__(self) -> None:
         self.edges: list[int] = []  # where each run starts and stops, in turn
-        self.anchored = False  # whether the lowest is the very first, or is outside the range
+        self.anchored = False  # whether the lowest is the very first, or ends before the range
         self.in_range = False  # whether any is inside it
         self._ends: dict[int, _RunEnd] = {}  # by the edge at which the run stops
 
-    def add(self, metadata: RecordMetadata, reaches: float | None) -> None:
+    def add(self, metadata: RecordMetadata, reaches: float | None, too_early: bool) -> None:
         number = metadata.sequence
         at = bisect.bisect(self.edges, number)
         if at % 2:
             return
         if at == 0:
-            self.anchored = number == 0 or reaches is None
+            self.anchored = number == 0 or too_early
         self.in_range |= reaches is not None
         near = slice(max(at - 1, 0), at + 1)  # an edge that the new run shares is no edge
         self.edges[near] = sorted(set(self.edges[near]) ^ {number, number + 1})
@@ -72,9 +72,11 @@ class Sequences:
         self._seen: dict[tuple[str, bytes], _Stream] = defaultdict(_Stream)
         self._answered = OrderedDict[int, None]()
 
-    def add(self, metadata: RecordMetadata, reaches: float | None) -> None:
+    def add(
+        self, metadata: RecordMetadata, reaches: float | None, *, too_early: bool = False
+    ) -> None:
         """Note a sound record, and the time that it reaches, or None if it is outside the range."""
-        self._seen[metadata.device, metadata.stream].add(metadata, reaches)
+        self._seen[metadata.device, metadata.stream].add(metadata, reaches, too_early)
 
     def is_repeat(self, header: RecordHeader, release: int) -> bool:
         """Note that a release has answered a record, and return whether it had before."""

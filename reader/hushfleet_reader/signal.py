@@ -38,7 +38,9 @@ def opened_cells(download: Download, sequences: Sequences) -> dict[str, list[Cel
         except Error as error:
             download.note(period.signer.name, error)
             continue
-        sequences.add(metadata, reaches=metadata.start if in_range else None)
+        sequences.add(
+            metadata, reaches=metadata.start if in_range else None, too_early=not in_range
+        )
     return cells
 
 

@@ -76,11 +76,13 @@ class SqlTable:
         self, reader: Reader, devices: Sequence[str] = (), start: datetime | None = None
     ) -> Iterator[int]:
         """Add what is new since the last run, and then at each look. Yield each count of rows."""
-        selection = json.dumps([reader.fleet_id, reader.name, sorted(devices), start], default=str)
+        chosen = [reader.cloud_model, reader.fleet_id, reader.name, sorted(devices), start]
+        selection = json.dumps(chosen, default=str)
         place = {"table_name": self._table.name, "selection": selection}
         try:
             with self._transaction() as connection:
                 self._prepare(connection)
+                self._refuse_other_models(connection, reader.cloud_model)
                 cursor = connection.scalar(sa.select(self._cursors.c.cursor).filter_by(**place))
             for frame in reader.follow(devices, start, events=self._events, after=cursor):
                 if len(frame):
@@ -125,6 +127,12 @@ class SqlTable:
             )
         if not connection.scalar(sa.select(sa.exists().select_from(self._table))):
             connection.execute(self._cursors.delete().filter_by(table_name=self._table.name))
+
+    def _refuse_other_models(self, connection: sa.Connection, cloud_model: str | None) -> None:
+        """A window has one row, so answers to another question would replace those in the table."""
+        earlier = sa.select(self._cursors.c.selection).filter_by(table_name=self._table.name)
+        if any(json.loads(each)[0] != cloud_model for each in connection.scalars(earlier)):
+            raise InputError(f"{self} holds another model's answers", "Name another with --table.")
 
     def _add(self, connection: sa.Connection, frame: pl.DataFrame) -> None:
         rows = frame.rename(_RENAMED, strict=False).with_columns(pl.col("channels").list.join(", "))

@@ -20,7 +20,7 @@ from hushfleet.ml.job_file import DataTable, ModelTable, job_config_for
 from hushfleet.support import files
 from hushfleet.support.errors import Overloaded
 from hushfleet_cloud.store import Store, backup, tables
-from hushfleet_owner import changes, releases
+from hushfleet_owner import changes, releases, rescoring
 from simulated import Device
 from support import Fleet, hushfleet, json_lines, untrained_model
 
@@ -94,11 +94,11 @@ def test_reading_by_time_by_day_and_as_it_comes(fleet):
 def test_rescoring_with_the_device_away(fleet):
     retrain(fleet, "cloud.")
     second = releases.release(fleet.owner)
-    assert releases.rescore(fleet.owner, None, ()) == (2, 4, [])
+    assert rescoring.queue(fleet.owner, [fleet.owner.ledger.rollout.release]) == (2, 4, [])
     fleet.settle()
     assert_scored_by(second, fleet.physio.answers(), fleet.latents)
     assert_scored_by(fleet.release, fleet.physio.answers(release=1), fleet.latents)
-    assert releases.rescore(fleet.owner, None, ()) == (2, 0, [])
+    assert rescoring.queue(fleet.owner, [fleet.owner.ledger.rollout.release]) == (2, 0, [])
 
     # Neither releasing it again nor losing the release files cuts off the history.
     shutil.rmtree(fleet.owner.path / "releases")
@@ -107,14 +107,14 @@ def test_rescoring_with_the_device_away(fleet):
     retrain(fleet, "encoder.")
     fleet.release_model()
     with pytest.raises(hf.InputError, match="release 1: its device stage differs"):
-        releases.rescore(fleet.owner, None, ())
+        rescoring.queue(fleet.owner, [fleet.owner.ledger.rollout.release])
 
 
 @pytest.mark.parametrize("fleet", ["sqlite"], indirect=True)
 def test_far_larger_weights_keep_the_history_and_only_absurd_ones_need_the_owners_word(fleet):
     retrain(fleet, "cloud.2.", gain=6)
     assert releases.release(fleet.owner).plan.max_error <= cloud_plan.LOOSEST_SCORE_ERROR
-    assert releases.rescore(fleet.owner, None, ()) == (2, 4, [])
+    assert rescoring.queue(fleet.owner, [fleet.owner.ledger.rollout.release]) == (2, 4, [])
 
     retrain(fleet, "cloud.2.", gain=384)
     with pytest.raises(hf.CompileError, match=r"Nothing was released\. Allow an error of"):

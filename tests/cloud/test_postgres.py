@@ -14,6 +14,7 @@ import hushfleet as hf
 from hushfleet_cli.demo.machines import free_address
 from hushfleet_cloud import readiness
 from hushfleet_cloud.store import OUTAGES, Store, backup
+from hushfleet_cloud.store.values import Reply
 from servers import POSTGRES_PROGRAMS, UNPRIVILEGED, Postgres, Server, connects, wait_until
 from simulated import SkippingClock
 from stocked import Stocked, selected
@@ -109,7 +110,7 @@ def test_an_erasure_and_a_worker_that_is_finishing_do_not_deadlock(postgres):
 
     deadlocks = []
     sa.event.listen(stocked.store.database.engine, "handle_error", deadlocks.append)
-    worker.tasks.finish(task, 0, b"reply")
+    worker.tasks.finish(task, 0, Reply(b"reply"))
     erasing.join()
     assert (erased, deadlocks) == ([1], [])
 

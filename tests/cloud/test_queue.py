@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from hushfleet.support.clock import Clock
 from hushfleet_cloud.store import Store, tables
-from hushfleet_cloud.store.values import FailureCode, LeasedTask
+from hushfleet_cloud.store.values import FailureCode, LeasedTask, Reply
 from simulated import Device, SkippingClock
 from stocked import Stocked
 from support import Fleet
@@ -24,7 +24,7 @@ def test_a_claim_leases_one_task_whatever_the_planner_believes(location):
     queue = Stocked(location)
     queue.add(50)
     while task := queue.store.tasks.claim("first"):
-        queue.store.tasks.finish(task, 0, b"reply")
+        queue.store.tasks.finish(task, 0, Reply(b"reply"))
     queue.store.database.run(sa.text("ANALYZE tasks"))
     queue.add(10)
     assert queue.store.tasks.claim("second").record == 51
@@ -41,7 +41,7 @@ def test_a_slow_commit_lands_after_any_cursor_that_was_taken_meanwhile(location)
         slow.database.engine, "commit", lambda _: (committing.set(), may_commit.wait(60))
     )
     threads = [
-        threading.Thread(target=store.tasks.finish, args=[task, 0, b"reply"])
+        threading.Thread(target=store.tasks.finish, args=[task, 0, Reply(b"reply")])
         for store, task in ((slow, first), (queue.store, second))
     ]
     threads[0].start()
@@ -72,7 +72,7 @@ def test_following_misses_no_answer_that_was_long_in_committing_or_failed_first(
             "leased_until": time.time() + 800,
         }
         store.database.run(tables.tasks.insert().values(record=1, release=1, **leased))
-        Store(fleet.data, SlowClock()).tasks.finish(LeasedTask(1, 1, attempts=1), 0, reply)
+        Store(fleet.data, SlowClock()).tasks.finish(LeasedTask(1, 1, attempts=1), 0, Reply(reply))
         news = pl.concat(itertools.islice(following, 3), how="diagonal")
         assert news["window"].to_list() == [0, 1, 2]
 

@@ -77,3 +77,11 @@ def test_no_record_lacks_before_the_time_that_a_history_is_complete_until(record
 def test_a_query_that_cannot_be_meant_is_refused(arguments):
     with pytest.raises(hf.InputError):
         query(*arguments)
+
+
+def test_a_later_header_does_not_stand_in_for_withheld_reports():
+    sequences = Sequences()
+    sequences.add(metadata(b"s", 0, companions=10), reaches=300)
+    sequences.add(metadata(companion_stream(b"s"), 50), reaches=None)
+    assert sequences.complete_until(with_reports=True) == {}
+    assert "a gap before record 50" in str(*sequences.gaps())

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import StorageError
 from hushfleet_cloud.store import Store, tables
-from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, RecordFilter
+from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, RecordFilter, Reply
 from simulated import ToldClock
 
 # What version 0.1.0 wrote into `results.failure`, and the code that each becomes.
@@ -63,7 +63,7 @@ def test_a_retry_takes_only_the_failures_with_its_code(migrated):
 
     migrated.tasks.retry(FailureCode.UNUSABLE)
     while task := migrated.tasks.claim("worker"):
-        migrated.tasks.finish(task, 0, b"reply")
+        migrated.tasks.finish(task, 0, Reply(b"reply"))
     assert failures(migrated) == [None, EvaluationFailure(FailureCode.SET_ASIDE), None, None]
 
 

@@ -24,7 +24,7 @@ from hushfleet.rollout import Rollout
 from hushfleet.secagg import protocol
 from hushfleet.support.errors import Error
 from hushfleet_cli.demo.machines import Machines
-from hushfleet_owner import releases
+from hushfleet_owner import release_files
 from hushfleet_owner.folder import Owner
 from hushfleet_protos.devices_pb2 import KeyStored, Notice, Stored
 from hushfleet_protos.devices_pb2_grpc import add_DevicesServicer_to_server
@@ -166,7 +166,7 @@ class BreachedCloud(Simulation):
         release = Release.of(version, model, stage, plan or untrained_plan())
         owner = signer or self.owner
         # Sealing would refuse a weak plan, so that one goes as it is.
-        signed = owner.sign(release) if plan else releases.sealed(owner, release)
+        signed = owner.sign(release) if plan else release_files.sealed(owner, release)
         self.services.releases[version] = signed
 
     def roll_out(self, version, release):

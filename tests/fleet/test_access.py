@@ -22,7 +22,7 @@ from hushfleet.release import Release
 from hushfleet.support.errors import Refused, UnknownKey
 from hushfleet.transport import PROTOCOL, Link
 from hushfleet_cloud.store import Store, tables
-from hushfleet_owner import changes, members, releases
+from hushfleet_owner import changes, members, release_files
 from hushfleet_owner.folder import Owner
 from hushfleet_owner.status import cloud_events, status
 from hushfleet_protos import (
@@ -32,6 +32,7 @@ from hushfleet_protos import (
     reading_pb2,
     releases_pb2,
     training_pb2,
+    verification_pb2,
 )
 from simulated import Device
 from support import Fleet, weakened
@@ -230,6 +231,7 @@ def test_every_role_against_every_rpc(fleet, role):
         reading_pb2,
         releases_pb2,
         training_pb2,
+        verification_pb2,
     ):
         [service] = module.DESCRIPTOR.services_by_name.values()
         for method in service.methods:
@@ -347,7 +349,7 @@ def test_each_role_opens_only_its_own_part_of_a_release(fleet):
     whole = replace(fleet.release, scaling=marked)
     with fleet.owner.link() as cloud:
         whole = replace(whole, version=fleet.owner.next_version(cloud, "release"))
-        signed = releases.sealed(fleet.owner, whole)
+        signed = release_files.sealed(fleet.owner, whole)
         cloud.releases.Publish(releases_pb2.SignedRelease(release=signed))
     device, reader = new_device(fleet).bundle, ReaderBundle.load(fleet.folder / "physio.bundle")
     with Link(reader.credentials) as cloud:
@@ -379,7 +381,7 @@ def test_each_role_opens_only_its_own_part_of_a_release(fleet):
 def test_a_revoked_device_opens_no_later_release_and_a_new_one_opens_all(fleet):
     stolen, stays = new_device(fleet), new_device(fleet)
     changes.revoke(fleet.owner, stolen.name)
-    later = fleet.owner.verify(Release, releases.sealed(fleet.owner, fleet.release))
+    later = fleet.owner.verify(Release, release_files.sealed(fleet.owner, fleet.release))
     with pytest.raises(hf.AccessDenied, match="no key"):
         later.opened(stolen.bundle.release_keys)
     stays.catch_up()

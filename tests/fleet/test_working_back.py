@@ -66,6 +66,5 @@ def test_a_reader_cannot_search_its_way_back_to_the_rows(tmp_path):
 
     # If it stole one, its scores would fit many rows, and its anomaly score has few values.
     stolen = recovered(answers.select("^score.*$").to_numpy(), slice(2))
-    print(stolen, answers["anomaly"].n_unique())
     assert stolen < 26
     assert answers["anomaly"].n_unique() < 40

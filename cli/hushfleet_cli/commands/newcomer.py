@@ -61,6 +61,11 @@ def demo(
     if as_json:
         output.json_lines([summary])
     else:
+        if later := outcome.later:
+            output.say(
+                f"Asked later of stored history, which arm was used: {later.accuracy:.1%} right, "
+                f"where chance is {later.chance:.1%}."
+            )
         output.say(
             report.SUMMARY.format_map(summary | {"dashboard": report.dashboard_command(out)})
         )

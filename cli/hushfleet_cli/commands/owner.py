@@ -118,7 +118,7 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
     """
     import dataclasses
 
-    from hushfleet_owner.status import DeviceStatus
+    from hushfleet_owner.status import CloudModelStatus, DeviceStatus
 
     fleet = opening.fleet(folder).status()
     if as_json:
@@ -129,8 +129,10 @@ def status(check: bool, silent_after: float, folder: Path, as_json: bool) -> Non
             f"Release {fleet.release or 'none'}{trial}. Key generation {fleet.generation}. "
             f"Job running: {fleet.job or 'none'}. Rounds in the last model: {fleet.rounds}."
         )
-        header = [field.name.replace("_", " ") for field in dataclasses.fields(DeviceStatus)]
-        output.table(header, map(dataclasses.astuple, fleet.devices))
+        for kind, rows in ((DeviceStatus, fleet.devices), (CloudModelStatus, fleet.cloud_models)):
+            if rows or kind is DeviceStatus:
+                header = [field.name.replace("_", " ") for field in dataclasses.fields(kind)]
+                output.table(header, map(dataclasses.astuple, rows))
         if fleet.revoked:
             output.say(
                 f"Revoked, with records that `erase` would delete: {', '.join(fleet.revoked)}"

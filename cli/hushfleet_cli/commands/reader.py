@@ -36,6 +36,7 @@ def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime
     help="Each day's minutes of each class, runs of one class, or each day's mean scores.",
 )
 @click.option("--time-zone", metavar="ZONE", help="For --summary minutes.  [default: UTC]")
+@options.cloud_model("This cloud model's answers, in place of the release's own.")
 @click.option("--signal", is_flag=True, help="The archived readings, in place of answers.")
 @click.option("--events", is_flag=True, help="Alerts as they were raised and cleared.")
 @click.option("--follow", is_flag=True, help="Keep printing new answers or events.")
@@ -55,6 +56,7 @@ def read(
     release: int | None,
     summary: str | None,
     time_zone: str | None,
+    cloud_model: str | None,
     signal: bool,
     events: bool,
     follow: bool,
@@ -89,6 +91,8 @@ def read(
         raise click.UsageError(
             "--into goes only with --follow, --events, --table, --device and --from."
         )
+    if cloud_model and (signal or events):
+        raise click.UsageError("--cloud-model cannot go with --signal or --events.")
     if table and not into:
         raise click.UsageError("--table goes with --into.")
     if time_zone and summary != "minutes":
@@ -96,7 +100,7 @@ def read(
     form = frames.form_of(out) if out else "csv" if as_csv else "jsonl" if as_json else "table"
     if out:
         files.refuse_existing(out)
-    reader = Reader(bundle, cloud=cloud)
+    reader = Reader(bundle, cloud_model=cloud_model, cloud=cloud)
     if into:
         _fill_table(reader, into, table, devices, start, events=events, follow=follow)
         return
@@ -147,6 +151,8 @@ def _fill_table(
 ) -> None:
     from hushfleet_reader.sql_table import SqlTable
 
+    if reader.cloud_model and not name:
+        name = f"answers_{reader.cloud_model}".replace("-", "_")
     table = SqlTable(database, name, events=events)
     for look, count in enumerate(table.fill(reader, devices, start)):
         if not look:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 )
 @click.option("--give-up-privacy", is_flag=True, help="Allow no epsilon after a private job.")
 @click.option("--cloud-stage-only", is_flag=True, help="Retrain the fleet's release's cloud stage.")
+@options.cloud_model("Train a cloud model of this name, on a release's frozen encoder.")
+@options.on_release
 @click.option("--local", is_flag=True, help="Pool the files in --data on this machine instead.")
 @click.option("--data", type=options.PATH, help="With --local: a folder or a file for each site.")
 @click.option("--audit", is_flag=True, help="With --local: test for membership inference.")
@@ -36,6 +38,8 @@ def train(
     epsilon: float | None,
     give_up_privacy: bool,
     cloud_stage_only: bool,
+    cloud_model: str | None,
+    on_release: int | None,
     local: bool,
     data: Path | None,
     audit: bool,
@@ -53,12 +57,15 @@ def train(
     \b
     Example:
       hushfleet train job.toml
+      hushfleet train arm.toml --cloud-model arm
       hushfleet train job.toml --local --data recordings --audit
     """
     if local != bool(data) or (not local and (audit or out)):
         raise click.UsageError("--local needs --data, and --data, --audit and --out need --local.")
     if local and (cloud_stage_only or superlink):
         raise click.UsageError("--cloud-stage-only and --superlink need a fleet, so not --local.")
+    if (cloud_model or on_release) and (local or cloud_stage_only):
+        raise click.UsageError("--cloud-model cannot go with --local or --cloud-stage-only.")
     if audit and out:
         raise click.UsageError("An audit trains on half of the data, and saves no model.")
     from hushfleet_owner.fleet import Fleet
@@ -75,6 +82,8 @@ def train(
         model = fleet.train_on_superlink(
             job,
             superlink,
+            cloud_model=cloud_model,
+            on_release=on_release,
             epsilon=epsilon,
             cloud_stage_only=cloud_stage_only,
             give_up_privacy=give_up_privacy,
@@ -86,6 +95,8 @@ def train(
         try:
             model = fleet.train(
                 job,
+                cloud_model=cloud_model,
+                on_release=on_release,
                 epsilon=epsilon,
                 cloud_stage_only=cloud_stage_only,
                 give_up_privacy=give_up_privacy,
@@ -93,6 +104,9 @@ def train(
         except KeyboardInterrupt:
             output.progress("\nThe cloud was asked to stop the job. No model was kept.")
             raise
+    if cloud_model:
+        _show_model(model, fleet.cloud_model_path(cloud_model), as_json)
+        return output.progress(f"Trained. `hushfleet release --cloud-model {cloud_model}` runs it.")
     _show_model(model, fleet.model_path, as_json)
     return output.progress(
         "Trained. `hushfleet release` signs the model and sends it to the fleet."
@@ -130,7 +144,8 @@ def _show_model(model: "TrainedModel", path: Path | None, as_json: bool) -> None
             [name, value, validation.cloud.figures[name]]
             for name, value in validation.edge.figures.items()
         )
-        output.table([f"On {validation.windows:,} validation {unit}s", "device", "cloud"], rows)
+        alone = f"one {unit}" if model.job_config.model.encoder else "device"
+        output.table([f"On {validation.windows:,} validation {unit}s", alone, "cloud"], rows)
         output.progress("These come from the sites that trained it. Expect less at a new site.")
     else:
         if privacy.epsilon:

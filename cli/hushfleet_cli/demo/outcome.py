@@ -14,6 +14,7 @@ from hushfleet.ml import export, training
 from hushfleet.release import Release
 from hushfleet.support.arrays import Floats, Ints
 from hushfleet.support.errors import Error
+from hushfleet_cli.demo.question import LaterAnswer
 from hushfleet_cli.demo.study import Study
 
 
@@ -48,6 +49,7 @@ class Outcome:
     streams: list[Stream]
     minutes_read: pl.DataFrame  # from `Reader.minutes`
     denial: str
+    later: LaterAnswer | None  # to a new question of the stored history
     seconds: dict[str, float]
 
     def joined(self, field: str) -> Floats:
@@ -79,6 +81,7 @@ class Outcome:
             "minutes": self.minutes(),
             "seconds": round(sum(self.seconds.values()), 1),
             "denied": self.denial,
+            "later": self.later,
         }
 
 

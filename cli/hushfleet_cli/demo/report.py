@@ -133,6 +133,7 @@ def _stages(outcome: Outcome, store: Store) -> list[tuple[str, str, int, float]]
     """Each stage, what it puts out, the bytes of that, and its seconds."""
     release, seconds = outcome.release, outcome.seconds
     requests = store.usage.size(Contents.RECORD_BODIES)
+    [cloud] = (work for work in store.tasks.work() if work.release == release.version)
     scores = outcome.joined("decrypted")
     updates = sum(report.upload_bytes for report in outcome.model.rounds)
     latents = 4 * len(scores) * release.job_config.model.latent
@@ -147,12 +148,7 @@ def _stages(outcome: Outcome, store: Store) -> list[tuple[str, str, int, float]]
             requests.total_bytes,
             _sealing_seconds(outcome, requests.count),
         ),
-        (
-            "Cloud stage",
-            "replies",
-            store.usage.size(Contents.REPLIES).total_bytes,
-            store.usage.evaluation_seconds(),
-        ),
+        ("Cloud stage", "replies", cloud.reply_bytes, cloud.seconds),
         ("Reading", "scores", 4 * scores.size, seconds["read"]),
     ]
 

@@ -17,7 +17,7 @@ from hushfleet.release import Release
 from hushfleet.support import files
 from hushfleet.support.errors import AccessDenied, Error, InputError, Unreachable
 from hushfleet_cli import output
-from hushfleet_cli.demo import diary, revisit
+from hushfleet_cli.demo import diary, question, revisit
 from hushfleet_cli.demo.machines import Machines, free_address
 from hushfleet_cli.demo.outcome import Outcome, compare
 from hushfleet_cli.demo.study import Site, Study, shared_out
@@ -42,7 +42,7 @@ def run(study: Study, out: Path) -> Outcome:
 
     @contextlib.contextmanager
     def step(name: str, text: str) -> Iterator[None]:
-        output.progress(f"[{len(seconds) + 1}/5] {text}")
+        output.progress(f"[{len(seconds) + 1}/{5 + study.is_shoulder}] {text}")
         began = time.monotonic()
         yield
         seconds[name] = time.monotonic() - began
@@ -84,8 +84,13 @@ def run(study: Study, out: Path) -> Outcome:
         with step("read", f"Reading as a physiotherapist and as billing, under {READ_POLICY!r}"):
             answers, minutes, denial = _read(folder)
 
+        later = None
+        if study.is_shoulder:  # whose files' names say more than their label does
+            with step("ask", "With every device off, asking the stored history which arm was used"):
+                later = question.ask(fleet, study, testers, folder / "physio.bundle")
+
     streams = [compare(release, own, name, folder, answers) for name, own in recordings.items()]
-    return Outcome(study, folder, model, release, streams, minutes, denial, seconds)
+    return Outcome(study, folder, model, release, streams, minutes, denial, later, seconds)
 
 
 def _fresh_folder(folder: Path) -> Path:

@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from pathlib import Path
 
-from hushfleet import records
+from hushfleet import records, vouchers
 from hushfleet.access.bundles import CloudBundle
 from hushfleet.access.pki import certificates
 from hushfleet.access.pki.certificates import Identity
@@ -22,12 +22,13 @@ from hushfleet_cloud.store.values import (
     FailureCode,
     KeyState,
     LeasedTask,
+    Reply,
     StoredRecord,
 )
 
 ATTEMPTS = 4  # after which a record that keeps killing its worker is set aside
-CACHED_RELEASES = 2
-CACHED_RUNNERS = 4  # for each release. A miss costs a tenth of an evaluation.
+CACHED_RELEASES = 8  # cloud models included
+CACHED_RUNNERS = 4  # a miss costs about a third of an evaluation
 CACHED_ENVELOPES = 65_536
 
 
@@ -38,6 +39,7 @@ class Worker:
         self._store = store
         self._release = functools.lru_cache(CACHED_RELEASES)(self._load_release)
         self._envelope = functools.lru_cache(CACHED_ENVELOPES)(self._open_envelope)
+        self._runners = OrderedDict[tuple[bytes, bytes], Runner]()  # by their keys' form and id
 
     def answer_next(self) -> bool:
         """Evaluate one stored record. Return False if none was waiting."""
@@ -61,48 +63,58 @@ class Worker:
             raise UnknownKey(f"key {key_id.hex()} has not been put")
         return self._runner(release, key_id).run(request)
 
-    def _evaluate(self, task: LeasedTask, record: StoredRecord) -> bytes | EvaluationFailure:
+    def _evaluate(self, task: LeasedTask, record: StoredRecord) -> Reply | EvaluationFailure:
         if task.attempts > ATTEMPTS:
             return EvaluationFailure(FailureCode.SET_ASIDE)
         if record.body is None:
             return EvaluationFailure(FailureCode.UNUSABLE, MISSING)
         try:
-            signer, decrypt = self._envelope(record.key_id)
+            signer, decrypt, of_keys = self._envelope(record.key_id)
             metadata = records.checked_header(record.header, signer).metadata
             request = records.unwrap(metadata, record.body, decrypt)
-            return self._runner(task.release, record.key_id).run(request)
+            reply = self._runner(task.release, record.key_id).run(request)
+            if task.release == metadata.release:
+                return Reply(reply)
+            return Reply(reply, vouchers.reply_digest(task.release, of_keys, record.header, reply))
         except AccessDenied:
             return EvaluationFailure(FailureCode.NO_KEY)
         except Error as error:
             return EvaluationFailure(FailureCode.UNUSABLE, error.fault)
 
     def _runner(self, release: int, key_id: bytes) -> Runner:
-        """Return a runner with these keys, rekeying the least recently used if there is none."""
-        program, runners = self._release(release)
-        runner = runners.pop(key_id, None)
+        """Return a runner with these keys, rekeying the least recently used if there is none.
+
+        All the models that answer one record share it.
+        """
+        program = self._release(release)
+        form = program.plan.contract.input_digest
+        runner = self._runners.pop((form, key_id), None)
         if runner is None:
             keys = self._store.keys.evaluation_keys(key_id)
-            if len(runners) < CACHED_RUNNERS:
-                runner = Runner(program, keys)
-            else:
-                _, runner = runners.popitem(last=False)
+            if len(self._runners) >= CACHED_RUNNERS:
+                (its_form, _), oldest = self._runners.popitem(last=False)
+                runner = oldest if its_form == form else None
+            if runner:
                 runner.rekey(keys)
-        runners[key_id] = runner
+            else:
+                runner = Runner(program, keys)
+        runner.switch_to(program)
+        self._runners[form, key_id] = runner
         return runner
 
-    def _load_release(self, version: int) -> tuple[Program, OrderedDict[bytes, Runner]]:
+    def _load_release(self, version: int) -> Program:
         signed = self._store.published.release(version)
-        return Program(self._bundle.credentials.from_owner(Release, signed).plan), OrderedDict()
+        return Program(self._bundle.credentials.from_owner(Release, signed).plan)
 
-    def _open_envelope(self, key_id: bytes) -> tuple[Identity, records.Decrypt]:
-        """Return the device that put a key, and what opens its requests."""
+    def _open_envelope(self, key_id: bytes) -> tuple[Identity, records.Decrypt, bytes]:
+        """Return the device that put a key, what opens its requests, and its evaluation digest."""
         credentials = self._bundle.credentials
         own_config = self._store.published.member_config(credentials.identity.public_key)
         self._bundle = self._bundle.updated(own_config)  # the key may be of a new generation
         [key] = self._store.keys.get(key_id)
         signer = certificates.identify(key.certificate, credentials.authority)
         wrapped = records.checked_note(key.wrapped_keys, signer)
-        return signer, wrapped.open_requests(self._bundle.keys)
+        return signer, wrapped.open_requests(self._bundle.keys), wrapped.evaluation_digest
 
 
 # The pool calls the functions below in the worker's process, which has this one Worker.

@@ -17,6 +17,7 @@ from hushfleet_cloud.store.values import (
     DeviceActivity,
     DeviceKey,
     RecordFilter,
+    ReleaseWork,
     SelectedRecord,
 )
 from hushfleet_protos import reading_pb2 as pb
@@ -46,6 +47,7 @@ class ReadingService:
             roster=self.cluster.revocation_list.version,
             time=await to_thread(self.store.history.now),
             devices=map(_device_status, await to_thread(self.store.activity.devices)),
+            work=map(_release_work, await to_thread(self.store.tasks.work)),
         )
 
     async def _send(self, query: pb.ReadQuery, call: Call, what: str) -> None:
@@ -61,18 +63,26 @@ class ReadingService:
         queries, filters = self.store.queries, _filters(query)
         if query.HasField("finished_after"):
             cursor = query.finished_after
-            yield from self._with_keys([queries.news(asked, each, cursor) for each in filters])
+            yield from self._with_keys(
+                query, [queries.news(asked, each, cursor) for each in filters]
+            )
         else:
             for device in asked or self.store.activity.device_names():
-                yield from self._with_keys([queries.select(device, each) for each in filters])
+                yield from self._with_keys(
+                    query, [queries.select(device, each) for each in filters]
+                )
 
-    def _with_keys(self, selections: Sequence[RecordSelection]) -> _Batches:
+    def _with_keys(self, query: pb.ReadQuery, selections: Sequence[RecordSelection]) -> _Batches:
         """Put each key before the first item that needs it, and fail if an erasure intervenes."""
         sent = set[bytes]()
         try:
             for batch in itertools.chain.from_iterable(map(_results, selections)):
                 needed = list({item.result.key_id for item in batch} - sent)
-                yield [*map(_key, needed, self.store.keys.get(*needed)), *batch]
+                keys = zip(needed, self.store.keys.get(*needed), strict=True)
+                # What is new has no voucher yet.
+                vouched = [] if query.HasField("finished_after") else needed
+                vouchers = self.store.vouchers.of_keys(vouched, query.cloud_model)
+                yield [*(_key(key_id, key, vouchers[key_id]) for key_id, key in keys), *batch]
                 sent.update(needed)
         except UnknownKey:
             selections[0].require_whole()
@@ -86,14 +96,20 @@ class ReadingService:
             raise InputError(f"no device named {min(unknown)!r} has been in touch")
         if query.release:
             self.store.published.release(query.release)  # raises if it is unknown
+        if query.cloud_model:
+            self.store.cloud_models.require(query.cloud_model)
         names = ", ".join(asked[:20]) + (f" and {len(asked) - 20} more" if asked[20:] else "")
         self.store.activity.note_event(reader, f"fetched {what} of {names or 'all devices'}")
         return asked
 
 
-def _key(key_id: bytes, key: DeviceKey) -> pb.ReadItem:
+def _key(key_id: bytes, key: DeviceKey, vouchers: list[bytes]) -> pb.ReadItem:
     stored = pb.StoredKey(
-        id=key_id, note=key.wrapped_keys, certificate=key.certificate, inventory=key.inventory
+        id=key_id,
+        note=key.wrapped_keys,
+        certificate=key.certificate,
+        inventory=key.inventory,
+        vouchers=vouchers,
     )
     return pb.ReadItem(key=stored)
 
@@ -120,6 +136,7 @@ def _filters(query: pb.ReadQuery) -> list[RecordFilter]:
             kind=kind,
             replies=not query.without_replies,
             following=query.following,
+            cloud_model=query.cloud_model,
         )
         for kind in kinds
     ]
@@ -163,4 +180,16 @@ def _device_status(device: DeviceActivity) -> pb.DeviceStatus:
         waiting=device.waiting,
         failed=device.failed,
         newest=device.newest,
+    )
+
+
+def _release_work(work: ReleaseWork) -> pb.ReleaseWork:
+    return pb.ReleaseWork(
+        release=work.release,
+        answered=work.answered,
+        failed=work.failed,
+        waiting=work.waiting,
+        rescoring=work.rescoring,
+        processor_seconds=work.seconds,
+        reply_bytes=work.reply_bytes,
     )

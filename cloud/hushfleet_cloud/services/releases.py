@@ -27,7 +27,10 @@ class ReleasesService:
 
     @allow(Role.OWNER)
     async def publish(self, signed: pb.SignedRelease, call: Call) -> pb.Published:
-        version = self.credentials.from_owner(Release, signed.release).version
+        release = self.credentials.from_owner(Release, signed.release)
+        version = release.version
+        if release.cloud_model:
+            await to_thread(self.store.cloud_models.add, version, release.cloud_model)
         await to_thread(self.store.published.add_release, version, signed.release)
         log.info("release %d is published", version)
         return pb.Published()
@@ -44,6 +47,12 @@ class ReleasesService:
         return pb.Published()
 
     @allow(Role.OWNER)
+    async def assign_models(self, given: pb.Assignments, call: Call) -> pb.Published:
+        pairs = {(each.release, each.model) for each in given.assignments}
+        await to_thread(self.store.cloud_models.assign, pairs)
+        return pb.Published()
+
+    @allow(Role.OWNER)
     async def rescore(self, request: pb.RescoreRequest, call: Call) -> pb.Rescoring:
         rescoring = await to_thread(self._rescore, request)
         self.pool.wake()
@@ -53,9 +62,13 @@ class ReleasesService:
     async def fetch(self, query: pb.ReleaseQuery, call: Call) -> pb.SignedRelease:
         published = self.store.published
         version = query.version or await to_thread(published.newest_release)
+        if query.cloud_model:
+            version = await to_thread(self.store.cloud_models.assigned, query.cloud_model, version)
         signed = await to_thread(published.release, version)
-        if call.caller.role is Role.READER:
-            signed = self.credentials.from_owner(Release, signed).for_readers or signed
+        if call.caller.role is not Role.OWNER:
+            whole = self.credentials.from_owner(Release, signed)
+            part = whole.for_readers if call.caller.role is Role.READER else whole.for_devices
+            signed = part or signed
         piece = signed[query.offset :][: query.limit or None]
         return pb.SignedRelease(release=piece, size=len(signed))
 

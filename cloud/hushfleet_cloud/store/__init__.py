@@ -15,6 +15,7 @@ from hushfleet.support.errors import InputError
 from hushfleet_cloud.store import database
 from hushfleet_cloud.store.activity import Activity
 from hushfleet_cloud.store.bucket import Bucket, BucketOutage
+from hushfleet_cloud.store.cloud_models import CloudModels
 from hushfleet_cloud.store.coordination import Coordination
 from hushfleet_cloud.store.history import History
 from hushfleet_cloud.store.inventories import Inventories
@@ -26,6 +27,7 @@ from hushfleet_cloud.store.room import room_of
 from hushfleet_cloud.store.tasks import TaskQueue
 from hushfleet_cloud.store.usage import Usage
 from hushfleet_cloud.store.values import Topic
+from hushfleet_cloud.store.vouchers import Vouchers
 
 T = TypeVar("T")
 
@@ -50,6 +52,8 @@ class Store:
         self.tasks = TaskQueue(self.database, self.objects, clock)
         self.queries = Queries(self.database, self.objects)
         self.inventories = Inventories(self.database)
+        self.cloud_models = CloudModels(self.database)
+        self.vouchers = Vouchers(self.database)
         self.usage = Usage(self.database)
         self._bulk_threads = ThreadPoolExecutor(16)
 

@@ -13,7 +13,7 @@ from hushfleet_cloud.store.database import Database
 from hushfleet_cloud.store.keys import Keys
 from hushfleet_cloud.store.objects import Objects, Placed
 from hushfleet_cloud.store.room import Room
-from hushfleet_cloud.store.tables import devices, erasures, events, records, results
+from hushfleet_cloud.store.tables import assignments, devices, erasures, events, records, results
 from hushfleet_cloud.store.tasks import next_finish_time, queue_statement
 from hushfleet_cloud.store.values import StoredRecord
 
@@ -83,6 +83,9 @@ class History:
                 if metadata.kind is RecordKind.LATENTS:
                     this = sa.select(records.c.id, records.c.release).filter_by(id=number)
                     connection.execute(queue_statement(self._database, this))
+                    models = sa.select(sa.literal(number, sa.BigInteger), assignments.c.model)
+                    models = models.where(assignments.c.release == metadata.release)
+                    connection.execute(queue_statement(self._database, models))
                 elif metadata.kind is RecordKind.REPORT:
                     # It needs no worker. An empty result gives it its place for those who follow.
                     finished = next_finish_time(self._database, connection, now)

@@ -1,5 +1,6 @@
 """Listing a revoked device's records for the owner, and keeping what the owner makes of that."""
 
+import itertools
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -21,13 +22,14 @@ class Inventories:
         return {row.id: row.certificate for row in rows}
 
     def record_digests(self, key_id: bytes) -> bytes:
-        """Return the digests of a key's records: as they were pinned, or else as they are now."""
+        """Return the digests of a key's note and records, as they were pinned or else are now."""
         if stored := self.get(key_id):
             return pins.Inventory.from_bytes(stored).records
         headers = sa.select(records.c.header).filter_by(key_id=key_id)
         with self._database.engine.connect() as connection:
+            notes = connection.scalars(sa.select(keys.c.note).filter_by(id=key_id)).all()
             found = connection.scalars(headers.execution_options(yield_per=_HEADERS_AT_ONCE))
-            return b"".join(sorted(map(pins.record_digest, found)))
+            return b"".join(sorted(map(pins.record_digest, itertools.chain(notes, found))))
 
     def put(self, key_id: bytes, inventory: bytes) -> None:
         row = sa.select(keys.c.id, sa.literal(inventory, sa.LargeBinary)).filter_by(id=key_id)

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from hushfleet.support.clock import Clock
 from hushfleet.support.errors import InputError
+from hushfleet_cloud.store.cloud_models import is_of
 from hushfleet_cloud.store.database import Database
 from hushfleet_cloud.store.room import Room
 from hushfleet_cloud.store.tables import ledger, member_configs, news, releases
@@ -27,8 +28,9 @@ class Published:
             raise InputError(f"release {version} exists, with other contents")
 
     def newest_release(self) -> int:
-        """Return the highest version, or 0 if nothing is released."""
-        return int(self._database.value(sa.select(sa.func.max(releases.c.version))) or 0)
+        """Return the highest version that is no cloud model, or 0 if nothing is released."""
+        newest = sa.select(sa.func.max(releases.c.version)).where(is_of(releases.c.version, ""))
+        return int(self._database.value(newest) or 0)
 
     def release(self, version: int) -> bytes:
         """Return a signed release, or raise InputError if there is none of this version."""

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from hushfleet.records import STREAM_ID_BYTES, TIME_RESOLUTION_S, RecordKind
 from hushfleet.support.errors import Interrupted
+from hushfleet_cloud.store.cloud_models import is_of
 from hushfleet_cloud.store.database import Database, Row
 from hushfleet_cloud.store.history import covered_by_erasure
 from hushfleet_cloud.store.objects import MISSING, Objects, Placed
@@ -81,7 +82,9 @@ class RecordSelection(ABC):
 
     def _with_results(self, select: Select) -> Select:
         other = results.alias()
-        newest = sa.select(sa.func.max(other.c.release)).where(other.c.record == records.c.id)
+        newest = sa.select(sa.func.max(other.c.release)).where(
+            other.c.record == records.c.id, is_of(other.c.release, self._wanted.cloud_model)
+        )
         chosen = results.c.release == (self._wanted.release or newest.scalar_subquery())
         select = select.outerjoin_from(
             records, results, (results.c.record == records.c.id) & chosen
@@ -147,7 +150,9 @@ class NewResults(RecordSelection):
 
     def pages(self) -> Iterator[list[SelectedRecord]]:
         # The results alone choose the rows, so that no plan reads through a device's history.
-        fresh = sa.select(results.c.record).where(results.c.finished > self._cursor)
+        fresh = sa.select(results.c.record).where(
+            results.c.finished > self._cursor, is_of(results.c.release, self._wanted.cloud_model)
+        )
         found = sa.select(*records.c["device", "end_time", "id", "kind"])
         numbers = [
             row.id
@@ -216,7 +221,11 @@ class DeviceRecords(RecordSelection):
         headers = sa.select(*records.c["id", "key_id", "header"])
         outside = headers.where(own_keys, ~sa.and_(*in_range), *self._not_erased())
         for stream, (lowest, highest) in (self._numbers or self._after_last_earlier()).items():
-            first = 0 if self._wanted.start is None else lowest - 1
+            # Where times go back, the one before may be later than the range, and show nothing.
+            before = headers.where(own_keys).filter_by(stream=stream, sequence=lowest - 1)
+            start, first = self._wanted.start, lowest - 1
+            if start is None or self._database.first(before.where(records.c.end_time >= start)):
+                first = 0
             among = [records.c.stream == stream, records.c.sequence >= first]
             if not self._wanted.following:
                 among.append(records.c.sequence < highest)

@@ -141,13 +141,16 @@ sa.Index(
 tasks = _table(
     "tasks",
     Key("record", "release"),
-    sa.Index("tasks_in_order", "rescoring", "record"),
+    sa.Index("tasks_in_order", "rescoring", "batch", "record"),
+    sa.Index("tasks_by_release", "release", "rescoring"),
     record=(Number, sa.ForeignKey("records.id", ondelete="CASCADE")),
     release=Number,
     rescoring=sa.Boolean,
     attempts=Number,
     worker=sa.Text,
     leased_until=sa.Double,
+    # Re-scoring takes one key's records together, so that the key is loaded once.
+    batch=(Bytes, sa.DefaultClause("")),
 )
 
 results = _table(
@@ -162,6 +165,7 @@ results = _table(
     failure=sa.Text,  # a `FailureCode`, or empty if there is a reply
     reply=Bytes,
     failure_detail=sa.Text,
+    digest=(Bytes, sa.DefaultClause("")),  # if the owner is to vouch for it
     object=(sa.Text, sa.DefaultClause("")),
 )
 
@@ -174,3 +178,29 @@ loose_objects = _table(
 )
 # One row, with what the marker in this database's object store says.
 object_store = _table("object_store", Key("id"), id=Number, marker=Bytes, paired=sa.Boolean)
+
+# The releases that are versions of a cloud model, and which of those answer each release's records.
+cloud_models = _table("cloud_models", Key("version"), version=Number, name=sa.Text)
+assignments = _table("assignments", Key("release", "model"), release=Number, model=Number)
+
+# Running totals of the results, so that status need not count history.
+work = _table(
+    "work",
+    Key("release"),
+    release=Number,
+    answered=Number,
+    failed=Number,
+    seconds=sa.Double,
+    reply_bytes=Number,
+)
+
+vouchers = _table(
+    "vouchers",
+    Key("key_id", "release", "until", "part"),
+    sa.Index("vouchers_by_release", "release", "until"),
+    key_id=(Bytes, sa.ForeignKey("keys.id", ondelete="CASCADE")),
+    release=Number,
+    until=sa.Double,  # the `finished` up to which the replies were listed
+    part=Number,
+    signed=Bytes,
+)

@@ -1,7 +1,8 @@
 """The queue of evaluations, which the workers of every replica share."""
 
+import functools
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,8 +11,14 @@ from hushfleet.records import RecordKind
 from hushfleet.support.clock import Clock
 from hushfleet_cloud.store.database import Database
 from hushfleet_cloud.store.objects import Objects
-from hushfleet_cloud.store.tables import records, result_clock, results, tasks
-from hushfleet_cloud.store.values import EvaluationFailure, FailureCode, LeasedTask
+from hushfleet_cloud.store.tables import records, result_clock, results, tasks, work
+from hushfleet_cloud.store.values import (
+    EvaluationFailure,
+    FailureCode,
+    LeasedTask,
+    ReleaseWork,
+    Reply,
+)
 
 # A task whose worker has vanished is offered again after this long.
 LEASE_S = 30
@@ -24,8 +31,9 @@ def queue_statement(
 ) -> sa.Executable:
     """Return a statement that queues each record and release of a query, unless it is queued."""
     unleased = {"rescoring": rescoring, "attempts": 0, "worker": "", "leased_until": 0.0}
-    rows = chosen.add_columns(*map(sa.literal, unleased.values()))
-    insert = database.insert(tasks).from_select(["record", "release", *unleased], rows)
+    batch = records.c.key_id if rescoring else sa.literal(b"", sa.LargeBinary)
+    rows = chosen.add_columns(batch, *map(sa.literal, unleased.values()))
+    insert = database.insert(tasks).from_select(["record", "release", "batch", *unleased], rows)
     return insert.on_conflict_do_nothing().returning(tasks.c.record)
 
 
@@ -54,7 +62,7 @@ class TaskQueue:
         identity = tasks.c.record, tasks.c.release
         by_fast_clock = tasks.c.leased_until > now + _LONGEST_SKEW_S
         free = sa.select(*identity).where((tasks.c.leased_until < now) | by_fast_clock)
-        oldest = free.order_by(tasks.c.rescoring, tasks.c.record).limit(1)
+        oldest = free.order_by(*tasks.c["rescoring", "batch", "record"]).limit(1)
         if not self._database.run(oldest):  # looking takes no write lock
             return None
         lease = tasks.update().values(
@@ -76,13 +84,14 @@ class TaskQueue:
         update = tasks.update().filter_by(record=task.record, release=task.release)
         self._database.run(update.values(worker="", leased_until=0, attempts=task.attempts - 1))
 
-    def finish(self, task: LeasedTask, seconds: float, outcome: bytes | EvaluationFailure) -> None:
+    def finish(self, task: LeasedTask, seconds: float, outcome: Reply | EvaluationFailure) -> None:
         """Replace a task by its reply or its failure. An earlier reply is never overwritten."""
         identity = {"record": task.record, "release": task.release}
-        reply = self._objects.place(results, outcome if isinstance(outcome, bytes) else b"")
+        data = outcome.data if isinstance(outcome, Reply) else b""
+        reply = self._objects.place(results, data)
         values: dict[str, object] = {"reply": reply.inline, "object": reply.object}
-        if isinstance(outcome, bytes):
-            values |= {"failure": "", "failure_detail": ""}
+        if isinstance(outcome, Reply):
+            values |= {"failure": "", "failure_detail": "", "digest": outcome.digest}
         else:
             values |= {"failure": outcome.code, "failure_detail": outcome.detail}
         record = sa.select(records.c.id).filter_by(id=task.record)
@@ -98,6 +107,27 @@ class TaskQueue:
             )
             if connection.scalar(upsert.returning(results.c.record), identity | values):
                 self._objects.adopt(connection, reply)
+            cost = {"seconds": seconds, "reply_bytes": len(data)}
+            cost |= {"answered": int(bool(data)), "failed": int(not data)}
+            connection.execute(self._add_work, {"release": task.release} | cost)
+
+    @functools.cached_property
+    def _add_work(self) -> sa.Executable:
+        insert = self._database.insert(work)
+        totals = [column.name for column in work.c if column is not work.c.release]
+        sums = {name: work.c[name] + insert.excluded[name] for name in totals}
+        return insert.on_conflict_do_update(index_elements=["release"], set_=sums)
+
+    def work(self) -> list[ReleaseWork]:
+        """Return what each release has cost so far, and how many records wait for it."""
+        done = self._database.run(sa.select(work))
+        found = {row.release: ReleaseWork(**row._asdict()) for row in done}
+        counts = sa.func.count(), sa.func.count().filter(tasks.c.rescoring)
+        queued = sa.select(tasks.c.release, *counts).group_by(tasks.c.release)
+        for release, waiting, rescoring in self._database.run(queued):
+            so_far = found.get(release, ReleaseWork(release))
+            found[release] = replace(so_far, waiting=waiting, rescoring=rescoring)
+        return list(found.values())
 
     def committed_until(self) -> float:
         """Return a cursor: any result that is committed from now on has a later `finished`."""

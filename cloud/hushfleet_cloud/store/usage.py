@@ -27,7 +27,3 @@ class Usage:
         totals = sa.select(sa.func.count(), sa.func.sum(sa.func.length(column)))
         [(count, total_bytes)] = self._database.run(totals)
         return ContentsSize(count=count, total_bytes=total_bytes or 0)
-
-    def evaluation_seconds(self) -> float:
-        """Return the processor time that the stored results took."""
-        return float(self._database.value(sa.select(sa.func.sum(results.c.seconds))) or 0)

@@ -99,6 +99,40 @@ class StoredRecord:
 
 
 @dataclass(frozen=True)
+class Reply:
+    data: bytes
+    digest: bytes = b""  # if no device can vouch for it. See `hushfleet.vouchers`.
+
+
+@dataclass(frozen=True)
+class ListedReply:
+    key_id: bytes
+    record: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class StoredVoucher:
+    key_id: bytes
+    release: int
+    until: float
+    signed: bytes
+
+
+@dataclass(frozen=True)
+class ReleaseWork:
+    """What one release's evaluations have cost, and how many are still to do."""
+
+    release: int
+    answered: int = 0
+    failed: int = 0
+    seconds: float = 0
+    reply_bytes: int = 0
+    waiting: int = 0
+    rescoring: int = 0  # those of the waiting records that were stored before it came
+
+
+@dataclass(frozen=True)
 class LeasedTask:
     """One record to evaluate with one release."""
 
@@ -142,6 +176,7 @@ class RecordFilter:
     kind: RecordKind = RecordKind.LATENTS
     replies: bool = True  # whether latents come with them
     following: bool = False  # whether the reader will go on to later records
+    cloud_model: str = ""  # whose replies to give, in place of those of the releases' own stages
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,12 @@ class Scaling(Versioned, frozen=True):
         deviation = self.deviation + (self.label_deviation,) * regression
         return np.array(mean, float), np.array(deviation, float)
 
+    def with_label_of(self, other: "Scaling") -> "Scaling":
+        """Return this scaling of the readings, with another's of the label."""
+        return msgspec.structs.replace(
+            self, label_mean=other.label_mean, label_deviation=other.label_deviation
+        )
+
     def label_values(self, scaled: Floats) -> Floats:
         """Return a regression's scaled outputs in the label's own units."""
         return scaled.astype(np.float64) * self.label_deviation + self.label_mean

@@ -48,8 +48,14 @@ def conclude(total: Arrays, devices: int, job: Job) -> DatasetStatistics:
     weights = (counts.max() / np.maximum(counts, 1)) ** job.job_config.training.balance
     weights = np.minimum(weights, MAX_CLASS_WEIGHT)
     scaling = Scaling.from_moments(total["moments"], regression=schema.regression)
+    if not job.scaling:
+        scaling = replace(scaling, rate=sampling_rate.elected(total["rates"]))
+    elif job.job_config.model.encoder:  # its readings are scaled as they were, and its label anew
+        scaling = job.scaling.with_label_of(scaling)
+    else:
+        scaling = job.scaling
     return DatasetStatistics(
-        scaling=job.scaling or replace(scaling, rate=sampling_rate.elected(total["rates"])),
+        scaling=scaling,
         class_weights=tuple((weights * counts.sum() / (weights @ counts)).tolist()),
         mean_examples=float(total["examples"][0]) / devices,
         far_devices=int(total["far"][0]),

@@ -60,7 +60,9 @@ def compile_within(earlier: Plan, module: nn.Module, allow_error: float = 0) -> 
     while True:
         try:
             task = compilation.prepare_within(earlier.contract, module, samples, max_error)
-            return dataclasses.replace(task, streams=True).solution.plan
+            # A reader takes the softmax of several scores itself.
+            finish = task.finish if task.traced.output_shape[0] == 1 else None
+            return dataclasses.replace(task, streams=True, finish=finish).solution.plan
         except TooNoisy as error:
             if error.serves > max(LOOSEST_SCORE_ERROR, earlier.max_error, allow_error):
                 raise

@@ -21,11 +21,11 @@ def steady_output(conv: nn.Conv1d, x: Tensor) -> Tensor:
 class CloudBlock(nn.Module):
     """A residual block of sums and one square, which is all that CKKS can compute."""
 
-    def __init__(self, width: int, kernel: int, dilation: int) -> None:
+    def __init__(self, width: int, hidden: int, kernel: int, dilation: int) -> None:
         super().__init__()
         self.linear = nn.Conv1d(width, width, kernel, dilation=dilation, groups=width)
-        self.inner = nn.Conv1d(width, width, kernel, dilation=dilation)
-        self.outer = nn.Conv1d(width, width, 1)
+        self.inner = nn.Conv1d(width, hidden, kernel, dilation=dilation)
+        self.outer = nn.Conv1d(hidden, width, 1)
         fading = FADE ** (dilation * torch.arange(kernel).flip(0))
         with torch.no_grad():
             self.linear.weight.copy_(fading / fading.sum())
@@ -54,7 +54,7 @@ class CloudStage(nn.Sequential):
 
     def __init__(self, width: int, outputs: int, *, blocks: int, kernel: int) -> None:
         super().__init__(
-            *(CloudBlock(width, kernel, kernel**index) for index in range(blocks)),
+            *(CloudBlock(width, width, kernel, kernel**index) for index in range(blocks)),
             nn.Conv1d(width, outputs, 1),
         )
         self.context = kernel**blocks - 1

@@ -15,6 +15,13 @@ MAX_DEVICES = 256
 CLOUD_WAIT = 0.65
 
 
+class FrozenEncoder(Versioned, frozen=True):
+    """The release whose latents a cloud model reads."""
+
+    release: int
+    data: Schema  # of that release's own job
+
+
 class ModelConfig(Versioned, frozen=True):
     filters: int  # of the encoder
     blocks: int  # of the encoder
@@ -24,6 +31,8 @@ class ModelConfig(Versioned, frozen=True):
     features: bool = False  # whether summary features stand beside ACC-DTCN's encoder
     augment: bool = True
     module: bool = False  # whether it is the user's own. Its graph is sealed, with its weights.
+    # If there is one, the job trains a cloud model, and the settings above describe that release.
+    encoder: FrozenEncoder | None = None
 
 
 class TrainingConfig(Versioned, frozen=True):

@@ -18,6 +18,7 @@ from hushfleet.ml.config import JobConfig
 from hushfleet.ml.forecaster import Forecaster
 from hushfleet.ml.graph.interpreter import GraphModule
 from hushfleet.ml.onnx_export import probe_windows
+from hushfleet.ml.question import Question, encoders_config
 from hushfleet.ml.split_model import SplitModel
 from hushfleet.support.errors import CompileError, IntegrityError
 
@@ -28,6 +29,8 @@ _ONNX_TOLERANCE = 2e-3
 
 def build(job_config: JobConfig, module: Mapping[str, Tensor] | None = None) -> SplitModel:
     """Return a job's model with random weights, around a user's captured module if it has one."""
+    if job_config.model.encoder:
+        return Question(job_config, build(encoders_config(job_config), module))
     if job_config.model.module:
         graph = GraphModule(job_config, module or {})
         return Adapter(job_config, graph, graph.hidden_width)
@@ -77,7 +80,7 @@ def weights_of(model: SplitModel) -> bytes:
 
 def module_in(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the part of a model's tensors that is a user's captured module."""
-    named = tensors.items()
+    named = [(name.removeprefix(stored.FROZEN), tensor) for name, tensor in tensors.items()]
     return {n.removeprefix(stored.MODULE): t for n, t in named if n.startswith(stored.MODULE)}
 
 

@@ -96,6 +96,8 @@ class ModelSource:
     scaling: Scaling | None = None
     raw: bool = False  # whether the module takes readings in their own units
     folder: Path = Path()  # that the paths start from
+    cloud_model: str = ""  # the name of the one that the job trains, if it does
+    on_release: int | None = None  # whose latents that reads, if not the fleet's release's
 
 
 NOTHING_BROUGHT = ModelSource()

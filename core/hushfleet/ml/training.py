@@ -33,6 +33,7 @@ RUNS = 8
 RUN_WINDOWS = 40
 CLOUD_RATE = 2.0  # times the learning rate
 CLOUD_RATE_OF_A_FIXED_HEAD = 0.3
+CLOUD_RATE_OF_A_NEW_QUESTION = 3.0  # which starts from nothing
 # Least squares reads at most this many of a device's windows, or of its table's rows.
 SURVEYED_WINDOWS = 3000
 SURVEYED_ROWS = 100_000
@@ -79,9 +80,12 @@ def train_round(
         return
 
     rate = learning_rate(settings, number, waited)
-    rate *= CLOUD_RATE_OF_A_FIXED_HEAD if network.has_fixed_head else CLOUD_RATE
-    if cloud_stage_only:  # it has every round, and would overfit and outgrow the release's keys
-        rate *= 1 - CLOUD_WAIT
+    if network.job_config.model.encoder:
+        rate *= CLOUD_RATE_OF_A_NEW_QUESTION
+    else:
+        rate *= CLOUD_RATE_OF_A_FIXED_HEAD if network.has_fixed_head else CLOUD_RATE
+        if cloud_stage_only:  # it has every round, and would overfit
+            rate *= 1 - CLOUD_WAIT
     # A job that trains only the cloud stage does so because the head is out of date.
     loss = _cloud_loss(network, sampler, setting, weights, follow_head=not cloud_stage_only)
     _descend(parameters, loss, steps, rate, settings)

@@ -15,6 +15,7 @@ from hushfleet.support.arrays import Floats
 
 MODULE = "encoder.module."  # what the names of a module's tensors begin with, in the file
 CLOUD = "cloud."
+FROZEN = "frozen."  # in a cloud model: the release that it reads the latents of
 
 
 class Role(enum.StrEnum):
@@ -42,7 +43,7 @@ def role_of(name: str) -> Role | None:
 
 def is_summed(name: str) -> bool:
     """Whether a tensor is part of a round's update."""
-    return role_of(name) in (None, *CHANGING)
+    return role_of(name) in (None, *CHANGING) and not name.startswith(FROZEN)
 
 
 def summed(weights: bytes) -> dict[str, NDArray[Any]]:

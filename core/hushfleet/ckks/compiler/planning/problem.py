@@ -13,7 +13,6 @@ from hushfleet.ckks.domain import Domain
 from hushfleet.ckks.finish import Finish
 from hushfleet.ckks.ring.parameters import Parameters
 
-
 MAX_MEMORY_BYTES = 4 * 2**30
 
 
