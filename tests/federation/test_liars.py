@@ -99,9 +99,9 @@ def test_one_liar_of_nine_cannot_choose_the_statistics(nine, honest, number, cha
 
 def swapped_classes(own):
     """Products that say, with the weight of many devices, that each class is the other."""
-    matrix = least_squares.unpacked(own["products"])
-    matrix[:-1, -1] *= -1
-    return {"products": 12 * matrix[np.triu_indices(len(matrix))].astype(np.int64)}
+    sums = least_squares.unpacked(own["products"])
+    sums[0, :-1, -1] *= -1
+    return {"products": 12 * sums[:, *np.triu_indices(sums.shape[1])].astype(np.int64).ravel()}
 
 
 def noise(own):

@@ -60,6 +60,19 @@ def test_summed_products_give_the_pooled_ridge_regression():
     np.testing.assert_allclose(np.cov(outputs[:, 1:].T), 0.15 * np.eye(2), atol=0.01)
 
 
+def test_the_spare_outputs_keep_what_lasts_and_not_what_varies_most():
+    rng = np.random.default_rng(0)
+    lasting = rng.normal(size=(600, 1))
+
+    def features():  # three that share a fleeting value, and one that holds a lasting one
+        return np.c_[rng.normal(size=(600, 1)).repeat(3, 1), lasting] + rng.normal(0, 0.1, (600, 4))
+
+    now = features()
+    sums = least_squares.products(now, np.ones(600), later=features())
+    [kept] = least_squares.Solution.of(sums, shape=(1, 4), penalty=0.01).weight @ now.T
+    assert abs(np.corrcoef(kept, lasting[:, 0])[0, 1]) > 0.95
+
+
 def test_the_map_is_solved_again_when_more_devices_come(fleet):
     everyone, deliver, offers = fleet.get_node_ids(), fleet.deliver, []
     saved = []

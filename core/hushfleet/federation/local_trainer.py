@@ -78,7 +78,7 @@ class LocalTrainer:
         scaled = self._scaled(setting.scaling)
         total = training.products(self.network, scaled, setting, statistics.class_weights, sites)
         full = dataset_statistics.MAX_DEVICE_WEIGHT * (statistics.mean_examples or 1)
-        return np.asarray(total / max(total[0, 0], full))
+        return np.asarray(total / max(least_squares.weight_of(total), full))
 
     def validate(self, assignment: Assignment, weights: bytes) -> Arrays:
         """Return the tallies of the fleet's weights, and of the baseline model if there is one."""

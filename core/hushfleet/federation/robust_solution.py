@@ -14,7 +14,7 @@ from hushfleet.federation.buckets import BUCKETS, Bucket
 from hushfleet.federation.dataset_statistics import MAX_DEVICE_WEIGHT
 from hushfleet.ml import least_squares
 from hushfleet.ml.config import MAX_DEVICES
-from hushfleet.ml.least_squares import Solution
+from hushfleet.ml.least_squares import Solution, weight_of
 from hushfleet.support.arrays import Floats
 
 PRODUCTS = "products"  # their name in a round's sum
@@ -33,14 +33,14 @@ class Verdict:
 def solve(buckets: Sequence[Bucket], shape: tuple[int, ...], penalty: float) -> Verdict:
     matrices = {bucket: least_squares.unpacked(bucket.arrays[PRODUCTS]) for bucket in buckets}
     impossible = [bucket for bucket, matrix in matrices.items() if not _is_possible(matrix)]
-    usable = {b: m for b, m in matrices.items() if b not in impossible and m[0, 0] > 0}
+    usable = {b: m for b, m in matrices.items() if b not in impossible and weight_of(m) > 0}
     if not usable:
         return Verdict(None, impossible)
     if len(usable) < BUCKETS:
         return Verdict(Solution.of(np.sum([*usable.values()], 0), shape, penalty), impossible)
 
-    most = MAX_DEVICE_WEIGHT * np.median([matrix[0, 0] for matrix in usable.values()])
-    capped = [matrix * min(1, most / matrix[0, 0]) for matrix in usable.values()]
+    most = MAX_DEVICE_WEIGHT * np.median([weight_of(matrix) for matrix in usable.values()])
+    capped = [matrix * min(1, most / weight_of(matrix)) for matrix in usable.values()]
     total = np.sum(capped, 0)
     whole = Solution.of(total, shape, penalty)
     partial = [Solution.of(total - matrix, shape, penalty) for matrix in capped]
@@ -59,7 +59,7 @@ def _is_possible(matrix: Floats) -> bool:
 
     Each device may have rounded its weight down by one.
     """
-    return bool(np.abs(matrix).max() <= least_squares.LIMIT**2 * (matrix[0, 0] + MAX_DEVICES))
+    return bool(np.abs(matrix).max() <= least_squares.LIMIT**2 * (weight_of(matrix) + MAX_DEVICES))
 
 
 def _median_errors(solution: Solution, matrices: Sequence[Floats]) -> Floats:

@@ -1,7 +1,12 @@
 """A linear map solved exactly, from products that add up across devices.
 
 Each example is a row v = [1, features, targets]. The sum of v v' over all examples is all that
-ridge regression and principal components need, so the fleet gets what pooling its data would give.
+ridge regression needs, so the fleet gets what pooling its data would give.
+
+The map's other outputs are for questions that nobody has asked yet. What people ask about lasts, so
+they are the slow features (Wiskott and Sejnowski, 2002): those that vary most overall, against how
+much they change from one window to the next. That takes a second such sum, of the changes. A
+table has none, and then they are its principal components.
 """
 
 from dataclasses import dataclass
@@ -14,13 +19,14 @@ from hushfleet.ml.weights import Role, stored_name
 from hushfleet.support.arrays import Floats, Ints
 
 # The map's names among a model's weights. Its first outputs are the targets, and the rest are
-# principal components.
+# slow features.
 WEIGHT = stored_name(Role.SOLVED, "weight")
 BIAS = stored_name(Role.SOLVED, "bias")
 LIMIT = 8.0  # on each value of a row, so that products fit a sum of whole numbers
 
 _LEAST_PENALTY = 0.005
 _LEAST_DEVIATION = 0.02  # added to each feature's, so that rounding in a constant one stays small
+_LEAST_CHANGE = 0.1  # added to the variance of each standardised feature's change
 _COMPONENT_DEVIATION = 0.4  # so that few components leave [-1, 1]
 
 
@@ -29,25 +35,36 @@ def penalty(schema: Schema, features: int, examples: float) -> float:
     return _LEAST_PENALTY + (4 if schema.is_table else 0.1) * features / max(examples, 1)
 
 
-def products(rows: Floats, shares: Floats) -> Floats:
-    """Return the sum of v v' over [example, value], with each example counting by its share."""
-    bounded = np.nan_to_num(rows.astype(np.float64)).clip(-LIMIT, LIMIT)
-    scaled = np.c_[np.ones(len(rows)), bounded] * np.sqrt(shares)[:, None]
-    return np.asarray(scaled.T @ scaled)
+def products(rows: Floats, shares: Floats, later: Floats | None = None) -> Floats:
+    """Return the two sums of products over [example, value], each example counting by its share.
+
+    later: the rows of the windows that follow those. The sum is of half of each change.
+    """
+    sums = []
+    for values in (rows, np.zeros_like(rows) if later is None else (later - rows) / 2):
+        bounded = np.nan_to_num(values.astype(np.float64)).clip(-LIMIT, LIMIT)
+        scaled = np.c_[np.ones(len(rows)), bounded] * np.sqrt(shares)[:, None]
+        sums.append(scaled.T @ scaled)
+    return np.array(sums)
 
 
-def packed(matrix: Floats, devices: int) -> Ints:
+def weight_of(sums: Floats) -> float:
+    """Return the total share of the examples in some products."""
+    return float(sums[0, 0, 0])
+
+
+def packed(sums: Floats, devices: int) -> Ints:
     """Return products whose shares add up to at most 1 as whole numbers, each pair once."""
     unit = (2**31 // devices - 2) / LIMIT**2
-    return np.asarray(np.rint(unit * matrix[np.triu_indices(len(matrix))]), np.int64)
+    return np.asarray(np.rint(unit * sums[:, *np.triu_indices(sums.shape[1])]), np.int64).ravel()
 
 
 def unpacked(summed: Ints) -> Floats:
-    """Undo `packed`, up to a factor, which the first entry gives."""
-    size = int((2 * len(summed)) ** 0.5)
-    matrix = np.zeros((size, size))
-    matrix[np.triu_indices(size)] = summed
-    return matrix + np.triu(matrix, 1).T
+    """Undo `packed`, up to a factor, which `weight_of` gives."""
+    size = int(len(summed) ** 0.5)
+    sums = np.zeros((2, size, size))
+    sums[:, *np.triu_indices(size)] = summed.reshape(2, -1)
+    return sums + np.triu(sums, 1).swapaxes(1, 2)
 
 
 @dataclass(frozen=True)
@@ -58,35 +75,37 @@ class Solution:
     loadings: Floats  # [feature, component], which rebuild the features from the components
 
     @classmethod
-    def of(cls, matrix: Floats, shape: tuple[int, ...], penalty: float) -> Self:
+    def of(cls, sums: Floats, shape: tuple[int, ...], penalty: float) -> Self:
         """Solve for a weight of this shape. The ridge penalty is on standardised features."""
         outputs, features = shape
-        mean = matrix[0, 1:] / matrix[0, 0]
-        covariance = matrix[1:, 1:] / matrix[0, 0] - np.outer(mean, mean)
+        moments, half_changes = sums / weight_of(sums)
+        mean = moments[0, 1:]
+        covariance = moments[1:, 1:] - np.outer(mean, mean)
         deviation = np.sqrt(covariance.diagonal()[:features].clip(min=0)) + _LEAST_DEVIATION
         standardised = covariance[:features] / deviation[:, None]
         variances, axes = np.linalg.eigh(standardised[:, :features] / deviation)
-        variances = variances[::-1].clip(min=0) + penalty
-        # An axis and its opposite are equally right, and all devices must take the same.
-        axes = axes[:, ::-1] * np.where(np.arange(1, features + 1) @ axes[:, ::-1] < 0, -1, 1)
+        spread = axes * (variances.clip(min=0) + penalty) @ axes.T
+        regression = np.linalg.solve(spread, standardised[:, features:])
 
-        regression = axes / variances @ (axes.T @ standardised[:, features:])
         components = outputs - regression.shape[1]
-        gains = _COMPONENT_DEVIATION / np.sqrt(variances[:components])
-        weight = np.c_[regression, axes[:, :components] * gains].T / deviation
+        own = slice(1, features + 1)
+        changes = 2 * half_changes[own, own] / np.outer(deviation, deviation)
+        slow = _slowest(spread, changes)[:, :components]
+        weight = np.c_[regression, _COMPONENT_DEVIATION * slow].T / deviation
         return cls(
             weight=weight,
             bias=np.r_[mean[features:], np.zeros(components)] - weight @ mean[:features],
             mean=mean[:features],
-            loadings=axes[:, :components] / gains * deviation[:, None],
+            loadings=spread @ slow / _COMPONENT_DEVIATION * deviation[:, None],
         )
 
     def as_weights(self) -> dict[str, Floats]:
         named = {WEIGHT: self.weight, BIAS: self.bias}
         return {name: np.ascontiguousarray(array, np.float32) for name, array in named.items()}
 
-    def errors(self, matrix: Floats) -> tuple[float, float]:
+    def errors(self, sums: Floats) -> tuple[float, float]:
         """Return the mean squared errors on other products: of the targets, and of the features."""
+        matrix = sums[0]
         features = len(self.mean)
         targets = len(matrix) - 1 - features
         # Each output, and each error, is a linear function of a row v.
@@ -97,3 +116,14 @@ class Solution:
         misses = outputs[:targets] - values[features:], rebuilt - values[:features]
         of_targets, of_features = (np.sum(miss @ matrix * miss) / matrix[0, 0] for miss in misses)
         return float(of_targets), float(of_features)
+
+
+def _slowest(spread: Floats, changes: Floats) -> Floats:
+    """Return [feature, direction], slowest first, each scaled to give a variance of 1."""
+    variances, axes = np.linalg.eigh(changes)
+    whitening = axes / np.sqrt(variances.clip(min=0) + _LEAST_CHANGE)
+    ratios, turned = np.linalg.eigh(whitening.T @ spread @ whitening)
+    directions = (whitening @ turned / np.sqrt(ratios))[:, ::-1]
+    # A direction and its opposite are equally right, and all devices must take the same.
+    signs = np.where(np.arange(1, len(spread) + 1) @ directions < 0, -1, 1)
+    return np.asarray(directions * signs)

@@ -63,8 +63,12 @@ class Sampler:
         windows, labels = self._cut(sources[run], starts, subjects=np.zeros_like(run))
         return [*zip(windows.split(lengths.tolist()), labels.split(lengths.tolist()), strict=True)]
 
-    def survey(self, most: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield batches of distinct, evenly spread windows. If the job has a label, each has."""
+    def survey(self, most: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """Yield batches of distinct, evenly spread windows. If the job has a label, each has.
+
+        With those and their labels come the windows that follow them, unless it is a table. Each
+        window is from a simulated subject of its own.
+        """
         schema = self._schema
         middles = [
             recording.labels[schema.window // 2 :][:choices]
@@ -78,7 +82,10 @@ class Sampler:
             some = places[first : first + self._chunk]
             sources = ends.searchsorted(some, "right")
             starts = some - (ends - self._choices)[sources]
-            yield self._cut(sources, starts, subjects=np.arange(len(some)))
+            subjects = np.arange(len(some))
+            after = np.minimum(starts + schema.window, self._choices[sources] - 1)
+            later = None if schema.is_table else self._cut(sources, after, subjects)[0]
+            yield *self._cut(sources, starts, subjects), later
 
     def _sources(self, count: int) -> Ints:
         """Choose recordings at random, in proportion to their lengths."""

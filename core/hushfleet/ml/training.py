@@ -106,9 +106,11 @@ def products(
     total = least_squares.products(np.empty((0, network.width_to_solve)), np.empty(0))
     surveyed = 0
     most = sites * (SURVEYED_ROWS if schema.is_table else SURVEYED_WINDOWS)
-    for windows, labels in sampler.survey(most):
+    for windows, labels, later in sampler.survey(most):
         shares = weights[labels.numpy()] if schema.classes else np.ones(len(labels))
-        total += least_squares.products(network.rows_to_solve(windows, labels).numpy(), shares)
+        rows = network.rows_to_solve(windows, labels).numpy()
+        later_rows = None if later is None else network.rows_to_solve(later, labels).numpy()
+        total += least_squares.products(rows, shares, later_rows)
         surveyed += len(labels)
     labels_of_all = np.concatenate([recording.windows(schema)[1] for recording in recordings])
     windows_in_all = len(task.classes_of(labels_of_all) if schema.label else labels_of_all)

@@ -7,7 +7,7 @@ the features miss, such as the shape of a wave.
 Both write into one latent, which has three parts:
 
 - the label's code, as a weighted mean of the two. The head reads this alone, and is fixed.
-- the features' principal components, which keep what a later question may ask.
+- the slowest mixes of the features, which keep what a later question may ask.
 - a quarter that only the network writes, from which the decoder gets the waveform.
 """
 
