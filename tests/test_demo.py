@@ -61,7 +61,7 @@ def test_the_demo_runs_on_a_users_tables(tmp_path):
             until(lambda: fetched(f"{address}api/fleet")["counts"]["connected"] == 1)
             device = f"{address}api/device?name={summary['minutes'][0]['device']}"
             until(lambda: fetched(device).get("windows") == 200)
-            assert 6 < (time.time() - fetched(device)["period"]["start"]) / 86_400 < 8
+            assert 0.5 < (time.time() - fetched(device)["period"]["start"]) / 3600 < 24
         finally:
             run.terminate()
     until(lambda: not living(run.pid))
@@ -75,7 +75,7 @@ def test_the_test_sites_recordings_fall_on_five_past_days_in_order(tmp_path):
         paths = diary.write(recordings, schema, rate, tmp_path / str(rate), now)
         return pl.read_parquet(paths)["time"]
 
-    assert times(2000, 50).dt.day().unique().to_list() == [3, 4, 6, 7, 9]
+    assert times(2000, 50).dt.day().unique().to_list() == [4, 5, 7, 8, 9]
     for each in (times(2000, 25), times(50, 0.0001)):  # the second takes 13 weeks
         assert (each.is_sorted(), each.n_unique(), each.max() < now) == (True, len(each), True)
 

@@ -15,7 +15,7 @@ from hushfleet.data.schema import Schema
 from hushfleet.support import files
 
 TIME_COLUMN = "time"
-_SESSIONS = (7, 9), (6, 18), (4, 10), (3, 17), (1, 9)  # how many days ago, and the local hour
+_SESSIONS = (6, 9), (5, 18), (3, 10), (2, 17), (0, 9)  # how many days ago, and the local hour
 _PAUSE_S = 20  # between recordings, or four windows if that is longer
 
 
@@ -41,10 +41,10 @@ def _starts(
     pause_s = max(_PAUSE_S, 4 * schema.window / rate)
     starts = []
     free_from = 0.0
-    for index, recording in enumerate(recordings):
-        days_ago, hour = _SESSIONS[index * len(_SESSIONS) // len(recordings)]
+    for count, recording in enumerate(recordings, 1):
+        days_ago, hour = _SESSIONS[(count * len(_SESSIONS) - 1) // len(recordings)]
         planned = datetime.combine(now.date() - timedelta(days_ago), time(hour), now.tzinfo)
-        starts.append(max(planned.timestamp(), free_from))
+        starts.append(max(min(planned, now - timedelta(hours=1)).timestamp(), free_from))
         free_from = starts[-1] + len(recording) / rate + pause_s
     overrun = max(0, free_from - now.timestamp())
     return [start - overrun for start in starts]
