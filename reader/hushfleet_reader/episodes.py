@@ -61,7 +61,7 @@ class Coverage:
         for run in _slices(_changes(versions)):
             release = releases(int(versions[run.start]))
             schema = release.job_config.data
-            step = 1e6 * schema.hop / release.rate if release.rate else _usual(pauses[run])
+            step = step_us(release, pauses[run])
             after_gap[run] = pauses[run] > max(_GAP_STEPS * step, _SHORTEST_GAP_US)
             after_gap[0] = True
             first = run.start + np.flatnonzero(after_gap[run])
@@ -176,8 +176,13 @@ def _steady_neighbours(classes: Ints, stretches: Ints, is_series: Bools) -> Ints
     return chosen
 
 
-def _usual(pauses: Ints) -> float:
-    """Return the usual step between windows. Those that arrived together share one time."""
+def step_us(release: Release, pauses: Ints) -> float:
+    """Return the microseconds from one window to the next: by the release's rate, or as is usual.
+
+    Windows that arrived together share one time, so pauses of zero do not count.
+    """
+    if release.rate:
+        return 1e6 * release.job_config.data.hop / release.rate
     sample = pauses[:: 1 + len(pauses) // _SAMPLED_STEPS]
     steps = sample[sample > 0]
     return float(np.quantile(steps, 0.5, method="lower")) if len(steps) else 0

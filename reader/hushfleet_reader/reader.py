@@ -194,6 +194,7 @@ class Reader:
                 finished_after=cursor,
                 reports=asked.reports,
                 without_replies=asked.without_replies,
+                cloud_model=asked.cloud_model,
             )
             download = self.download(asked if cursor is None else newer)
             cursor = download.began
@@ -233,6 +234,13 @@ class Reader:
         with self._link() as cloud:
             version = cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).release
             return self._membership.release(cloud, version) if version else None
+
+    def cloud_models(self) -> list[str]:
+        """The names of the cloud models that have been asked for any answer."""
+        with self._link() as cloud:
+            work = cloud.reading.GetStatus(StatusQuery(), timeout=CALL_TIMEOUT_S).work
+            releases = [self._membership.release(cloud, each.release) for each in work]
+        return sorted({release.cloud_model for release in releases if release.cloud_model})
 
     def download(self, asked: ReadQuery) -> Download:
         """Fetch all that a query needs, and close the connection."""

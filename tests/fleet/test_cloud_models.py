@@ -15,6 +15,7 @@ from torch import nn
 
 import hushfleet as hf
 import support
+from browsing import fetched, loaded, serving, until
 from circuits import square
 from hushfleet import vouchers
 from hushfleet.access.bundles import DeviceBundle
@@ -105,6 +106,17 @@ def test_a_private_model_answers_history_and_new_records_and_changes_no_other(hi
     assert_scores(stored, expected)
     assert (stored["checked"].all(), set(stored["answer"]) <= {"up", "down"}) == (True, True)
     assert history.own.answers().equals(before)
+    with serving(history.own) as dashboard:
+        until(lambda: loaded(dashboard, "pi").models)
+        view = fetched(f"{dashboard.url}api/device?name=pi&lane=model:tilt")
+    assert [lane["title"] for lane in view["lanes"]] == [
+        "Best available",
+        "Cloud",
+        "Device",
+        "tilt",
+    ]
+    assert (view["windows"], view["partial"]) == (len(stored), False)
+    assert view["tracks"][0]["title"] in ("up", "down", "No answer")
     with hf.Client(folder / "pi.bundle", cloud_model="tilt") as client:
         assert_scores(client.infer(history.rows), expected)
 

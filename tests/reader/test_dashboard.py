@@ -15,6 +15,7 @@ from playwright.sync_api import expect
 import hushfleet as hf
 from browsing import CHROMIUM, DIRECT, PATIENCE_S, chromium, drawn, loaded, serving, until
 from histories import STEP_S, Reporter, alert, bout, release_for, shock, windows
+from hushfleet.data.schema import Forecast
 from hushfleet.ml.quality import Quality
 from hushfleet.report import EventKind
 from hushfleet.support.errors import Unreachable
@@ -51,6 +52,8 @@ def fleet(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
         fleet.release = fleet.release_untrained()
         regression = release_for(fleet, label="heat", classes=(), regression=True)
+        ahead = Forecast(channel="x", rows=800)  # 100 windows
+        forecast = release_for(fleet, label=ahead.name, classes=(), regression=True, forecast=ahead)
         label_free = release_for(fleet, label="", classes=())
         classes = release_for(fleet, classes=("rest", "walk", HOSTILE))
         fleet.physio = fleet.grant("physio", "role:physio", "site:test")
@@ -82,6 +85,9 @@ def fleet(tmp_path_factory):
         heat["quality"][100:350] = Quality.STUCK
         stuck = alert(EventKind.STUCK, *heat["time"][[100, 353]], channels=("y",))
         device("boiler", regression).report(heat, events=stuck)
+        oven = device("oven", forecast, signal=POLICY)
+        oven.report(windows(MONDAY, [0] * 45))
+        oven.archive(ROWS[:, :3], MONDAY, CHANNELS[:3])
         pump = windows(NOW - 900, [0] * 100)
         device("pump", label_free).report(pump, events=alert(EventKind.ANOMALY, pump["time"][50]))
 
@@ -227,7 +233,7 @@ def test_the_fleet_marks_each_state_with_the_most_urgent_first(visit):
     for name, state in states.items():
         row = rows.filter(has=page.get_by_role("link", name=name, exact=True))
         expect(row.locator(".pill")).to_have_text(state)
-    expect(page.locator("#model")).to_contain_text("Release 4")
+    expect(page.locator("#model")).to_contain_text("Release 5")
     expect(page.locator("#model canvas")).to_be_visible()
 
 
@@ -269,6 +275,15 @@ def test_a_regression_and_a_release_with_no_label_have_views_of_their_own(visit)
     expect(tile(page, "Time watched")).to_contain_text("100 windows")
     expect(page.locator("#alerts li")).to_contain_text("ongoing")
     expect(page.locator("#timeline h3")).to_have_text(["Alerts"])
+
+
+def test_a_forecast_stands_at_the_time_that_it_is_for(visit):
+    page = visit("oven", "from=2020-06-01T00:00:00Z&to=2020-06-01T00:04:00Z")
+    expect(tile(page, "Latest forecast")).to_contain_text("For 2 min 8 s later")
+    chart = page.locator(".track").filter(has_text="measuredforecast")
+    expect(chart).to_contain_text("2 min 8 s ahead")
+    starts = chart.locator("canvas").evaluate(MARKS)
+    assert starts == pytest.approx([0, 102 * STEP_S / 240], abs=0.006)
 
 
 def test_the_timeline_zooms_and_pans_and_its_view_is_in_the_address(visit):

@@ -1,7 +1,7 @@
 """A device's page: what it shows, and in plain sentences what it cannot."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ from hushfleet.support.errors import IntegrityError
 from hushfleet.support.libraries import MissingLibrary
 from hushfleet_cli.dashboard import fleet_view, panels, timeline, wording
 from hushfleet_cli.dashboard.feeds import CLOCK_SLACK, DeviceFeed, DeviceStatus, FleetFeed
-from hushfleet_cli.dashboard.history import History
+from hushfleet_cli.dashboard.history import History, Lane
 from hushfleet_cli.dashboard.period import Link, Period, Span
 from hushfleet_cli.dashboard.selection import Selection
 from hushfleet_reader.episodes import zone_named
@@ -59,7 +59,8 @@ def view(fleet: FleetFeed, asked: DeviceQuery) -> dict[str, Any]:
     if history.windows.is_empty() and history.events.is_empty():
         return page | {"empty": _why_empty(fleet, status, feed, loading)}
 
-    selection = select(history, status, asked)
+    selection = select(feed, status, asked)
+    notices += _unanswered(selection, history)
     period = selection.period
     return page | {
         "period": {
@@ -70,7 +71,7 @@ def view(fleet: FleetFeed, asked: DeviceQuery) -> dict[str, Any]:
             "later": period.link(+1),
             "fitted": _fitted(selection),
         },
-        "lanes": [{"key": lane.key, "title": lane.title} for lane in history.lanes],
+        "lanes": [{"key": lane.key, "title": lane.title} for lane, _ in _lanes(feed)],
         "lane": selection.lane.key,
         "windows": len(selection.windows),
         "partial": any(notice.makes_partial for notice in notices),
@@ -84,16 +85,38 @@ def view(fleet: FleetFeed, asked: DeviceQuery) -> dict[str, Any]:
     }
 
 
-def select(history: History, status: DeviceStatus, asked: DeviceQuery) -> Selection:
+def select(feed: DeviceFeed, status: DeviceStatus, asked: DeviceQuery) -> Selection:
+    history = feed.history
     zone = zone_named(asked.zone)
     now = datetime.now(UTC)
     first, last = _extent(history, now)
     if asked.start and asked.end:
         period = Period.between(asked.start, asked.end)
     else:
-        period = Period.preset(asked.span, asked.on, first, last, zone)
-    lane = next((lane for lane in history.lanes if lane.key == asked.lane), history.lanes[0])
-    return Selection(history, period, lane, zone, now=max(now, last) if status.connected else last)
+        last_forecast = last + history.horizon(history.windows)
+        period = Period.preset(asked.span, asked.on, first, last_forecast, zone)
+    lanes = _lanes(feed)
+    lane, answered = next((each for each in lanes if each[0].key == asked.lane), lanes[0])
+    until = max(now, last) if status.connected else last
+    return Selection(answered, period, lane, zone, now=until)
+
+
+def _lanes(feed: DeviceFeed) -> list[tuple[Lane, History]]:
+    """Return each lane with the history that holds it: the release's, then the cloud models'."""
+    own = feed.history
+    return [(lane, own) for lane in own.lanes] + [
+        (Lane(f"model:{name}", name, ("cloud",)), replace(history, events=own.events))
+        for name, history in sorted(feed.models.items())
+        if len(history.windows)
+    ]
+
+
+def _unanswered(selection: Selection, own: History) -> Iterator[Notice]:
+    """Say if a cloud model lacks some of the windows that the device has."""
+    every = len(own.between(selection.period.start, selection.period.end))
+    if (answered := len(selection.windows)) < every:
+        text = f"{selection.lane.title} has answered {answered:,} of these {every:,} windows."
+        yield Notice("idle", text, makes_partial=True)
 
 
 def _extent(history: History, now: datetime) -> tuple[datetime, datetime]:

@@ -5,11 +5,13 @@ whole history, so the cloud learns which devices are opened, and nothing of what
 one. Pages read only what has already come, so a slow cloud holds up none of them.
 """
 
+import contextlib
+import functools
 import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
@@ -35,7 +37,7 @@ T = TypeVar("T")
 BEAT_S = 5.0
 OPEN_DEVICES = 8  # whose histories are kept
 CLOCK_SLACK = timedelta(minutes=10)  # a window that is later than now by more is in the future
-_SIGNAL_BEATS = 12  # from one look at the archive to the next
+_SLOW_BEATS = 12  # from one look at the archive, or at the releases, to the next
 _SIGNAL_OVERLAP = timedelta(minutes=10)
 _RECORDS_AT_ONCE = 4096
 # A history of more records than this is shown from its last days, while the rest is on its way.
@@ -132,6 +134,7 @@ class DeviceFeed(_Feed):
     def __init__(self, reader: Reader, status: Callable[[], DeviceStatus], beat_s: float) -> None:
         super().__init__()
         self.history = History()
+        self.models: dict[str, History] = {}  # the answers of each cloud model, by its name
         self.archive = Archive()
         self.faults = Faults()
         self.signal_faults = Faults()
@@ -142,6 +145,8 @@ class DeviceFeed(_Feed):
         self.records_read = 0
         self._reader = reader
         self._status = status
+        self._beat_s = beat_s
+        self._followed_models = set[str]()
         self._signal_since: datetime | None = None
         first = status()
         self.loading = first.may_open(Standing.OPENS_ANSWERS)
@@ -150,7 +155,23 @@ class DeviceFeed(_Feed):
             everything = query([first.name], reports=True, following=True)
             self._follow(reader.news(everything), beat_s, self._take_answers)
         if self.loading_signal:
-            self._follow(self._fetch_signal, _SIGNAL_BEATS * beat_s, self._take_signal)
+            self._follow(self._fetch_signal, _SLOW_BEATS * beat_s, self._take_signal)
+
+    def follow_models(self, names: Iterable[str]) -> None:
+        """Fetch every cloud model's answers, so that choosing a lane asks the cloud nothing."""
+        status = self._status()
+        if status.may_open(Standing.OPENS_ANSWERS):
+            for name in set(names) - self._followed_models:
+                self._followed_models.add(name)
+                fetch = self._reader.news(query([status.name], cloud_model=name))
+                self._follow(fetch, self._beat_s, functools.partial(self._take_model, name))
+
+    def _take_model(self, name: str, downloads: Poller[Download]) -> None:
+        sequences = Sequences()
+        for download in downloads:
+            if not isinstance(download, Error):
+                history = self._extended(self.models.get(name, History()), download, sequences)
+                self.models = self.models | {name: history}
 
     def _take_answers(self, downloads: Poller[Download]) -> None:
         if self._status().records > _LONG_HISTORY:
@@ -160,7 +181,7 @@ class DeviceFeed(_Feed):
             if isinstance(download, Error):
                 self.error = download
                 continue
-            self._add(download, reports.opened(download, sequences, with_waiting=True))
+            self.history = self._extended(self.history, download, sequences)
             self.gaps = [gap.cause for gap in sequences.gaps(from_the_start=False)]
             self.begins_late = len(list(sequences.gaps())) > len(self.gaps)
             self.complete_until = download.complete_until.get(self._status().name)
@@ -174,20 +195,23 @@ class DeviceFeed(_Feed):
         except Error as error:
             self.error = error
             return
-        self._add(download, reports.opened(download, Sequences(), with_waiting=True))
+        self.history = self._extended(self.history, download, Sequences())
         self.records_read = 0
 
-    def _add(self, download: Download, records: Iterator[OpenRecord]) -> None:
+    def _extended(self, history: History, download: Download, sequences: Sequences) -> History:
+        """Decrypt a download, note its faults, and return the history with its contents."""
+        records = reports.opened(download, sequences, with_waiting=True)
         windows: list[pl.DataFrame] = []
         found: list[Event] = []
         while not self._stopped and (batch := list(itertools.islice(records, _RECORDS_AT_ONCE))):
             windows += map(compact, answers.by_source(download, batch))
             found += [event for record in batch for event in record.report.events]
             self.records_read += len(batch)
-        if windows or found:
-            self.history = self.history.extended(windows, events.tabulate(found), download.releases)
         for item in download.unread:
             self.faults.note(item.cause)
+        if not (windows or found):
+            return history
+        return history.extended(windows, events.tabulate(found), download.releases)
 
     def _fetch_signal(self) -> Download:
         """Cells have no cursor, so ask from a time before which the device had sent them all."""
@@ -217,12 +241,13 @@ class FleetFeed(_Feed):
         self.heard: datetime | None = None  # from the cloud, last
         self.error: Error | None = None  # of the last call for the status
         self.release: Release | None = None  # the newest
+        self.cloud_models: list[str] = []
         self.activity = defaultdict[str, Activity](Activity)
         self.lookback: timedelta | None = None  # how far back `activity` goes
         self.loading = True
         self._opened: dict[str, DeviceFeed] = {}
         self._opening = threading.Lock()
-        self._releases_in_use: set[int] | None = None
+        self._beats = 0
         self._follow(self._fetch_status, beat_s, self._take_status)
 
     def open(self, name: str) -> DeviceFeed:
@@ -235,6 +260,7 @@ class FleetFeed(_Feed):
                 self._opened[name] = DeviceFeed(
                     self.reader, lambda: self.devices.get(name, known), self.beat_s
                 )
+                self._opened[name].follow_models(self.cloud_models)
             return self._opened[name]
 
     def stop(self) -> None:
@@ -249,9 +275,11 @@ class FleetFeed(_Feed):
 
     def _fetch_status(self) -> dict[str, DeviceStatus]:
         rows = self.reader.fleet().drop("newest").rename({"device": "name"}).to_dicts()
-        if (in_use := {row["release"] for row in rows}) != self._releases_in_use:
-            self.release = self.reader.newest_release()
-            self._releases_in_use = in_use
+        if self._beats % _SLOW_BEATS == 0:
+            with contextlib.suppress(Error):  # a release that does not open must not hide the fleet
+                self.release = self.reader.newest_release()
+                self.cloud_models = self.reader.cloud_models()
+        self._beats += 1
         standings = self.reader.enrolled()
         devices = {name: DeviceStatus(name, standing) for name, standing in standings.items()}
         return devices | {
@@ -272,6 +300,9 @@ class FleetFeed(_Feed):
                     self._close(name)
                     if new:
                         self.open(name)  # now, and not at a time that a click would choose
+            with self._opening:
+                for feed in self._opened.values():
+                    feed.follow_models(self.cloud_models)
             if not self.lookback:
                 self._follow_activity()
             self.error = None

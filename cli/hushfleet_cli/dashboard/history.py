@@ -3,8 +3,9 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
+import numpy as np
 import polars as pl
 
 from hushfleet.ml.quality import Quality
@@ -12,7 +13,7 @@ from hushfleet.release import Release
 from hushfleet.report import EventKind
 from hushfleet.support.arrays import Ints
 from hushfleet_cli.dashboard.period import microseconds
-from hushfleet_reader import events
+from hushfleet_reader import episodes, events
 from hushfleet_reader.answers import TIME
 
 _QUALITY = pl.Enum([str(quality) for quality in Quality])
@@ -98,6 +99,17 @@ class History:
         newest_first = (self.releases[version] for version in sorted(self.releases, reverse=True))
         names = (name for release in newest_first for name in release.job_config.data.class_names)
         return list(dict.fromkeys(names))
+
+    def horizon(self, windows: pl.DataFrame) -> timedelta:
+        """Return how far ahead the last of some windows forecasts, or zero if it does not."""
+        if windows.is_empty():
+            return timedelta()
+        release = self.releases[windows["release"][-1]]
+        schema = release.job_config.data
+        if not schema.forecast:
+            return timedelta()
+        step_us = episodes.step_us(release, np.diff(self._times))
+        return timedelta(microseconds=schema.forecast.rows * step_us / schema.hop)
 
     def alerts(self) -> pl.DataFrame:
         """A row for each alert, in order. Its `end` is null until it is cleared."""

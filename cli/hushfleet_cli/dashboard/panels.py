@@ -43,7 +43,10 @@ def tiles(selection: Selection) -> Iterator[Tile]:
         yield Tile("Episodes", f"{len(answered):,}", f"The longest: {longest}", is_total=True)
     elif selection.values is not None:
         values = selection.values.drop_nulls().to_numpy()
-        yield Tile("Latest", wording.number(values[-1]), "In this period")
+        label, hint = "Latest", "In this period"
+        if ahead_s := selection.history.horizon(windows).total_seconds():
+            label, hint = "Latest forecast", f"For {wording.duration(ahead_s)} later"
+        yield Tile(label, wording.number(values[-1]), hint)
         extremes = f"From {wording.number(values.min())} to {wording.number(values.max())}"
         yield Tile("Mean", wording.number(values.mean(dtype=float)), extremes)
     else:

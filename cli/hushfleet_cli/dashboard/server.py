@@ -108,7 +108,7 @@ class Dashboard:
         asked = _parsed(request, DeviceQuery)
         if not (status := self.feed.devices.get(asked.name)):
             raise InputError("this fleet has no device of that name")
-        selection = device_view.select(self.feed.open(asked.name).history, status, asked)
+        selection = device_view.select(self.feed.open(asked.name), status, asked)
         table = frames.as_csv(selection.table(request.path_params["table"]))
         return Response(table, media_type="text/csv", headers={"Content-Disposition": "attachment"})
 

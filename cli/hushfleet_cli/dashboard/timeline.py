@@ -1,12 +1,13 @@
 """The tracks of a device's timeline. Each is a row of spans, or a chart of lines."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
 from hushfleet_cli.dashboard import series, wording
 from hushfleet_cli.dashboard.archive import Archive
+from hushfleet_cli.dashboard.period import Period
 from hushfleet_cli.dashboard.selection import SECONDS, Selection
 from hushfleet_cli.dashboard.series import Points, Series
 
@@ -18,7 +19,7 @@ _ALERT_SCORE = 1  # above which an anomaly is raised
 
 @dataclass(frozen=True)
 class Line:
-    name: str
+    name: str  # for a legend, if its chart has others
     colour: str
     points: Points
 
@@ -42,11 +43,12 @@ def class_colour(selection: Selection, name: str | None) -> str:
 
 def tracks(selection: Selection, archive: Archive, pixels: int) -> list[Track]:
     pixel_s = selection.period.seconds / pixels
+    signal = _signal(selection, archive, pixels)
     return [
         *_classes(selection, pixel_s),
-        *_values(selection, pixels),
+        *_values(selection, signal, pixels),
         *_health(selection, pixels, pixel_s),
-        *_signal(selection, archive, pixels),
+        *(Track("Signal", name, "signal", lines=[line]) for name, line in signal.items()),
     ]
 
 
@@ -66,13 +68,26 @@ def _classes(selection: Selection, pixel_s: float) -> Iterator[Track]:
             )
 
 
-def _values(selection: Selection, pixels: int) -> Iterator[Track]:
+def _values(selection: Selection, signal: dict[str, Line], pixels: int) -> Iterator[Track]:
+    """Draw a regression. A forecast stands at the time that it is for, beside what then came."""
+    history, period = selection.history, selection.period
+    ahead = history.horizon(selection.with_margin)
+    if ahead:
+        selection = replace(selection, period=Period(period.start - ahead, period.end - ahead))
     values = selection.lane.answers(selection.with_margin, "value")
     if values is None or selection.values is None:
         return
-    schema = selection.history.releases[selection.windows["release"][-1]].job_config.data
-    lines = [Line(schema.label, "c0", _points(selection, values, pixels))]
-    yield Track("Answers", schema.label, "c0", lines=lines, tall=True)
+    schema = history.releases[selection.windows["release"][-1]].job_config.data
+    seconds, lows, highs = _points(selection, values, pixels)
+    points = [[second + ahead.total_seconds() for second in seconds], lows, highs]
+    if not schema.forecast:
+        yield Track("Answers", schema.label, "c0", lines=[Line("", "c0", points)], tall=True)
+        return
+    lines = [Line("forecast", "c1", points)]
+    if measured := signal.get(schema.forecast.channel):
+        lines.insert(0, replace(measured, name="measured"))
+    summary = f"{wording.duration(ahead.total_seconds())} ahead"
+    yield Track("Forecast", schema.forecast.channel, "c1", summary, lines=lines, tall=True)
 
 
 def _health(selection: Selection, pixels: int, pixel_s: float) -> Iterator[Track]:
@@ -83,7 +98,7 @@ def _health(selection: Selection, pixels: int, pixel_s: float) -> Iterator[Track
         title="Anomaly score",
         colour="score",
         summary=f"alert above {_ALERT_SCORE}",
-        lines=[Line("score", "score", _points(selection, scores, pixels))],
+        lines=[Line("", "score", _points(selection, scores, pixels))],
         threshold=_ALERT_SCORE,
         tall=not has_answers,
     )
@@ -94,13 +109,14 @@ def _health(selection: Selection, pixels: int, pixel_s: float) -> Iterator[Track
             yield Track("Alerts", title, wording.tone_of(kind), summary, spans)
 
 
-def _signal(selection: Selection, archive: Archive, pixels: int) -> Iterator[Track]:
+def _signal(selection: Selection, archive: Archive, pixels: int) -> dict[str, Line]:
     if selection.period.seconds > LONGEST_SIGNAL_S:
-        return
+        return {}
     start, end = selection.period.microseconds
-    for name, channel in archive.channels(start, end).items():
-        line = Line(name, "signal", channel.points(start, end, pixels))
-        yield Track("Signal", name, "signal", lines=[line])
+    return {
+        name: Line("", "signal", channel.points(start, end, pixels))
+        for name, channel in archive.channels(start, end).items()
+    }
 
 
 def _points(selection: Selection, values: pl.Series, pixels: int) -> Points:

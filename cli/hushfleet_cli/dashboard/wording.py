@@ -57,6 +57,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def task(schema: Schema) -> str:
+    if schema.forecast:
+        return f"Forecasts {schema.label}"
     if schema.classes:
         return f"Tells {len(schema.classes)} kinds of {schema.label} apart"
     return f"Estimates {schema.label}" if schema.label else "Watches for anomalies"

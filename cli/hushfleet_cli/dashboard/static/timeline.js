@@ -34,6 +34,9 @@ export function show({ tracks, period, windows, signal_note }) {
 function elements({ track, plot, summary }, index) {
   if (!track) return [h("div.track.ruler", {}, h("div"), plot)];
   const label = h("div.name", {}, h("span.key", { ...tinted(track.colour), title: track.title }, h("span", {}, track.title)), summary);
+  if (track.lines.length > 1) {
+    label.append(h("span.legend", {}, track.lines.map((line) => h("span.key", tinted(line.colour), line.name))));
+  }
   const heading = track.group !== rows[index - 1].track?.group && h("h3", {}, track.group);
   return [heading, h(`div.track.${track.spans ? "spans" : "lines"}`, {}, label, plot)].filter(Boolean);
 }
