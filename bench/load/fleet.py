@@ -93,7 +93,7 @@ class Trial:
         async with _running(*map(self._join, self.devices, itertools.count())):
             async with _running(self._report()):
                 await asyncio.sleep(REPORT_S)
-                await _until(lambda: all(d.attached and d.unsent < 2 for d in self.devices))
+                await _until(lambda: all(device.attached for device in self.devices))
                 followers = [asyncio.create_task(to_thread(f)) for f in (self._fetch, self._follow)]
                 rate = LOAD * await self._capacity()
                 async with _running(self._request(rate)):
