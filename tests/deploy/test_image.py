@@ -53,6 +53,7 @@ def test_the_image_answers_a_record(image, tmp_path):
     fleet = Fleet(tmp_path)
     shutil.copy(tmp_path / "cloud.bundle", root / "data")
     run("chown", "-R", config["User"], root / "data")
+    root.chmod(0o755)
     run("chmod", "1777", root / "tmp")
     for name, minor in {"null": 3, "urandom": 9}.items():
         run("rm", "-f", root / "dev" / name)
