@@ -11,8 +11,10 @@ down_revision = "5"
 
 def upgrade() -> None:
     number, binary = sa.BigInteger(), sa.LargeBinary()
-    op.add_column("results", _column("digest", binary, server_default=""))
-    op.add_column("tasks", _column("batch", binary, server_default=""))
+    # SQLite would keep '' as text, whatever the column's type.
+    no_bytes = sa.text("x''" if op.get_bind().dialect.name == "sqlite" else "''")
+    op.add_column("results", _column("digest", binary, server_default=no_bytes))
+    op.add_column("tasks", _column("batch", binary, server_default=no_bytes))
     op.drop_index("tasks_in_order", "tasks")
     op.create_index("tasks_in_order", "tasks", ["rescoring", "batch", "record"])
     op.create_index("tasks_by_release", "tasks", ["release", "rescoring"])
