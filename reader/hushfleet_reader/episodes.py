@@ -71,7 +71,7 @@ class Coverage:
 
     def runs(self, values: pl.Series) -> pl.DataFrame:
         """Return a row for each run of one value, given a value for each window."""
-        numbers = values.to_physical().cast(pl.Int64).fill_null(_NO_CLASS).to_numpy()
+        numbers = values.to_physical().cast(pl.Int32).fill_null(_NO_CLASS).to_numpy()
         firsts = np.flatnonzero(_changes(numbers) | self.after_gap)
         counts = np.diff(firsts, append=len(numbers))
         return pl.DataFrame(
@@ -86,14 +86,17 @@ class Coverage:
     def episodes(self, classes: pl.Series) -> pl.DataFrame:
         """Return the runs of each window's class, after smoothing. Null is no trustworthy one."""
         classes = classes.cast(pl.Categorical).alias("answer")
-        answered = np.flatnonzero(classes.is_not_null().to_numpy())
-        numbers = classes.drop_nulls().to_physical().to_numpy()
-        stretches = self.after_gap.cumsum()[answered]
-        chosen = _steady_neighbours(numbers, stretches, self.is_series[answered])
-        # Each window takes the class of another, or of the null that is put after the last.
-        donors = np.full(len(classes), len(classes))
-        donors[answered] = np.append(answered, len(classes))[chosen]
-        return self.runs(classes.extend_constant(None, 1).gather(donors))
+        is_answered = classes.is_not_null().to_numpy()
+        strays, donors = _steady_neighbours(
+            classes.drop_nulls().to_physical().to_numpy(),
+            stretches=self.after_gap.cumsum(dtype=np.int32)[is_answered],
+            is_series=self.is_series[is_answered],
+        )
+        # Each window keeps its class, or takes another's, or the null that is put after the last.
+        answered = np.flatnonzero(is_answered)
+        sources = np.arange(len(classes), dtype=np.uint32)
+        sources[answered[strays]] = np.where(donors < 0, len(classes), answered[donors])
+        return self.runs(classes.extend_constant(None, 1).gather(sources))
 
 
 def by_episode(answers: pl.DataFrame, releases: Releases) -> pl.DataFrame:
@@ -156,24 +159,23 @@ def zone_named(name: str) -> ZoneInfo:
         ) from None
 
 
-def _steady_neighbours(classes: Ints, stretches: Ints, is_series: Bools) -> Ints:
-    """Return, for each window, the nearest one in a steady run of its stretch, or -1 if none is."""
+def _steady_neighbours(classes: Ints, stretches: Ints, is_series: Bools) -> tuple[Ints, Ints]:
+    """Return the stray windows, and for each the nearest in a steady run of its stretch, or -1."""
     firsts = np.flatnonzero(_changes(classes) | _changes(stretches))
     lengths = np.diff(firsts, append=len(classes))
-    is_steady = np.repeat(lengths >= STEADY_WINDOWS, lengths) | ~is_series
-    steady = np.flatnonzero(is_steady)
-    strays = np.flatnonzero(~is_steady)
-    chosen = np.where(is_steady, np.arange(len(classes)), -1)
-    if len(steady):
-        following = steady.searchsorted(strays)
-        before, after = steady.take([following - 1, following], mode="clip")
-        to_before, to_after = (
-            np.where(stretches[side] == stretches[strays], np.abs(side - strays), np.inf)
-            for side in (before, after)
-        )
-        nearest = np.where(to_before <= to_after, before, after)
-        chosen[strays] = np.where(np.minimum(to_before, to_after) <= REACH_WINDOWS, nearest, -1)
-    return chosen
+    is_steady = (lengths >= STEADY_WINDOWS) | ~is_series[firsts]
+    strays = np.flatnonzero(np.repeat(~is_steady, lengths))
+    if not is_steady.any():
+        return strays, np.full(len(strays), -1)
+    starts, ends = firsts[is_steady], (firsts + lengths - 1)[is_steady]
+    following = starts.searchsorted(strays)
+    before, after = ends.take(following - 1, mode="clip"), starts.take(following, mode="clip")
+    to_before, to_after = (
+        np.where((stretches[side] == stretches[strays]) & (distance > 0), distance, np.inf)
+        for side, distance in ((before, strays - before), (after, after - strays))
+    )
+    nearest = np.where(to_before <= to_after, before, after)
+    return strays, np.where(np.minimum(to_before, to_after) <= REACH_WINDOWS, nearest, -1)
 
 
 def step_us(release: Release, pauses: Ints) -> float:

@@ -37,6 +37,7 @@ def spelt(frame):
     [
         ("aaaabaaaa", "aaaaaaaaa"),
         ("aaaabbbbaaaa", "aaaa|bbbb|aaaa"),
+        ("bcaaaa", "aaaaaa"),
         ("aaaaccbbbb", "aaaaa|bbbbb"),
         ("aa?aa", "aa|?|aa"),  # a fault is never smoothed over, and breaks no steady run
         ("aaaa b bbbb", "aaaa|?|bbbb"),  # nothing reaches across a gap

@@ -21,7 +21,7 @@ _URGENCY = [
     "Failed checks",
     *wording.ALERTS.values(),
     *("Offline", "No readings", "Behind", "Had alerts", "Never started"),
-    *("Healthy", "Connected", "No records", "Unknown", "Revoked"),
+    *("Working", "Connected", "No records", "Unknown", "Revoked"),
 ]
 
 Shown = Literal["all", "attention", "connected", "opened"]
@@ -142,7 +142,7 @@ def _state(device: DeviceStatus, activity: Activity, alerts: int | None) -> Stat
         return State("Had alerts", "warning", recent)
     if alerts is not None and not activity.last_window:
         return State("No readings", "warning", "Connected, with no recent readings")
-    return State("Connected" if alerts is None else "Healthy", "good")
+    return State("Connected" if alerts is None else "Working", "good")
 
 
 def _ongoing(activity: Activity) -> dict[str, tuple[str, ...]]:
