@@ -85,11 +85,11 @@ class SqlTable:
                 self._refuse_other_models(connection, reader.cloud_model)
                 cursor = connection.scalar(sa.select(self._cursors.c.cursor).filter_by(**place))
             for frame in reader.follow(devices, start, events=self._events, after=cursor):
-                if len(frame):
+                if len(frame) or reader.cursor != cursor:
+                    cursor = reader.cursor
                     with self._transaction() as connection:
                         self._add(connection, frame)
-                        moved = place | {"cursor": reader.cursor}
-                        connection.execute(self._upsert(self._cursors), moved)
+                        connection.execute(self._upsert(self._cursors), place | {"cursor": cursor})
                 yield len(frame)
         finally:
             self._engine.dispose()
@@ -135,6 +135,8 @@ class SqlTable:
             raise InputError(f"{self} holds another model's answers", "Name another with --table.")
 
     def _add(self, connection: sa.Connection, frame: pl.DataFrame) -> None:
+        if frame.is_empty():  # and so it may lack columns
+            return
         rows = frame.rename(_RENAMED, strict=False).with_columns(pl.col("channels").list.join(", "))
         if not self._events:
             is_class = pl.col("confidence").is_not_null()

@@ -58,6 +58,7 @@ def test_each_window_has_one_row_across_restarts(clinic, database, monkeypatch):
         assert (next(counts), rows()) == (10, [("device", 10)])
         device.send(device.seal(times=table["time"][:6]))
         assert next(filter(None, counts)) == 6
+        assert next(counts) == 0  # this look began after that reply, and so its cursor is past it
     assert rows() == [("cloud", 6), ("device", 4)]
 
     assert catch_up() == 0  # it goes on from its cursor
