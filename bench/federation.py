@@ -214,7 +214,7 @@ def series(data: Path | None) -> Iterator[tuple[str, Schema, list[list[Path]], l
     if not data:
         return
     pump = DataTable(("Temperature",), forecast=ForecastTable("Temperature", 30)).signed()
-    runs = find_tables(data / "skab" / "valve1")
+    runs = [*find_tables(data / "skab" / "valve1"), *find_tables(data / "skab" / "other")]
     tests = [*find_tables(data / "skab" / "valve2"), *find_tables(data / "skab" / "anomaly-free")]
     yield "SKAB", pump, [runs[site::3] for site in range(3)], tests
     # A mote loses a packet every few rows, so its rows are taken as they come.
@@ -231,7 +231,7 @@ def forecast(name: str, schema: Schema, seen: list[list[Path]], unseen: list[Pat
         for site, files in zip(sites, seen, strict=True):
             site.mkdir()
             for file in files:
-                shutil.copy(file, site)
+                shutil.copy(file, site / f"{file.parent.name}-{file.name}")
         model = Simulation(Path(scratch), sites).train(job_config_for(schema))
     [rows] = served.answers(model, [served.Stream(unseen)])
     last, truth = [], []
@@ -242,7 +242,7 @@ def forecast(name: str, schema: Schema, seen: list[list[Path]], unseen: list[Pat
         truth += readings[ends + schema.forecast.rows].tolist()
     misses = np.array([rows["answer"].cast(pl.Float64).to_numpy(), last]) - truth
     misses = misses[:, np.isfinite(misses).all(0)]
-    rmse, mae = np.sqrt(np.mean(misses**2, 1)), np.abs(misses).mean(1)
+    rmse, mae = np.sqrt(np.mean(misses**2, 1)).tolist(), np.abs(misses).mean(1).tolist()
     return [
         Row(f"{name}: forecasts that were read and checked", misses.shape[1]),
         at_most(f"{name}: a forecast's RMSE, against the last value's", rmse[0], rmse[1]),

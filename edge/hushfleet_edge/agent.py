@@ -37,8 +37,9 @@ class Agent:
     `state` is its folder, by default beside the bundle. `channels` names the columns of the arrays
     that will be pushed, which by default are the release's channels. `release_timeout` is the
     seconds that `push` waits for a first release. `training` is a labelled recording, or a folder
-    of them, with which to take part in jobs. `gap`, the keywords of the uplink, and the keys of
-    `anomaly`, `events` and `archive` mean what they do in a device's TOML file.
+    of them, with which to take part in jobs, and `personalise` one on which to refit the last
+    layer. `gap`, the keywords of the uplink, and the keys of `anomaly`, `events` and `archive` mean
+    what they do in a device's TOML file.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Agent:
         events: Mapping[str, object] | None = None,
         archive: Mapping[str, object] | None = None,
         training: str | Path | None = None,
+        personalise: str | Path | None = None,
         release_timeout: float = 60,
         clock: Clock = SYSTEM_CLOCK,
         transport: Transport = mutual_tls,
@@ -76,6 +78,7 @@ class Agent:
             "events": {} if events is None else events,
             "archive": archive,
             "training": None if training is None else {"data": _absolute("training", training)},
+            "personalise": personalise and {"data": _absolute("personalise", personalise)},
         }
         settings = files.convert_settings(tables, DeviceSettings, source="Agent")
         keywords = {"channels": channels, "gap": gap, "release_timeout": release_timeout}

@@ -43,17 +43,18 @@ def prepare(
     earlier = given if isinstance(given, TrainedModel) else None
     kept = _scaling_to_keep(earlier, job_config.data) if earlier else None
     scaling = source.scaling or kept
-    if source.module is not None or (earlier and earlier.job_config.model.module):
+    if earlier and source.module is None:
+        shape = earlier.job_config.model
+        augment = shape.augment if shape.module else job_config.model.augment
+        job_config = replace(job_config, model=replace(shape, augment=augment))
+    if source.module is not None or job_config.model.module:
         job_config = _with_room_for_scores(job_config)
         module, origin = _captured(job_config, source, given, secret)
         first = export.initial_weights(job_config, secret, module)
         _check_size(first)
         export.device_stage(export.network_from(job_config, first))  # fail now, not at `release`
     else:
-        if earlier:
-            shape = replace(earlier.job_config.model, augment=job_config.model.augment)
-            job_config = replace(job_config, model=shape)
-        elif job_config.is_private and given is None:  # the features' products are statistics
+        if job_config.is_private and given is None:  # the features' products are statistics
             job_config = replace(job_config, model=replace(job_config.model, features=False))
         first = export.initial_weights(job_config, secret)
         _check_size(first)

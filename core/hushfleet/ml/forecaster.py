@@ -2,7 +2,8 @@
 
 A sensor's next change is tiny beside its range, so a network that outputs the reading itself spends
 all of its precision on copying. This one starts as "nothing changes", and sees each window in units
-of that window's own movement.
+of that window's own movement. It is not shown the level, or it would learn a pull toward the
+training sites' levels that is wrong everywhere else.
 """
 
 import numpy as np
@@ -31,7 +32,7 @@ class Forecaster(nn.Module):
         self.register_buffer(
             "spans", torch.tensor(inside / inside.sum(0)).float(), persistent=False
         )
-        width = len(data.channels) * (inside.shape[1] + 2)
+        width = len(data.channels) * (inside.shape[1] + 1)
         self.hidden_width = job_config.model.filters
         self.hidden = nn.Sequential(nn.Linear(width, self.hidden_width), nn.ReLU())
         self.from_hidden = nn.Linear(self.hidden_width, 1)
@@ -47,6 +48,6 @@ class Forecaster(nn.Module):
         past = (windows - last) * present
         movement = past.abs().mean(2, keepdim=True) + _LEAST_MOVEMENT
         shapes = past @ self.spans / movement
-        hidden = self.hidden(torch.cat([shapes, last / 2, movement.log() / 4], 2).flatten(1))
+        hidden = self.hidden(torch.cat([shapes, movement.log() / 4], 2).flatten(1))
         change = self.from_own_past(shapes[:, self._channel]) + self.from_hidden(hidden) / 4
         return last[:, self._channel] + movement[:, self._channel] * change, hidden
