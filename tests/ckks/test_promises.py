@@ -86,7 +86,7 @@ def test_the_cloud_stage_can_start_after_any_block(blocks_on_device):
 
 def test_a_residual_path_gets_a_node_and_retraining_follows_the_plan(monkeypatch):
     torch.manual_seed(0)
-    module, shape = nn.Sequential(CloudBlock(6, 4, 1), nn.Conv1d(6, 6, 4, dilation=4)), (6, 20)
+    module, shape = nn.Sequential(CloudBlock(6, 6, 4, 1), nn.Conv1d(6, 6, 4, dilation=4)), (6, 20)
     carried = assert_matches_torch(module, shape, headroom_bits=1)
     with monkeypatch.context() as patch:  # as in the plans of release 0.1.0
         patch.setattr(builder, "_SAVING", np.inf)
@@ -107,7 +107,7 @@ def test_a_residual_path_gets_a_node_and_retraining_follows_the_plan(monkeypatch
 
 def test_layers_share_baby_steps_as_the_planner_counts_on(monkeypatch):
     torch.manual_seed(0)
-    module, shape = nn.Sequential(CloudBlock(4, 4, 1), CloudBlock(4, 4, 4)), (4, 1024)
+    module, shape = nn.Sequential(CloudBlock(4, 4, 4, 1), CloudBlock(4, 4, 4, 4)), (4, 1024)
     task = compilation.prepare(module, uniform(8, *shape), 1, 0.01, None, 128, 0)
     plan, switched, elements = task.solution.plan, EvaluationKeys._switched, []
     monkeypatch.setattr(

@@ -1,7 +1,6 @@
 """What is erased stays erased, and a read that is cut short says so."""
 
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -72,18 +71,19 @@ def test_a_read_that_an_erasure_cuts_short_fails(fleet, physio):
 
 
 def read_with_little_room(fleet, *options, **environment):
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
-
+    # The child sets its own limit. A `preexec_fn` would fork under this process's gRPC threads.
+    limited = (
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200)); "
+        "runpy.run_module('hushfleet_cli', run_name='__main__')"
+    )
     with (fleet.folder / "printed").open("wb") as printed:
         return subprocess.run(
-            [sys.executable, "-B", "-m", "hushfleet_cli", "read", "physio.bundle", *options],
+            [sys.executable, "-B", "-c", limited, "read", "physio.bundle", *options],
             cwd=fleet.folder,
             env=os.environ | environment,
             stdout=printed,
             stderr=subprocess.PIPE,
             text=True,
-            preexec_fn=limit_file_size,
         )
 
 

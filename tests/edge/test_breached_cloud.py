@@ -93,7 +93,7 @@ class Services:
         self.fetched.append(query.version)
         return SignedRelease(release=self.releases[query.version])
 
-    Publish = RollOut = Rescore = Train = Stop = None  # the owner's calls
+    Publish = RollOut = Rescore = AssignModels = Train = Stop = None  # the owner's calls
     GetRollout = None  # a direct client's
 
 

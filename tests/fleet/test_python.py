@@ -257,17 +257,17 @@ def test_a_client_takes_the_jobs_missing_values_as_missing(tmp_path):
 
 
 def test_several_trials_go_on_at_once(running, owner):
-    for name in ("a", "b", "c"):
+    for name in ("p", "q", "r"):
         owner.enroll(name, read="x")
     told = []
-    first = owner.release(to=["a", "b"]).version
-    second = owner.release(to=["b", "c"], progress=told.append).version
-    assert owner.status().trials == {first: ("a",), second: ("b", "c")}
-    assert hf.Client(owner.folder.parent / "a.bundle").infer(rows(16))["release"][0] == first
+    first = owner.release(to=["p", "q"]).version
+    second = owner.release(to=["q", "r"], progress=told.append).version
+    assert owner.status().trials == {first: ("p",), second: ("q", "r")}
+    assert hf.Client(owner.folder.parent / "p.bundle").infer(rows(16))["release"][0] == first
     assert not any("ends the trial" in update.text for update in told)
 
-    owner.use_release(1, to=["b", "c"])
-    assert owner.status().trials == {first: ("a",)}
+    owner.use_release(1, to=["q", "r"])
+    assert owner.status().trials == {first: ("p",)}
     hf.Fleet(owner.folder, progress=told.append).use_release(1)
     assert told[-1].text == f"This ends the trial of release {first}."
     assert owner.status().trials == {}

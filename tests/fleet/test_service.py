@@ -109,7 +109,7 @@ def test_commits_are_durable_whatever_the_servers_default(tmp_path, postgres):
     with Store(tmp_path).database.migrating() as connection:
         assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2  # FULL
     with Store(postgres).database.migrating() as connection:
-        name = connection.engine.url.database
+        name = connection.exec_driver_sql("SELECT current_database()").scalar()
         connection.exec_driver_sql(f"ALTER DATABASE {name} SET synchronous_commit = off")
     assert Store(postgres).database.value(sa.text("SHOW synchronous_commit")) == "on"
 
