@@ -257,17 +257,17 @@ def test_a_client_takes_the_jobs_missing_values_as_missing(tmp_path):
 
 
 def test_several_trials_go_on_at_once(running, owner):
-    for name in ("p", "q", "r"):
+    for name in ("t1", "t2", "t3"):
         owner.enroll(name, read="x")
     told = []
-    first = owner.release(to=["p", "q"]).version
-    second = owner.release(to=["q", "r"], progress=told.append).version
-    assert owner.status().trials == {first: ("p",), second: ("q", "r")}
-    assert hf.Client(owner.folder.parent / "p.bundle").infer(rows(16))["release"][0] == first
+    first = owner.release(to=["t1", "t2"]).version
+    second = owner.release(to=["t2", "t3"], progress=told.append).version
+    assert owner.status().trials == {first: ("t1",), second: ("t2", "t3")}
+    assert hf.Client(owner.folder.parent / "t1.bundle").infer(rows(16))["release"][0] == first
     assert not any("ends the trial" in update.text for update in told)
 
-    owner.use_release(1, to=["q", "r"])
-    assert owner.status().trials == {first: ("p",)}
+    owner.use_release(1, to=["t2", "t3"])
+    assert owner.status().trials == {first: ("t1",)}
     hf.Fleet(owner.folder, progress=told.append).use_release(1)
     assert told[-1].text == f"This ends the trial of release {first}."
     assert owner.status().trials == {}
