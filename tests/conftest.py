@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+import forks
 import hushfleet  # noqa: F401  (it turns telemetry off)
 from hushfleet_cloud.store import Store
 from support import Fleet
@@ -39,6 +40,18 @@ def first_weights_follow_from_the_seed_alone():
     real = export.drawing_from
     with mock.patch.object(export, "drawing_from", lambda seed, secret=b"": real(seed)):
         yield real
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    with forks.serving():
+        yield
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """Start each process as a user's machine would, and not as a fork."""
+    monkeypatch.setattr(forks, "server", None)
 
 
 @pytest.fixture

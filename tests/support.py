@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from http.client import HTTPConnection
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ import numpy as np
 import tomli_w
 from msgspec.structs import force_setattr, replace
 
+import forks
 from hushfleet.access.bundles import DeviceBundle
 from hushfleet.data.schema import Scaling, Schema
 from hushfleet.job import TrainedModel
@@ -41,9 +43,17 @@ JOB_CONFIG = job_config_for(
 POLICY = "role:physio and site:test"
 
 
-def hushfleet(*arguments, cwd=None, check=True):
+def hushfleet(*arguments, cwd=".", check=True):
     command = [sys.executable, "-m", "hushfleet_cli", *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        process = forks.popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=errors, cwd=cwd)
+        try:
+            exit_code = process.wait(600)
+        finally:
+            process.kill()
+        out.seek(0)
+        errors.seek(0)
+        done = subprocess.CompletedProcess(command, exit_code, out.read(), errors.read())
     assert "Traceback" not in done.stderr, done.stderr
     assert (done.returncode == 0) == check, done.stderr
     return done

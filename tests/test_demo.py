@@ -34,7 +34,7 @@ def write_tables(folder, sites=3):
     return folder
 
 
-def test_the_demo_runs_on_a_users_tables(tmp_path):
+def test_the_demo_runs_on_a_users_tables(tmp_path, new_interpreters):
     data, out = write_tables(tmp_path / "data"), tmp_path / "out"
     arguments = "--data", data, "--label", "state", "--test-sites", "clinic 0", "--rounds", 12
     [summary] = json_lines(hushfleet("demo", *arguments, "--out", out, "--json").stdout)

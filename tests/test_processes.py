@@ -9,6 +9,8 @@ import pytest
 
 from hushfleet.support import processes
 
+pytestmark = pytest.mark.usefixtures("new_interpreters")
+
 
 def script(tmp_path, code):
     path = tmp_path / "script.py"

@@ -57,7 +57,7 @@ def workers_of(fleet, name="cloud"):
     return [int(c) for c in children if b"import _serve" in Path(f"/proc/{c}/cmdline").read_bytes()]
 
 
-def test_probes_metrics_a_direct_call_and_a_dead_worker(tmp_path):
+def test_probes_metrics_a_direct_call_and_a_dead_worker(tmp_path, new_interpreters):
     fleet, probes = Fleet(tmp_path), free_address()
     try:
         fleet.start_cloud("--metrics", probes.port)

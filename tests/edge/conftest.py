@@ -1,7 +1,6 @@
-"""One cloud and one release for all these tests, and agents that start in milliseconds."""
+"""One cloud and one release for all these tests, and a device for each."""
 
 import itertools
-import multiprocessing
 import os
 import re
 import signal
@@ -16,13 +15,12 @@ import tomli_w
 from msgspec.structs import replace
 
 from hushfleet.access.bundles import Address, DeviceBundle
+from hushfleet.support import processes
 from hushfleet_cli.demo import machines
 from hushfleet_edge.uplink.outbox import Outbox
 from hushfleet_edge.uplink.progress import Progress
 from support import SCHEMA, Fleet, json_lines
 
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["hushfleet_edge.daemon", "hushfleet_cli.main", machines.__name__])
 CRASH = re.compile(r"Traceback .*\n  File ")
 NUMBERS = itertools.count()
 PATIENCE_S = 150  # only a failure waits this long. It outlasts the agent's longest backoff.
@@ -67,15 +65,18 @@ class Pi:
             file.write("x,y,z\n" * new + self.lines(rows, seed=file.tell()))
 
     def start(self, *options):
-        arguments = self.stem, ["edge", "run", str(self.toml), *options]
-        self.process = FORKS.Process(target=machines._command, args=arguments)
-        self.process.start()
+        arguments = ["edge", "run", str(self.toml), *options]
+        self.process = processes.spawn(machines._command, self.stem, arguments)
+
+    @property
+    def has_ended(self):
+        return self.process is not None and self.process.exit_code is not None
 
     def stop(self, how=signal.SIGTERM):
-        if self.process and self.process.is_alive():
-            os.kill(self.process.pid, how)
-            self.process.join(PATIENCE_S)
-            assert not self.process.is_alive(), self.log
+        if self.process and not self.has_ended:
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, how)
+            self.until(lambda: self.has_ended)
 
     def run_until_released(self):
         self.start()
@@ -84,14 +85,14 @@ class Pi:
 
     def run_once(self, code=0):
         self.start("--once")
-        self.process.join(PATIENCE_S)
-        assert self.process.exitcode == code, self.log
+        self.until(lambda: self.has_ended)
+        assert self.process.exit_code == code, self.log
 
     def until(self, done):
         deadline = time.monotonic() + PATIENCE_S
         while not done():
             assert time.monotonic() < deadline, self.log
-            assert not self.process or self.process.is_alive() or done(), self.log
+            assert not self.has_ended or done(), self.log
             time.sleep(0.02)
 
     @property

@@ -273,7 +273,7 @@ def test_before_the_first_release_a_push_says_why_and_can_be_repeated(pi, tmp_pa
             assert [(a.window, a.row) for a in agent.push(noise(16))] == [(0, 1)]
 
 
-def test_it_archives_and_leaves_the_process_as_it_found_it(released, pi):
+def test_it_archives_and_leaves_the_process_as_it_found_it(released, pi, new_interpreters):
     def settings():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         return handlers, logging.getLogger("hushfleet_edge").level, logging.root.handlers[:]
@@ -352,7 +352,7 @@ def test_an_unguarded_script_with_an_event_loop_loses_nothing_to_ctrl_c(pi, tmp_
     assert windows in (list(range(last + 1)), list(range(last + 2)))  # a push may be under way
 
 
-def test_agents_take_part_in_training(pi, tmp_path):
+def test_agents_take_part_in_training(pi, tmp_path, new_interpreters):
     site = write_site(tmp_path / 'a "site"', seed=0, rows=120)
     job_config = replace(JOB_CONFIG, training=TrainingTable(rounds=1, steps=1).signed())
     with Fleet(tmp_path) as fleet:

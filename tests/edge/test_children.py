@@ -17,7 +17,7 @@ DIES = "import os, signal; os.kill(os.getpid(), signal.SIGILL)"
 
 
 @pytest.fixture
-def shadow(tmp_path, monkeypatch):
+def shadow(tmp_path, monkeypatch, new_interpreters):
     """Give child processes a package of this name, which runs this code when it is imported."""
 
     def install(package, code):
