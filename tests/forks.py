@@ -6,6 +6,7 @@ environment and descriptors. But it is not its caller's child, and it imports li
 that depends on either takes the `new_interpreters` fixture.
 """
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -171,10 +172,30 @@ def _run_for(caller):
     time.tzset()
     tempfile.tempdir = None
     sys.path[0], sys.argv[:] = str(folder), [how, *arguments]
-    if how == "-m":
-        runpy.run_module(what, run_name="__main__")
-    else:
-        exec(what, {})
+    with _exiting_quickly():
+        if how == "-m":
+            runpy.run_module(what, run_name="__main__")
+        else:
+            exec(what, {})
+
+
+@contextlib.contextmanager
+def _exiting_quickly():
+    """Exit as Python does, but before it tears down every library, which takes half a second."""
+    exit_code = 1
+
+    @atexit.register  # before the program's own, so it runs after them
+    def leave():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(exit_code)
+
+    try:
+        yield
+        exit_code = 0
+    except SystemExit as leaving:
+        exit_code = 1 if isinstance(leaving.code, str) else leaving.code or 0
+        raise
 
 
 if __name__ == "__main__":
