@@ -201,6 +201,7 @@ def _exiting_quickly():
 if __name__ == "__main__":
     for name in PRELOADED:
         importlib.import_module(name)
+    importlib.import_module("numba").njit(lambda: 0)()  # its first call loads the rest of it
     gc.freeze()  # or each fork's first collections would copy all of its memory
     listening = socket.socket(fileno=int(sys.argv[1]))
     with _forking_at(listening.getsockname()):
