@@ -2,17 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= protos
 export PATH := $(PATH):/usr/sbin:$(CURDIR)/.venv-programs/bin
+# The tests and benchmarks start hundreds of processes, which must not each compile the source.
+export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-arm test-deploy lint stubs requirements bench
 
 demo: .venv/installed
 	$(BIN)/hushfleet demo
 
-# The tests start hundreds of processes, which must not each compile the source, and they wait for
-# servers so much that two cores need four workers.
+# The tests wait for servers so much that two cores need four workers.
 test: .venv/installed
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist loadfile \
-	  --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # These need Debian, and the second needs root and `.ci/install deploy`.
 test-arm: .venv/installed
