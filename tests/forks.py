@@ -47,7 +47,6 @@ PRELOADED = (
     "alembic.command",
     "joblib",
 )
-_SPARE_DESCRIPTORS = 200  # from here up, clear of those that a fork is passed
 
 server = None  # its address. With none, each process is a new interpreter.
 
@@ -140,10 +139,11 @@ def _next_caller(listener):
     sys.exit()
 
 
-def _fork_and_report(caller):
+def _fork_and_report(caller, descriptors):
     """Return in a new fork. This process stays to tell the caller that one's id and exit code."""
     if pid := os.fork():
-        os.closerange(_SPARE_DESCRIPTORS, 2 * _SPARE_DESCRIPTORS)
+        for descriptor in descriptors:
+            os.close(descriptor)
         with contextlib.suppress(OSError):  # the caller has gone
             caller.send(pid)
             caller.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
@@ -151,17 +151,18 @@ def _fork_and_report(caller):
     caller.close()
 
 
-def _spare(descriptor):
-    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD, _SPARE_DESCRIPTORS)
+def _clear_of(numbers, descriptor):
+    """Move a descriptor above the numbers that the fork's own are to have."""
+    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD, max(numbers) + 1)
     os.close(descriptor)
     return moved
 
 
 def _run_for(caller):
     (how, what, *arguments), folder, environment, numbers = caller.recv()
-    passed = {number: _spare(reduction.recv_handle(caller)) for number in numbers}
-    passed[0] = _spare(os.open(os.devnull, os.O_RDONLY))
-    _fork_and_report(caller)
+    passed = {number: _clear_of(numbers, reduction.recv_handle(caller)) for number in numbers}
+    passed[0] = _clear_of(numbers, os.open(os.devnull, os.O_RDONLY))
+    _fork_and_report(caller, passed.values())
 
     for number, descriptor in passed.items():
         os.dup2(descriptor, number)
